@@ -1,0 +1,68 @@
+"""A convolution engine that times every candidate, checks the winner and remembers it."""
+
+from convengine import backend, selection, testing
+from convengine.api import (
+    conv,
+    conv_backward_data,
+    conv_backward_filter,
+    deconv,
+    deconv_backward_data,
+    deconv_backward_filter,
+    default_engine,
+)
+from convengine.arrays import Array, ArrayAdapter, register_array_adapter, to_device
+from convengine.config import Config
+from convengine.engine import Engine
+from convengine.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BackendError,
+    CacheMissError,
+    CaptureError,
+    ConfigError,
+    ConvEngineError,
+    ConvEngineWarning,
+    DeviceError,
+    OutOfMemoryError,
+    UnavailableError,
+    UnsupportedError,
+)
+from convengine.packed import PackedWeights
+from convengine.plan import Plan
+from convengine.tensor import TensorSpec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Array",
+    "ArrayAdapter",
+    "BackendError",
+    "CacheMissError",
+    "CaptureError",
+    "Config",
+    "ConfigError",
+    "ConvEngineError",
+    "ConvEngineWarning",
+    "DeviceError",
+    "Engine",
+    "OutOfMemoryError",
+    "PackedWeights",
+    "Plan",
+    "TensorSpec",
+    "UnavailableError",
+    "UnsupportedError",
+    "backend",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_filter",
+    "deconv",
+    "deconv_backward_data",
+    "deconv_backward_filter",
+    "default_engine",
+    "register_array_adapter",
+    "selection",
+    "testing",
+    "to_device",
+]

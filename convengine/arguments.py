@@ -1,0 +1,293 @@
+"""Checks a call's arguments and turns them into a Problem."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from convengine.epilogue import DEFAULT_ALPHAS, Activation, Epilogue
+from convengine.errors import ArgumentError, ArgumentTypeError, nearest_known
+from convengine.problem import Kind, Problem
+from convengine.tensor import DType, Ints, Layout, TensorSpec
+
+PerAxis: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+DimensionNumbers: TypeAlias = Sequence[str] | None
+
+MAX_STEP = 2**31 - 1  # Vendor libraries keep strides, padding and dilation in 32 bits.
+MAX_BYTES = 2**48  # More than any machine addresses.
+
+
+class Options(NamedTuple):
+    """A call's arguments that are not arrays, as the caller gave them."""
+
+    stride: Any = 1
+    padding: Any = 0
+    output_padding: Any = 0
+    dilation: Any = 1
+    groups: Any = 1
+    dimension_numbers: Any = None
+    result_shape: Any = None
+    conv_scale: Any = 1.0
+    side_input_scale: Any = 1.0
+    activation: Any = None
+    alpha: Any = None
+
+
+def argument_names(kind: Kind) -> tuple[str, ...]:
+    """What the public function calls its five arrays, in the order in which they are passed around."""
+    first, second = ("dy" if role == "y" else role for role in kind.inputs)
+    return first, second, "bias", "side_input", "out"
+
+
+def describe(
+    kind: Kind, specs: Sequence[TensorSpec | None], options: Options, prepacked: bool = False
+) -> tuple[Problem, TensorSpec]:
+    """The problem that a call poses, and its result in the caller's order of axes.
+
+    `specs` follow `argument_names`; the last three may be None.
+    """
+    first, second, bias, side_input, out = specs
+    names = argument_names(kind)
+    if first is None or second is None:
+        raise ArgumentTypeError(f"{names[first is not None]} is None; expected an array")
+    _check_types(names, first, specs)
+
+    shapes = dict(zip(kind.inputs, (first.shape, second.shape), strict=True))
+    labels = {role: f"{name} of shape {shapes[role]}" for role, name in zip(kind.inputs, names, strict=False)}
+    if kind.result != "y":
+        name = f"{kind.result}_shape"
+        shapes[kind.result] = _shape(name, options.result_shape)
+        labels[kind.result] = f"{name}={shapes[kind.result]}"
+    rank = len(first.shape)
+    _check_ranks(rank, shapes, labels)
+    orders = _axis_orders(kind, options.dimension_numbers, rank)
+
+    x_shape, w_shape = (tuple(shapes[role][axis] for axis in orders[role]) for role in "xw")
+    geometry = _Geometry(kind, x_shape, w_shape, options, labels)
+    y_shape = tuple(geometry.y_shape[orders["y"].index(axis)] for axis in range(rank))
+    if shapes.setdefault("y", y_shape) != y_shape:
+        raise ArgumentError(
+            f"dy has shape {shapes['y']}; expected {y_shape}, which is what the forward pass gives "
+            f"for {labels['x']} and {labels['w']} with this stride, padding and dilation"
+        )
+
+    layout = first.likely_layout if options.dimension_numbers is None else Layout.ROW_MAJOR
+    result = first.dense(layout, shape=shapes[kind.result])
+    if result.span_bytes > MAX_BYTES:
+        raise ArgumentError(f"the result would have shape {result.shape}, which no memory holds")
+    for name, spec in (("side_input", side_input), ("out", out)):
+        if spec and spec.shape != result.shape:
+            raise ArgumentError(f"{name} has shape {spec.shape}; expected the result's, {result.shape}")
+    if bias and bias.shape != (geometry.y_shape[1],):
+        raise ArgumentError(
+            f"bias has shape {bias.shape}; expected ({geometry.y_shape[1]},), one value an output channel"
+        )
+    result = out or result
+
+    given = dict(zip((*kind.inputs, kind.result), (first, second, result), strict=True))
+    x, w, y = (given[role].permuted(orders[role]).canonical() for role in "xwy")
+    epilogue = replace(
+        _scalars(options, has_side_input=side_input is not None),
+        bias=bias and bias.canonical(),
+        side_input=side_input and side_input.permuted(orders["y"]).canonical(),
+    )
+    steps = geometry.stride, geometry.padding, geometry.dilation
+    return Problem(kind, x, w, y, *steps, geometry.groups, epilogue, prepacked), result
+
+
+def _check_types(names: Sequence[str], first: TensorSpec, specs: Sequence[TensorSpec | None]) -> None:
+    for name, spec in zip(names, specs, strict=True):
+        if spec is None:
+            continue
+        if spec.device != first.device:
+            raise ArgumentError(f"{name} is on {spec.device}; expected {first.device}, where {names[0]} is")
+        if spec.dtype != first.dtype and not (name == "bias" and spec.dtype is DType.FLOAT32):
+            alternative = ", or float32" if name == "bias" and first.dtype is not DType.FLOAT32 else ""
+            raise ArgumentTypeError(
+                f"{name} has dtype {spec.dtype}; expected {first.dtype}, as {names[0]} has{alternative}"
+            )
+
+
+def _check_ranks(rank: int, shapes: dict[str, Ints], labels: dict[str, str]) -> None:
+    first = next(iter(labels.values()))
+    if not 3 <= rank <= 5:
+        raise ArgumentError(f"{first} has {rank} axes; expected 3 to 5: batch, channels and 1 to 3 spatial")
+    for role, shape in shapes.items():
+        if len(shape) != rank:
+            raise ArgumentError(f"{labels[role]} has {len(shape)} axes; expected {rank}, like {first}")
+
+
+def _axis_orders(kind: Kind, names: object, rank: int) -> dict[str, list[int]]:
+    """For each role, the caller's axis that holds each of ours."""
+    if names is None:
+        return {role: list(range(rank)) for role in "xwy"}
+    example = "three strings such as ('NHWC', 'HWIO', 'NHWC')"
+    if not (isinstance(names, tuple | list) and len(names) == 3 and all(isinstance(n, str) for n in names)):
+        raise ArgumentTypeError(f"dimension_numbers is {names!r}; expected {example}")
+    spatial = "".join(letter for letter in names[1] if letter not in "IO")
+    ours = "NC" + spatial, ("IO" if kind.is_deconv else "OI") + spatial, "NC" + spatial
+    for theirs, letters in zip(names, ours, strict=True):
+        if sorted(theirs) != sorted(letters) or not len(set(theirs)) == len(theirs) == rank:
+            raise ArgumentError(
+                f"dimension_numbers is {tuple(names)!r}, where {theirs!r} does not fit; expected {example}, "
+                f"each of {rank} different letters: N and C (I and O for w), and the same spatial ones"
+            )
+    return {
+        role: [theirs.index(letter) for letter in letters]
+        for role, theirs, letters in zip("xwy", names, ours, strict=True)
+    }
+
+
+class _Geometry:
+    """The checked stride, padding, dilation and groups of a forward pass, and the shape it gives."""
+
+    def __init__(self, kind: Kind, x: Ints, w: Ints, options: Options, labels: dict[str, str]) -> None:
+        self._labels = labels
+        self._deconv = kind.is_deconv
+        for role, shape in (("x", x), ("w", w)):
+            if 0 in shape[2:]:
+                raise ArgumentError(f"{labels[role]} has an empty spatial axis; expected 1 or more on each")
+        count = len(x) - 2
+        self.groups = _integer("groups", options.groups, options.groups, least=1)
+        self.stride = _per_axis("stride", options.stride, count, least=1)
+        self.dilation = _per_axis("dilation", options.dilation, count, least=1)
+        windows = tuple((taps - 1) * step + 1 for taps, step in zip(w[2:], self.dilation, strict=True))
+        self.padding = self._padding(options, x[2:], windows)
+        self.y_shape = (x[0], self._channels(x[1], w), *self._extents(x[2:], windows, options))
+
+    def _channels(self, channels: int, w: Ints) -> int:
+        x_label, w_label = self._labels["x"], self._labels["w"]
+        needed = w[0] if self._deconv else w[1] * self.groups
+        if channels != needed:
+            order = "[C, K/groups, *filter]" if self._deconv else "[K, C/groups, *filter]"
+            raise ArgumentError(
+                f"{x_label} has {channels} channels; expected {needed} for {w_label} with "
+                f"groups={self.groups}. Without dimension_numbers, w is {order}"
+            )
+        if w[0] % self.groups:
+            raise ArgumentError(
+                f"groups is {self.groups}; expected a divisor of the {w[0]} "
+                f"{'input' if self._deconv else 'output'} channels of {w_label}"
+            )
+        return w[1] * self.groups if self._deconv else w[0]
+
+    def _padding(self, options: Options, extents: Ints, windows: Ints) -> tuple[tuple[int, int], ...]:
+        extra = _per_axis("output_padding", options.output_padding, len(extents), least=0)
+        limits = tuple(map(max, self.stride, self.dilation))
+        if any(map(operator.ge, extra, limits)):
+            raise ArgumentError(
+                f"output_padding is {options.output_padding!r}; expected less than "
+                f"max(stride, dilation), which is {limits}"
+            )
+        if not (isinstance(options.padding, str) and options.padding == "same"):
+            pairs = _padding_pairs(options.padding, len(extents))
+            return tuple((before, after - more) for (before, after), more in zip(pairs, extra, strict=True))
+        if any(extra):
+            raise ArgumentError(
+                f"output_padding is {options.output_padding!r}; expected 0, since padding='same' "
+                "already sets the result's size"
+            )
+        totals = [
+            window - stride if self._deconv else max(window - 1 - (extent - 1) % stride, 0)
+            for extent, window, stride in zip(extents, windows, self.stride, strict=True)
+        ]
+        return tuple((max(total, 0) // 2, total - max(total, 0) // 2) for total in totals)
+
+    def _extents(self, extents: Ints, windows: Ints, options: Options) -> Ints:
+        rows = zip(extents, windows, self.stride, map(sum, self.padding), strict=True)
+        if self._deconv:
+            result = tuple((extent - 1) * stride + window - pad for extent, window, stride, pad in rows)
+        else:
+            result = tuple((extent + pad - window) // stride + 1 for extent, window, stride, pad in rows)
+        if min(result) < 1:
+            cause = "padding removes all of it" if self._deconv else f"the filter spans {windows}"
+            raise ArgumentError(
+                f"{self._labels['x']} and {self._labels['w']} with padding={options.padding!r} and "
+                f"dilation={options.dilation!r} give an output of extent {result}, as {cause}; "
+                "expected 1 or more on each axis"
+            )
+        return result
+
+
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _integer(name: str, whole: object, value: Any, least: int, most: int = MAX_STEP) -> int:
+    """Checks `value`, which is the argument `whole` or one of its items."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ArgumentTypeError(f"{name} is {whole!r}; expected an integer, not {type(value).__name__}")
+    if not least <= int(value) <= most:
+        raise ArgumentError(f"{name} is {whole!r}; expected at least {least} and at most {most}")
+    return int(value)
+
+
+def _items(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not _is_sequence(value):
+        return [value] * count
+    if len(value) != count:
+        raise ArgumentError(f"{name} is {value!r}; expected one value, or {count}: one a spatial axis")
+    return list(value)
+
+
+def _per_axis(name: str, value: object, count: int, least: int) -> Ints:
+    return tuple(_integer(name, value, item, least) for item in _items(name, value, count))
+
+
+def _shape(name: str, value: Any) -> Ints:
+    if not _is_sequence(value):
+        raise ArgumentTypeError(f"{name} is {value!r}; expected a sequence of integers")
+    return tuple(_integer(name, value, item, least=0, most=MAX_BYTES) for item in value)
+
+
+def _padding_pairs(padding: object, count: int) -> list[tuple[int, int]]:
+    if isinstance(padding, str):
+        if padding != "valid":
+            raise ArgumentError(f"padding is {padding!r}; expected 'valid', 'same' or integers")
+        return [(0, 0)] * count
+    pairs = []
+    for item in _items("padding", padding, count):
+        ends = item if _is_sequence(item) else (item, item)
+        if len(ends) != 2:
+            raise ArgumentError(f"padding is {padding!r}; expected an integer or (before, after) an axis")
+        before, after = (_integer("padding", padding, end, least=0) for end in ends)
+        pairs.append((before, after))
+    return pairs
+
+
+def _real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name} is {value!r}; expected a number")
+    if not abs(value) <= float(np.finfo(np.float32).max) or math.isnan(value):
+        raise ArgumentError(f"{name} is {value!r}; expected a finite number that float32 can hold")
+    return float(value)
+
+
+def _scalars(options: Options, has_side_input: bool) -> Epilogue:
+    activation = options.activation
+    if activation is not None:
+        if not isinstance(activation, str):
+            raise ArgumentTypeError(f"activation is {activation!r}; expected a name such as 'relu', or None")
+        if activation not in list(Activation):
+            known = nearest_known(activation, map(str, Activation))
+            raise ArgumentError(f"activation is {activation!r}, which is unknown. {known}")
+        activation = Activation(activation)
+    if options.alpha is not None and activation not in DEFAULT_ALPHAS:
+        raise ArgumentError(
+            f"alpha is {options.alpha!r} with activation={options.activation!r}; "
+            "expected None, since only 'leaky_relu' and 'elu' take one"
+        )
+    side_input_scale = _real("side_input_scale", options.side_input_scale)
+    return Epilogue(
+        conv_scale=_real("conv_scale", options.conv_scale),
+        side_input_scale=side_input_scale if has_side_input else 1.0,
+        activation=activation,
+        alpha=DEFAULT_ALPHAS.get(activation, 0.0) if options.alpha is None else _real("alpha", options.alpha),
+    )

@@ -1,0 +1,149 @@
+"""The user's settings."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from convengine.errors import ConfigError, nearest_known
+from convengine.files import explain_invalid, read_text
+from convengine.precision import Precision
+
+_PREFIX = "CONVENGINE_"
+_UNITS = {"": 1, "b": 1} | {
+    f"{letter}{infix}b": base**power
+    for power, letter in enumerate("kmgt", start=1)
+    for infix, base in (("", 1000), ("i", 1024))
+}
+
+
+def _size_in_bytes(value: object) -> object:
+    if not isinstance(value, str):
+        return _not_bool(value)
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([a-z]*)\s*", value.lower())
+    if not match or match[2] not in _UNITS:
+        raise ValueError("expected a number of bytes, or a size such as '512MiB' or '1 GB'")
+    return round(float(match[1]) * _UNITS[match[2]])
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _folded(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Size = Annotated[int, BeforeValidator(_size_in_bytes), Field(ge=0)]
+Seconds = Annotated[float, BeforeValidator(_not_bool), Field(ge=0)]
+AnyCase = BeforeValidator(_folded)
+
+
+class Fields(pydantic.BaseModel):
+    """A frozen model that answers an unknown field with the nearest known one."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, data: Any) -> Any:
+        for name in data if isinstance(data, Mapping) else ():
+            if name not in cls.model_fields:
+                raise ValueError(
+                    f"the field {name!r} is unknown. {nearest_known(str(name), cls.model_fields)}"
+                )
+        return data
+
+
+class CacheConfig(Fields):
+    """The `[cache]` table."""
+
+    mode: Annotated[Literal["read_write", "read_only", "memory"], AnyCase] = "read_write"
+    path: Path | None = None
+    capacity: Annotated[int, BeforeValidator(_not_bool), Field(ge=1)] = 1000
+    key: Annotated[Literal["auto", "exact", "filter"], AnyCase] = "auto"
+    max_size: Annotated[Size, Field(ge=65536)] = 64 * 2**20
+    timeout: Annotated[Seconds, Field(le=86400)] = 5.0
+
+
+class Config(Fields):
+    """An engine's settings; docs/configuration.md describes each. Bad ones raise ConfigError."""
+
+    backends: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    exclude: tuple[str, ...] = ()
+    pin: dict[str, str] = Field(default_factory=dict)
+    selection: Annotated[Literal["tune", "heuristic", "cached_only"], AnyCase] = "tune"
+    tuning_budget: Seconds = 2.0
+    precision: Annotated[Precision, AnyCase] = "standard"
+    deterministic: bool = False
+    workspace_limit: Size = 2**30
+    cache: CacheConfig = CacheConfig()
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except pydantic.ValidationError as error:
+            raise ConfigError(explain_invalid(error)) from error
+
+    @pydantic.field_validator("backends")
+    @classmethod
+    def _each_once(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        return names and tuple(dict.fromkeys(names))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a TOML file. A relative `cache.path` in it starts from the file's own folder."""
+        try:
+            fields = tomllib.loads(read_text(path))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise ConfigError(f"{path}: not valid TOML: {error}") from error
+        cache = fields.get("cache")
+        if isinstance(cache, dict) and isinstance(cache.get("path"), str):
+            cache["path"] = Path(path).absolute().parent / os.path.expanduser(cache["path"])
+        return cls._from(str(path), fields)
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """The file that CONVENGINE_CONFIG names, then variables such as CONVENGINE_CACHE__MODE."""
+        path = os.environ.get(f"{_PREFIX}CONFIG")
+        config = cls.load(path) if path else cls()
+        for variable, text in sorted(os.environ.items()):
+            if variable.startswith(_PREFIX) and variable != f"{_PREFIX}CONFIG" and text:
+                table, _, name = variable.removeprefix(_PREFIX).lower().rpartition("__")
+                fields = config.model_dump()
+                value = _variable_value(variable, name, text)
+                if table == "cache":
+                    fields[table][name] = value
+                else:
+                    fields[f"{table}.{name}" if table else name] = value
+                config = cls._from(variable, fields)
+        return config
+
+    @classmethod
+    def _from(cls, source: str, fields: dict[str, Any]) -> Self:
+        try:
+            return cls(**fields)
+        except ConfigError as error:
+            raise ConfigError(f"{source}: {error}") from error
+
+
+def _variable_value(variable: str, name: str, text: str) -> object:
+    """Lists are JSON or separated by commas, and tables are JSON."""
+    if name not in ("backends", "exclude", "pin"):
+        return text
+    if not text.lstrip().startswith(("[", "{")):
+        return [item.strip() for item in re.split(r",(?![^(]*\))", text)]
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{variable} is {text!r}, which is not valid JSON: {error}") from error

@@ -1,0 +1,79 @@
+"""The elementwise work that follows a forward pass, and its definition in NumPy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.tensor import TensorSpec
+
+
+class Activation(StrEnum):
+    RELU = "relu"
+    RELU6 = "relu6"
+    LEAKY_RELU = "leaky_relu"
+    ELU = "elu"
+    SIGMOID = "sigmoid"
+    TANH = "tanh"
+    GELU = "gelu"
+    SILU = "silu"
+
+
+DEFAULT_ALPHAS = {Activation.LEAKY_RELU: 0.01, Activation.ELU: 1.0}
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`activation(conv_scale * value + side_input_scale * side_input + bias)`, with bias along axis 1."""
+
+    bias: TensorSpec | None = None
+    side_input: TensorSpec | None = None
+    conv_scale: float = 1.0
+    side_input_scale: float = 1.0
+    activation: Activation | None = None
+    alpha: float = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self.bias or self.side_input or self.activation) or self.conv_scale != 1
+
+    def with_default_scalars(self) -> Epilogue:
+        """Epilogues that agree in this share a selection."""
+        alpha = DEFAULT_ALPHAS.get(self.activation, 0.0) if self.activation else 0.0
+        return replace(self, conv_scale=1.0, side_input_scale=1.0, alpha=alpha)
+
+    def accumulate(
+        self, values: NDArray[Any], bias: NDArray[Any] | None, side_input: NDArray[Any] | None
+    ) -> None:
+        """Applies all but the activation to `values`, in place. The other two broadcast against it."""
+        if self.conv_scale != 1:
+            values *= self.conv_scale
+        if side_input is not None:
+            values += side_input if self.side_input_scale == 1 else side_input * self.side_input_scale
+        if bias is not None:
+            values += bias
+
+    def activate(self, values: NDArray[Any]) -> None:
+        """Applies the activation to `values`, in place. A NaN stays a NaN."""
+        match self.activation:
+            case Activation.RELU:
+                np.maximum(values, 0, out=values)
+            case Activation.RELU6:
+                np.clip(values, 0, 6, out=values)
+            case Activation.LEAKY_RELU:
+                np.copyto(values, values * self.alpha, where=values < 0)
+            case Activation.ELU:
+                np.copyto(values, np.expm1(np.minimum(values, 0)) * self.alpha, where=values < 0)
+            case Activation.SIGMOID:
+                np.reciprocal(1 + np.exp(-values), out=values)
+            case Activation.TANH:
+                np.tanh(values, out=values)
+            case Activation.GELU:
+                from scipy.special import ndtr  # Slow to import, and nothing else needs it.
+
+                values *= ndtr(values)
+            case Activation.SILU:
+                values /= 1 + np.exp(-values)

@@ -1,0 +1,110 @@
+"""What backends and rewrites offer, and what they build."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from convengine.problem import Problem
+
+API_VERSION = 1
+
+
+class Tier(Enum):
+    """FALLBACK candidates aim only at working, and are asked for when no FIRST one does."""
+
+    FIRST = "first"
+    FALLBACK = "fallback"
+
+
+class Note(StrEnum):
+    """A numerical property of a candidate that some policy forbids."""
+
+    TF32 = "rounds float32 inputs to TF32"
+    INDIRECT = "is not a direct sum"  # Winograd, FFT, or products with inserted zeros.
+    DROPS_NAN = "may drop a NaN in its activation"
+    NONDETERMINISTIC = "is not deterministic"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to compute a problem. Its name and params must tell it from the backend's others.
+
+    `build_s` is a guess at how long it takes to compile. Such a candidate is tried after the others, and
+    only if that much of the tuning budget is left.
+    """
+
+    name: str
+    params: Mapping[str, int | str] = field(default_factory=dict)
+    notes: frozenset[Note] = frozenset()
+    build_s: float = 0.0
+
+    def __str__(self) -> str:
+        params = ",".join(f"{name}={value}" for name, value in self.params.items())
+        return f"{self.name}({params})" if params else self.name
+
+
+class Operands(NamedTuple):
+    """The addresses of a problem's tensors, by role, and 0 for those it does not have.
+
+    `side_input` may equal `y` if the two have the same strides. Nothing else overlaps the result.
+    """
+
+    x: int
+    w: int
+    y: int
+    bias: int = 0
+    side_input: int = 0
+    packed: int = 0
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a kernel transforms constant weights, once, into `Operands.packed`.
+
+    `run(w, packed, stream)` fills `nbytes`. Kernels whose `key`s are equal share one copy, so a key
+    must name the backend and everything that the copy depends on, apart from the weights' values.
+    """
+
+    key: str
+    nbytes: int
+    run: Callable[[int, int, int], None]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A built candidate. Any number of threads may call `run(operands, workspace, stream)` at once.
+
+    It writes the result's elements and `workspace_bytes` at `workspace`, and nothing else. The device
+    is current while it runs. On a GPU it queues its work on `stream` and does not wait.
+    """
+
+    run: Callable[[Operands, int, int], None]
+    workspace_bytes: int = 0
+    packing: Packing | None = None
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """Does the arithmetic on one type of device. Making one must be cheap and load no library."""
+
+    name: str
+    device_type: str  # "cpu", "cuda", or "any".
+    api_version: int
+
+    def fingerprint(self, device: str) -> str:
+        """Text that changes whenever old timings stop being valid.
+
+        Raises UnavailableError, saying what to install, if the backend cannot run on `device`.
+        """
+
+    def candidates(self, problem: Problem, tier: Tier) -> Iterable[Candidate]:
+        """What the backend does natively, likeliest winner first. It runs no kernel.
+
+        To decline with a reason that users can read, raise UnsupportedError.
+        """
+
+    def build(self, problem: Problem, candidate: Candidate) -> Kernel:
+        """Builds one of `candidates(problem, ...)`, or raises UnsupportedError."""

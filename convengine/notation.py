@@ -1,0 +1,111 @@
+"""Reads a problem from the one line that `str(problem)` writes, or from a shorter form of it."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from convengine.arguments import Options, describe
+from convengine.errors import ArgumentError, nearest_known
+from convengine.problem import Kind, Problem
+from convengine.tensor import MAX_ALIGNMENT, DType, Ints, Layout, TensorSpec
+
+EXAMPLE = "conv x=1x64x56x56 w=64x64x3x3 padding=1 bias activation=relu"
+
+_PER_AXIS = ("stride", "padding", "output_padding", "dilation")
+_NUMBERS = {"groups": int, "conv_scale": float, "side_input_scale": float, "alpha": float}
+_FIELDS = ("x", "w", "y", "bias", "side_input", "activation", *_PER_AXIS, *_NUMBERS)
+_FLAGS = ("bias", "side_input", "prepacked", "channels_last", *map(str, DType))
+_TENSOR = re.compile(r"(?P<head>[^/@]*)(/(?P<layout>cl|-?\d+(,-?\d+)*))?(@(?P<alignment>\d+))?")
+
+
+def parse_kind(name: object) -> Kind:
+    if not isinstance(name, str) or name not in list(Kind):
+        raise ArgumentError(f"the pass {name!r} is unknown. {nearest_known(str(name), map(str, Kind))}")
+    return Kind(name)
+
+
+def parse_problem(line: str, device: str = "cpu") -> Problem:
+    """Reads a line such as EXAMPLE. Tensors go by role, so a backward pass gives x and w too."""
+    name, *words = line.split() or [""]
+    kind = parse_kind(name)
+    fields = _fields(words)
+    dtypes = [dtype for dtype in DType if dtype in fields] or [DType.FLOAT32]
+    if len(dtypes) > 1:
+        raise ArgumentError(f"the problem names the types {' and '.join(dtypes)}; expected one")
+    layout = Layout.CHANNELS_LAST if "channels_last" in fields else Layout.ROW_MAJOR
+    for role in "xw":
+        if role not in fields:
+            raise ArgumentError(f"the problem {line!r} has no {role}; expected a line such as {EXAMPLE!r}")
+
+    def tensor(role: str) -> TensorSpec:
+        match = _match(role, fields[role])
+        shape = tuple(_number(role, fields[role], extent, int) for extent in match["head"].split("x"))
+        return _stored(match, shape, dtypes[0], device, layout)
+
+    x, w, options = tensor("x"), tensor("w"), _options(fields)
+    forward = Kind.DECONV if kind.is_deconv else Kind.CONV
+    if not kind.is_deconv and "output_padding" in fields:
+        raise ArgumentError(f"output_padding is given for {kind}; expected it for a deconv pass only")
+    y = tensor("y") if "y" in fields else describe(forward, (x, w, None, None, None), options)[1]
+    bias = side_input = None
+    if "bias" in fields:
+        match = _match("bias", fields["bias"])
+        bias = _stored(match, y.shape[1:2], DType.of(match["head"] or dtypes[0]), device, layout)
+    if "side_input" in fields:
+        side_input = tensor("side_input") if fields["side_input"] else y
+    problem = describe(forward, (x, w, bias, side_input, y), options, "prepacked" in fields)[0]
+    if (kind != forward and problem.epilogue) or (kind.result == "w" and problem.prepacked):
+        raise ArgumentError(f"{kind} cannot take the epilogue or the prepacked weights of {line!r}")
+    return replace(problem, kind=kind)
+
+
+def _fields(words: list[str]) -> dict[str, str]:
+    fields: dict[str, str] = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        known = _FIELDS if equals else _FLAGS
+        if name not in known:
+            raise ArgumentError(f"{word!r} means nothing in a problem. {nearest_known(name, known)}")
+        if name in fields:
+            raise ArgumentError(f"{name} is given twice in the problem; expected it once")
+        fields[name] = value
+    return fields
+
+
+def _number(name: str, whole: str, text: str, convert: type) -> Any:
+    try:
+        return convert(text)
+    except ValueError:
+        raise ArgumentError(f"{name} is {whole!r}; expected numbers as in {EXAMPLE!r}") from None
+
+
+def _match(role: str, text: str) -> re.Match[str]:
+    match = _TENSOR.fullmatch(text)
+    if not match:
+        raise ArgumentError(
+            f"{role} is {text!r}; expected a form such as 1x3x8x8, 1x3x8x8/cl or 2x3x8/48,16,2"
+        )
+    return match
+
+
+def _stored(match: re.Match[str], shape: Ints, dtype: DType, device: str, layout: Layout) -> TensorSpec:
+    if match["layout"] in (None, "cl"):
+        strides = (Layout.CHANNELS_LAST if match["layout"] else layout).strides(shape)
+    else:
+        strides = tuple(map(int, match["layout"].split(",")))
+    return TensorSpec(shape, dtype, device, strides, int(match["alignment"] or MAX_ALIGNMENT))
+
+
+def _options(fields: dict[str, str]) -> Options:
+    values: dict[str, Any] = {"activation": fields.get("activation")}
+    count = fields["x"].count("x") - 1
+    for name, text in fields.items():
+        if name in _NUMBERS:
+            values[name] = _number(name, text, text, _NUMBERS[name])
+        elif name == "padding" and text in ("same", "valid"):
+            values[name] = text
+        elif name in _PER_AXIS:
+            ends = [[_number(name, text, end, int) for end in item.split(":")] for item in text.split("x")]
+            items = [pair if len(pair) > 1 else pair[0] for pair in ends]
+            values[name] = items * count if len(items) == 1 else items
+    return Options(**values)

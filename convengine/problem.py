@@ -1,0 +1,206 @@
+"""The hashable description of one pass."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from convengine.epilogue import Epilogue
+from convengine.tensor import DType, Ints, TensorSpec
+
+
+class Kind(StrEnum):
+    """The six passes. Each reads two of the tensors x, w and y, and writes the third."""
+
+    CONV = "conv"
+    CONV_BACKWARD_DATA = "conv_backward_data"
+    CONV_BACKWARD_FILTER = "conv_backward_filter"
+    DECONV = "deconv"
+    DECONV_BACKWARD_DATA = "deconv_backward_data"
+    DECONV_BACKWARD_FILTER = "deconv_backward_filter"
+
+    @property
+    def is_deconv(self) -> bool:
+        return self.startswith("deconv")
+
+    @property
+    def result(self) -> str:
+        """The role of the tensor that is written."""
+        return "x" if self.endswith("data") else "w" if self.endswith("filter") else "y"
+
+    @property
+    def inputs(self) -> tuple[str, str]:
+        """The roles of the tensors that are read, in the order of the public function's arguments."""
+        return {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}[self.result]
+
+    @property
+    def wide(self) -> str:
+        """The role of the tensor that the filter slides over, and that padding applies to."""
+        return "y" if self.is_deconv else "x"
+
+    @property
+    def narrow(self) -> str:
+        """The role of the tensor that has one element for each place of the filter."""
+        return "x" if self.is_deconv else "y"
+
+
+class Axis(NamedTuple):
+    """One spatial axis. Narrow index `i` and tap `t` meet wide index `i * stride + t * dilation - before`."""
+
+    wide: int
+    narrow: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def window(self) -> int:
+        """The extent that the dilated filter covers."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def reach(self) -> int:
+        """The extent that all places of the filter cover together, padding included."""
+        return (self.narrow - 1) * self.stride + self.window
+
+    @property
+    def overhang(self) -> int:
+        """How far the filter's last place goes past the wide tensor's end. Negative if it stops short."""
+        return self.reach - self.before - self.wide
+
+    @property
+    def evenest_after(self) -> int:
+        """Of the end paddings that give a conv the narrow extent, the one nearest to `before`.
+
+        It is negative if the wide tensor is too long for any.
+        """
+        return min(max(self.before, self.overhang), self.overhang + self.stride - 1)
+
+    def meeting(self, tap: int) -> tuple[range, range]:
+        """The wide and the narrow indices that `tap` joins, padding left out."""
+        shift = tap * self.dilation - self.before
+        first = max(0, -(shift // self.stride))
+        stop = max(min(self.narrow, (self.wide - 1 - shift) // self.stride + 1), first)
+        return range(first * self.stride + shift, stop * self.stride + shift, self.stride), range(first, stop)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One pass, with axes in PyTorch's order whatever the caller's were.
+
+    A gradient takes its tensor's role: `y` is dy in both backward passes, `x` is dx in backward-data
+    and `w` is dw in backward-filter. In every kind, `w` is [narrow channels, wide channels / groups,
+    *filter]. A deconv's output padding is subtracted from its padding at the end, which can so be
+    negative. `prepacked` says that `w` is constant, so that a kernel may keep a transformed copy.
+    """
+
+    kind: Kind
+    x: TensorSpec
+    w: TensorSpec
+    y: TensorSpec
+    stride: Ints
+    padding: tuple[tuple[int, int], ...]
+    dilation: Ints
+    groups: int = 1
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
+    prepacked: bool = False
+
+    @property
+    def dtype(self) -> DType:
+        return self.x.dtype
+
+    @property
+    def device(self) -> str:
+        return self.x.device
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorSpec]:
+        """Every tensor of the pass by role: x, w, y, and bias and side_input where there are any."""
+        extras = {"bias": self.epilogue.bias, "side_input": self.epilogue.side_input}
+        return {"x": self.x, "w": self.w, "y": self.y} | {role: t for role, t in extras.items() if t}
+
+    @property
+    def result(self) -> TensorSpec:
+        return self.tensors[self.kind.result]
+
+    @property
+    def wide(self) -> TensorSpec:
+        return self.tensors[self.kind.wide]
+
+    @property
+    def narrow(self) -> TensorSpec:
+        return self.tensors[self.kind.narrow]
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        extents = self.wide.shape[2:], self.narrow.shape[2:], self.w.shape[2:]
+        rows = zip(*extents, self.stride, self.dilation, self.padding, strict=True)
+        return tuple(Axis(wide, narrow, taps, s, d, *pads) for wide, narrow, taps, s, d, pads in rows)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is no product to compute. Backends never see such a problem."""
+        return not (self.x.size and self.w.size and self.y.size)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.narrow.size * math.prod(self.w.shape[1:])
+
+    @property
+    def terms(self) -> int:
+        """The most products that one element of the result sums."""
+        if self.kind.result == "w":
+            return self.narrow.shape[0] * math.prod(self.narrow.shape[2:])
+        if self.kind.result == self.kind.narrow:
+            return math.prod(self.w.shape[1:])
+        taps = (-(-a.taps * math.gcd(a.stride, a.dilation) // a.stride) for a in self.axes)
+        return self.w.shape[0] // self.groups * math.prod(taps)
+
+    def with_tensors(self, tensors: dict[str, TensorSpec]) -> Problem:
+        """The same pass on other tensors, given by role."""
+        new = self.tensors | {role: spec.canonical() for role, spec in tensors.items()}
+        epilogue = replace(self.epilogue, bias=new.get("bias"), side_input=new.get("side_input"))
+        return replace(self, x=new["x"], w=new["w"], y=new["y"], epilogue=epilogue)
+
+    def __str__(self) -> str:
+        """The problem in one line, which `convengine explain` reads. The device is left out."""
+        words = [self.kind, self.dtype, *(f"{role}={_spell(self.tensors[role])}" for role in "xwy")]
+        epilogue = self.epilogue
+        ends = [(before, max(after, 0)) for before, after in self.padding]
+        for name, values, default in (
+            ("stride", self.stride, 1),
+            ("padding", [before if before == after else f"{before}:{after}" for before, after in ends], 0),
+            ("output_padding", [max(-after, 0) for _, after in self.padding], 0),
+            ("dilation", self.dilation, 1),
+            ("groups", [self.groups], 1),
+            ("conv_scale", [epilogue.conv_scale], 1),
+            ("side_input_scale", [epilogue.side_input_scale], 1),
+            ("activation", [epilogue.activation], None),
+            ("alpha", [epilogue.alpha], epilogue.with_default_scalars().alpha),
+        ):
+            if any(value != default for value in values):
+                words.append(f"{name}={'x'.join(map(str, values if len(set(values)) > 1 else values[:1]))}")
+        if epilogue.bias:
+            words.append(f"bias={epilogue.bias.dtype}{spell_storage(epilogue.bias)}")
+        if epilogue.side_input:
+            words.append(f"side_input={_spell(epilogue.side_input)}")
+        if self.prepacked:
+            words.append("prepacked")
+        return " ".join(words)
+
+
+def spell_storage(spec: TensorSpec) -> str:
+    """What follows a shape in a problem's line: nothing for row-major and fully aligned."""
+    layouts = {"row_major": "", "channels_last": "/cl"}
+    layout = layouts[spec.layout] if spec.layout else "/" + ",".join(map(str, spec.strides))
+    aligned = spec.device == "cpu" or spec.alignment == spec.dense().alignment
+    return layout if aligned else f"{layout}@{spec.alignment}"
+
+
+def _spell(spec: TensorSpec) -> str:
+    return "x".join(map(str, spec.shape)) + spell_storage(spec)

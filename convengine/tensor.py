@@ -1,0 +1,261 @@
+"""What an array looks like, apart from its data: type, shape, strides, device and alignment."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import operator
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.errors import ArgumentError, ArgumentTypeError
+
+Ints: TypeAlias = tuple[int, ...]
+
+MAX_ALIGNMENT = 16  # Bytes. No kernel gains from more, so larger alignments are not told apart.
+SCRATCH_ALIGNMENT = 256  # Bytes. Every workspace and packed buffer starts on a multiple of this.
+
+# All of host memory as one buffer, from which NumPy cuts a view of any address in one cheap step.
+# It starts above 0 because NumPy takes a null buffer for no buffer.
+_HOST_START = 64
+_HOST_MEMORY: Any = (ctypes.c_char * (sys.maxsize - _HOST_START)).from_address(_HOST_START)
+
+
+class DType(StrEnum):
+    """The element types."""
+
+    FLOAT64 = "float64"
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+    @classmethod
+    def of(cls, dtype: object) -> DType:
+        """Accepts a name, or a NumPy or PyTorch type."""
+        name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+        try:
+            return cls(name)
+        except ValueError:
+            raise ArgumentTypeError(f"dtype is {name}; expected one of {', '.join(cls)}") from None
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _NUMPY_DTYPES[self]
+
+    @property
+    def itemsize(self) -> int:
+        return _NUMPY_DTYPES[self].itemsize
+
+    @property
+    def accumulator(self) -> DType:
+        """The type that sums of this one are kept in."""
+        return self if self is DType.FLOAT64 else DType.FLOAT32
+
+
+_NUMPY_DTYPES: dict[DType, np.dtype[Any]] = {
+    DType.FLOAT64: np.dtype(np.float64),
+    DType.FLOAT32: np.dtype(np.float32),
+    DType.FLOAT16: np.dtype(np.float16),
+    DType.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
+}
+
+
+class Layout(StrEnum):
+    """The two dense layouts that have names. Axis 1 holds the channels."""
+
+    ROW_MAJOR = "row_major"
+    CHANNELS_LAST = "channels_last"
+
+    def strides(self, shape: Ints) -> Ints:
+        order = list(range(len(shape)))
+        if self is Layout.CHANNELS_LAST and len(shape) > 2:
+            order.append(order.pop(1))
+        return dense_strides(shape, order)
+
+
+def dense_strides(shape: Ints, order: Sequence[int]) -> Ints:
+    """Strides without gaps, for axes that `order` lists from the outermost to the innermost."""
+    strides = [0] * len(shape)
+    step = 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def alignment_of(address: int) -> int:
+    """The largest power of two, up to MAX_ALIGNMENT, that divides `address`."""
+    return math.gcd(address, MAX_ALIGNMENT)
+
+
+def align_scratch(offset: int) -> int:
+    """Rounds an address or a size up to SCRATCH_ALIGNMENT."""
+    return -(-offset // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+
+
+def device_name(device: object) -> str:
+    """Spells a device as "cpu" or "cuda:N"."""
+    name = str(device)
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?", name):
+        raise ArgumentError(f"device is {name!r}; expected 'cpu', 'cuda' or 'cuda:N'")
+    return "cuda:0" if name == "cuda" else name
+
+
+def _ints(name: str, values: Sequence[int]) -> Ints:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise ArgumentTypeError(f"{name} is {values!r}; expected a sequence of integers") from None
+
+
+@dataclass(frozen=True, init=False)
+class TensorSpec:
+    """Stands for an array in `Engine.plan`, and describes one to a backend.
+
+    `strides` count elements and default to row-major. `alignment` is the number of bytes that the
+    address of the first element is a multiple of.
+    """
+
+    shape: Ints
+    dtype: DType
+    device: str
+    strides: Ints
+    alignment: int
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: object = "float32",
+        device: object = "cpu",
+        strides: Sequence[int] | None = None,
+        alignment: int = MAX_ALIGNMENT,
+    ) -> None:
+        shape = _ints("shape", shape)
+        if any(extent < 0 for extent in shape):
+            raise ArgumentError(f"shape is {shape}; expected no negative extent")
+        strides = Layout.ROW_MAJOR.strides(shape) if strides is None else _ints("strides", strides)
+        if len(strides) != len(shape):
+            raise ArgumentError(f"strides is {strides}; expected one for each axis of shape {shape}")
+        dtype = dtype if isinstance(dtype, DType) else DType.of(dtype)
+        if not isinstance(alignment, int) or alignment < 1 or alignment % dtype.itemsize:
+            raise ArgumentError(
+                f"alignment is {alignment!r} bytes; expected a multiple of {dtype.itemsize} for {dtype}"
+            )
+        vars(self).update(
+            shape=shape,
+            dtype=dtype,
+            device=device_name(device),
+            strides=strides,
+            alignment=alignment_of(alignment),
+        )
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The bytes that hold the elements, as a half-open range from the first element's address."""
+        if not self.size:
+            return 0, 0
+        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
+        low = sum(reach for reach in reaches if reach < 0)
+        high = sum(reach for reach in reaches if reach > 0) + 1
+        return low * self.dtype.itemsize, high * self.dtype.itemsize
+
+    @property
+    def span_bytes(self) -> int:
+        low, high = self.bounds
+        return high - low
+
+    @property
+    def axis_order(self) -> list[int]:
+        """The axes, from the outermost in memory to the innermost."""
+        return sorted(range(len(self.shape)), key=lambda axis: (-abs(self.strides[axis]), -self.shape[axis]))
+
+    @property
+    def layout(self) -> Layout | None:
+        """The named layout that the strides have, if any: row-major where both fit."""
+        return next((layout for layout in Layout if self.has_layout(layout)), None)
+
+    @property
+    def likely_layout(self) -> Layout:
+        """Channels-last if the channel axis is the innermost of those longer than 1, else row-major."""
+        steps = [abs(stride) for extent, stride in zip(self.shape, self.strides, strict=True) if extent > 1]
+        innermost = min(filter(None, steps), default=None)
+        if len(self.shape) > 2 and self.shape[1] > 1 and abs(self.strides[1]) == innermost:
+            return Layout.CHANNELS_LAST
+        return Layout.ROW_MAJOR
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether strides are positive and each axis steps over all those inside it, gaps allowed."""
+        reach = 1
+        for axis in reversed(self.axis_order):
+            if self.shape[axis] > 1:
+                if self.strides[axis] < reach:
+                    return False
+                reach = self.strides[axis] * self.shape[axis]
+        return True
+
+    def has_layout(self, layout: Layout) -> bool:
+        pairs = zip(self.shape, self.strides, layout.strides(self.shape), strict=True)
+        return all(extent == 1 or stride == dense for extent, stride, dense in pairs)
+
+    def dense(
+        self, layout: Layout | None = None, *, shape: Ints | None = None, dtype: DType | None = None
+    ) -> TensorSpec:
+        """A new, aligned buffer like this one, by default in the layout that is nearest to its own."""
+        shape = self.shape if shape is None else shape
+        strides = (layout or self.likely_layout).strides(shape)
+        return TensorSpec(shape, dtype or self.dtype, self.device, strides)
+
+    def permuted(self, axes: Sequence[int]) -> TensorSpec:
+        return replace(
+            self,
+            shape=tuple(self.shape[axis] for axis in axes),
+            strides=tuple(self.strides[axis] for axis in axes),
+        )
+
+    def canonical(self) -> TensorSpec:
+        """The same elements, without the differences that no kernel can see.
+
+        Those are the strides of axes of length 1 or of an empty array, and alignment on a CPU.
+        """
+        layout = self.layout if self.size else Layout.ROW_MAJOR
+        if layout:
+            strides = layout.strides(self.shape)
+        else:
+            pairs = list(zip(self.shape, self.strides, strict=True))
+            beyond = max(extent * abs(stride) for extent, stride in pairs if extent > 1)
+            strides = tuple(stride if extent > 1 else beyond for extent, stride in pairs)
+        alignment = self.dtype.itemsize if self.device == "cpu" else self.alignment
+        if (strides, alignment) == (self.strides, self.alignment):
+            return self
+        return replace(self, strides=strides, alignment=alignment)
+
+    def as_numpy(self, address: int) -> NDArray[Any]:
+        """A view of the host memory at `address`. It does not keep that memory alive."""
+        dtype = self.dtype.numpy
+        if not self.size:
+            return np.empty(self.shape, dtype)
+        strides = [stride * dtype.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, dtype, _HOST_MEMORY, address - _HOST_START, strides)
+
+
+def host_array(address: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A flat view of host memory. It does not keep that memory alive."""
+    return np.ndarray((count,), dtype, _HOST_MEMORY, address - _HOST_START)
+
+
+def scratch_spec(nbytes: int, device: str) -> TensorSpec:
+    """An array that holds `nbytes` after its address has been rounded up by `align_scratch`."""
+    return TensorSpec((-(-(nbytes + SCRATCH_ALIGNMENT) // 4),), DType.FLOAT32, device)
