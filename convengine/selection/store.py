@@ -1,0 +1,199 @@
+"""Text by key in an SQLite file that many processes share. docs/selections.md gives the format."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+import time
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from convengine.errors import ConvEngineWarning, StoreError
+from convengine.selection.locks import file_lock, lock_across_fork
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"cvng")
+_CLAIM_FILES = 64
+_MAX_UNSAVED = 1000
+
+# A connection must not cross a fork, so each lives for one operation, under this lock.
+_connecting = lock_across_fork()
+
+
+class SqliteStore:
+    """A Store of text by key, of at most `max_bytes`: the oldest entries make room for new ones.
+
+    `get`, `keys`, `put` and `flush` never raise: a file that cannot be used costs one warning. The
+    methods that manage the file as a whole raise StoreError. `timeout_s` bounds each wait for the
+    file, and `claim_timeout_s` each wait for another process's selection.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        read_only: bool = False,
+        max_bytes: int = 64 * 2**20,
+        timeout_s: float = 5.0,
+        claim_timeout_s: float = 60.0,
+    ) -> None:
+        self.path = Path(path).absolute()
+        self._read_only = read_only
+        self._max_bytes = max_bytes
+        self._timeout_s = timeout_s
+        self._claim_timeout_s = claim_timeout_s
+        self._unsaved: dict[str, str] = {}
+        self._warned = False
+        # After one wait in vain, none is made again until a write gets through.
+        self._patient = True
+
+    def get(self, key: str) -> str | None:
+        with self._tolerantly():
+            for (value,) in self._read("SELECT CAST(value AS TEXT) FROM selections WHERE key = ?", key):
+                return value
+        return None
+
+    def keys(self, prefix: str = "") -> list[str]:
+        with self._tolerantly():
+            query = "SELECT key FROM selections WHERE key >= ? AND key < ?"
+            return [key for (key,) in self._read(query, prefix, prefix + "\U0010ffff")]
+        return []
+
+    def put(self, key: str, value: str) -> None:
+        """Stores an entry, and with it any that could not be written before."""
+        if not self._read_only:
+            if len(self._unsaved) < _MAX_UNSAVED:
+                self._unsaved[key] = value
+            self.flush()
+
+    def flush(self) -> None:
+        entries = self._unsaved.copy()
+        if entries:
+            with self._tolerantly():
+                self.update(entries)
+                for key in entries:
+                    self._unsaved.pop(key, None)
+
+    def claim(self, key: str) -> AbstractContextManager[bool]:
+        return self.lock(f"key-{zlib.crc32(key.encode()) % _CLAIM_FILES}")
+
+    def lock(self, name: str) -> AbstractContextManager[bool]:
+        """Excludes the other processes that write this file. Yields False if the wait was in vain."""
+        if self._read_only:
+            return contextlib.nullcontext(True)
+        return file_lock(self.path.parent / f"{self.path.name}.locks" / name, self._claim_timeout_s)
+
+    def items(self) -> dict[str, str]:
+        query = "SELECT CAST(key AS TEXT), CAST(value AS TEXT) FROM selections ORDER BY written, key"
+        return {key: value for key, value in self._read(query)}  # noqa: C416 - rows are not typed as pairs
+
+    def update(self, entries: Mapping[str, str]) -> None:
+        """Writes all of `entries`, or none."""
+        with self._transaction() as database:
+            rows = [(key, value, time.time()) for key, value in entries.items()]
+            database.executemany("INSERT OR REPLACE INTO selections VALUES (?, ?, ?)", rows)
+            while _used_bytes(database) > self._max_bytes and _evict_oldest(database):
+                pass
+
+    def clear(self) -> None:
+        if self.path.exists():
+            with self._transaction() as database:
+                database.execute("DELETE FROM selections")
+
+    def _read(self, query: str, *parameters: str) -> list[tuple[str, ...]]:
+        if not os.path.exists(self.path):
+            return []
+        with self._connection("ro" if self._read_only else "rw") as database:
+            database.execute("BEGIN")
+            return database.execute(query, parameters).fetchall() if self._has_schema(database) else []
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        if self._read_only:
+            raise StoreError(f"{self.path} is opened read-only")
+        with self._connection("rwc") as database:
+            # Asked only of a new file: it makes the file shrink when entries leave.
+            if not database.execute("PRAGMA page_count").fetchone()[0]:
+                database.execute("PRAGMA auto_vacuum = FULL")
+            database.execute("BEGIN IMMEDIATE")
+            if not self._has_schema(database):
+                database.execute(
+                    "CREATE TABLE selections"
+                    " (key TEXT PRIMARY KEY NOT NULL, value TEXT NOT NULL, written REAL NOT NULL)"
+                )
+                database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            yield database
+            database.execute("COMMIT")
+        self._patient = True
+
+    @contextlib.contextmanager
+    def _connection(self, mode: str) -> Iterator[sqlite3.Connection]:
+        try:
+            if mode == "rwc":
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            uri = f"{self.path.as_uri()}?mode={mode}"
+            timeout_s = self._timeout_s if self._patient else 0
+            with (
+                _connecting,
+                contextlib.closing(
+                    sqlite3.connect(uri, timeout_s, isolation_level=None, uri=True)
+                ) as database,
+            ):
+                database.text_factory = lambda data: data.decode(errors="replace")
+                yield database
+        except (sqlite3.Error, OSError) as error:
+            raise StoreError(f"{self.path} cannot be used: {error}") from error
+
+    def _has_schema(self, database: sqlite3.Connection) -> bool:
+        """False for a new file. Raises for one that is not ours to touch."""
+        application, version, tables = database.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if (application, version, tables) == (0, 0, 0):
+            return False
+        if application != _APPLICATION_ID:
+            raise StoreError(f"{self.path} is another program's database, and is left untouched")
+        if version != FORMAT_VERSION:
+            raise StoreError(
+                f"{self.path} has format version {version}, but this release reads {FORMAT_VERSION}; "
+                "it is left untouched"
+            )
+        return True
+
+    @contextlib.contextmanager
+    def _tolerantly(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            code = getattr(error.__cause__, "sqlite_errorname", "")
+            consequence = "New selections are kept in memory."
+            if code.startswith("SQLITE_BUSY"):
+                self._patient = False
+            elif code.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")) and not self._read_only:
+                with contextlib.suppress(OSError):
+                    aside = self.path.replace(f"{self.path}.damaged")
+                    consequence = f"It was moved to {aside.name}, and a new file takes its place."
+            if not self._warned:
+                self._warned = True
+                warnings.warn(f"The selection file {error}. {consequence}", ConvEngineWarning, stacklevel=4)
+
+
+def _used_bytes(database: sqlite3.Connection) -> int:
+    query = (
+        "SELECT (page_count - freelist_count) * page_size"
+        " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+    )
+    return int(database.execute(query).fetchone()[0])
+
+
+def _evict_oldest(database: sqlite3.Connection) -> int:
+    """Deletes a twentieth of the entries, so that a full file is not sorted at every write."""
+    return database.execute(
+        "DELETE FROM selections WHERE rowid IN (SELECT rowid FROM selections ORDER BY written, rowid"
+        " LIMIT (SELECT count(*) / 20 + 1 FROM selections))"
+    ).rowcount

@@ -1,0 +1,92 @@
+"""Finds the fastest of several alternatives with few measurements."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Generic, TypeVar
+
+T = TypeVar("T", bound=Hashable)
+
+_SAMPLE_S = 4e-4  # Quicker calls are repeated, so that a sample is long beside the clock's cost.
+_MAX_CALLS = 40
+# An entrant leaves when it is this many times slower than the leader, after each further round.
+_MARGINS = (2.0, 1.5, 1.25, 1.15, 1.1, 1.05, 1.0)
+
+
+class Race(Generic[T]):
+    """Times entrants in interleaved rounds, and drops the slow ones early.
+
+    `measure(entrant, calls)` gives the seconds that so many calls take back to back, or None if the
+    entrant failed. Noise only ever adds time, so an entrant's time is its best. A lone entrant is
+    never measured, and a tie goes to the earlier one.
+    """
+
+    def __init__(
+        self, measure: Callable[[T, int], float | None], clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self._measure = measure
+        self._clock = clock
+        self.running: list[T] = []
+        self.times_s: dict[T, float] = {}
+        self._failed: set[T] = set()
+        self._entered: list[T] = []
+
+    @property
+    def best_s(self) -> float:
+        return min((self.times_s.get(entrant, math.inf) for entrant in self.running), default=math.inf)
+
+    def enter(self, entrant: T) -> None:
+        """Adds an entrant and, unless it is alone, takes its first sample."""
+        self._entered.append(entrant)
+        self.running.append(entrant)
+        for unmeasured in [other for other in self.running if other not in self.times_s]:
+            if len(self.running) > 1:
+                self._sample(unmeasured)
+
+    def finish(self, deadline: float = math.inf) -> T | None:
+        """Runs rounds until one entrant is left or `clock()` reaches `deadline`. None if all failed."""
+        for margin in _MARGINS:
+            limit_s = self.best_s * margin
+            self.running = [e for e in self.running if self.times_s.get(e, 0) <= limit_s]
+            if len(self.running) < 2 or margin == 1:
+                break
+            for entrant in list(self.running):
+                if self._clock() < deadline:
+                    self._sample(entrant)
+        sound = (entrant for entrant in self._entered if entrant not in self._failed)
+        return min(sound, key=lambda entrant: self.times_s.get(entrant, math.inf), default=None)
+
+    def _sample(self, entrant: T) -> None:
+        known_s = self.times_s.get(entrant)
+        calls = 1 if known_s is None else min(math.ceil(_SAMPLE_S / max(known_s, 1e-9)), _MAX_CALLS)
+        elapsed_s = self._measure(entrant, calls)
+        if elapsed_s is None:
+            self._failed.add(entrant)
+            self.running.remove(entrant)
+            self.times_s.pop(entrant, None)
+            return
+        self.times_s[entrant] = min(elapsed_s / calls, math.inf if known_s is None else known_s)
+        if known_s is None and elapsed_s < 10 * _SAMPLE_S:  # One short call is too noisy to be dropped on.
+            self._sample(entrant)
+
+
+def fastest(functions: Mapping[T, Callable[[], object]], budget_s: float = math.inf) -> T:
+    """The key of the function that takes the least time. Each must finish its work before it returns."""
+
+    def measure(key: T, calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            functions[key]()
+        return time.perf_counter() - start
+
+    deadline = time.perf_counter() + budget_s
+    race = Race(measure)
+    for key in functions:
+        if not race.running or time.perf_counter() < deadline:
+            race.enter(key)
+    winner = race.finish(deadline)
+    if winner is None:
+        raise ValueError("functions is empty; expected at least one")
+    return winner
