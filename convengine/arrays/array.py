@@ -1,0 +1,105 @@
+"""The array that a call returns when the first operand's library has no adapter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.arrays import dlpack
+from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.runtimes import runtime_for
+from convengine.tensor import DType, Ints, TensorSpec, dense_strides
+
+
+class Array:
+    """A dense array on a CPU or a GPU. Hand it to any library's `from_dlpack`, which makes no copy."""
+
+    def __init__(self, spec: TensorSpec, stream: int = 0) -> None:
+        """New memory for the dense `spec`, whose values will be written on `stream`."""
+        self._spec = spec
+        self._stream = stream
+        runtime = runtime_for(spec.device)
+        with runtime.activate():
+            self._owner, self._address = runtime.allocate(spec.span_bytes, stream)
+
+    @property
+    def shape(self) -> Ints:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def device(self) -> str:
+        return self._spec.device
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host, with the same layout. It waits for the values."""
+        runtime = runtime_for(self.device)
+        with runtime.activate():
+            data = runtime.download(self._address, self._spec.span_bytes, self._stream)
+        strides = [stride * self.dtype.itemsize for stride in self._spec.strides]
+        return np.ndarray(self.shape, self.dtype.numpy, data, strides=strides if data.size else None)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ArgumentError("copy is False, but an Array becomes a NumPy one by copying; use from_dlpack")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if self.device == "cpu" else (dlpack.CUDA, int(self.device.partition(":")[2]))
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("an Array is exported only where it is, without a copy")
+        if self.device != "cpu" and stream != -1:
+            runtime = runtime_for(self.device)
+            with runtime.activate():
+                runtime.order(self._stream, 0 if stream is None or stream == 1 else stream)
+        # NumPy makes the capsule, since its deleter is native and so is safe on any thread and at exit.
+        # It never reads the memory, and the two facts that it cannot express are then written in.
+        capsule = np.asarray(_Memory(self)).__dlpack__(max_version=max_version)
+        tensor, _ = dlpack.open_capsule(capsule)
+        tensor.device_type, tensor.device_index = self.__dlpack_device__()
+        tensor.type_code = dlpack.BFLOAT if self.dtype is DType.BFLOAT16 else dlpack.FLOAT
+        return capsule
+
+    def __repr__(self) -> str:
+        return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device})"
+
+
+class _Memory:
+    """An Array's bytes, for NumPy to describe. It keeps the Array alive."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        itemsize = array.dtype.itemsize
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (array._address, False),
+            "shape": array.shape,
+            "strides": tuple(stride * itemsize for stride in array._spec.strides),
+            "typestr": f"u{itemsize}",
+        }
+
+
+def to_device(values: NDArray[Any], device: str) -> Array:
+    """Copies a NumPy array to "cpu", "cuda" or "cuda:N", keeping the order of its axes in memory."""
+    if not isinstance(values, np.ndarray):
+        raise ArgumentTypeError(f"values is a {type(values).__name__}; expected a NumPy array")
+    order = sorted(range(values.ndim), key=lambda axis: -abs(values.strides[axis]))
+    array = Array(TensorSpec(values.shape, values.dtype, device, dense_strides(values.shape, order)))
+    runtime = runtime_for(array.device)
+    with runtime.activate():
+        runtime.upload(array._address, np.ascontiguousarray(values.transpose(order)), 0)
+    return array

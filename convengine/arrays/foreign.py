@@ -1,0 +1,35 @@
+"""The adapter for libraries that have none of their own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from convengine.arrays.adapter import ArrayAdapter, Factory
+from convengine.arrays.array import Array
+from convengine.runtimes import runtime_for
+from convengine.tensor import TensorSpec
+
+
+class ForeignAdapter(ArrayAdapter):
+    """Results are Arrays, and all memory is the runtime's own."""
+
+    def empty(self, spec: TensorSpec, stream: int) -> Array:
+        return Array(spec, stream)
+
+    def current_stream(self, array: Any) -> int:
+        return array._stream if isinstance(array, Array) else 0
+
+    def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
+        runtime, nbytes = runtime_for(spec.device), spec.span_bytes
+
+        def make(stream: int) -> tuple[Any, int]:
+            if private:
+                return runtime.allocate(nbytes, stream, private=True)
+            array = self.empty(spec, stream)
+            return array, array._address
+
+        return make
+
+    def mark_written(self, array: Any, stream: int) -> None:
+        if isinstance(array, Array):
+            array._stream = stream

@@ -1,0 +1,72 @@
+"""The adapter for NumPy arrays."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located
+from convengine.errors import ArgumentTypeError, OutOfMemoryError
+from convengine.tensor import TensorSpec
+
+_CACHE_LINE = 64
+_HEADER_BYTES = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
+
+def _address(array: NDArray[Any]) -> int:
+    """Reads the field that NumPy's PyArray_DATA macro reads: a tenth of the cost of `array.ctypes.data`."""
+    return _word_at(id(array) + _HEADER_BYTES).value
+
+
+def _readable(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy of what no kernel can read: elements that are misaligned, or in the other byte order."""
+    if array.flags.aligned and array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+class NumpyAdapter(ArrayAdapter):
+    array_type = np.ndarray
+
+    def empty(self, spec: TensorSpec, stream: int) -> Any:
+        return self.factory(spec)(stream)[0]
+
+    def locate(self, array: NDArray[Any], stream: int) -> Located:
+        flags, dtype = array.flags, array.dtype
+        readable = array if flags.aligned and dtype.isnative else _readable(array)
+        key = type(array), array.shape, array.strides, dtype, flags.writeable, readable is array
+        return _address(readable), key, readable
+
+    def inspect(self, array: NDArray[Any], stream: int) -> Inspected:
+        if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):
+            raise ArgumentTypeError("it is a masked array, whose mask would be lost; expected a plain one")
+        readable = _readable(array)
+        strides = [stride // max(readable.itemsize, 1) for stride in readable.strides]
+        spec = TensorSpec(array.shape, readable.dtype, "cpu", strides)
+        return Inspected(spec, writable=array.flags.writeable and readable is array)
+
+    def locate_buffer(self, array: NDArray[Any], stream: int) -> tuple[int, str, int]:
+        if array.flags.c_contiguous and array.flags.writeable and not array.dtype.hasobject:
+            return _address(array), "cpu", array.nbytes
+        return super().locate_buffer(array, stream)
+
+    def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
+        shape, dtype, nbytes = spec.shape, spec.dtype.numpy, spec.span_bytes + _CACHE_LINE
+        strides = tuple(stride * dtype.itemsize for stride in spec.strides) if spec.size else None
+
+        def make(stream: int) -> tuple[Any, int]:
+            try:
+                memory = np.empty(nbytes, np.uint8)
+            except MemoryError as error:
+                raise OutOfMemoryError(f"{nbytes} bytes do not fit in the host's memory") from error
+            # NumPy aligns to 16 bytes, which would make vector stores straddle cache lines.
+            address = _address(memory)
+            offset = -address % _CACHE_LINE
+            return memory if private else np.ndarray(shape, dtype, memory, offset, strides), address + offset
+
+        return make

@@ -1,0 +1,87 @@
+"""The adapter for PyTorch tensors, which are read directly: DLPack would cost ten times as much."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located
+from convengine.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from convengine.tensor import MAX_ALIGNMENT, TensorSpec, alignment_of
+
+
+def _public_current_stream(index: int) -> int:
+    return int(torch.cuda.current_stream(index).cuda_stream)
+
+
+# The private function, which Triton and Inductor also call, makes no Stream object.
+_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
+_is_grad_enabled = torch.is_grad_enabled
+
+
+class TorchAdapter(ArrayAdapter):
+    orders_reuse = True
+
+    def empty(self, spec: TensorSpec, stream: int) -> Any:
+        return self.factory(spec)(stream)[0]
+
+    def current_stream(self, array: torch.Tensor) -> int:
+        return _current_stream(array.get_device()) if array.is_cuda else 0
+
+    def locate(self, array: torch.Tensor, stream: int) -> Located:
+        needs_gradient = array.requires_grad and _is_grad_enabled()
+        if array.is_neg():  # The sign is a flag beside the data.
+            address, key, owner = self.locate(array.resolve_neg(), stream)
+            return address, (key, "negated"), owner
+        try:
+            address = array.data_ptr()
+            alignment = address % MAX_ALIGNMENT if address else None
+            key = array.shape, array.stride(), array.dtype, array.device, alignment, needs_gradient
+        except RuntimeError as error:
+            raise ArgumentTypeError(f"it is not a dense tensor with data of its own: {error}") from error
+        return address, key, array
+
+    def inspect(self, array: torch.Tensor, stream: int) -> Inspected:
+        resolved = array.resolve_neg()
+        address = resolved.data_ptr()
+        spec = TensorSpec(array.shape, array.dtype, array.device, resolved.stride(), alignment_of(address))
+        if spec.size and not address:
+            raise ArgumentError(f"it is a {type(array).__name__} without data; expected a real tensor")
+        return Inspected(spec, not array.is_neg(), array.requires_grad and _is_grad_enabled())
+
+    def locate_buffer(self, array: torch.Tensor, stream: int) -> tuple[int, str, int]:
+        if array.is_contiguous() and not array.requires_grad:
+            return array.data_ptr(), str(array.device), array.nbytes
+        return super().locate_buffer(array, stream)
+
+    def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
+        device = torch.device(spec.device)
+        index = device.index
+        dtype = getattr(torch, spec.dtype)
+        empty = functools.partial(torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=device)
+
+        def make(stream: int) -> tuple[Any, int]:
+            try:
+                if index is None or stream == _current_stream(index):
+                    tensor = empty()
+                else:
+                    # The allocator reuses a block in the order of the stream that it was taken on.
+                    with torch.cuda.stream(_as_stream(stream, device)):
+                        tensor = empty()
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+                    raise OutOfMemoryError(f"{spec.span_bytes} bytes do not fit on {device}") from error
+                raise
+            return tensor, tensor.data_ptr()
+
+        return make
+
+    def mark_written(self, array: torch.Tensor, stream: int) -> None:
+        # So that autograd refuses a backward pass that needs the old values.
+        torch.autograd.graph.increment_version(array)
+
+
+def _as_stream(handle: int, device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)

@@ -1,0 +1,99 @@
+"""What the engine needs from a device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.epilogue import Epilogue
+from convengine.tensor import TensorSpec
+
+# Takes the addresses of result, source, bias and side input, then the stream.
+ElementwiseKernel: TypeAlias = Callable[[int, int, int, int, int], None]
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """`result = epilogue(source)`, between any strides and types. No source stands for zeros.
+
+    The source or the side input may be the result itself.
+    """
+
+    result: TensorSpec
+    source: TensorSpec | None
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
+
+    @property
+    def operands(self) -> tuple[TensorSpec | None, ...]:
+        """Result, source, bias and side input, all with the result's shape."""
+        bias = self.epilogue.bias
+        if bias:
+            strides = [bias.strides[0] if axis == 1 else 0 for axis in range(len(self.result.shape))]
+            bias = TensorSpec(self.result.shape, bias.dtype, bias.device, strides, bias.alignment)
+        return self.result, self.source, bias, self.epilogue.side_input
+
+
+class Runtime(ABC):
+    """Memory, streams and elementwise work on one device. The defaults suit a device without streams.
+
+    Apart from `is_current` and `activate`, methods expect the device to be current.
+    """
+
+    device: str
+    model: str  # Devices of one model share their selections.
+    unit: str  # Names the hardware itself, alike in every process of one machine.
+    fast_copies: bool  # Whether a copy can be cheap beside a convolution.
+    loading_s: float  # How much longer than later ones a kernel's first run can take.
+
+    @abstractmethod
+    def is_current(self) -> bool:
+        """Whether this thread's work would go to this runtime."""
+
+    @abstractmethod
+    def activate(self) -> AbstractContextManager[None]:
+        """Makes this runtime current, and restores the thread's state afterwards."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, stream: int, private: bool = False) -> tuple[object, int]:
+        """The owner and address of new memory. If `private`, only `stream` uses it, within one call."""
+
+    @abstractmethod
+    def elementwise(self, operation: Elementwise) -> ElementwiseKernel: ...
+
+    @abstractmethod
+    def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
+        """A copy on the host."""
+
+    @abstractmethod
+    def upload(self, address: int, data: NDArray[Any], stream: int) -> None:
+        """Copies a contiguous array from the host, and waits."""
+
+    @abstractmethod
+    def fill(self, address: int, count: int, pattern: NDArray[Any], stream: int) -> None:
+        """Writes `count` elements that repeat `pattern`, an array of unsigned integers."""
+
+    @abstractmethod
+    def count_matches(self, address: int, count: int, pattern: NDArray[Any], stream: int) -> int:
+        """How many of `count` elements are still as `fill` would leave them."""
+
+    @abstractmethod
+    def gather(self, spec: TensorSpec, address: int, offsets: NDArray[np.int64], stream: int) -> NDArray[Any]:
+        """The elements of a tensor at `offsets` from its first, on the host."""
+
+    def synchronize(self, stream: int) -> None:  # noqa: B027
+        """Waits for the work on `stream`."""
+
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+    def order(self, earlier_stream: int, stream: int) -> None:  # noqa: B027
+        """Makes `stream` wait for the work that is now on `earlier_stream`."""
+
+    def keep(self, owners: object, stream: int) -> None:  # noqa: B027
+        """Keeps `owners` alive until the work that is now on `stream` is done."""

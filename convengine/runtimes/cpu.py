@@ -1,0 +1,138 @@
+"""The CPU's Runtime, on NumPy."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import platform
+import re
+import zlib
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.errors import OutOfMemoryError
+from convengine.runtimes.base import Elementwise, ElementwiseKernel, Runtime
+from convengine.runtimes.openmp import openmp
+from convengine.tensor import TensorSpec, host_array
+
+_BLOCK = 8192  # Elements that an epilogue takes at a time, so that its steps meet in the cache.
+_COMPARE_BLOCK = 1 << 18
+_INSTRUCTION_SETS = re.compile(r"sse|ssse|avx|fma|f16c|amx|asimd|sve|bf16")
+
+
+def thread_count() -> int:
+    """How many threads a kernel that this thread starts now would get."""
+    library = openmp()
+    return min(library.max_threads(), library.thread_limit) if library else 1
+
+
+@functools.cache
+def cpu_runtime(threads: int) -> CpuRuntime:
+    return CpuRuntime(threads)
+
+
+@functools.cache
+def _processor() -> str:
+    """Virtual machines give different processors one name, so the model and instruction sets join it."""
+    try:
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        first = ""
+    facts = dict(re.findall(r"^(.*?)\s*: (.*)$", first, re.MULTILINE))
+    sets = sorted(filter(_INSTRUCTION_SETS.match, facts.get("flags", facts.get("Features", "")).split()))
+    details = [facts.get(name, "") for name in ("cpu family", "model", "CPU part")] + sets
+    name = facts.get("model name") or platform.processor() or platform.machine()
+    return f"{name} ({zlib.crc32(' '.join(details).encode()):08x})"
+
+
+class CpuRuntime(Runtime):
+    """The host, with a fixed number of threads."""
+
+    device = unit = "cpu"
+    fast_copies = False  # NumPy copies on one thread.
+    loading_s = 0.02
+
+    def __init__(self, threads: int) -> None:
+        self.model = f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
+        self._threads = threads
+        self._openmp = openmp()
+
+    def is_current(self) -> bool:
+        library = self._openmp
+        return library is None or (library.max_threads() == self._threads and not library.is_dynamic())
+
+    def activate(self) -> AbstractContextManager[None]:
+        return self._openmp.exactly(self._threads) if self._openmp else contextlib.nullcontext()
+
+    def allocate(self, nbytes: int, stream: int, private: bool = False) -> tuple[object, int]:
+        try:
+            memory = np.empty(nbytes + 64, np.uint8)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{nbytes} bytes do not fit in the host's memory") from error
+        return memory, (memory.ctypes.data + 63) & ~63
+
+    def elementwise(self, operation: Elementwise) -> ElementwiseKernel:
+        specs, epilogue = operation.operands, operation.epilogue
+        accumulator = operation.result.dtype.accumulator.numpy
+
+        def run(result: int, source: int, bias: int, side_input: int, stream: int) -> None:
+            addresses = result, source, bias, side_input
+            zero = np.zeros((), accumulator)
+            arrays = [spec.as_numpy(at) if spec else zero for spec, at in zip(specs, addresses, strict=True)]
+            with np.errstate(all="ignore"):
+                if epilogue:
+                    apply_in_blocks(arrays)
+                else:
+                    np.copyto(arrays[0], arrays[1], casting="unsafe")
+
+        def apply_in_blocks(arrays: list[NDArray[Any]]) -> None:
+            block = np.empty(min(_BLOCK, arrays[0].size), accumulator)
+            with np.nditer(
+                arrays,
+                flags=["external_loop", "buffered", "zerosize_ok"],
+                op_flags=[["writeonly"], ["readonly"], ["readonly"], ["readonly"]],
+                op_dtypes=[accumulator] * 4,
+                casting="unsafe",
+                buffersize=_BLOCK,
+            ) as blocks:
+                for result, source, bias, side_input in blocks:
+                    values = block[: len(source)]
+                    values[...] = source
+                    epilogue.accumulate(values, bias if specs[2] else None, side_input if specs[3] else None)
+                    epilogue.activate(values)
+                    result[...] = values
+
+        return run
+
+    def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
+        return host_array(address, nbytes, np.dtype(np.uint8)).copy()
+
+    def upload(self, address: int, data: NDArray[Any], stream: int) -> None:
+        host_array(address, data.size, data.dtype)[:] = data.reshape(-1)
+
+    def fill(self, address: int, count: int, pattern: NDArray[Any], stream: int) -> None:
+        periods, rest = _periods(address, count, pattern)
+        periods[...] = pattern
+        rest[...] = pattern[: rest.size]
+
+    def count_matches(self, address: int, count: int, pattern: NDArray[Any], stream: int) -> int:
+        periods, rest = _periods(address, count, pattern)
+        step = max(_COMPARE_BLOCK // pattern.size, 1)
+        counts = (np.count_nonzero(periods[i : i + step] == pattern) for i in range(0, len(periods), step))
+        return int(sum(counts) + np.count_nonzero(rest == pattern[: rest.size]))
+
+    def gather(self, spec: TensorSpec, address: int, offsets: NDArray[np.int64], stream: int) -> NDArray[Any]:
+        itemsize, low = spec.dtype.itemsize, spec.bounds[0]
+        span = host_array(address + low, spec.span_bytes // itemsize, spec.dtype.numpy)
+        return span[offsets - low // itemsize]
+
+
+def _periods(address: int, count: int, pattern: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Memory as rows of the pattern's length, and what is left after the last whole row."""
+    memory = host_array(address, count, pattern.dtype)
+    whole = count - count % pattern.size
+    return memory[:whole].reshape(-1, pattern.size), memory[whole:]

@@ -1,0 +1,30 @@
+"""The Runtime of NVIDIA GPUs, on cuda-python. Nothing imports it until a GPU is asked for."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from convengine.errors import DeviceError, UnavailableError
+
+if TYPE_CHECKING:
+    from convengine.runtimes.base import Runtime
+
+INSTALL_HINT = 'install the cuda extra: pip install ".[cuda]" in a clone of convengine'
+
+_runtimes: dict[int, Runtime] = {}
+_owner_pid: int | None = None
+
+
+def cuda_runtime(index: int) -> Runtime:
+    global _owner_pid
+    if _owner_pid not in (None, os.getpid()):
+        raise DeviceError("CUDA cannot be used after a fork; start the process with the 'spawn' method")
+    if index not in _runtimes:
+        try:
+            from convengine.runtimes.cuda.runtime import CudaRuntime
+        except ImportError as error:
+            raise UnavailableError(f"cuda-bindings is missing ({error}); {INSTALL_HINT}") from error
+        _runtimes.setdefault(index, CudaRuntime(index))
+        _owner_pid = os.getpid()
+    return _runtimes[index]

@@ -1,0 +1,42 @@
+// Writes, checks and samples the buffers that candidates are tried on, without a trip through the host.
+//
+// Elements are unsigned integers of `itemsize` bytes. The grid strides over `count` of them.
+
+using Count = unsigned long long;
+
+struct Arguments {
+    void* memory;
+    const void* table;  // The repeating pattern, or the offsets to gather.
+    void* result;
+    Count count, period, itemsize;
+};
+
+__device__ Count read(const void* memory, long long i, Count itemsize) {
+    if (itemsize == 2) return static_cast<const unsigned short*>(memory)[i];
+    return itemsize == 4 ? static_cast<const unsigned*>(memory)[i] : static_cast<const Count*>(memory)[i];
+}
+
+__device__ void write(void* memory, Count i, Count itemsize, Count value) {
+    if (itemsize == 2) static_cast<unsigned short*>(memory)[i] = value;
+    else if (itemsize == 4) static_cast<unsigned*>(memory)[i] = value;
+    else static_cast<Count*>(memory)[i] = value;
+}
+
+#define FOR_EACH(i) \
+    for (Count i = blockIdx.x * THREADS + threadIdx.x; i < a.count; i += gridDim.x * THREADS)
+
+extern "C" __global__ void fill(const Arguments a) {
+    FOR_EACH(i) write(a.memory, i, a.itemsize, read(a.table, i % a.period, a.itemsize));
+}
+
+extern "C" __global__ void count_matches(const Arguments a) {
+    Count matches = 0;
+    FOR_EACH(i) matches += read(a.memory, i, a.itemsize) == read(a.table, i % a.period, a.itemsize);
+    for (int lanes = 16; lanes; lanes /= 2) matches += __shfl_down_sync(~0u, matches, lanes);
+    if (threadIdx.x % 32 == 0) atomicAdd(static_cast<Count*>(a.result), matches);
+}
+
+extern "C" __global__ void gather(const Arguments a) {
+    const auto offsets = static_cast<const long long*>(a.table);
+    FOR_EACH(i) write(a.result, i, a.itemsize, read(a.memory, offsets[i], a.itemsize));
+}

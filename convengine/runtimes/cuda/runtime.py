@@ -1,0 +1,123 @@
+"""One GPU, through its primary context, which PyTorch, JAX and CuPy use too."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.runtimes.base import Elementwise, ElementwiseKernel, Runtime
+from convengine.runtimes.cuda import elementwise, memory
+from convengine.runtimes.cuda.driver import check, cu, initialize
+from convengine.runtimes.cuda.programs import THREADS, Programs, launch, require_nvrtc
+from convengine.tensor import TensorSpec, align_scratch
+
+_MAX_PATTERN_BLOCKS = 2048
+
+
+class CudaRuntime(Runtime):
+    fast_copies = True
+    loading_s = 10.0  # A first launch may load a whole library of kernels.
+
+    def __init__(self, index: int) -> None:
+        handle = initialize(index)
+        require_nvrtc()
+        name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
+        major, minor, processors = (
+            check(
+                cu.cuDeviceGetAttribute(
+                    getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}"), handle
+                )
+            )
+            for attribute in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        )
+        self.device = f"cuda:{index}"
+        self.model = f"{name}, sm_{major}{minor}, {processors} SMs"
+        self.unit = "gpu-" + bytes(check(cu.cuDeviceGetUuid(handle)).bytes).hex()
+        self._context = check(cu.cuDevicePrimaryCtxRetain(handle))
+        self._context_address = int(self._context)
+        self._programs = Programs(f"sm_{major}{minor}")
+        with self.activate():
+            self._memory = memory.Memory(index, self._context)
+
+    def is_current(self) -> bool:
+        status, context = cu.cuCtxGetCurrent()
+        return not status and int(context) == self._context_address
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        check(cu.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def allocate(self, nbytes: int, stream: int, private: bool = False) -> tuple[object, int]:
+        return self._memory.allocate(nbytes, stream, private)
+
+    def elementwise(self, operation: Elementwise) -> ElementwiseKernel:
+        return elementwise.build(self._programs, operation)
+
+    def synchronize(self, stream: int) -> None:
+        check(cu.cuStreamSynchronize(stream))
+
+    def is_capturing(self, stream: int) -> bool:
+        return memory.is_capturing(stream)
+
+    def order(self, earlier_stream: int, stream: int) -> None:
+        if earlier_stream != stream:
+            event = memory.record_event(earlier_stream)
+            check(cu.cuStreamWaitEvent(stream, event, 0))
+            check(cu.cuEventDestroy(event))
+
+    def keep(self, owners: object, stream: int) -> None:
+        self._memory.keep(owners, stream)
+
+    def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
+        data = np.empty(nbytes, np.uint8)
+        if nbytes:
+            check(cu.cuMemcpyDtoHAsync(data.ctypes.data, address, nbytes, stream))
+            self.synchronize(stream)
+        return data
+
+    def upload(self, address: int, data: NDArray[Any], stream: int) -> None:
+        if data.nbytes:
+            check(cu.cuMemcpyHtoDAsync(address, data.ctypes.data, data.nbytes, stream))
+            self.synchronize(stream)
+
+    def fill(self, address: int, count: int, pattern: NDArray[Any], stream: int) -> None:
+        self._run_pattern("fill", address, count, pattern.itemsize, pattern, 0, stream)
+
+    def count_matches(self, address: int, count: int, pattern: NDArray[Any], stream: int) -> int:
+        total = self._run_pattern("count_matches", address, count, pattern.itemsize, pattern, 8, stream)
+        return int(total.view(np.uint64)[0])
+
+    def gather(self, spec: TensorSpec, address: int, offsets: NDArray[np.int64], stream: int) -> NDArray[Any]:
+        count, itemsize = offsets.size, spec.dtype.itemsize
+        data = self._run_pattern("gather", address, count, itemsize, offsets, count * itemsize, stream)
+        return data.view(spec.dtype.numpy).reshape(offsets.shape)
+
+    def _run_pattern(
+        self,
+        name: str,
+        address: int,
+        count: int,
+        itemsize: int,
+        table: NDArray[Any],
+        result_bytes: int,
+        stream: int,
+    ) -> NDArray[np.uint8]:
+        """Runs a kernel of patterns.cu, whose result starts as zeros, and fetches that result."""
+        staged = np.zeros(align_scratch(table.nbytes) + result_bytes, np.uint8)
+        staged[: table.nbytes] = np.ascontiguousarray(table).reshape(-1).view(np.uint8)
+        _owner, start = self.allocate(staged.size, stream, private=True)
+        result = start + align_scratch(table.nbytes)
+        check(cu.cuMemcpyHtoDAsync(start, staged.ctypes.data, staged.size, stream))
+        arguments = struct.pack("6Q", address, start, result, count, table.size, itemsize)
+        blocks = min(count // THREADS + 1, _MAX_PATTERN_BLOCKS)
+        launch(self._programs.function("patterns.cu", (), name), blocks, arguments, stream)
+        return self.download(result, result_bytes, stream)
