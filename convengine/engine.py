@@ -1,0 +1,172 @@
+"""Wires arrays, plugins, the planner and the caches together."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Hashable, Iterable, Sequence
+from pickle import dumps
+from typing import Any, Self
+
+from convengine.arguments import Options
+from convengine.arrays import adapters
+from convengine.arrays.adapter import stream_handle
+from convengine.config import Config
+from convengine.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BackendError,
+    ConvEngineError,
+    ConvEngineWarning,
+)
+from convengine.launch import Launch
+from convengine.notation import parse_kind
+from convengine.operands import Request, examine, locate, naming
+from convengine.packed import PackedWeights
+from convengine.passes import Passes, plan_arguments
+from convengine.plan import Plan
+from convengine.planning.planner import Planner, Program, Stats
+from convengine.problem import Kind
+from convengine.registry import REFERENCE, Registry, home_device
+from convengine.runtimes import runtime_for, thread_count
+from convengine.scratch import Allocator, site_for
+from convengine.selection import SelectionCache
+
+
+class Engine(Passes):
+    """The six passes under one Config, each tuned at its own first call. It is thread-safe.
+
+    `allocator(nbytes, device, stream)` provides scratch, as a dense array of any library. `plugins`
+    are modules or objects with convengine's hooks, or bare backends, beside the installed ones.
+    """
+
+    def __init__(
+        self, config: Config | None = None, allocator: Allocator | None = None, plugins: Iterable[object] = ()
+    ) -> None:
+        if not isinstance(config, Config | None):
+            raise ArgumentTypeError(f"config is {config!r}; expected a Config, such as Config.load(path)")
+        if not (allocator is None or callable(allocator)):
+            raise ArgumentTypeError(f"allocator is {allocator!r}; expected allocator(nbytes, device, stream)")
+        if not isinstance(plugins, Iterable) or isinstance(plugins, str):
+            raise ArgumentTypeError(f"plugins is {plugins!r}; expected a list of plugins")
+        self._config = config or Config()
+        self._allocator = allocator
+        self._registry = Registry(plugins, self._config.backends)
+        self._registry.warn_of_failures()
+        if self._config.backends:
+            self._registry.require_all()
+        self._planner = Planner(self._config, self._registry)
+        self._launches: SelectionCache[Hashable, Launch] = SelectionCache(self._config.cache.capacity)
+        self._closed = False
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def device(self) -> str:
+        """Where arrays belong for the config's first backend: the CPU, unless that one takes a GPU's."""
+        first = next((backend for backend in self._registry.allowed if backend.name != REFERENCE), None)
+        return home_device(first) if first and self._config.backends else "cpu"
+
+    def prepack(self, w: Any) -> PackedWeights:
+        """A snapshot of constant weights. Kernels keep their own forms of it, each made on first need."""
+        self._require_open()
+        if isinstance(w, PackedWeights):
+            return w
+        adapter = adapters[type(w)]
+        stream = adapter.current_stream(w)
+        with naming("w"):
+            address, _, _owner = adapter.locate(w, stream)
+            spec = adapter.inspect(w, stream).spec
+        if not 3 <= len(spec.shape) <= 5:
+            raise ArgumentError(f"w of shape {spec.shape} has {len(spec.shape)} axes; expected 3 to 5")
+        return PackedWeights(adapter, spec, address, stream)
+
+    def plan(self, kind: str, /, *operands: Any, **arguments: Any) -> Plan:
+        """Selects now for the pass named `kind`, given that pass's own arguments.
+
+        A TensorSpec may stand for any array. No array is read or written.
+        """
+        self._require_open()
+        checked_kind = parse_kind(kind)
+        arrays, stream, options = plan_arguments(checked_kind, operands, arguments)
+        handle = (
+            adapters[type(arrays[0])].current_stream(arrays[0]) if stream is None else stream_handle(stream)
+        )
+        request = examine(checked_kind, arrays, options, handle, planning=True)
+        program = self._program(request, arrays, handle, settle=True)
+        return Plan(request, copy.deepcopy(options), program, self._allocator, self._config.workspace_limit)
+
+    def stats(self) -> Stats:
+        return self._planner.stats
+
+    def close(self) -> None:
+        """Stores what could not be stored before, and drops the caches. Plans that are held still run."""
+        self._closed = True
+        self._launches.clear()
+        self._planner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _call(self, kind: Kind, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]) -> Any:
+        first = arrays[0]
+        handle = adapters[type(first)].current_stream(first) if stream is None else stream_handle(stream)
+        addresses, arrays_key, owners = locate(kind, arrays, handle)
+        try:
+            # The quickest key that takes lists and tells 2.0 and True from 2 and 1. It is never loaded.
+            options_key: Hashable = dumps(options)
+        except Exception:
+            options_key = repr(options)
+        key = kind, arrays_key, options_key, thread_count()
+        launch = self._launches.recall(key)
+        if launch is None or launch.program.calls_left is not None:
+            launch = self._launch(key, kind, arrays, Options(*options), handle)
+        self._planner.selections.recall(launch.program.key)  # It leaves memory with its last plan.
+        try:
+            return launch.run(arrays, addresses, owners, handle, stream is not None)
+        except BackendError as error:
+            self._planner.retire(launch.program)
+            if addresses[3] and addresses[3] == addresses[4]:
+                raise  # The side input may be overwritten in part, so the call cannot be made again.
+            warnings.warn(f"{error}. Another candidate takes its place", ConvEngineWarning, stacklevel=3)
+        return self._call(kind, arrays, stream, options)
+
+    def _launch(
+        self, key: Hashable, kind: Kind, arrays: Sequence[Any], options: Options, stream: int
+    ) -> Launch:
+        """The launch for a call that is new, or whose program is to be replaced in time."""
+        self._require_open()
+        due = False
+
+        def still_serves(launch: Launch) -> bool:
+            nonlocal due
+            program = launch.program
+            if program.calls_left is None:
+                return True
+            due = program.calls_left <= 1 and not program.runtime.is_capturing(stream)
+            return not due
+
+        def bind() -> Launch:
+            request = examine(kind, arrays, options, stream)
+            program = self._program(request, arrays, stream, settle=due)
+            return Launch(request, program, program.built.kernel, arrays, self._allocator)
+
+        launch = self._launches.get_or_select(key, bind, still_serves)
+        if launch.program.calls_left:
+            launch.program.calls_left -= 1
+        return launch
+
+    def _program(self, request: Request, arrays: Sequence[Any], stream: int, settle: bool) -> Program:
+        runtime = runtime_for(request.problem.device)
+        site = site_for(runtime, adapters[type(arrays[0])], self._allocator, stream)
+        with runtime.activate():
+            return self._planner.program(request.problem, site, settle)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ConvEngineError("this engine is closed")

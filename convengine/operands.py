@@ -1,0 +1,109 @@
+"""Reads a call's five arrays: the two operands, then bias, side input and out, each of which may be None."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convengine.arguments import Options, argument_names, describe
+from convengine.arrays import adapters
+from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.packed import PackedWeights
+from convengine.problem import Kind, Problem
+from convengine.tensor import TensorSpec
+
+_ABSENT = 0, None, None
+_MAX_OVERLAP_WORK = 100_000
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Adds an argument's name to the errors of an adapter, which does not know it."""
+    try:
+        yield
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise type(error)(f"{name}: {error}") from error
+
+
+def locate(kind: Kind, arrays: Sequence[Any], stream: int) -> tuple[tuple[int, ...], Hashable, object]:
+    """The arrays' addresses, a key for all else about them, and their owners. Unrolled: each call pays."""
+    first, second, bias, side_input, out = arrays
+    try:
+        a = adapters[type(first)].locate(first, stream)
+        b = adapters[type(second)].locate(second, stream)
+        c = _ABSENT if bias is None else adapters[type(bias)].locate(bias, stream)
+        d = _ABSENT if side_input is None else adapters[type(side_input)].locate(side_input, stream)
+        e = _ABSENT if out is None else adapters[type(out)].locate(out, stream)
+    except (ArgumentError, ArgumentTypeError):
+        for position, (name, array) in enumerate(zip(argument_names(kind), arrays, strict=True)):
+            if array is not None or position < 2:
+                with naming(name):
+                    adapters[type(array)].locate(array, stream)
+        raise
+    return (a[0], b[0], c[0], d[0], e[0]), (a[1], b[1], c[1], d[1], e[1]), (a, b, c, d, e)
+
+
+class Request(NamedTuple):
+    """A call that has passed all checks but those on addresses."""
+
+    problem: Problem
+    result: TensorSpec  # In the caller's order of axes, as are `specs`.
+    specs: tuple[TensorSpec | None, ...]
+
+
+def examine(
+    kind: Kind, arrays: Sequence[Any], options: Options, stream: int, planning: bool = False
+) -> Request:
+    """When `planning`, nothing runs on the arrays, so they may be TensorSpecs, or require gradients."""
+    specs: list[TensorSpec | None] = []
+    for name, array in zip(argument_names(kind), arrays, strict=True):
+        if array is None or (planning and isinstance(array, TensorSpec)):
+            specs.append(array)
+            continue
+        if isinstance(array, PackedWeights) and name != "w":
+            raise ArgumentTypeError(f"{name} is {array!r}; expected an array, as only w may be prepacked")
+        with naming(name):
+            adapter = adapters[type(array)]
+            adapter.locate(array, stream)
+            spec, writable, needs_gradient = adapter.inspect(array, stream)
+        if needs_gradient and not planning:
+            raise ArgumentError(
+                f"{name} requires grad, and this function records no gradients. Use convengine.torch for "
+                f"autograd; or pass {name}.detach(), or call it under torch.no_grad()"
+            )
+        if name == "out" and not writable:
+            raise ArgumentError(
+                "out is read-only, misaligned or a copy; expected an array that can be written"
+            )
+        specs.append(spec)
+
+    problem, result = describe(kind, specs, options, prepacked=isinstance(arrays[1], PackedWeights))
+    if result.size and _overlaps_itself(result):
+        raise ArgumentError(
+            f"out has shape {result.shape} and strides {result.strides}, so that its elements overlap; "
+            "expected each to have memory of its own"
+        )
+    return Request(problem, result, tuple(specs))
+
+
+def _overlaps_itself(spec: TensorSpec) -> bool:
+    """True also for the rare strides that interleave without touching."""
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, spec.strides), spec.shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return True
+        reach += stride * (extent - 1)
+    return False
+
+
+def share_memory(one: TensorSpec, one_address: int, other: TensorSpec, other_address: int) -> bool:
+    """Exact, so that two slices of one buffer may interleave. It reads no element, so a GPU's will do."""
+    try:
+        return bool(
+            np.shares_memory(one.as_numpy(one_address), other.as_numpy(other_address), _MAX_OVERLAP_WORK)
+        )
+    except np.exceptions.TooHardError:
+        return True

@@ -1,0 +1,76 @@
+"""Constant weights, and the transformed copies that kernels keep of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from convengine.arrays import ArrayAdapter, register_array_adapter
+from convengine.arrays.adapter import Inspected, Located
+from convengine.errors import ArgumentTypeError, CaptureError
+from convengine.kernel import Packing
+from convengine.runtimes import Elementwise, Runtime, runtime_for
+from convengine.tensor import DType, Ints, TensorSpec, align_scratch, dense_strides, scratch_spec
+
+
+class PackedWeights:
+    """A snapshot that `Engine.prepack` makes. It stands wherever `w` does, in any engine."""
+
+    def __init__(self, adapter: ArrayAdapter, source: TensorSpec, address: int, stream: int) -> None:
+        self._adapter = adapter
+        strides = dense_strides(source.shape, source.axis_order)
+        self._spec = TensorSpec(source.shape, source.dtype, source.device, strides)
+        self._key = repr(self._spec)  # Strings remember their hash.
+        self._copies: dict[str, tuple[object, int]] = {}
+        runtime = runtime_for(source.device)
+        with runtime.activate():
+            self._owner, self._address = self._allocate(self._spec.span_bytes, runtime, stream)
+            if source.size:
+                runtime.elementwise(Elementwise(self._spec, source))(self._address, address, 0, 0, stream)
+            runtime.synchronize(stream)  # So that any stream may read it.
+
+    @property
+    def shape(self) -> Ints:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def device(self) -> str:
+        return self._spec.device
+
+    def __repr__(self) -> str:
+        return f"PackedWeights(shape={self.shape}, dtype={self.dtype}, device={self.device})"
+
+    def _packed(self, packing: Packing, runtime: Runtime, stream: int) -> int:
+        """The address of the copy that `packing` describes, which is made on first need."""
+        copy = self._copies.get(packing.key)
+        if copy is None:
+            copy = self._allocate(packing.nbytes, runtime, stream)
+            packing.run(self._address, copy[1], stream)
+            runtime.synchronize(stream)
+            copy = self._copies.setdefault(packing.key, copy)
+        return copy[1]
+
+    def _allocate(self, nbytes: int, runtime: Runtime, stream: int) -> tuple[object, int]:
+        if runtime.is_capturing(stream):
+            raise CaptureError("weights cannot be packed while a CUDA graph is being captured. Warm up first")
+        owner, address = self._adapter.factory(scratch_spec(nbytes, self.device))(stream)
+        return owner, align_scratch(address)
+
+
+class _PackedAdapter(ArrayAdapter):
+    orders_reuse = True  # Its memory is the library's, and follows that library's rules.
+
+    def empty(self, spec: TensorSpec, stream: int) -> Any:
+        raise ArgumentTypeError("prepacked weights can stand only for w")
+
+    def locate(self, array: PackedWeights, stream: int) -> Located:
+        return array._address, array._key, array
+
+    def inspect(self, array: PackedWeights, stream: int) -> Inspected:
+        return Inspected(array._spec, writable=False)
+
+
+register_array_adapter(PackedWeights, _PackedAdapter())

@@ -1,0 +1,114 @@
+"""Selections in the SQLite file, and in the exports that carry them between machines."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from convengine.config import Config
+from convengine.errors import ConfigError
+from convengine.files import explain_invalid, read_json
+from convengine.planning.keys import Key
+from convengine.planning.records import Record, Selection
+from convengine.selection import SqliteStore
+
+log = logging.getLogger("convengine")
+
+_MIN_CLAIM_TIMEOUT_S = 60.0
+_CLAIM_TIMEOUT_BUDGETS = 30
+
+
+def store_path(config: Config) -> Path:
+    if config.cache.path:
+        return Path(os.path.expanduser(config.cache.path))
+    folder = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(folder):
+        home = os.path.expanduser("~")
+        # Without a home nothing can be written there, which costs the usual one warning.
+        folder = os.path.join(home if os.path.isabs(home) else os.devnull, ".cache")
+    return Path(folder, "convengine", "selections.db")
+
+
+class Archive:
+    """The Store of an engine's SelectionCache. A row that does not validate is a miss."""
+
+    def __init__(self, config: Config) -> None:
+        self.file = SqliteStore(
+            store_path(config),
+            read_only=config.cache.mode == "read_only",
+            max_bytes=config.cache.max_size,
+            timeout_s=config.cache.timeout,
+            claim_timeout_s=max(_MIN_CLAIM_TIMEOUT_S, _CLAIM_TIMEOUT_BUDGETS * config.tuning_budget),
+        )
+
+    def get(self, key: str) -> Selection | None:
+        text = self.file.get(key)
+        return None if text is None else _decode(text)
+
+    def put(self, key: str, value: Selection) -> None:
+        if not value.provisional:
+            self.file.put(key, _encode(value))
+
+    def claim(self, key: str) -> AbstractContextManager[object]:
+        return self.file.claim(key)
+
+    def selections(self) -> dict[Key, Selection]:
+        rows = ((Key.parse(key), _decode(text)) for key, text in self.file.items().items())
+        return {key: selection for key, selection in rows if key and selection}
+
+    def add(self, selections: dict[Key, Selection]) -> None:
+        self.file.update({str(key): _encode(selection) for key, selection in selections.items()})
+
+
+def _encode(selection: Selection) -> str:
+    return selection.model_dump_json(exclude_defaults=True)
+
+
+def _decode(text: str) -> Selection | None:
+    try:
+        return Selection.model_validate_json(text)
+    except pydantic.ValidationError as error:
+        log.info("a stored selection is damaged, and is ignored: %s", explain_invalid(error))
+        return None
+
+
+class _Entry(Record):
+    key: Key
+    selection: Selection
+
+    @pydantic.field_validator("key")
+    @classmethod
+    def _well_formed(cls, key: Key) -> Key:
+        if Key.parse(str(key)) != key:
+            raise ValueError("expected a key as `convengine cache export` writes it")
+        return key
+
+
+class _Export(Record):
+    format: Literal["convengine-selections"]
+    version: Literal[1]
+    entries: tuple[_Entry, ...]
+
+
+def export_text(selections: dict[Key, Selection]) -> str:
+    entries = [
+        {"key": key._asdict(), "selection": selection.model_dump(mode="json", exclude_defaults=True)}
+        for key, selection in selections.items()
+    ]
+    return json.dumps({"format": "convengine-selections", "version": 1, "entries": entries}, indent=1) + "\n"
+
+
+def read_export(path: str | os.PathLike[str]) -> dict[Key, Selection]:
+    try:
+        export = _Export.model_validate(read_json(path))
+    except pydantic.ValidationError as error:
+        raise ConfigError(
+            f"{path} is not an export that this release reads: {explain_invalid(error)}"
+        ) from error
+    return {entry.key: entry.selection for entry in export.entries}

@@ -1,0 +1,188 @@
+"""The buffers that kernels are checked and timed on, in place of the caller's arrays."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.kernel import Kernel, Operands
+from convengine.planning.oracle import Oracle
+from convengine.precision import Precision, tolerance
+from convengine.problem import Problem
+from convengine.runtimes import Runtime
+from convengine.tensor import MAX_ALIGNMENT, align_scratch
+
+# From a number of bytes to their owner and an address that `align_scratch` leaves as it is.
+Allocate: TypeAlias = Callable[[int], tuple[object, int]]
+
+_GUARD_BYTES = 4096
+# Repeated, it is a NaN in all four types, and one that no arithmetic makes from numbers.
+_POISON = {size: np.frombuffer(b"\xfa\x7f" * (size // 2), f"u{size}") for size in (2, 4, 8)}
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where kernels are tried."""
+
+    runtime: Runtime
+    allocate: Allocate
+    stream: int
+
+
+class WrongResult(Exception):
+    """A kernel ran, and must not be used."""
+
+    def __init__(self, reason: str, error: float | None = None) -> None:
+        super().__init__(reason)
+        self.error = error
+
+
+class Verdict(NamedTuple):
+    error: float
+    first_run_s: float
+
+
+class _Buffer:
+    """Memory between two guard bands."""
+
+    def __init__(self, site: Site, nbytes: int, shift_bytes: int = 0) -> None:
+        self._site = site
+        self.nbytes = nbytes
+        self._owner, start = site.allocate(align_scratch(nbytes + shift_bytes) + 2 * _GUARD_BYTES)
+        self.address = start + _GUARD_BYTES + shift_bytes
+
+    def fill(self, pattern: NDArray[Any]) -> None:
+        bits = pattern.view(f"u{pattern.itemsize}")
+        self._site.runtime.fill(self.address, self.nbytes // bits.itemsize, bits, self._site.stream)
+
+    def count_changed(self, pattern: NDArray[Any]) -> int:
+        bits = pattern.view(f"u{pattern.itemsize}")
+        count = self.nbytes // bits.itemsize
+        return count - self._site.runtime.count_matches(self.address, count, bits, self._site.stream)
+
+    def poison(self, used_bytes: int) -> None:
+        """Poisons the part in use and the guards round it."""
+        count = (used_bytes + 1) // 2 + _GUARD_BYTES
+        self._site.runtime.fill(self.address - _GUARD_BYTES, count, _POISON[2], self._site.stream)
+
+    def guards_hold(self, used_bytes: int) -> bool:
+        runtime, count = self._site.runtime, _GUARD_BYTES // 2
+        starts = self.address - _GUARD_BYTES, self.address + used_bytes + used_bytes % 2
+        return all(runtime.count_matches(at, count, _POISON[2], self._site.stream) == count for at in starts)
+
+
+class Bench:
+    """One problem's operands. Making it, and using a kernel that needs more scratch, allocate memory.
+
+    `exhaustive` compares every element, on operands with the least alignment that they may have.
+    """
+
+    def __init__(self, problem: Problem, site: Site, precision: Precision, exhaustive: bool = False) -> None:
+        self._problem = problem
+        self._site = site
+        self._bound = tolerance(problem.dtype, precision, problem.terms)
+        self._buffers: dict[str, _Buffer] = {}
+        addresses = {}
+        for role, spec in problem.tensors.items():
+            # A CPU's problem does not tell alignments apart, and is timed on the usual, good one.
+            shift = spec.alignment % MAX_ALIGNMENT if exhaustive or spec.device != "cpu" else 0
+            low = spec.bounds[0]
+            buffer = self._buffers[role] = _Buffer(site, spec.span_bytes, (shift + low) % MAX_ALIGNMENT)
+            addresses[role] = buffer.address - low
+        self._operands = Operands(**addresses)
+        self._result = self._buffers[problem.kind.result]
+        self._workspace = _Buffer(site, 0)
+        self._packed: dict[str, _Buffer] = {}
+        self._oracle = Oracle(problem, exhaustive)
+        self._nan_oracle = Oracle(problem, exhaustive, with_nans=True) if precision == "strict" else None
+        self._loaded: Oracle | None = None
+
+    def verify(self, kernel: Kernel) -> Verdict:
+        """Runs the kernel and raises WrongResult unless it wrote the right values, and nothing else."""
+        problem = self._problem
+        try:
+            if self._nan_oracle:
+                self._check(kernel, self._nan_oracle, "with NaNs in its input, ")
+            verdict = self._check(kernel, self._oracle)
+            side_input = problem.epilogue.side_input
+            if side_input and side_input.strides == problem.y.strides:
+                self._check(kernel, self._oracle, "when out is side_input, ", in_place=True)
+        except BaseException:
+            self._loaded = None  # It may have written anywhere.
+            self._packed.clear()
+            raise
+        return verdict
+
+    def measure(self, kernel: Kernel, calls: int) -> float:
+        """The seconds that calls take back to back, on the host and on the device."""
+        self._load(self._oracle)
+        return self._run(kernel, self._prepare(kernel), calls)
+
+    def _load(self, oracle: Oracle) -> None:
+        if self._loaded is not oracle:
+            for role, pattern in oracle.patterns.items():
+                buffer = self._buffers[role]
+                buffer.poison(buffer.nbytes)  # So that a read past the end shows.
+                buffer.fill(pattern)
+            self._loaded = oracle
+
+    def _prepare(self, kernel: Kernel) -> Operands:
+        if kernel.workspace_bytes > self._workspace.nbytes:
+            self._workspace = _Buffer(self._site, kernel.workspace_bytes)
+        packing = kernel.packing
+        if packing is None:
+            return self._operands
+        if packing.key not in self._packed:
+            packed = _Buffer(self._site, packing.nbytes)
+            packed.poison(packing.nbytes)
+            packing.run(self._operands.w, packed.address, self._site.stream)
+            self._packed[packing.key] = packed
+        return self._operands._replace(packed=self._packed[packing.key].address)
+
+    def _run(self, kernel: Kernel, operands: Operands, calls: int) -> float:
+        runtime, stream, workspace = self._site.runtime, self._site.stream, self._workspace.address
+        runtime.synchronize(stream)
+        start = time.perf_counter()
+        for _ in range(calls):
+            kernel.run(operands, workspace, stream)
+        runtime.synchronize(stream)
+        return time.perf_counter() - start
+
+    def _check(self, kernel: Kernel, oracle: Oracle, context: str = "", in_place: bool = False) -> Verdict:
+        spec, role = self._problem.result, self._problem.kind.result
+        self._load(oracle)
+        operands = self._prepare(kernel)
+        guarded = {
+            "result": (self._result, spec.span_bytes),
+            "workspace": (self._workspace, kernel.workspace_bytes),
+        }
+        for buffer, used_bytes in guarded.values():
+            buffer.poison(used_bytes)
+        if kernel.packing:
+            guarded["packed weights"] = self._packed[kernel.packing.key], kernel.packing.nbytes
+        if in_place:
+            self._result.fill(oracle.patterns["side_input"])
+            operands = operands._replace(side_input=operands.y)
+        elapsed_s = self._run(kernel, operands, 1)
+
+        for name, (buffer, used_bytes) in guarded.items():
+            if not buffer.guards_hold(used_bytes):
+                raise WrongResult(f"{context}it wrote outside its {name}")
+        for name, pattern in oracle.patterns.items():
+            if self._buffers[name].count_changed(pattern):
+                raise WrongResult(f"{context}it changed its input {name}")
+        written = spec.size if in_place else self._result.count_changed(_POISON[spec.dtype.itemsize])
+        if written != spec.size:
+            raise WrongResult(f"{context}it set {written} elements of a result that has {spec.size}")
+        actual = self._site.runtime.gather(spec, getattr(operands, role), oracle.offsets, self._site.stream)
+        error = oracle.error(actual)
+        if error == np.inf:
+            raise WrongResult(f"{context}its NaNs or infinities are not those of the reference")
+        if error > self._bound:
+            raise WrongResult(f"{context}its error is {error:.1e}, and the bound is {self._bound:.1e}", error)
+        return Verdict(error, elapsed_s)

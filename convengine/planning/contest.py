@@ -1,0 +1,243 @@
+"""Builds, checks and times the candidates for one problem."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+from convengine.errors import DeviceError, UnsupportedError
+from convengine.planning.bench import Bench, Site, WrongResult
+from convengine.planning.offers import (
+    Built,
+    Offer,
+    OverLimit,
+    Scope,
+    backend_offers,
+    rewrite_offers,
+    scratch_bytes,
+)
+from convengine.planning.records import Outcome, Trial, flatten
+from convengine.problem import Problem
+from convengine.registry import describe_error
+from convengine.rewrites.split import Split, piece_count
+from convengine.selection import Race
+
+_HOPELESS = 3  # A first run this many times slower than the leader is not followed by a timed one.
+_LARGE_BYTES = 2**31  # Past this, backends may decline a tensor whose pieces they would take.
+_CRAMPED = (Outcome.OVER_LIMIT, Outcome.OUT_OF_MEMORY)
+
+
+class Mode(Enum):
+    TIMED = auto()
+    RANKED = auto()  # The first candidate that passes wins.
+    EXHAUSTIVE = auto()  # Likewise, but all are checked, on every element.
+
+
+@dataclass
+class Meet:
+    """What the contests for one caller's problem, inner ones included, have in common."""
+
+    site: Site
+    mode: Mode
+    short_of_memory: bool = False
+
+
+@dataclass(eq=False)
+class _Entry:
+    """A trial in the making."""
+
+    name: str
+    backend: str | None = None
+    outcome: Outcome = Outcome.SKIPPED
+    reason: str = ""
+    facts: dict[str, Any] = field(default_factory=dict)
+    inner: list[Trial] = field(default_factory=list)
+    built: Built | None = None
+
+    def lose(self, outcome: Outcome, reason: str) -> None:
+        self.outcome, self.reason, self.built = outcome, reason, None
+
+    def trial(self) -> Trial:
+        fields = {name: getattr(self, name) for name in ("name", "backend", "outcome", "reason", "inner")}
+        return Trial(**fields, **self.facts)
+
+
+class Contest:
+    """Every candidate is verified before it is timed, so a wrong one neither wins nor sets the pace."""
+
+    def __init__(self, problem: Problem, scope: Scope, meet: Meet) -> None:
+        self._problem = problem
+        self._scope = scope
+        self._meet = meet
+        self._entries: list[_Entry] = []
+        self._race: Race[_Entry] = Race(self._measure)
+        self._bench: Bench | None = None
+        self._benchless = False
+
+    def run(self) -> tuple[Built | None, tuple[Trial, ...]]:
+        problem, scope = self._problem, self._scope
+        sources = [self._native_offers(index) for index in range(len(scope.backends))]
+        rescues: list[Offer] = []
+        for rewrite in scope.rewrites:
+            if not isinstance(rewrite, Split):
+                offers = rewrite_offers(rewrite, problem)
+                rivals = [
+                    o for o in offers if rewrite.competes(problem, o.candidate, scope.runtime.fast_copies)
+                ]
+                sources += [[offer] for offer in rivals]
+                rescues[:0] = [offer for offer in offers if offer not in rivals]  # The mildest first.
+
+        if self._meet.mode is Mode.TIMED:  # Each source's best first, in case the budget runs out.
+            queue = [offer for row in itertools.zip_longest(*sources) for offer in row if offer]
+        else:
+            queue = [offer for source in sources for offer in source]
+        queue.sort(key=lambda offer: offer.candidate.build_s > 0)
+        for position, offer in enumerate(queue):
+            later = queue[position + 1 :]
+            shares = 1 + sum(bool(o.rewrite) for o in later) + any(o.backend for o in later)
+            self._consider(offer, shares)
+        for offer in rescues:
+            if not self._standing():
+                self._consider(offer)
+        self._consider_splitting()
+        winner = self._finish()
+        self._bench = None  # The race and this object refer to each other, and the memory cannot wait.
+        return winner, tuple(entry.trial() for entry in self._entries)
+
+    def _standing(self) -> list[_Entry]:
+        return [entry for entry in self._entries if entry.built]
+
+    def _native_offers(self, index: int) -> list[Offer]:
+        backend = self._scope.backends[index]
+        try:
+            return list(backend_offers(backend, self._problem, self._scope.tier))
+        except Exception as error:
+            self._entries.append(_Entry(self._scope.name_of(backend.name), backend.name))
+            self._record_failure(self._entries[-1], error)
+            return []
+
+    def _consider_splitting(self) -> None:
+        """Pieces compete when nothing fits, or when the likeliest winner does not."""
+        tried = [e for e in self._entries if e.built or e.outcome in _CRAMPED]
+        cramped = [t for _, t in flatten(tuple(e.trial() for e in self._entries)) if t.outcome in _CRAMPED]
+        if self._standing():
+            wanted = tried[0].outcome in _CRAMPED
+        else:
+            large = any(spec.span_bytes >= _LARGE_BYTES for spec in self._problem.tensors.values())
+            wanted = bool(cramped) or large or self._scope.policy.pin.count(Split.name) > 0
+        splits = [rewrite for rewrite in self._scope.rewrites if isinstance(rewrite, Split)]
+        if not (wanted and splits):
+            return
+        needed = min((t.workspace_bytes or 0 for t in cramped[: 1 if self._standing() else None]), default=0)
+        offers = rewrite_offers(splits[0], self._problem)
+        limit = self._scope.policy.workspace_limit
+        for offer in [o for o in offers if piece_count(o.candidate) * limit >= needed] or offers[-1:]:
+            entry = self._consider(offer)
+            if entry.built or entry.outcome is Outcome.SKIPPED:
+                return
+
+    def _consider(self, offer: Offer, shares: int = 1) -> _Entry:
+        """Tries an offer. A rewrite's inner contests get one of `shares` parts of the time that is left."""
+        scope, now = self._scope, time.perf_counter()
+        entry = _Entry(scope.name_of(offer.choice.label), offer.choice.backend)
+        if objection := offer.objection(scope):
+            entry.lose(Outcome.FORBIDDEN, objection)
+        elif self._standing() and (self._meet.mode is Mode.RANKED or self._benchless):
+            entry.reason = "an earlier candidate was taken without timing"
+        elif self._standing() and now + offer.candidate.build_s >= scope.deadline:
+            ran_out = now >= scope.deadline
+            entry.reason = "the tuning budget ran out" if ran_out else "compiling it would exceed the budget"
+        else:
+            try:
+                self._try(offer, entry, replace(scope, deadline=now + (scope.deadline - now) / shares))
+            except Exception as error:
+                self._record_failure(entry, error)
+        self._entries.append(entry)
+        return entry
+
+    def _try(self, offer: Offer, entry: _Entry, scope: Scope) -> None:
+        def choose(_number: int, inner: Problem, inside: Scope) -> Built:
+            winner, trials = Contest(inner, inside, self._meet).run()
+            entry.inner += trials
+            if winner is None:
+                raise UnsupportedError("nothing computes its inner problem")
+            return winner
+
+        built = offer.build(self._problem, scope, choose)
+        entry.name, entry.backend = scope.name_of(built.choice.name), built.choice.chain[-1].backend
+        entry.facts["workspace_bytes"] = scratch_bytes(built.kernel.workspace_bytes)
+        bench = self._open_bench()
+        if bench is None:
+            self._meet.site.allocate(built.kernel.workspace_bytes)  # At least its scratch must fit.
+            entry.built, entry.reason = built, "neither checked nor timed: no memory for buffers to try it on"
+            return
+        entry.facts["error"], first_run_s = bench.verify(built.kernel)
+        entry.built = built
+        if self._meet.mode is Mode.TIMED:
+            if first_run_s - scope.runtime.loading_s > _HOPELESS * self._race.best_s:
+                entry.facts["time_s"] = first_run_s
+            else:
+                self._race.enter(entry)
+
+    def _open_bench(self) -> Bench | None:
+        if self._bench is None and not self._benchless:
+            exhaustive = self._meet.mode is Mode.EXHAUSTIVE
+            try:
+                self._bench = Bench(self._problem, self._meet.site, self._scope.policy.precision, exhaustive)
+            except MemoryError:
+                if self._scope.policy.deterministic or exhaustive:
+                    raise
+                self._meet.short_of_memory = self._benchless = True
+        return self._bench
+
+    def _measure(self, entry: _Entry, calls: int) -> float | None:
+        assert self._bench
+        assert entry.built
+        try:
+            return self._bench.measure(entry.built.kernel, calls)
+        except Exception as error:
+            self._record_failure(entry, error)
+            return None
+
+    def _record_failure(self, entry: _Entry, error: Exception) -> None:
+        match error:
+            case DeviceError():
+                raise error
+            case MemoryError():
+                if self._scope.policy.deterministic:  # The choice must not depend on the memory that is free.
+                    raise error
+                self._meet.short_of_memory = True
+                entry.lose(Outcome.OUT_OF_MEMORY, str(error))
+            case OverLimit():
+                entry.facts["workspace_bytes"] = error.needed_bytes
+                entry.lose(Outcome.OVER_LIMIT, str(error))
+            case UnsupportedError():
+                entry.lose(Outcome.DECLINED, str(error))
+            case WrongResult():
+                entry.facts["error"] = error.error
+                entry.lose(Outcome.WRONG, str(error))
+            case _:
+                entry.lose(Outcome.FAILED, f"it raised {describe_error(error)}")
+
+    def _finish(self) -> Built | None:
+        winner = self._race.finish(self._scope.deadline)
+        standing: Sequence[_Entry] = self._standing()
+        if not standing:
+            return None
+        winner = winner or standing[0]
+        for entry in standing:
+            entry.facts.setdefault("time_s", self._race.times_s.get(entry))
+        best_s = winner.facts["time_s"]
+        for entry in standing:
+            if entry is winner:
+                entry.outcome = Outcome.WON
+            elif best_s and entry.facts["time_s"]:
+                entry.lose(Outcome.SLOWER, f"{entry.facts['time_s'] / best_s:.2f}x the winner's time")
+            else:
+                entry.lose(Outcome.SKIPPED, "it passed, and an earlier candidate was taken without timing")
+        built, winner.built = winner.built, None
+        return built

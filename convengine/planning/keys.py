@@ -1,0 +1,57 @@
+"""The key of a selection. Its fields go from general to particular, so a prefix finds its relatives."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from convengine.planning.policy import Policy
+from convengine.problem import Problem
+from convengine.tensor import TensorSpec
+
+_SEPARATOR = "\t"
+
+
+class Key(NamedTuple):
+    model: str
+    policy: str
+    family: str  # All of the problem but its batch, extent and channels.
+    weights: str
+    flops: str
+    problem: str
+
+    @classmethod
+    def of(cls, problem: Problem, model: str, policy: Policy) -> Key:
+        weights = "x".join(map(str, problem.w.shape[:2]))
+        return cls(model, str(policy), _family(problem), weights, str(problem.flops), unscaled_line(problem))
+
+    @classmethod
+    def parse(cls, text: str) -> Key | None:
+        fields = text.split(_SEPARATOR)
+        key = cls(*fields) if len(fields) == len(cls._fields) else None
+        return key if key and key.flops.isdecimal() and len(key.flops) < 40 and int(key.flops) else None
+
+    def __str__(self) -> str:
+        return _SEPARATOR.join(self)
+
+    def prefix(self, same_weights: bool) -> str:
+        return _SEPARATOR.join(self[: 4 if same_weights else 3]) + _SEPARATOR
+
+    def distance(self, other: Key) -> float:
+        smaller, larger = sorted((int(self.flops), int(other.flops)))
+        return larger / smaller
+
+
+def unscaled_line(problem: Problem) -> str:
+    """The problem's line without the values of its scales and alpha, which share one selection."""
+    return str(replace(problem, epilogue=problem.epilogue.with_default_scalars()))
+
+
+def _family(problem: Problem) -> str:
+    def storage(spec: TensorSpec) -> str:
+        return f"{spec.dtype}/{spec.layout or 'strided'}@{spec.alignment}"
+
+    axes = (f"{a.taps}s{a.stride}d{a.dilation}p{a.before}:{a.after}" for a in problem.axes)
+    tensors = (f"{role}={storage(spec)}" for role, spec in problem.tensors.items())
+    extras = f"g{problem.groups}", problem.epilogue.activation or "", "prepacked" * problem.prepacked
+    return " ".join(filter(None, (problem.kind, *axes, *tensors, *extras)))

@@ -1,0 +1,144 @@
+"""What is on offer for a problem, and how an offer becomes a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from convengine.errors import UnsupportedError
+from convengine.kernel import Backend, Candidate, Kernel, Tier
+from convengine.planning.policy import Policy
+from convengine.planning.records import CHAIN, Choice
+from convengine.problem import Problem
+from convengine.rewrites import REWRITES
+from convengine.rewrites.compose import compose
+from convengine.rewrites.lowering import Rewrite
+from convengine.runtimes import Runtime
+from convengine.tensor import SCRATCH_ALIGNMENT
+
+
+def scratch_bytes(kernel_bytes: int) -> int:
+    """What a caller must provide, in a buffer of any alignment, for a kernel that needs `kernel_bytes`."""
+    return kernel_bytes and kernel_bytes + SCRATCH_ALIGNMENT
+
+
+class OverLimit(UnsupportedError):
+    def __init__(self, needed_bytes: int, limit_bytes: int) -> None:
+        super().__init__(
+            f"it needs {needed_bytes:,} bytes of scratch, and workspace_limit is {limit_bytes:,}"
+        )
+        self.needed_bytes = needed_bytes
+
+
+class Built(NamedTuple):
+    choice: Choice
+    kernel: Kernel
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What one problem, a caller's or an inner one, may draw on."""
+
+    runtime: Runtime
+    policy: Policy
+    backends: tuple[Backend, ...]
+    tier: Tier = Tier.FIRST
+    rewrites: tuple[Rewrite, ...] = REWRITES
+    path: tuple[str, ...] = ()  # The labels of the rewrites round the problem.
+    reserved_bytes: int = 0  # Their temporaries.
+    deadline: float = math.inf
+
+    def require_room(self, nbytes: int) -> None:
+        needed = scratch_bytes(self.reserved_bytes + nbytes)
+        if needed > self.policy.workspace_limit:
+            raise OverLimit(needed, self.policy.workspace_limit)
+
+    def name_of(self, label: str) -> str:
+        return CHAIN.join((*self.path, label))
+
+
+# Gives the kernel for the inner problem of that number, or raises UnsupportedError.
+Choose = Callable[[int, Problem, Scope], Built]
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    """A candidate of a backend or of a rewrite."""
+
+    candidate: Candidate
+    backend: Backend | None = None
+    rewrite: Rewrite | None = None
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(candidate=str(self.candidate), backend=self.backend.name if self.backend else None)
+
+    def objection(self, scope: Scope) -> str:
+        return scope.policy.objection((*scope.path, self.choice.label), self.candidate, bool(self.rewrite))
+
+    def build(self, problem: Problem, scope: Scope, choose: Choose) -> Built:
+        if self.backend:
+            kernel = self.backend.build(problem, self.candidate)
+            if not isinstance(kernel, Kernel) or kernel.workspace_bytes < 0:
+                raise TypeError(f"build returned {kernel!r}; expected a convengine.backend.Kernel")
+            if kernel.packing and not problem.prepacked:
+                raise TypeError("build returned a kernel that packs weights which are not prepacked")
+            scope.require_room(kernel.workspace_bytes)
+            return Built(self.choice, kernel)
+
+        assert self.rewrite
+        lowering = self.rewrite.lower(problem, self.candidate)
+        scope.require_room(lowering.temporary_bytes)
+        inside = replace(
+            scope,
+            rewrites=scope.rewrites[scope.rewrites.index(self.rewrite) + 1 :],
+            path=(*scope.path, self.choice.label),
+            reserved_bytes=scope.reserved_bytes + lowering.temporary_bytes,
+        )
+        built = {inner: choose(number, inner, inside) for number, inner in enumerate(lowering.inner_problems)}
+        kernel = compose(lowering, {inner: each.kernel for inner, each in built.items()}, scope.runtime)
+        return Built(
+            Choice(candidate=str(self.candidate), inner=[each.choice for each in built.values()]), kernel
+        )
+
+
+def backend_offers(backend: Backend, problem: Problem, tier: Tier) -> Iterator[Offer]:
+    for candidate in backend.candidates(problem, tier):
+        if not isinstance(candidate, Candidate):
+            raise TypeError(f"candidates gave {candidate!r}; expected a convengine.backend.Candidate")
+        yield Offer(candidate, backend=backend)
+
+
+def rewrite_offers(rewrite: Rewrite, problem: Problem) -> list[Offer]:
+    return [Offer(candidate, rewrite=rewrite) for candidate in rewrite.candidates(problem)]
+
+
+def restore(choice: Choice, problem: Problem, scope: Scope, borrowed: bool = False) -> Built:
+    """Builds an earlier choice, or raises UnsupportedError if it is not on offer or not allowed.
+
+    A `borrowed` one was made for another shape, and may take the same algorithm with other params.
+    """
+    if choice.backend:
+        backends = [backend for backend in scope.backends if backend.name == choice.backend]
+        offers = (offer for backend in backends for offer in backend_offers(backend, problem, scope.tier))
+    else:
+        offers = (offer for rewrite in scope.rewrites for offer in rewrite_offers(rewrite, problem))
+    algorithm = choice.candidate.partition("(")[0] if borrowed and choice.backend else None
+    match = None
+    for offer in offers:
+        if str(offer.candidate) == choice.candidate and not offer.objection(scope):
+            match = offer
+            break
+        if match is None and offer.candidate.name == algorithm and not offer.objection(scope):
+            match = offer
+    if match is None:
+        raise UnsupportedError(f"{choice.label} is not on offer")
+
+    def choose(number: int, inner: Problem, inside: Scope) -> Built:
+        if number >= len(choice.inner):
+            raise UnsupportedError(f"{choice.label} has more inner problems than it had")
+        return restore(choice.inner[number], inner, inside, borrowed)
+
+    return match.build(problem, scope, choose)

@@ -1,0 +1,211 @@
+"""Seeded inputs for a problem, and float64 values for a sample of its result.
+
+Each input's memory repeats a short random pattern. So a device fills it without a transfer, and the
+host knows any element without reading it back. Nothing here calls BLAS, whose threads would go on
+spinning while candidates are timed.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.problem import Axis, Problem
+from convengine.tensor import DType
+
+Indices: TypeAlias = NDArray[np.int64]
+Values: TypeAlias = NDArray[np.float64]
+
+# Primes, so that neither an axis nor another operand shares the period.
+_PERIODS = {"x": 16381, "w": 16411, "y": 16417, "bias": 4099, "side_input": 16421}
+_MAX_PRODUCTS = 1 << 23  # In all the sampled sums together.
+_MAX_CHANNELS = 32
+_MAX_POSITIONS = 128
+_PLANE_ELEMENTS = 1 << 18
+
+
+@functools.cache
+def _pattern(role: str, dtype: DType, scale: float) -> NDArray[Any]:
+    period = _PERIODS[role]
+    return (np.random.default_rng(period).standard_normal(period) * scale).astype(dtype.numpy)
+
+
+class Oracle:
+    """`expected` holds the result's elements at `offsets`; errors are relative to `magnitude`.
+
+    The sample has the corners, borders and first and last channels, and random places between them.
+    `exhaustive` takes every element, and `with_nans` puts a few NaNs into the activations.
+    """
+
+    def __init__(self, problem: Problem, exhaustive: bool = False, with_nans: bool = False) -> None:
+        self._problem = problem
+        self._exhaustive = exhaustive
+        self._random = np.random.default_rng(0)
+        kind, epilogue = problem.kind, problem.epilogue
+        # Sums near 1, where no activation saturates and float16 neither overflows nor loses bits.
+        scale = 2.0 ** -min(round(math.log2(problem.terms) / 2), 8)
+        self.patterns = {
+            role: _pattern(role, spec.dtype, scale if role == kind.inputs[1] else 1.0)
+            for role, spec in problem.tensors.items()
+            if role != kind.result
+        }
+        if with_nans:
+            self._plant_nans(kind.wide if kind.result == "w" else kind.inputs[0])
+        self._tables = {role: np.tile(p.astype(np.float64), 6) for role, p in self.patterns.items()}
+
+        self._longest_sum = 0
+        indices, values = self._filter_sums() if kind.result == "w" else self._data_sums()
+        epilogue.accumulate(
+            values,
+            self._read("bias", indices[1:2]) if epilogue.bias else None,
+            self._read("side_input", indices) if epilogue.side_input else None,
+        )
+        # A few samples can all be small by chance, which must not make a sound kernel look wrong.
+        typical = 2 * math.sqrt(self._longest_sum) * scale * abs(epilogue.conv_scale)
+        largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
+        self.magnitude = max(largest, typical) * max(abs(epilogue.alpha), 1)
+        with np.errstate(all="ignore"):
+            epilogue.activate(values)
+            stored = values.astype(problem.dtype.numpy).astype(np.float64)
+        # An extreme scale takes values out of the type's range, and an activation may raise small ones.
+        self.expected = np.where(np.isinf(stored), stored, values).reshape(-1)
+        smallest = 2.0**-14 if problem.dtype is DType.FLOAT16 else 2.0**-100
+        self.magnitude = max(
+            self.magnitude, smallest, float(np.abs(values[np.isfinite(values)]).max(initial=0))
+        )
+        offsets = sum(index * stride for index, stride in zip(indices, problem.result.strides, strict=True))
+        self.offsets: Indices = np.broadcast_to(offsets, values.shape).reshape(-1)
+
+    def error(self, actual: NDArray[Any]) -> float:
+        """The design's measure. It is infinite where only one side is finite."""
+        actual = actual.astype(np.float64)
+        differs = (actual != self.expected) & ~(np.isnan(actual) & np.isnan(self.expected))
+        gaps = np.abs(actual[differs] - self.expected[differs])
+        return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0) / self.magnitude)
+
+    def _plant_nans(self, role: str) -> None:
+        """Enough to reach about a third of the sums."""
+        pattern = self.patterns[role] = self.patterns[role].copy()
+        used = min(pattern.size, self._problem.tensors[role].span_bytes // pattern.itemsize)
+        pattern[self._random.integers(used, size=used // (3 * self._problem.terms) + 1)] = np.nan
+
+    def _read(self, role: str, indices: Sequence[Indices]) -> Values:
+        """An input's elements, for index arrays that broadcast together."""
+        spec, period = self._problem.tensors[role], _PERIODS[role]
+        parts = [
+            index * (stride % period) % period for index, stride in zip(indices, spec.strides, strict=True)
+        ]
+        first = -spec.bounds[0] // spec.dtype.itemsize % period
+        return self._tables[role].take(sum(sorted(parts, key=np.size), first))
+
+    def _some(self, extent: int, count: int) -> Indices:
+        """The first and the last index, and random others."""
+        if self._exhaustive or extent <= count:
+            return np.arange(extent)
+        return np.unique(np.append(self._random.integers(extent, size=max(count - 2, 0)), (0, extent - 1)))
+
+    def _places(self, shape: Sequence[int], count: int) -> Indices:
+        """[axis, place]: two opposite corners, then places that lie on a border in half of their axes."""
+        if self._exhaustive or math.prod(shape) <= count:
+            return np.indices(shape).reshape(len(shape), -1)
+        last = np.array(shape)[:, None] - 1
+        places = self._random.integers(last + 1, size=(len(shape), count))
+        sides = self._random.integers(4, size=places.shape)
+        sides[:, :2] = 0, 1
+        return np.where(sides == 0, 0, np.where(sides == 1, last, places))
+
+    def _data_sums(self) -> tuple[list[Indices], Values]:
+        """A forward or backward-data pass, as [channel, place]."""
+        problem = self._problem
+        shape, transposed = problem.result.shape, problem.kind.result == problem.kind.wide
+        channels = self._some(shape[1], _MAX_CHANNELS)
+        count = min(max(_MAX_PRODUCTS // (problem.terms * len(channels)), 8), _MAX_POSITIONS)
+        places = self._places((shape[0], *shape[2:]), count)
+
+        # Index arrays are [result channel, place, summed channel, *taps].
+        def along(axis: int, values: Indices) -> Indices:
+            return values.reshape([-1 if i == axis else 1 for i in range(3 + len(problem.axes))])
+
+        written, summed = shape[1] // problem.groups, problem.tensors[problem.kind.inputs[0]].shape[1]
+        summed //= problem.groups
+        own, within = along(0, channels), along(2, np.arange(summed))
+        source_channels = within if problem.groups == 1 else own // written * summed + within
+        weight_channels = [source_channels, own % written] if transposed else [own, within]
+
+        # In a transposed pass, which taps reach a place depends on its phase within the stride.
+        phases = np.zeros(places.shape[1], np.int64)
+        for axis, row in zip(problem.axes, places[1:], strict=True):
+            phases = phases * axis.stride + (row + axis.before) % axis.stride if transposed else phases
+        sums = np.zeros((len(channels), places.shape[1]))
+        for phase in np.unique(phases):
+            samples, *rows = places[:, phases == phase]
+            taps, sources, inside = [], [], np.ones(1, bool)
+            for index, (axis, row) in enumerate(zip(problem.axes, rows, strict=True)):
+                taps.append(along(3 + index, _taps_at(axis, int(row[0]), transposed)))
+                shifts = taps[-1] * axis.dilation - axis.before
+                at = along(1, row)
+                sources.append((at - shifts) // axis.stride if transposed else at * axis.stride + shifts)
+                inside = (
+                    inside & (sources[-1] >= 0) & (sources[-1] < (axis.narrow if transposed else axis.wide))
+                )
+            read = self._read(problem.kind.inputs[0], [along(1, samples), source_channels, *sources])
+            read = np.where(inside, read, 0)
+            weights = self._read("w", weight_channels + taps)
+            length = weights[0].size
+            rows_of = [array.reshape(*array.shape[:2], length) for array in (read, weights)]
+            sums[:, phases == phase] = np.einsum("...i,...i->...", *rows_of)
+            most = inside.reshape(len(samples), length // summed).sum(axis=1).max()
+            self._longest_sum = max(self._longest_sum, int(most) * summed)
+        return [places[0][None], channels[:, None], *(row[None] for row in places[1:])], sums
+
+    def _filter_sums(self) -> tuple[list[Indices], Values]:
+        """A backward-filter pass, as [narrow channel, wide channel of its group, tap]."""
+        problem = self._problem
+        shape, kind = problem.w.shape, problem.kind
+        side = min(max(round((_MAX_PRODUCTS / problem.terms) ** (1 / 3)), 2), _MAX_CHANNELS // 2)
+        narrow_channels, within = self._some(shape[0], side), self._some(shape[1], side)
+        taps = self._places(shape[2:], side + 1)
+        groups = (
+            narrow_channels // (shape[0] // problem.groups) if problem.groups > 1 else np.zeros(1, np.int64)
+        )
+        wide_channels = (groups[:, None] * shape[1] + within).reshape(-1)
+
+        def planes(role: str, samples: range, channels: Indices) -> Values:
+            extents = problem.tensors[role].shape[2:]
+            channel, sample, *positions = np.ix_(channels, samples, *map(range, extents))
+            return self._read(role, [sample, channel, *positions])
+
+        sums = np.zeros((len(narrow_channels), len(within), taps.shape[1]))
+        batch = problem.x.shape[0]
+        step = max(_PLANE_ELEMENTS // math.prod(problem.wide.shape[2:]), 1)
+        letters = "dhw"[: len(problem.axes)]
+        for start in range(0, batch, step):
+            samples = range(start, min(start + step, batch))
+            narrow = planes(kind.narrow, samples, narrow_channels)[:, None]
+            wide = planes(kind.wide, samples, wide_channels)
+            wide = wide.reshape(len(groups), len(within), *wide.shape[1:])
+            for column, tap in enumerate(taps.T.tolist()):
+                meetings = list(itertools.starmap(Axis.meeting, zip(problem.axes, tap, strict=True)))
+                if all(in_narrow for _, in_narrow in meetings):
+                    in_wide, in_narrow = (
+                        [slice(r.start, r.stop, r.step) for r in rs] for rs in zip(*meetings, strict=True)
+                    )
+                    pair = wide[..., *in_wide], narrow[..., *in_narrow]
+                    sums[..., column] += np.einsum(f"...n{letters},...n{letters}->...", *pair)
+                    self._longest_sum = max(self._longest_sum, batch * math.prod(pair[1].shape[3:]))
+        return [
+            narrow_channels[:, None, None],
+            within[None, :, None],
+            *(row[None, None] for row in taps),
+        ], sums
+
+
+def _taps_at(axis: Axis, position: int, transposed: bool) -> Indices:
+    taps = np.arange(axis.taps)
+    return taps[(position + axis.before - taps * axis.dilation) % axis.stride == 0] if transposed else taps

@@ -1,0 +1,273 @@
+"""Decides whether a problem's selection is recalled, borrowed, tuned or taken by rank."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import logging
+import platform
+import threading
+import time
+import weakref
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from convengine.config import Config
+from convengine.errors import ArgumentError, CacheMissError, CaptureError, ConfigError
+from convengine.notation import parse_problem
+from convengine.planning.archive import Archive
+from convengine.planning.bench import Site
+from convengine.planning.contest import Mode
+from convengine.planning.keys import Key, unscaled_line
+from convengine.planning.offers import Built
+from convengine.planning.policy import Policy
+from convengine.planning.profiling import nvtx_range
+from convengine.planning.records import Choice, Selection
+from convengine.planning.search import Search
+from convengine.problem import Problem
+from convengine.registry import Registry
+from convengine.rewrites.compose import compose
+from convengine.rewrites.lowering import Lowering
+from convengine.runtimes import Runtime
+from convengine.selection import SelectionCache
+from convengine.selection.locks import KeyedLock, lock_across_fork
+
+log = logging.getLogger("convengine")
+
+EXACT_SHAPES = 4  # With key = "auto", a layer's first shapes are tuned, and later ones borrow...
+CALLS_BEFORE_TUNING = 100  # ...until they have been called this often.
+
+_timing: KeyedLock[str] = KeyedLock()  # By device, for all the engines of a process.
+_counting: threading.Lock = lock_across_fork()
+
+
+class Origin(StrEnum):
+    TUNED = "tuned by this engine"
+    RECALLED = "recalled from the cache"
+    BORROWED = "borrowed from a similar problem"
+    RANKED = "taken by rank, without timing"
+    TRIVIAL = "there is nothing to multiply"
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts of callers' problems, by how each got its kernel. Warm calls count nothing."""
+
+    tunings: int = 0
+    recalls: int = 0
+    borrowings: int = 0
+    rankings: int = 0
+    failures: int = 0  # Kernels that raised after they had won.
+    tuning_s: float = 0.0
+
+
+_COUNTERS = {
+    Origin.TUNED: "tunings",
+    Origin.RECALLED: "recalls",
+    Origin.BORROWED: "borrowings",
+    Origin.RANKED: "rankings",
+}
+
+
+@dataclass(eq=False)
+class Program:
+    """A problem with its kernel."""
+
+    problem: Problem
+    runtime: Runtime
+    built: Built
+    origin: Origin
+    selection: Selection | None = None
+    key: str = ""
+    calls_left: int | None = None  # Until it is replaced, if it will be.
+
+
+class Planner:
+    """`ahead` is for tuning ahead of time, where deterministic candidates are timed too."""
+
+    def __init__(self, config: Config, registry: Registry, ahead: bool = False) -> None:
+        self.stats = Stats()
+        self._config = config
+        self._registry = registry
+        self._tunes = ahead or (config.selection == "tune" and not config.deterministic)
+        self._recalls = self._tunes or config.selection == "cached_only"
+        self._recalls |= config.selection == "tune" and config.cache.mode == "read_only"
+        self._archive = Archive(config) if self._recalls and config.cache.mode != "memory" else None
+        self.selections: SelectionCache[str, Selection] = SelectionCache(config.cache.capacity, self._archive)
+        self._programs: weakref.WeakValueDictionary[tuple[Problem, Runtime], Program]
+        self._programs = weakref.WeakValueDictionary()
+        self._policy = Policy(
+            config.backends, config.precision, config.deterministic, config.workspace_limit, config.exclude
+        )
+        self._pins = {_pinned_line(line): name for line, name in config.pin.items()}
+        self._failed: dict[Problem, tuple[str, ...]] = {}
+        self._warned: set[str] = set()
+
+    def program(self, problem: Problem, site: Site, settle: bool = False) -> Program:
+        """`settle` asks for a selection of the problem's own, where `key = "auto"` would borrow one."""
+        program = self._programs.get((problem, site.runtime))
+        if program and not (settle and program.calls_left is not None):
+            return program
+        if site.runtime.is_capturing(site.stream):
+            raise CaptureError(
+                f"{problem} is new to this engine, and cannot be prepared while a CUDA graph is being "
+                "captured. Warm up first: make the same call once before the capture"
+            )
+        start = time.perf_counter()
+        program = _trivial(problem, site.runtime) if problem.is_empty else self._plan(problem, site, settle)
+        elapsed_s = time.perf_counter() - start
+        if program.origin in _COUNTERS:
+            self._count(_COUNTERS[program.origin], elapsed_s if program.origin is Origin.TUNED else 0)
+        log.info("%s: %s, %s in %.3f s", problem, program.built.choice.name, program.origin, elapsed_s)
+        self._programs[problem, site.runtime] = program
+        return program
+
+    def retire(self, program: Program) -> None:
+        """Keeps a kernel that has failed out of its problem's later selections."""
+        problem, label = program.problem, glob.escape(program.built.choice.chain[-1].label)
+        self._failed[problem] = (*self._failed.get(problem, ()), label)
+        self._programs.pop((problem, program.runtime), None)
+        program.calls_left = 0
+        self._count("failures")
+
+    def close(self) -> None:
+        if self._archive:
+            self._archive.file.flush()
+        self.selections.clear()
+
+    def _count(self, counter: str, tuning_s: float = 0) -> None:
+        with _counting:
+            stats = self.stats
+            counts = {counter: getattr(stats, counter) + 1, "tuning_s": stats.tuning_s + tuning_s}
+            self.stats = replace(stats, **counts)
+
+    def _plan(self, problem: Problem, site: Site, settle: bool) -> Program:
+        policy = replace(
+            self._policy,
+            exclude=self._policy.exclude + self._failed.get(problem, ()),
+            pin=self._pins.get(unscaled_line(problem), "") if self._pins else "",
+        )
+        search = Search(problem, self._registry.roster(problem.device), policy, site, self._warned)
+        if not self._recalls:
+            return self._rank(search)
+        key = Key.of(problem, site.runtime.model, policy)
+        program = self._recall(search, key)
+        if not program and policy.deterministic and not self._tunes:
+            # What was tuned without determinism serves, if its winner is deterministic.
+            program = self._recall(search, key._replace(policy=str(replace(policy, deterministic=False))))
+        program = program or self._borrow(search, key, settle)
+        if program:
+            return program
+        if self._config.selection == "cached_only":
+            raise CacheMissError(
+                f"selection is 'cached_only', and nothing usable is stored for {problem} on {key.model} "
+                f"with the policy {policy}. Run `convengine tune` with this config, or `convengine cache import`"
+            )
+        return self._tune(search, key) if self._tunes else self._rank(search)
+
+    def _is_fresh(self, search: Search, selection: Selection) -> bool:
+        if self._tunes:
+            return selection.fingerprints == search.fingerprints
+        return all(
+            selection.fingerprints.get(b) == search.fingerprints.get(b, ()) for b in selection.choice.backends
+        )
+
+    def _recalled(self, search: Search, key: Key, selection: Selection) -> Program | None:
+        if not self._is_fresh(search, selection):
+            return None
+        if built := search.rebuild(selection):
+            return Program(search.problem, search.site.runtime, built, Origin.RECALLED, selection, str(key))
+        # It was made for other scales, and a new scale must not cost a tuning.
+        return self._rank(search) if _has_other_scales(selection, search.problem) else None
+
+    def _recall(self, search: Search, key: Key) -> Program | None:
+        found: list[Program] = []
+        self.selections.get(str(key), lambda selection: _add(found, self._recalled(search, key, selection)))
+        return found[0] if found else None
+
+    def _borrow(self, search: Search, key: Key, settle: bool) -> Program | None:
+        auto = self._config.cache.key == "auto"
+        if (
+            self._config.cache.key == "exact"
+            or search.policy.deterministic
+            or (auto and settle and self._tunes)
+        ):
+            return None
+        prefix = key.prefix(same_weights=auto)
+        texts = {text for text in self.selections.keys() if text.startswith(prefix)}  # noqa: SIM118
+        texts.update(self._archive.file.keys(prefix) if self._archive else ())
+        relatives = sorted(
+            filter(None, map(Key.parse, texts - {str(key)})), key=lambda k: (key.distance(k), k)
+        )
+        needed = EXACT_SHAPES if auto else 1
+        if len(relatives) < needed:
+            return None
+        fresh = (self.selections.get(str(k), lambda s: self._is_fresh(search, s)) and k for k in relatives)
+        lenders = [k for k, _ in zip(filter(None, fresh), range(needed), strict=False)]
+        selection = self.selections.get(str(lenders[0])) if len(lenders) == needed else None
+        if selection is None:
+            return None
+        # A first choice may well take this shape, though it did not take the lender's.
+        built = (
+            search.select(Mode.RANKED)[1] if selection.fallback else search.rebuild(selection, borrowed=True)
+        )
+        if built is None:
+            return None
+        calls = CALLS_BEFORE_TUNING if auto and self._tunes else None
+        return Program(
+            search.problem, search.site.runtime, built, Origin.BORROWED, selection, str(lenders[0]), calls
+        )
+
+    def _tune(self, search: Search, key: Key) -> Program:
+        found: list[Program] = []
+        runtime = search.site.runtime
+
+        def select() -> Selection:
+            others = self._archive.file.lock(f"{platform.node()}-{runtime.unit}") if self._archive else None
+            with _timing.hold(runtime.unit), others or contextlib.nullcontext(True) as alone:
+                with nvtx_range(f"convengine tuning: {search.problem}"):
+                    mode = Mode.TIMED if alone else Mode.RANKED
+                    selection, built = search.select(mode, self._config.tuning_budget)
+            if not alone or search.problem in self._failed:
+                selection = selection.model_copy(update={"provisional": True})
+            origin = Origin.TUNED if alone else Origin.RANKED
+            found.append(Program(search.problem, runtime, built, origin, selection, str(key)))
+            return selection
+
+        self.selections.get_or_select(str(key), select, lambda s: _add(found, self._recalled(search, key, s)))
+        return found[0]
+
+    def _rank(self, search: Search) -> Program:
+        selection, built = search.select(Mode.RANKED)
+        return Program(search.problem, search.site.runtime, built, Origin.RANKED, selection)
+
+
+def _add(found: list[Program], program: Program | None) -> bool:
+    found.extend(filter(None, [program]))
+    return program is not None
+
+
+def _has_other_scales(selection: Selection, problem: Problem) -> bool:
+    try:
+        tuned = parse_problem(selection.problem, problem.device)
+    except (ValueError, TypeError):
+        return False
+    return tuned.epilogue != problem.epilogue and unscaled_line(tuned) == unscaled_line(problem)
+
+
+def _pinned_line(line: str) -> str:
+    try:
+        # On a GPU, since only there does a problem's line keep its alignment.
+        return unscaled_line(parse_problem(line, "cuda"))
+    except (ArgumentError, TypeError) as error:
+        raise ConfigError(f"pin: {error}") from error
+
+
+def _trivial(problem: Problem, runtime: Runtime) -> Program:
+    """An empty sum is zero, so all that can be left to do is the epilogue."""
+    lowering = Lowering(problem)
+    operands = lowering.operands
+    if problem.result.size:
+        lowering.transform(operands[problem.kind.result], None, problem.epilogue, operands.get("side_input"))
+    built = Built(Choice(candidate="empty"), compose(lowering, {}, runtime))
+    return Program(problem, runtime, built, Origin.TRIVIAL)

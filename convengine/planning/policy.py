@@ -1,0 +1,48 @@
+"""Which candidates a config allows for one problem."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from convengine.kernel import Candidate, Note
+from convengine.planning.records import CHAIN
+from convengine.precision import Precision
+
+_FORBIDDEN_NOTES: dict[Precision, set[Note]] = {
+    "strict": {Note.TF32, Note.INDIRECT, Note.DROPS_NAN},
+    "standard": {Note.TF32},
+    "tf32": set(),
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    backends: tuple[str, ...] | None = None
+    precision: Precision = "standard"
+    deterministic: bool = False
+    workspace_limit: int = 2**30
+    exclude: tuple[str, ...] = ()
+    pin: str = ""
+
+    def __str__(self) -> str:
+        """Part of every stored key. A field that is added must be left out while it has its default."""
+        return json.dumps({name: value for name, value in vars(self).items() if value}, separators=(",", ":"))
+
+    def objection(self, path: tuple[str, ...], candidate: Candidate, is_rewrite: bool) -> str:
+        """Why the candidate may not run, or "". `path` has the labels of the rewrites round it, then its own."""
+        for note in sorted(candidate.notes):
+            if note in _FORBIDDEN_NOTES[self.precision]:
+                return f"it {note}, and precision is {self.precision!r}"
+            if note is Note.NONDETERMINISTIC and self.deterministic:
+                return f"it {note}"
+        spellings = path[-1], str(candidate), CHAIN.join(path)
+        for pattern in self.exclude:
+            if any(fnmatchcase(spelling, pattern) for spelling in spellings):
+                return f"exclude has {pattern!r}"
+        links = [link.strip() for link in self.pin.split(CHAIN.strip())] if self.pin else []
+        ends_early = not is_rewrite and len(path) < len(links)
+        if ends_early or not all(map(fnmatchcase, path, links)):
+            return f"the problem is pinned to {self.pin!r}"
+        return ""

@@ -1,0 +1,81 @@
+"""What a contest leaves behind. These are stored as JSON, and validated whenever they are read."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+import pydantic
+
+CHAIN = " > "  # Joins a rewrite's name to that of the kernel inside it.
+
+
+class Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Choice(Record):
+    """Names a backend's candidate, or a rewrite's with a choice for each of its inner problems.
+
+    It only ever picks among what is on offer, so nothing that was stored reaches a backend.
+    """
+
+    candidate: str
+    backend: str | None = None
+    inner: tuple[Choice, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend}:{self.candidate}" if self.backend else self.candidate
+
+    @property
+    def chain(self) -> tuple[Choice, ...]:
+        """The rewrites from the outside in, then the kernel of the first inner problem."""
+        return (self, *self.inner[0].chain) if self.inner else (self,)
+
+    @property
+    def name(self) -> str:
+        return CHAIN.join(link.label for link in self.chain)
+
+    @property
+    def backends(self) -> set[str]:
+        return {self.backend} if self.backend else set().union(*(choice.backends for choice in self.inner))
+
+
+class Outcome(StrEnum):
+    WON = "won"
+    SLOWER = "slower"
+    SKIPPED = "skipped"  # The budget ran out, or an earlier candidate was taken untimed.
+    DECLINED = "declined"
+    FORBIDDEN = "forbidden"  # By the config.
+    OVER_LIMIT = "over limit"
+    OUT_OF_MEMORY = "out of memory"
+    FAILED = "failed"
+    WRONG = "wrong"
+
+
+class Trial(Record):
+    """How one candidate fared. A rewrite's time includes its copies; those of its `inner` trials do not."""
+
+    name: str
+    backend: str | None = None
+    outcome: Outcome
+    reason: str = ""
+    time_s: float | None = None
+    workspace_bytes: int | None = None
+    error: float | None = None
+    inner: tuple[Trial, ...] = ()
+
+
+class Selection(Record):
+    problem: str  # The one that was verified, with its scales.
+    choice: Choice
+    fingerprints: dict[str, str]  # Of every competitor.
+    fallback: bool = False  # No first-tier candidate worked.
+    trials: tuple[Trial, ...] = ()
+    # Made under pressure, so good enough for this engine but never stored.
+    provisional: bool = pydantic.Field(default=False, exclude=True)
+
+
+def flatten(trials: tuple[Trial, ...], depth: int = 0) -> list[tuple[int, Trial]]:
+    """Every trial with its depth, each rewrite followed by its inner ones."""
+    return [row for trial in trials for row in [(depth, trial), *flatten(trial.inner, depth + 1)]]

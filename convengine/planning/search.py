@@ -1,0 +1,130 @@
+"""Finds a problem's kernel in stages: first choices, then fallbacks, then the reference."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+
+from convengine.errors import ConvEngineWarning, DeviceError, OutOfMemoryError, UnsupportedError
+from convengine.kernel import Tier
+from convengine.planning.bench import Bench, Site
+from convengine.planning.contest import Contest, Meet, Mode
+from convengine.planning.offers import Built, Scope, restore
+from convengine.planning.policy import Policy
+from convengine.planning.records import Outcome, Selection, Trial, flatten
+from convengine.problem import Problem
+from convengine.registry import REFERENCE, Roster
+from convengine.rewrites import REWRITES
+
+_SLOW_REFERENCE_FLOPS = 1e11
+_MAX_REASONS = 3  # For each backend, in an error's message.
+
+
+class Search:
+    """One problem, under one policy, on one device. `warned` holds the topics that need no more warnings."""
+
+    def __init__(
+        self, problem: Problem, roster: Roster, policy: Policy, site: Site, warned: set[str]
+    ) -> None:
+        self.problem = problem
+        self.policy = policy
+        self.site = site
+        self._roster = roster
+        self._warned = warned
+        self.fingerprints = roster.fingerprints | {"(rewrites)": " ".join(r.name for r in REWRITES)}
+
+    def select(self, mode: Mode, budget_s: float = math.inf) -> tuple[Selection, Built]:
+        trials: tuple[Trial, ...] = ()
+        meet = Meet(self.site, mode)
+        deadline = time.perf_counter() + budget_s
+        for number, scope in enumerate(self._stages()):
+            if not scope.rewrites:
+                meet.mode = Mode.RANKED  # The reference is never timed.
+            built, more = Contest(self.problem, replace(scope, deadline=deadline), meet).run()
+            trials += tuple(trial for trial in more if trial not in trials)
+            if built:
+                self._warn(built, trials, fell_back=number > 0)
+                selection = Selection(
+                    problem=str(self.problem),
+                    choice=built.choice,
+                    fingerprints=self.fingerprints,
+                    fallback=number > 0,
+                    trials=trials,
+                    provisional=meet.short_of_memory,
+                )
+                return selection, built
+        error = OutOfMemoryError if meet.short_of_memory else UnsupportedError
+        raise error(f"no backend can compute {self.problem} on {self.problem.device}:{self._reasons(trials)}")
+
+    def rebuild(self, selection: Selection, borrowed: bool = False) -> Built | None:
+        """The kernel of an earlier selection, checked anew unless it was made for this very problem."""
+        for scope in self._stages():
+            try:
+                built = restore(selection.choice, self.problem, scope, borrowed)
+                if selection.problem != str(self.problem):
+                    self._verify(built)
+            except DeviceError:
+                raise
+            except Exception as error:  # Whatever the cause, it is a miss.
+                if isinstance(error, MemoryError) and self.policy.deterministic:
+                    raise
+                if not selection.fallback:
+                    break
+            else:
+                return built
+        return None
+
+    def _verify(self, built: Built) -> None:
+        try:
+            bench = Bench(self.problem, self.site, self.policy.precision)
+        except MemoryError:
+            if self.policy.deterministic:
+                raise
+            return  # It passed on a relative, which is more than an unchecked first choice has done.
+        bench.verify(built.kernel)
+
+    def _stages(self) -> Iterator[Scope]:
+        backends = self._roster.backends
+        rivals = tuple(backend for backend in backends if backend.name != REFERENCE)
+        if rivals:
+            for tier in Tier:
+                yield Scope(self.site.runtime, self.policy, rivals, tier)
+        if reference := tuple(backend for backend in backends if backend.name == REFERENCE):
+            yield Scope(self.site.runtime, self.policy, reference, rewrites=())
+
+    def _warn(self, built: Built, trials: tuple[Trial, ...], fell_back: bool) -> None:
+        problem, backend = self.problem, built.choice.chain[-1].backend
+        messages = {
+            f"{trial.backend} failed": f"{trial.name} is left out for {problem}: {trial.reason}"
+            for _, trial in flatten(trials)
+            if trial.outcome is Outcome.FAILED
+        }
+        if backend == REFERENCE:
+            if problem.flops > _SLOW_REFERENCE_FLOPS or (
+                problem.device != "cpu" and not self.policy.backends
+            ):
+                messages[REFERENCE] = f"{problem} runs on the slow reference backend:{self._reasons(trials)}"
+        elif fell_back:
+            messages[f"{backend} fell back"] = (
+                f"none of {backend}'s first choices works for {problem}, so it runs on the fallback "
+                f"{built.choice.name}, which may be slow. plan.explain() gives the reasons"
+            )
+        for topic in messages.keys() - self._warned:
+            self._warned.add(topic)
+            warnings.warn(messages[topic], ConvEngineWarning, stacklevel=2)
+
+    def _reasons(self, trials: tuple[Trial, ...]) -> str:
+        reasons: dict[str, dict[str, None]] = {name: {why: None} for name, why in self._roster.absent.items()}
+        reasons |= {backend.name: {} for backend in self._roster.backends}
+        for _, trial in flatten(trials):
+            if trial.reason:
+                reasons.setdefault(trial.backend or "rewrites", {})[trial.reason] = None
+        reasons.get("rewrites", {}).pop("nothing computes its inner problem", None)
+        return "".join(
+            f"\n  {name}: {'; '.join(list(whys)[:_MAX_REASONS]) or 'offers nothing'}"
+            for name, whys in reasons.items()
+            if whys or name in self._roster.fingerprints.keys() - {REFERENCE}
+        )

@@ -1,0 +1,139 @@
+"""The backend of last resort: plain sums in float64, on NumPy, for every problem and device."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.backend import Backend, Candidate, Kernel, Operands, Problem, Tier, hookimpl
+from convengine.runtimes import runtime_for
+
+_BLOCK_ELEMENTS = 1 << 16  # Of each temporary, unless one position's channels or one tap's weights are more.
+
+_Block = tuple[range, ...]  # Samples, then a range on each spatial axis.
+
+
+def compute(problem: Problem, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """Writes the result, which is among `arrays`, a small block at a time so that it needs no scratch."""
+    with np.errstate(all="ignore"):
+        if problem.kind.result == "w":
+            _filter_gradient(problem, arrays)
+            return
+        for block in _blocks(problem, problem.kind.result):
+            _result_block(problem, arrays, block)
+
+
+def _blocks(problem: Problem, role: str) -> Iterator[_Block]:
+    """Tiles the samples and positions of one tensor."""
+    shape = problem.tensors[role].shape
+    room = _BLOCK_ELEMENTS // max(problem.x.shape[1], problem.y.shape[1])
+    tilings: list[list[range]] = []
+    for extent in reversed((shape[0], *shape[2:])):
+        length = min(max(room, 1), extent)
+        room //= extent
+        tilings.insert(0, [range(start, min(start + length, extent)) for start in range(0, extent, length)])
+    return itertools.product(*tilings)
+
+
+def _index(block: _Block) -> tuple[slice, ...]:
+    samples, *positions = (slice(r.start, r.stop, r.step) for r in block)
+    return samples, slice(None), *positions
+
+
+def _taps(problem: Problem, block: _Block, in_wide: bool) -> Iterator[tuple[tuple[int, ...], _Block, _Block]]:
+    """Each tap that meets `block`, with the wide and the narrow elements that it joins there."""
+    by_axis = []
+    for axis, limits in zip(problem.axes, block[1:], strict=True):
+        meetings = []
+        for tap in range(axis.taps):
+            wide, narrow = axis.meeting(tap)
+            own = wide if in_wide else narrow
+            first, stop = (max(-((own.start - end) // own.step), 0) for end in (limits.start, limits.stop))
+            if own[first:stop]:
+                meetings.append((tap, wide[first:stop], narrow[first:stop]))
+        by_axis.append(meetings)
+    for meeting in itertools.product(*by_axis):
+        taps, wides, narrows = zip(*meeting, strict=True)
+        yield taps, (block[0], *wides), (block[0], *narrows)
+
+
+def _matrices(array: NDArray[Any], block: _Block, groups: int) -> NDArray[np.float64]:
+    """[groups, channels of a group, elements of the block]."""
+    values = np.ascontiguousarray(array[_index(block)].swapaxes(0, 1), dtype=np.float64)
+    return values.reshape(groups, -1, math.prod(map(len, block)))
+
+
+def _result_block(problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _Block) -> None:
+    kind, groups = problem.kind, problem.groups
+    in_wide = kind.result == kind.wide
+    source, channels = arrays[kind.inputs[0]], problem.result.shape[1]
+    sums = np.zeros((channels, *map(len, block)))
+    for taps, wide, narrow in _taps(problem, block, in_wide):
+        written, read = (wide, narrow) if in_wide else (narrow, wide)
+        weights = arrays["w"][..., *taps].astype(np.float64).reshape(groups, -1, problem.w.shape[1])
+        weights = weights.swapaxes(1, 2) if in_wide else weights
+        multiply = np.multiply if weights.shape[2] == 1 else np.matmul
+        places = (
+            slice(r.start - b.start, r.stop - b.start, r.step) for r, b in zip(written, block, strict=True)
+        )
+        target = sums[:, *places]
+        target += multiply(weights, _matrices(source, read, groups)).reshape(target.shape)
+
+    values = sums.swapaxes(0, 1)
+    bias, side_input = arrays.get("bias"), arrays.get("side_input")
+    problem.epilogue.accumulate(
+        values,
+        None if bias is None else bias.astype(np.float64).reshape(-1, *[1] * len(problem.axes)),
+        None if side_input is None else side_input[_index(block)].astype(np.float64),
+    )
+    problem.epilogue.activate(values)
+    arrays[kind.result][_index(block)] = values
+
+
+def _filter_gradient(problem: Problem, arrays: Mapping[str, NDArray[Any]]) -> None:
+    kind, groups = problem.kind, problem.groups
+    sums = np.zeros((*problem.w.shape[2:], groups, problem.w.shape[0] // groups, problem.w.shape[1]))
+    for block in _blocks(problem, kind.narrow):
+        for taps, wide, narrow in _taps(problem, block, in_wide=False):
+            slid_over = _matrices(arrays[kind.wide], wide, groups)
+            sums[taps] += _matrices(arrays[kind.narrow], narrow, groups) @ slid_over.swapaxes(1, 2)
+    arrays["w"][...] = np.moveaxis(sums.reshape(*problem.w.shape[2:], *problem.w.shape[:2]), (-2, -1), (0, 1))
+
+
+class ReferenceBackend:
+    name = "reference"
+    device_type = "any"
+    api_version = 1
+
+    def fingerprint(self, device: str) -> str:
+        return "1"
+
+    def candidates(self, problem: Problem, tier: Tier) -> list[Candidate]:
+        return [Candidate("numpy")] if tier is Tier.FIRST else []
+
+    def build(self, problem: Problem, candidate: Candidate) -> Kernel:
+        def run(operands: Operands, workspace: int, stream: int) -> None:
+            tensors = problem.tensors.items()
+            compute(problem, {role: spec.as_numpy(getattr(operands, role)) for role, spec in tensors})
+
+        def run_through_host(operands: Operands, workspace: int, stream: int) -> None:
+            runtime = runtime_for(problem.device)
+            starts, copies, addresses = {}, {}, {}
+            for role, spec in problem.tensors.items():
+                starts[role] = getattr(operands, role) + spec.bounds[0]
+                copies[role] = runtime.download(starts[role], spec.span_bytes, stream)
+                addresses[role] = copies[role].ctypes.data - spec.bounds[0]
+            run(Operands(**addresses), workspace, stream)
+            runtime.upload(starts[problem.kind.result], copies[problem.kind.result], stream)
+
+        return Kernel(run if problem.device == "cpu" else run_through_host)
+
+
+@hookimpl
+def convengine_backends() -> list[Backend]:
+    return [ReferenceBackend()]

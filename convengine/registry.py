@@ -1,0 +1,134 @@
+"""Finds plugins, and tells which of their backends can run on a device."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import re
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import pluggy
+
+from convengine import hookspecs
+from convengine.errors import ConfigError, ConvEngineWarning, UnavailableError, nearest_known
+from convengine.kernel import API_VERSION, Backend
+
+REFERENCE = "reference"
+
+
+class Roster(NamedTuple):
+    """Who may compute on one device."""
+
+    backends: tuple[Backend, ...]  # In rank order.
+    fingerprints: dict[str, str]
+    absent: dict[str, str]  # The reason, for each allowed backend that cannot.
+
+
+@functools.cache  # It reads the metadata of every installed distribution.
+def _entry_points() -> list[importlib.metadata.EntryPoint]:
+    """Ours come first, so that installing a plugin does not change an untimed choice."""
+    found = importlib.metadata.entry_points(group=hookspecs.GROUP)
+    return sorted(
+        found, key=lambda point: (point.dist is None or point.dist.name != "convengine", point.name)
+    )
+
+
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+class Registry:
+    """The backends of the installed plugins and of `plugins`. A plugin that fails costs only itself."""
+
+    def __init__(self, plugins: Iterable[object] = (), allowed: Sequence[str] | None = None) -> None:
+        self.backends: dict[str, Backend] = {}
+        self.failures: dict[str, str] = {}
+        self._rosters: dict[str, Roster] = {}
+        for plugin in plugins:
+            self._load(getattr(plugin, "__name__", type(plugin).__name__), functools.partial(_same, plugin))
+        given = list(self.backends)
+        # A plugin that the config does not need stays unimported, so that one which kills the process
+        # on import can be switched off. Entry points named like a wanted backend are tried first.
+        for point in sorted(_entry_points(), key=lambda point: point.name not in (allowed or ())):
+            if allowed is None or not set(allowed) <= self.backends.keys() | self.failures.keys():
+                self._load(point.name, point.load)
+        if allowed is None:
+            allowed = sorted(self.backends, key=lambda name: (name == REFERENCE, name in given))
+        for name in allowed:
+            if name in self.failures and name not in self.backends:
+                raise UnavailableError(f"the plugin {name!r} failed to load: {self.failures[name]}")
+            if name not in self.backends:
+                raise ConfigError(f"backends: {name!r} is unknown. {nearest_known(name, self.backends)}")
+        self.allowed = [self.backends[name] for name in allowed]
+
+    def warn_of_failures(self) -> None:
+        for name, reason in self.failures.items():
+            warnings.warn(f"the plugin {name!r} is left out: {reason}", ConvEngineWarning, stacklevel=3)
+
+    def require_all(self) -> None:
+        """Raises unless each allowed backend can run on the first device of its type."""
+        for backend in self.allowed:
+            reason = self.roster(home_device(backend)).absent.get(backend.name)
+            if reason:
+                raise UnavailableError(f"the backend {backend.name!r} cannot run here: {reason}")
+
+    def roster(self, device: str) -> Roster:
+        if device not in self._rosters:
+            fingerprints, absent = {}, {}
+            for backend in self.allowed:
+                if backend.device_type not in ("any", device.partition(":")[0]):
+                    absent[backend.name] = f"takes arrays on {backend.device_type}, and these are on {device}"
+                    continue
+                try:
+                    fingerprints[backend.name] = str(backend.fingerprint(device))
+                except UnavailableError as error:
+                    absent[backend.name] = str(error)
+                except Exception as error:
+                    absent[backend.name] = f"its fingerprint raised {describe_error(error)}"
+            usable = tuple(backend for backend in self.allowed if backend.name in fingerprints)
+            self._rosters[device] = Roster(usable, fingerprints, absent)
+        return self._rosters[device]
+
+    def _load(self, name: str, load: Callable[[], object]) -> None:
+        try:
+            plugin = load()
+            backends = [plugin] if isinstance(plugin, Backend) else _call_hook(plugin)
+            for backend in backends:
+                self._check(backend)
+        except (Exception, SystemExit) as error:
+            self.failures[name] = describe_error(error)
+            return
+        for backend in backends:
+            self.backends.setdefault(backend.name, backend)
+
+    def _check(self, backend: object) -> None:
+        if not isinstance(backend, Backend):
+            raise TypeError(f"{backend!r} lacks part of convengine.backend.Backend")
+        if backend.api_version != API_VERSION:
+            raise ValueError(f"it is written for API version {backend.api_version}, not {API_VERSION}")
+        if not re.fullmatch(r"[\w.-]+", backend.name):
+            raise ValueError(f"the name {backend.name!r} must be letters, digits, '_', '.' and '-'")
+        if type(self.backends.get(backend.name, backend)) is not type(backend):
+            raise ValueError(f"another plugin already has a backend named {backend.name!r}")
+
+
+def home_device(backend: Backend) -> str:
+    """The first device of the type that `backend` serves."""
+    return "cuda:0" if backend.device_type == "cuda" else "cpu"
+
+
+def _same(plugin: object) -> object:
+    return plugin
+
+
+def _call_hook(plugin: object) -> list[Backend]:
+    # A manager for each plugin, because pluggy lets one plugin's exception abort the others' hooks.
+    manager = pluggy.PluginManager(hookspecs.GROUP)
+    manager.add_hookspecs(hookspecs)
+    manager.register(plugin)
+    manager.check_pending()
+    if not manager.hook.convengine_backends.get_hookimpls():
+        raise TypeError("it has no convengine_backends function marked with @hookimpl")
+    return [backend for backends in manager.hook.convengine_backends() for backend in backends]

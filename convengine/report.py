@@ -1,0 +1,65 @@
+"""Trials as text."""
+
+from __future__ import annotations
+
+import math
+
+from convengine.planning.planner import Origin, Program
+from convengine.planning.records import Outcome, Trial, flatten
+
+COLUMNS = "candidate", "time", "scratch", "error", "outcome"
+
+
+def format_seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1 if seconds * scale < 100 else 0}f} {unit}"
+
+
+def format_bytes(nbytes: int | None) -> str:
+    if not nbytes:
+        return "-" if nbytes is None else "0"
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 3)
+    return f"{nbytes / 1024**power:.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def _ranked(trials: tuple[Trial, ...]) -> tuple[Trial, ...]:
+    def rank(trial: Trial) -> tuple[int, float]:
+        return list(Outcome).index(trial.outcome), trial.time_s or math.inf
+
+    return tuple(t.model_copy(update={"inner": _ranked(t.inner)}) for t in sorted(trials, key=rank))
+
+
+def trial_rows(trials: tuple[Trial, ...]) -> list[tuple[str, ...]]:
+    """Under COLUMNS, the best first, with a rewrite's inner trials indented below it."""
+    return [
+        (
+            "  " * depth + trial.name,
+            format_seconds(trial.time_s),
+            format_bytes(trial.workspace_bytes),
+            "-" if trial.error is None else f"{trial.error:.1e}",
+            f"{trial.outcome}: {trial.reason}" if trial.reason else trial.outcome,
+        )
+        for depth, trial in flatten(_ranked(trials))
+    ]
+
+
+def heading(program: Program) -> list[str]:
+    lines = [
+        str(program.problem),
+        f"on {program.runtime.model}",
+        f"{program.built.choice.name}: {program.origin}",
+    ]
+    if program.selection and program.origin is Origin.BORROWED:
+        lines.append(f"the trials are those of {program.selection.problem}")
+    return lines
+
+
+def explain(program: Program) -> str:
+    rows = [COLUMNS, *trial_rows(program.selection.trials if program.selection else ())]
+    widths = [max(len(row[column]) for row in rows) for column in range(4)]
+    table = [
+        "  ".join((row[0].ljust(widths[0]), *map(str.rjust, row[1:4], widths[1:]), row[4])) for row in rows
+    ]
+    return "\n".join((*heading(program), "", *table))

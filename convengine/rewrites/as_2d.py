@@ -1,0 +1,37 @@
+"""A 1-D problem as a 2-D one of height 1."""
+
+from dataclasses import replace
+
+from convengine.kernel import Candidate
+from convengine.problem import Problem
+from convengine.rewrites.lowering import Lowering, View
+from convengine.tensor import TensorSpec
+
+
+class As2d:
+    """It costs nothing, and libraries keep their best kernels for two axes."""
+
+    name = "as_2d"
+
+    def candidates(self, problem: Problem) -> list[Candidate]:
+        return [Candidate(self.name)] if len(problem.axes) == 1 else []
+
+    def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
+        return True
+
+    def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
+        lowering = Lowering(problem)
+        views = {role: View(role, _lifted(spec)) for role, spec in problem.tensors.items() if role != "bias"}
+        lifted = replace(
+            problem,
+            stride=(1, *problem.stride),
+            padding=((0, 0), *problem.padding),
+            dilation=(1, *problem.dilation),
+        )
+        lowering.compute(views, lifted)
+        return lowering
+
+
+def _lifted(spec: TensorSpec) -> TensorSpec:
+    shape, strides = spec.shape, spec.strides
+    return replace(spec, shape=(*shape[:2], 1, shape[2]), strides=(*strides[:2], 0, strides[2]))

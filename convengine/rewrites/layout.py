@@ -1,0 +1,33 @@
+"""A problem on dense, aligned copies in one layout."""
+
+from convengine.kernel import Candidate
+from convengine.problem import Problem
+from convengine.rewrites.lowering import Lowering
+from convengine.tensor import Layout, TensorSpec
+
+
+class ChangeLayout:
+    """Copies only the tensors that are not in that layout already."""
+
+    name = "layout"
+
+    def candidates(self, problem: Problem) -> list[Candidate]:
+        layouts = Layout.CHANNELS_LAST, Layout.ROW_MAJOR
+        return [Candidate(self.name, {"to": str(layout)}) for layout in layouts if _copies(problem, layout)]
+
+    def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
+        # Leaving channels-last pays only where a filter meets one channel, as in depthwise layers.
+        leaves = (
+            candidate.params["to"] == Layout.ROW_MAJOR and problem.x.likely_layout is Layout.CHANNELS_LAST
+        )
+        return fast_copies and (problem.w.shape[1] == 1 or not leaves)
+
+    def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
+        lowering = Lowering(problem)
+        lowering.compute_on_copies(_copies(problem, Layout(str(candidate.params["to"]))))
+        return lowering
+
+
+def _copies(problem: Problem, layout: Layout) -> dict[str, TensorSpec]:
+    dense = {role: spec.dense(layout) for role, spec in problem.tensors.items()}
+    return {role: spec for role, spec in dense.items() if spec.canonical() != problem.tensors[role]}

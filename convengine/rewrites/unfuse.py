@@ -1,0 +1,32 @@
+"""The epilogue as a step of its own."""
+
+from dataclasses import replace
+
+from convengine.epilogue import Epilogue
+from convengine.kernel import Candidate
+from convengine.problem import Problem
+from convengine.rewrites.lowering import Lowering
+from convengine.tensor import DType
+
+
+class Unfuse:
+    """A fused kernel can be many times slower than the plain one followed by one elementwise pass."""
+
+    name = "unfuse"
+
+    def candidates(self, problem: Problem) -> list[Candidate]:
+        # The sums would be stored unscaled, and float16 overflows on sums that the scale brings in range.
+        overflows = problem.dtype is DType.FLOAT16 and abs(problem.epilogue.conv_scale) < 1
+        return [Candidate(self.name)] if problem.epilogue and not overflows else []
+
+    def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
+        return True
+
+    def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
+        lowering = Lowering(problem)
+        y, side_input = lowering.operands["y"], lowering.operands.get("side_input")
+        # y may be the side input, which must then survive until the epilogue has read it.
+        sums = lowering.temporary(problem.y.dense()) if side_input else y
+        lowering.compute({"y": sums}, replace(problem, epilogue=Epilogue()))
+        lowering.transform(y, sums, problem.epilogue, side_input)
+        return lowering
