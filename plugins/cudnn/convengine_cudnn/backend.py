@@ -1,0 +1,126 @@
+"""What cuDNN offers for a problem: the engine configs that its heuristics list for this GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from convengine.backend import (
+    Candidate,
+    DType,
+    Handle,
+    Kernel,
+    Layout,
+    Note,
+    Problem,
+    TensorSpec,
+    Tier,
+    UnsupportedError,
+    device_model,
+)
+from convengine_cudnn import constants as c
+from convengine_cudnn.constants import Descriptor, NumericalNote
+from convengine_cudnn.context import context_for
+from convengine_cudnn.graph import operation_graph
+from convengine_cudnn.kernel import plan_kernel
+from convengine_cudnn.library import library
+
+_REVISION = 1  # Of this plugin's candidates: raising it makes stored selections stale.
+_MAX_KNOBS = 16
+_MAX_NOTES = 32
+_COMPILE_S = 3.0  # Engines that compile at run time took 0.6 to 3.1 s each, and do so in every process.
+_NEVER = {NumericalNote.DOWN_CONVERTS_INPUTS, NumericalNote.REDUCED_PRECISION_SUMS}
+
+
+class CudnnBackend:
+    name = "cudnn"
+    device_type = "cuda"
+    api_version = 1
+
+    def fingerprint(self, device: str) -> str:
+        device_model(device)  # Says what is missing where there is no GPU, before cuDNN can crash on that.
+        override = os.environ.get("NVIDIA_TF32_OVERRIDE")  # It changes what engines do, process-wide.
+        return f"cuDNN {library().release}, revision {_REVISION}" + (
+            f", TF32 override {override}" if override else ""
+        )
+
+    def candidates(self, problem: Problem, tier: Tier) -> Iterator[Candidate]:
+        _require_support(problem)
+        cudnn = library()
+        with context_for(problem.device).building() as handle:
+            mode = c.HEURISTIC_A if tier is Tier.FIRST else c.HEURISTIC_FALLBACK
+            query = {c.HEURISTICS_GRAPH: operation_graph(problem, handle), c.HEURISTICS_MODE: mode}
+            heuristics = cudnn.make(Descriptor.HEURISTICS, query)
+            count = cudnn.count(heuristics, c.HEURISTICS_RESULTS)
+            seen = set()
+            # Lazily, since reading a config takes longer than finding it, and a recall stops at its own.
+            for config in cudnn.descriptors(
+                heuristics, c.HEURISTICS_RESULTS, Descriptor.ENGINE_CONFIG, count
+            ):
+                candidate = _candidate(problem, config)
+                if candidate and str(candidate) not in seen:
+                    seen.add(str(candidate))
+                    yield candidate
+
+    def build(self, problem: Problem, candidate: Candidate) -> Kernel:
+        cudnn = library()
+        with context_for(problem.device).building() as handle:
+            index = int(candidate.name.removeprefix("engine").removesuffix("_jit"))
+            graph = operation_graph(problem, handle)
+            engine = cudnn.make(Descriptor.ENGINE, {c.ENGINE_GRAPH: graph, c.ENGINE_INDEX: index})
+            knobs = [
+                cudnn.make(Descriptor.KNOB, {c.KNOB_TYPE: int(name.removeprefix("k")), c.KNOB_VALUE: value})
+                for name, value in candidate.params.items()
+            ]
+            config = cudnn.make(Descriptor.ENGINE_CONFIG, {c.CONFIG_ENGINE: engine, c.CONFIG_KNOBS: knobs})
+            return plan_kernel(
+                problem, cudnn.make(Descriptor.PLAN, {c.PLAN_HANDLE: handle, c.PLAN_CONFIG: config})
+            )
+
+
+def _candidate(problem: Problem, config: Handle) -> Candidate | None:
+    """Named by the engine's index and its knobs, which mean the same in every process, as a rank does not."""
+    cudnn = library()
+    (engine,) = cudnn.descriptors(config, c.CONFIG_ENGINE, Descriptor.ENGINE, 1)
+    theirs = set(cudnn.numbers(engine, c.ENGINE_NUMERICAL_NOTES, _MAX_NOTES))
+    if theirs & _NEVER:
+        return None
+    notes = {
+        Note.TF32: problem.dtype is DType.FLOAT32 and NumericalNote.TENSOR_CORE in theirs,
+        Note.INDIRECT: bool(theirs & {NumericalNote.FFT, NumericalNote.WINOGRAD}),
+        Note.NONDETERMINISTIC: NumericalNote.NONDETERMINISTIC in theirs,
+        Note.DROPS_NAN: bool(problem.epilogue.activation) and NumericalNote.KEEPS_NAN not in theirs,
+    }
+    compiled = c.RUNTIME_COMPILATION in cudnn.numbers(engine, c.ENGINE_BEHAVIOUR_NOTES, _MAX_NOTES)
+    knobs = sorted(
+        (cudnn.numbers(knob, c.KNOB_TYPE)[0], cudnn.numbers(knob, c.KNOB_VALUE)[0])
+        for knob in cudnn.descriptors(config, c.CONFIG_KNOBS, Descriptor.KNOB, _MAX_KNOBS)
+    )
+    return Candidate(
+        f"engine{cudnn.numbers(engine, c.ENGINE_INDEX)[0]}{'_jit' if compiled else ''}",
+        {f"k{knob}": value for knob, value in knobs},
+        frozenset(note for note, applies in notes.items() if applies),
+        build_s=_COMPILE_S if compiled else 0,
+    )
+
+
+def _require_support(problem: Problem) -> None:
+    if len(problem.axes) == 1:
+        raise UnsupportedError("cuDNN takes 2 or 3 spatial axes")
+    if problem.epilogue and problem.dtype is DType.FLOAT64:
+        raise UnsupportedError("cuDNN fuses in float32")
+    for role, spec in problem.tensors.items():
+        # Engines accept other orders of axes, and then read the weights as if they had one of these two.
+        if not (spec.layout if role in ("w", "bias") else _has_named_order(spec)):
+            raise UnsupportedError(f"{role} has strides {spec.strides}, which cuDNN cannot read")
+    if problem.kind.result == "w" and any(axis.evenest_after != axis.before for axis in problem.axes):
+        raise UnsupportedError("some of cuDNN's filter gradients read out of bounds when padding is uneven")
+    if any(axis.evenest_after < 0 for axis in problem.axes):
+        raise UnsupportedError("cuDNN has no output padding of a whole stride")
+
+
+def _has_named_order(spec: TensorSpec) -> bool:
+    """Whether it is a row-major or channels-last tensor, or a window cut from one."""
+    order = [axis for axis in spec.axis_order if spec.shape[axis] > 1]
+    named = ([axis for axis in spec.dense(layout).axis_order if spec.shape[axis] > 1] for layout in Layout)
+    return spec.is_nested and order in named

@@ -1,0 +1,122 @@
+"""cuDNN 9's backend API, through ctypes: its own Python frontend is a 165 MB wheel."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Mapping, Sequence
+from ctypes import c_int, c_int64, c_void_p
+from typing import Any
+
+from convengine.backend import BackendError, Handle, OutOfMemoryError, UnavailableError, UnsupportedError
+from convengine_cudnn.constants import Attribute, Descriptor
+
+_P = c_void_p
+_CHECKED = {
+    "Create": [_P],
+    "SetStream": [_P, _P],
+    "BackendCreateDescriptor": [c_int, _P],
+    "BackendSetAttribute": [_P, c_int, c_int, c_int64, _P],
+    "BackendGetAttribute": [_P, c_int, c_int, c_int64, _P, _P],
+    "BackendFinalize": [_P],
+}
+_UNCHECKED: dict[str, tuple[Any, list[Any]]] = {
+    "GetVersion": (ctypes.c_size_t, []),
+    "GetErrorString": (ctypes.c_char_p, [c_int]),
+    "GetLastErrorString": (None, [_P, ctypes.c_size_t]),
+    "BackendDestroyDescriptor": (c_int, [_P]),
+    "BackendExecute": (c_int, [_P, _P, _P]),  # Its caller checks it, to spare each warm call a frame.
+}
+_ALLOCATION_FAILURES = 4003, 4004
+_COMPILATION_FAILED = 4001
+_MAX_MESSAGE = 200
+
+
+class Library:
+    """The functions, without their `cudnn` prefix."""
+
+    def __init__(self, native: ctypes.CDLL) -> None:
+        for name, (result, arguments) in ({n: (c_int, a) for n, a in _CHECKED.items()} | _UNCHECKED).items():
+            function = getattr(native, f"cudnn{name}")
+            function.restype, function.argtypes = result, arguments
+            if name in _CHECKED:
+                function.errcheck = self._check
+            setattr(self, name, function)
+        version = self.GetVersion()
+        self.release = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+    def __getattr__(self, name: str) -> Any:  # Tells type checkers that `__init__` sets the functions.
+        raise AttributeError(name)
+
+    def error_for(self, status: int) -> Exception:
+        detail = ctypes.create_string_buffer(_MAX_MESSAGE)
+        self.GetLastErrorString(detail, _MAX_MESSAGE)
+        words = self.GetErrorString(status).decode(), *detail.value.decode(errors="replace").split()
+        if status in _ALLOCATION_FAILURES:
+            return OutOfMemoryError(" ".join(words))
+        # Heuristics list configs that turn out not to work, and report that in any of these ways.
+        declined = status // 1000 in (2, 3) or status == _COMPILATION_FAILED
+        return (UnsupportedError if declined else BackendError)(" ".join(words))
+
+    def _check(self, status: int, _function: object, _arguments: object) -> int:
+        if status:
+            raise self.error_for(status)
+        return status
+
+    def blank(self, kind: Descriptor, *needs: object) -> Handle:
+        pointer = c_void_p()
+        self.BackendCreateDescriptor(kind, ctypes.byref(pointer))
+        return Handle(pointer, self.BackendDestroyDescriptor, *needs)
+
+    def make(self, kind: Descriptor, attributes: Mapping[Attribute, Any]) -> Handle:
+        """A finalized descriptor, which keeps alive those among its attributes. A list is many values."""
+        descriptor = self.blank(kind, *attributes.values())
+        for (code, of_type), value in attributes.items():
+            values = [
+                getattr(v, "_as_parameter_", v) for v in (value if isinstance(value, list) else [value])
+            ]
+            if values:
+                array = (of_type.ctype * len(values))(*values)
+                self.BackendSetAttribute(descriptor, code, of_type.code, len(values), array)
+        self.BackendFinalize(descriptor)
+        return descriptor
+
+    def numbers(self, descriptor: Handle, attribute: Attribute, most: int = 1) -> list[int]:
+        return self._get(descriptor, attribute, (attribute[1].ctype * most)())
+
+    def descriptors(
+        self, descriptor: Handle, attribute: Attribute, kind: Descriptor, most: int
+    ) -> list[Handle]:
+        """cuDNN fills in blanks that the caller makes."""
+        if not most:
+            return []
+        blanks = [self.blank(kind, descriptor) for _ in range(most)]
+        filled = self._get(descriptor, attribute, (c_void_p * most)(*(b._as_parameter_ for b in blanks)))
+        return blanks[: len(filled)]
+
+    def count(self, descriptor: Handle, attribute: Attribute) -> int:
+        count = c_int64()
+        self.BackendGetAttribute(descriptor, attribute[0], attribute[1].code, 0, ctypes.byref(count), None)
+        return count.value
+
+    def _get(self, descriptor: Handle, attribute: Attribute, array: Sequence[int]) -> list[int]:
+        count = c_int64()
+        self.BackendGetAttribute(
+            descriptor, attribute[0], attribute[1].code, len(array), ctypes.byref(count), array
+        )
+        return list(array[: count.value])
+
+
+@functools.cache
+def library() -> Library:
+    """The copy that the host framework has loaded, else a wheel's, else the system's."""
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        cudnn = Library(ctypes.CDLL(load_nvidia_dynamic_lib("cudnn").abs_path or "libcudnn.so.9"))
+    except (ImportError, OSError, RuntimeError, ValueError, AttributeError) as error:
+        raise UnavailableError(
+            f"cuDNN 9 cannot be loaded ({str(error).splitlines()[0]}); "
+            'install the cuda extra: pip install ".[cuda]" in a clone of convengine'
+        ) from error
+    return cudnn

@@ -1,0 +1,103 @@
+"""What oneDNN offers for a problem: each implementation, in each layout that it takes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from convengine.backend import (
+    Candidate,
+    DType,
+    Epilogue,
+    Kernel,
+    Layout,
+    Note,
+    Problem,
+    Tier,
+    UnsupportedError,
+)
+from convengine_onednn import descriptors
+from convengine_onednn.denylist import reason_to_deny
+from convengine_onednn.kernel import build_kernel
+from convengine_onednn.library import DATA_TYPES, ISA_AVX512_BF16, ISA_AVX512_FP16, library
+
+_REVISION = 1  # Of this plugin's candidates: raising it makes stored selections stale.
+_NATIVE_ISAS = {DType.BFLOAT16: ISA_AVX512_BF16, DType.FLOAT16: ISA_AVX512_FP16}
+_MAX_SAMPLE_BYTES = 2**31  # The kernels keep offsets within a sample in 32 bits.
+_MAX_STEP = 2**15  # And they multiply strides and padding in 32 bits.
+
+
+class OneDnnBackend:
+    name = "onednn"
+    device_type = "cpu"
+    api_version = 1
+
+    def fingerprint(self, device: str) -> str:
+        return f"oneDNN {library().release}, ISA {library().isa:#x}, revision {_REVISION}"
+
+    def candidates(self, problem: Problem, tier: Tier) -> list[Candidate]:
+        _require_support(problem)
+        epilogue = problem.epilogue
+        notes = frozenset([Note.DROPS_NAN] if epilogue.activation else [])
+        # The deconvolution primitive applies its bias and post-ops in plain C++, an element at a time.
+        separable = (
+            problem.kind.is_deconv and epilogue and not epilogue.side_input and epilogue.conv_scale == 1
+        )
+        placings: list[dict[str, str]] = [{"epilogue": "after"}, {}] if separable else [{}]
+        found: dict[str, Candidate] = {}
+        reasons = []
+        for placing in placings:
+            for layout in _layouts(problem):
+                try:
+                    for name, _ in descriptors.implementations(_fused_part(problem, bool(placing)), layout):
+                        candidate = Candidate(name, {"layout": layout} | placing, notes)
+                        if reason := reason_to_deny(problem, name):
+                            reasons.append(reason)
+                        elif _is_reference(name) == (tier is Tier.FALLBACK):
+                            found.setdefault(str(candidate), candidate)
+                except UnsupportedError as error:
+                    reasons.append(str(error))
+        if reasons and not found:
+            raise UnsupportedError(reasons[0])
+        return sorted(found.values(), key=lambda candidate: "gemm" in candidate.name.replace("brgemm", ""))
+
+    def build(self, problem: Problem, candidate: Candidate) -> Kernel:
+        after = "epilogue" in candidate.params
+        layout = str(candidate.params["layout"])
+        for name, descriptor in descriptors.implementations(_fused_part(problem, after), layout):
+            if name == candidate.name:
+                return build_kernel(problem, descriptor, after)
+        raise UnsupportedError(f"oneDNN no longer offers {candidate}")
+
+
+def _is_reference(name: str) -> bool:
+    return "ref" in name
+
+
+def _fused_part(problem: Problem, epilogue_after: bool) -> Problem:
+    return replace(problem, epilogue=Epilogue()) if epilogue_after else problem
+
+
+def _layouts(problem: Problem) -> list[str]:
+    """Of the activations, the likeliest first. Only matrix-product kernels take row-major ones."""
+    first = [str(Layout.CHANNELS_LAST), descriptors.ANY]
+    return [*(first if problem.x.has_layout(Layout.CHANNELS_LAST) else first[::-1]), str(Layout.ROW_MAJOR)]
+
+
+def _require_support(problem: Problem) -> None:
+    if problem.dtype not in DATA_TYPES:
+        raise UnsupportedError(f"oneDNN has no {problem.dtype} on a CPU")
+    needed = _NATIVE_ISAS.get(problem.dtype, 0)
+    if library().isa & needed != needed:
+        raise UnsupportedError(f"this CPU has no {problem.dtype} arithmetic")
+    if len(problem.axes) == 1:
+        raise UnsupportedError("1-D problems have fewer kernels than the same as 2-D")
+    for role, spec in problem.tensors.items():
+        if not spec.is_nested or (role == "bias" and spec.layout is None):
+            raise UnsupportedError(f"{role} has strides {spec.strides}, which oneDNN cannot read")
+        if (
+            spec.span_bytes - (role != "w") * (spec.shape[0] - 1) * spec.strides[0] * spec.dtype.itemsize
+            >= _MAX_SAMPLE_BYTES
+        ):
+            raise UnsupportedError(f"one sample of {role} spans 2 GiB or more")
+    if any(max(axis.stride, axis.dilation, axis.before) >= _MAX_STEP for axis in problem.axes):
+        raise UnsupportedError(f"stride, dilation and padding must be below {_MAX_STEP}")

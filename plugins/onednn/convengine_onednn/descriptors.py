@@ -1,0 +1,163 @@
+"""A Problem as oneDNN's memory descriptors, attributes and primitive descriptors."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from dataclasses import replace
+
+from convengine.backend import Activation, Epilogue, Handle, Layout, Problem, TensorSpec
+from convengine_onednn.library import DATA_TYPES, LAST_IMPLEMENTATION, Algorithm, Arg, Dims, Query, library
+
+ANY = "any"  # The layout that the implementation likes best.
+_TRAINING, _INFERENCE = 64, 96
+_TAG_ANY = 1
+_FPMATH_STRICT = 0
+_SCRATCHPAD_USER = 1
+
+# By the role of the result: the argument that each of the tensors is.
+ARGUMENTS = {
+    "y": {"x": Arg.SRC, "w": Arg.WEIGHTS, "y": Arg.DST},
+    "x": {"x": Arg.DIFF_SRC, "w": Arg.WEIGHTS, "y": Arg.DIFF_DST},
+    "w": {"x": Arg.SRC, "w": Arg.DIFF_WEIGHTS, "y": Arg.DIFF_DST},
+}
+
+
+def strided(spec: TensorSpec) -> Handle:
+    dnnl = library()
+    arguments = len(spec.shape), Dims(*spec.shape), DATA_TYPES[spec.dtype], Dims(*spec.strides)
+    return dnnl.create("memory_desc", dnnl.memory_desc_create_with_strides, *arguments)
+
+
+def _unlaid(spec: TensorSpec) -> Handle:
+    dnnl = library()
+    arguments = len(spec.shape), Dims(*spec.shape), DATA_TYPES[spec.dtype], _TAG_ANY
+    return dnnl.create("memory_desc", dnnl.memory_desc_create_with_tag, *arguments)
+
+
+def weights_spec(problem: Problem) -> TensorSpec:
+    """The weights' memory with oneDNN's axes: [groups, if many; output channels; input channels; *filter]."""
+    w, groups = problem.w, problem.groups
+    per_group = w.shape[0] // groups
+    shape, strides = (groups, per_group, *w.shape[1:]), (per_group * w.strides[0], *w.strides)
+    axes = [0, 2, 1] if problem.kind.is_deconv else [0, 1, 2]
+    return replace(w, shape=shape, strides=strides).permuted([*axes[groups == 1 :], *range(3, len(shape))])
+
+
+def bias_spec(problem: Problem, broadcast: bool) -> TensorSpec | None:
+    """As a convolution's own bias, or with y's rank, for a binary operation to broadcast."""
+    bias = problem.epilogue.bias
+    return TensorSpec((1, *bias.shape, *[1] * len(problem.axes)), bias.dtype) if bias and broadcast else bias
+
+
+def _eltwise(epilogue: Epilogue) -> tuple[Algorithm, float, float]:
+    """The activation as an algorithm with its alpha and beta."""
+    assert epilogue.activation
+    return {
+        Activation.RELU: (Algorithm.RELU, 0.0, 0.0),
+        Activation.RELU6: (Algorithm.CLIP, 0.0, 6.0),
+        Activation.LEAKY_RELU: (Algorithm.RELU, epilogue.alpha, 0.0),
+        Activation.ELU: (Algorithm.ELU, epilogue.alpha, 0.0),
+        Activation.SIGMOID: (Algorithm.LOGISTIC, 0.0, 0.0),
+        Activation.TANH: (Algorithm.TANH, 0.0, 0.0),
+        Activation.GELU: (Algorithm.GELU_ERF, 0.0, 0.0),
+        Activation.SILU: (Algorithm.SWISH, 1.0, 0.0),
+    }[epilogue.activation]
+
+
+def attributes(problem: Problem | None = None) -> Handle:
+    """With the problem's epilogue as post-ops."""
+    dnnl = library()
+    attr = dnnl.create("primitive_attr", dnnl.primitive_attr_create)
+    dnnl.primitive_attr_set_fpmath_mode(attr, _FPMATH_STRICT)  # An environment variable sets the default.
+    dnnl.primitive_attr_set_scratchpad_mode(attr, _SCRATCHPAD_USER)  # The library's is tied to one thread.
+    if problem and (epilogue := problem.epilogue):
+        post_ops = dnnl.create("post_ops", dnnl.post_ops_create)
+        if epilogue.conv_scale != 1:
+            dnnl.post_ops_append_eltwise(post_ops, Algorithm.LINEAR, epilogue.conv_scale, 0)
+            # oneDNN adds its own bias before any post-op, so after a scale ours must be a post-op too.
+            if bias := bias_spec(problem, broadcast=True):
+                dnnl.post_ops_append_binary(post_ops, Algorithm.ADD, strided(bias))
+        if epilogue.side_input:
+            dnnl.post_ops_append_sum(post_ops, epilogue.side_input_scale, 0, 0)
+        if epilogue.activation:
+            dnnl.post_ops_append_eltwise(post_ops, *_eltwise(epilogue))
+        dnnl.primitive_attr_set_post_ops(attr, post_ops)
+    return attr
+
+
+def implementations(problem: Problem, layout: str) -> Iterator[tuple[str, Handle]]:
+    """Each implementation's name, in oneDNN's order, with a descriptor that is valid until the next."""
+    dnnl = library()
+    descriptor = _primitive_descriptor(problem, layout)
+    while True:
+        yield _name_of(descriptor), descriptor
+        if dnnl.primitive_desc_next_impl(descriptor) == LAST_IMPLEMENTATION:
+            return
+
+
+def _primitive_descriptor(problem: Problem, layout: str) -> Handle:
+    dnnl, axes = library(), problem.axes
+    x, y = (_unlaid(t) if layout == ANY else strided(t.dense(Layout(layout))) for t in (problem.x, problem.y))
+    w = _unlaid(weights_spec(problem))  # Plain weights would lose the fast kernels.
+    # Even padding has the most kernels. A deconv's must be exact, as it sets the result's extent.
+    ends = [axis.overhang if problem.kind.is_deconv else axis.evenest_after for axis in axes]
+    geometry = (
+        Dims(*problem.stride),
+        Dims(*(axis.dilation - 1 for axis in axes)),  # oneDNN counts the gaps.
+        Dims(*(axis.before for axis in axes)),
+        Dims(*ends),
+    )
+    operation = "deconvolution" if problem.kind.is_deconv else "convolution"
+    algorithm, attr = Algorithm[operation.upper()], attributes(problem)
+
+    def create(direction: str, *arguments: object) -> Handle:
+        function = getattr(dnnl, f"{operation}_{direction}_primitive_desc_create")
+        return dnnl.create("primitive_desc", function, dnnl.engine, *arguments, attr)
+
+    if problem.kind.result == "y":
+        bias = problem.epilogue.bias if problem.epilogue.conv_scale == 1 else None
+        return create("forward", _INFERENCE, algorithm, x, w, bias and strided(bias), y, *geometry)
+    hint = create("forward", _TRAINING, algorithm, x, w, None, y, *geometry)
+    if problem.kind.result == "x":
+        return create("backward_data", algorithm, x, w, y, *geometry, hint)
+    return create("backward_weights", algorithm, x, w, None, y, *geometry, hint)
+
+
+def epilogue_descriptor(problem: Problem, y: Handle, bias: Handle | None) -> Handle:
+    """A primitive that adds the bias, if any, to `y` and applies the activation, in place."""
+    dnnl = library()
+    if bias:
+        arguments = dnnl.engine, Algorithm.ADD, y, bias, y, attributes(problem)
+        return dnnl.create("primitive_desc", dnnl.binary_primitive_desc_create, *arguments)
+    algorithm, alpha, beta = _eltwise(problem.epilogue)
+    setup = dnnl.engine, _INFERENCE, algorithm, y, y, alpha, beta, attributes()
+    return dnnl.create("primitive_desc", dnnl.eltwise_forward_primitive_desc_create, *setup)
+
+
+def _name_of(descriptor: Handle) -> str:
+    name = ctypes.c_char_p()
+    library().primitive_desc_query(descriptor, Query.IMPLEMENTATION, 0, ctypes.byref(name))
+    return (name.value or b"").decode()
+
+
+def memory_of(descriptor: Handle, argument: int) -> Handle:
+    """The layout in which a primitive wants one of its arguments."""
+    dnnl = library()
+    borrowed = dnnl.primitive_desc_query_md(descriptor, Query.ARGUMENT, argument)
+    return dnnl.create("memory_desc", dnnl.memory_desc_clone, borrowed)
+
+
+def spell_layout(memory: Handle, rank: int) -> str:
+    """Text that is equal only for equal layouts."""
+    dnnl = library()
+
+    def numbers(query: Query, count: int) -> list[int]:
+        dims = ctypes.POINTER(Dims)()
+        dnnl.memory_desc_query(memory, query, ctypes.byref(dims))
+        return list(dims.contents[:count])
+
+    blocks = ctypes.c_int()
+    dnnl.memory_desc_query(memory, Query.BLOCK_COUNT, ctypes.byref(blocks))
+    outer = [numbers(query, rank) for query in (Query.PADDED_DIMS, Query.STRIDES)]
+    return str(outer + [numbers(query, blocks.value) for query in (Query.BLOCK_SIZES, Query.BLOCK_AXES)])
