@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -22,6 +21,7 @@ DimensionNumbers: TypeAlias = Sequence[str] | None
 
 MAX_STEP = 2**31 - 1  # Vendor libraries keep strides, padding and dilation in 32 bits.
 MAX_BYTES = 2**48  # More than any machine addresses.
+_MAX_SCALAR = float(np.finfo(np.float32).max)
 
 
 class Options(NamedTuple):
@@ -262,10 +262,10 @@ def _padding_pairs(padding: object, count: int) -> list[tuple[int, int]]:
     return pairs
 
 
-def _real(name: str, value: object) -> float:
+def _real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} is {value!r}; expected a number")
-    if not abs(value) <= float(np.finfo(np.float32).max) or math.isnan(value):
+    if value < -_MAX_SCALAR or not value <= _MAX_SCALAR:  # The second is true of a NaN.
         raise ArgumentError(f"{name} is {value!r}; expected a finite number that float32 can hold")
     return float(value)
 

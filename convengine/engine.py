@@ -27,7 +27,7 @@ from convengine.passes import Passes, plan_arguments
 from convengine.plan import Plan
 from convengine.planning.planner import Planner, Program, Stats
 from convengine.problem import Kind
-from convengine.registry import REFERENCE, Registry, home_device
+from convengine.registry import Registry
 from convengine.runtimes import runtime_for, thread_count
 from convengine.scratch import Allocator, site_for
 from convengine.selection import SelectionCache
@@ -51,10 +51,7 @@ class Engine(Passes):
             raise ArgumentTypeError(f"plugins is {plugins!r}; expected a list of plugins")
         self._config = config or Config()
         self._allocator = allocator
-        self._registry = Registry(plugins, self._config.backends)
-        self._registry.warn_of_failures()
-        if self._config.backends:
-            self._registry.require_all()
+        self._registry = Registry.for_config(self._config.backends, plugins)
         self._planner = Planner(self._config, self._registry)
         self._launches: SelectionCache[Hashable, Launch] = SelectionCache(self._config.cache.capacity)
         self._closed = False
@@ -66,8 +63,7 @@ class Engine(Passes):
     @property
     def device(self) -> str:
         """Where arrays belong for the config's first backend: the CPU, unless that one takes a GPU's."""
-        first = next((backend for backend in self._registry.allowed if backend.name != REFERENCE), None)
-        return home_device(first) if first and self._config.backends else "cpu"
+        return self._registry.preferred_device
 
     def prepack(self, w: Any) -> PackedWeights:
         """A snapshot of constant weights. Kernels keep their own forms of it, each made on first need."""

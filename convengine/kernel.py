@@ -20,12 +20,13 @@ class Tier(Enum):
 
 
 class Note(StrEnum):
-    """A numerical property of a candidate that some policy forbids."""
+    """A property of a candidate that rules it out for some uses."""
 
     TF32 = "rounds float32 inputs to TF32"
     INDIRECT = "is not a direct sum"  # Winograd, FFT, or products with inserted zeros.
     DROPS_NAN = "may drop a NaN in its activation"
     NONDETERMINISTIC = "is not deterministic"
+    LEAKS = "keeps memory for each shape that it is built for"  # So one-off shapes do not borrow it.
 
 
 @dataclass(frozen=True)

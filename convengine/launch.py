@@ -10,7 +10,7 @@ from convengine.arguments import argument_names
 from convengine.arrays import adapters
 from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError
 from convengine.kernel import Kernel, Operands
-from convengine.operands import Request, share_memory
+from convengine.operands import Request, require_stream_fits, share_memory
 from convengine.packed import PackedWeights
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
@@ -72,8 +72,7 @@ class Launch:
             with runtime.activate():
                 return self.run(arrays, addresses, owners, stream, stream_given, workspace)
         if stream:
-            if not self._on_gpu:
-                raise ArgumentError(f"stream is {stream}; expected None for arrays on the CPU")
+            require_stream_fits(stream, runtime.device)
             if runtime.is_capturing(stream):
                 _captured.add(self)
         first, second, bias, side_input, address = addresses

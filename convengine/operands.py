@@ -16,7 +16,7 @@ from convengine.problem import Kind, Problem
 from convengine.tensor import TensorSpec
 
 _ABSENT = 0, None, None
-_MAX_OVERLAP_WORK = 100_000
+_MAX_OVERLAP_WORK: Any = 100_000  # NumPy's annotations allow only its two special values.
 
 
 @contextlib.contextmanager
@@ -81,12 +81,18 @@ def examine(
         specs.append(spec)
 
     problem, result = describe(kind, specs, options, prepacked=isinstance(arrays[1], PackedWeights))
+    require_stream_fits(stream, problem.device)
     if result.size and _overlaps_itself(result):
         raise ArgumentError(
             f"out has shape {result.shape} and strides {result.strides}, so that its elements overlap; "
             "expected each to have memory of its own"
         )
     return Request(problem, result, tuple(specs))
+
+
+def require_stream_fits(stream: int, device: str) -> None:
+    if stream and device == "cpu":
+        raise ArgumentError(f"stream is {stream}; expected None for arrays on the CPU")
 
 
 def _overlaps_itself(spec: TensorSpec) -> bool:

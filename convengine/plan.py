@@ -121,7 +121,8 @@ class Plan:
             for fact in ("shape", "dtype", "device") if given and spec else ():
                 if getattr(given, fact) != getattr(spec, fact):
                     raise (ArgumentTypeError if fact == "dtype" else ArgumentError)(
-                        f"{name} has {fact} {getattr(given, fact)}; expected the planned {getattr(spec, fact)}"
+                        f"{name} has {fact} {getattr(given, fact)}; "
+                        f"expected the planned {getattr(spec, fact)}"
                     )
         if planned.problem.prepacked and not request.problem.prepacked:
             raise ArgumentTypeError(

@@ -72,10 +72,11 @@ def _result_block(problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _
     kind, groups = problem.kind, problem.groups
     in_wide = kind.result == kind.wide
     source, channels = arrays[kind.inputs[0]], problem.result.shape[1]
+    by_tap = np.moveaxis(arrays["w"], (0, 1), (-2, -1))
     sums = np.zeros((channels, *map(len, block)))
     for taps, wide, narrow in _taps(problem, block, in_wide):
         written, read = (wide, narrow) if in_wide else (narrow, wide)
-        weights = arrays["w"][..., *taps].astype(np.float64).reshape(groups, -1, problem.w.shape[1])
+        weights = by_tap[taps].astype(np.float64).reshape(groups, -1, problem.w.shape[1])
         weights = weights.swapaxes(1, 2) if in_wide else weights
         multiply = np.multiply if weights.shape[2] == 1 else np.matmul
         places = (

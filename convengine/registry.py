@@ -46,6 +46,7 @@ class Registry:
         self.backends: dict[str, Backend] = {}
         self.failures: dict[str, str] = {}
         self._rosters: dict[str, Roster] = {}
+        self._listed = allowed is not None
         for plugin in plugins:
             self._load(getattr(plugin, "__name__", type(plugin).__name__), functools.partial(_same, plugin))
         given = list(self.backends)
@@ -63,16 +64,21 @@ class Registry:
                 raise ConfigError(f"backends: {name!r} is unknown. {nearest_known(name, self.backends)}")
         self.allowed = [self.backends[name] for name in allowed]
 
-    def warn_of_failures(self) -> None:
-        for name, reason in self.failures.items():
+    @classmethod
+    def for_config(cls, names: Sequence[str] | None, plugins: Iterable[object] = ()) -> Registry:
+        """Warns of each plugin that failed, and raises if a backend that is named cannot run here."""
+        registry = cls(plugins, names)
+        for name, reason in registry.failures.items():
             warnings.warn(f"the plugin {name!r} is left out: {reason}", ConvEngineWarning, stacklevel=3)
+        for backend in registry.allowed if names else ():
+            if why := registry.roster(home_device(backend)).absent.get(backend.name):
+                raise UnavailableError(f"the backend {backend.name!r} cannot run here: {why}")
+        return registry
 
-    def require_all(self) -> None:
-        """Raises unless each allowed backend can run on the first device of its type."""
-        for backend in self.allowed:
-            reason = self.roster(home_device(backend)).absent.get(backend.name)
-            if reason:
-                raise UnavailableError(f"the backend {backend.name!r} cannot run here: {reason}")
+    @property
+    def preferred_device(self) -> str:
+        """That of the first backend that the config lists, and the CPU if it lists none."""
+        return home_device(self.allowed[0]) if self._listed else "cpu"
 
     def roster(self, device: str) -> Roster:
         if device not in self._rosters:

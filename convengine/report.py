@@ -13,8 +13,10 @@ COLUMNS = "candidate", "time", "scratch", "error", "outcome"
 def format_seconds(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
-    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1 if seconds * scale < 100 else 0}f} {unit}"
+    seconds = float(f"{seconds:.3g}")
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    value = round(seconds * scale, 6)
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
 
 
 def format_bytes(nbytes: int | None) -> str:

@@ -45,7 +45,7 @@ class ArrayAdapter(ABC):
     def locate(self, array: Any, stream: int) -> Located:
         """Called for each array of each call. Work on `stream` must see the array's values."""
         exported = protocols.export(array, stream)
-        key = type(array), exported.address % MAX_ALIGNMENT, *exported[1:-1]
+        key: tuple[object, ...] = self, type(array), exported.address % MAX_ALIGNMENT, *exported[1:-1]
         return exported.address, key, exported.owner
 
     def inspect(self, array: Any, stream: int) -> Inspected:

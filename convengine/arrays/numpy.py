@@ -39,7 +39,14 @@ class NumpyAdapter(ArrayAdapter):
     def locate(self, array: NDArray[Any], stream: int) -> Located:
         flags, dtype = array.flags, array.dtype
         readable = array if flags.aligned and dtype.isnative else _readable(array)
-        key = type(array), array.shape, array.strides, dtype, flags.writeable, readable is array
+        key: tuple[object, ...] = (
+            type(array),
+            array.shape,
+            array.strides,
+            dtype,
+            flags.writeable,
+            readable is array,
+        )
         return _address(readable), key, readable
 
     def inspect(self, array: NDArray[Any], stream: int) -> Inspected:

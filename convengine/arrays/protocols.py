@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convengine.arrays import dlpack
-from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.errors import ArgumentError, ArgumentTypeError, ConvEngineError
 from convengine.runtimes import runtime_for
 from convengine.tensor import Ints
 
@@ -52,6 +52,8 @@ def _from_dlpack(array: Any, stream: int) -> Exported:
             capsule = array.__dlpack__(max_version=(1, 0), **ordering)
         except TypeError:
             capsule = array.__dlpack__(**ordering)
+    except ConvEngineError:
+        raise
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentTypeError(f"it cannot be read through DLPack: {error}") from error
     tensor, read_only = dlpack.open_capsule(capsule)

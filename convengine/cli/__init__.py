@@ -1,0 +1,98 @@
+"""The `convengine` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import convengine
+from convengine.cli import cache, diagnosis, tuning
+from convengine.cli.output import Output, printable
+from convengine.cli.workloads import PASSES
+from convengine.config import Config
+from convengine.errors import ConvEngineError
+from convengine.notation import EXAMPLE
+from convengine.tensor import DType, Layout
+
+_Command = Callable[[argparse.Namespace, Config, Output], int]
+
+
+def _batches(text: str) -> list[int]:
+    if not all(part.strip().isdecimal() and int(part) for part in text.split(",")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of batch sizes such as 1,8")
+    return [int(part) for part in text.split(",")]
+
+
+def _passes(text: str) -> Sequence[str]:
+    names = PASSES if text == "all" else text.split(",")
+    if not set(names) <= set(PASSES):
+        raise argparse.ArgumentTypeError(f"{text!r} is not 'all', or a list of {', '.join(PASSES)}")
+    return names
+
+
+def _parser() -> argparse.ArgumentParser:
+    # These may stand before or after the command, so they have no defaults that could override each other.
+    common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    common.add_argument("--config", type=Path, help="a TOML config (default: the environment's)")
+    common.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    parser = argparse.ArgumentParser("convengine", description=convengine.__doc__, parents=[common])
+    parser.add_argument("--version", action="version", version=convengine.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(group: Any, name: str, run: _Command, summary: str) -> Any:
+        command = group.add_parser(name, help=summary, description=summary, parents=[common])
+        command.set_defaults(run=run)
+        return command
+
+    tune = add(commands, "tune", tuning.tune, "tune a workload's or an ONNX model's layers ahead of time")
+    tune.add_argument("workload", type=Path, help="a JSON workload, or a model whose name ends in .onnx")
+    tune.add_argument("--batch", type=_batches, help="batch sizes, such as 1,8 (default: the file's)")
+    tune.add_argument(
+        "--passes", type=_passes, default=PASSES[:1], help=f"all, or some of {','.join(PASSES)}"
+    )
+    tune.add_argument("--dtype", choices=list(map(str, DType)), help="default: the file's")
+    tune.add_argument("--layout", choices=list(map(str, Layout)), default=str(Layout.ROW_MAJOR))
+    tune.add_argument("--prepacked", action="store_true", help="for forward calls on prepacked weights")
+    explain = add(commands, "explain", tuning.explain, "show every candidate's fate on one problem")
+    explain.add_argument("problem", nargs="+", help=f"such as: {EXAMPLE}")
+    add(commands, "doctor", diagnosis.doctor, "list devices, backends and libraries, and why any is unusable")
+    check = add(commands, "check", diagnosis.check, "run the conformance suite on a backend")
+    check.add_argument("backend")
+    for command in (tune, explain, check):
+        command.add_argument("--device", help="cpu, cuda or cuda:N (default: that of the first backend)")
+
+    manage = commands.add_parser("cache", help="manage the stored selections", parents=[common])
+    actions = manage.add_subparsers(required=True, metavar="ACTION")
+    add(actions, "list", cache.list_, "list the stored selections")
+    export = add(actions, "export", cache.export, "write the stored selections as JSON")
+    export.add_argument("file", type=Path, nargs="?", help="default: standard output")
+    add(actions, "import", cache.import_, "add an export's selections").add_argument("file", type=Path)
+    add(actions, "clear", cache.clear, "remove all stored selections")
+    diff = add(actions, "diff", cache.diff, "show where devices chose different kernels for one problem")
+    diff.add_argument(
+        "files", type=Path, nargs="*", help="exports or selection files; with fewer than two, the cache too"
+    )
+    return parser
+
+
+def _complain(kind: str, message: object) -> None:
+    print(f"convengine: {kind}: {printable(message).plain}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if something did not tune or conform, or 2 for bad input."""
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            config = Config.load(arguments.config) if "config" in arguments else Config.from_environment()
+            return int(arguments.run(arguments, config, Output("json" in arguments)))
+    except ConvEngineError as error:
+        _complain("error", error)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -24,7 +24,7 @@ _MIN_CLAIM_TIMEOUT_S = 60.0
 _CLAIM_TIMEOUT_BUDGETS = 30
 
 
-def store_path(config: Config) -> Path:
+def _store_path(config: Config) -> Path:
     if config.cache.path:
         return Path(os.path.expanduser(config.cache.path))
     folder = os.environ.get("XDG_CACHE_HOME", "")
@@ -38,10 +38,10 @@ def store_path(config: Config) -> Path:
 class Archive:
     """The Store of an engine's SelectionCache. A row that does not validate is a miss."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, read_only: bool, path: Path | None = None) -> None:
         self.file = SqliteStore(
-            store_path(config),
-            read_only=config.cache.mode == "read_only",
+            path or _store_path(config),
+            read_only=read_only,
             max_bytes=config.cache.max_size,
             timeout_s=config.cache.timeout,
             claim_timeout_s=max(_MIN_CLAIM_TIMEOUT_S, _CLAIM_TIMEOUT_BUDGETS * config.tuning_budget),

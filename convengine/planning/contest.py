@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 from convengine.errors import DeviceError, UnsupportedError
+from convengine.kernel import Backend
 from convengine.planning.bench import Bench, Site, WrongResult
 from convengine.planning.offers import (
     Built,
@@ -24,9 +26,16 @@ from convengine.planning.records import Outcome, Trial, flatten
 from convengine.problem import Problem
 from convengine.registry import describe_error
 from convengine.rewrites.split import Split, piece_count
+from convengine.rewrites.unfuse import Unfuse
 from convengine.selection import Race
 
-_HOPELESS = 3  # A first run this many times slower than the leader is not followed by a timed one.
+# Libraries list one algorithm with dozens of params, the likeliest first. Once _PATIENT_SHARE of the
+# budget is spent, the rest are skipped after _PATIENCE in a row that fail to beat the leader by _GAIN.
+# One that is _HOPELESS times slower counts twice.
+_PATIENT_SHARE = 0.005
+_PATIENCE = 4
+_GAIN = 0.97
+_HOPELESS = 1.3
 _LARGE_BYTES = 2**31  # Past this, backends may decline a tensor whose pieces they would take.
 _CRAMPED = (Outcome.OVER_LIMIT, Outcome.OUT_OF_MEMORY)
 
@@ -74,13 +83,18 @@ class Contest:
         self._scope = scope
         self._meet = meet
         self._entries: list[_Entry] = []
-        self._race: Race[_Entry] = Race(self._measure)
+        self._race: Race[_Entry] = Race(self._measure, time.perf_counter)
         self._bench: Bench | None = None
         self._benchless = False
+        self._disappointments: Counter[str] = Counter()
+        now = time.perf_counter()
+        self._patient_until = now + _PATIENT_SHARE * (scope.deadline - now)
+        self._fused: frozenset[str] = frozenset()
 
     def run(self) -> tuple[Built | None, tuple[Trial, ...]]:
         problem, scope = self._problem, self._scope
-        sources = [self._native_offers(index) for index in range(len(scope.backends))]
+        natives = [self._native_offers(backend) for backend in scope.backends]
+        sources = list(natives)
         rescues: list[Offer] = []
         for rewrite in scope.rewrites:
             if not isinstance(rewrite, Split):
@@ -91,6 +105,10 @@ class Contest:
                 sources += [[offer] for offer in rivals]
                 rescues[:0] = [offer for offer in offers if offer not in rivals]  # The mildest first.
 
+        if self._meet.mode is Mode.TIMED and not scope.runtime.fast_copies:
+            # Where the extra pass is slow, a kernel that fuses the epilogue will not win without it.
+            # One does try, in case that is not so for this problem.
+            self._fused = frozenset(offer.choice.label for source in natives for offer in source[1:])
         if self._meet.mode is Mode.TIMED:  # Each source's best first, in case the budget runs out.
             queue = [offer for row in itertools.zip_longest(*sources) for offer in row if offer]
         else:
@@ -111,8 +129,7 @@ class Contest:
     def _standing(self) -> list[_Entry]:
         return [entry for entry in self._entries if entry.built]
 
-    def _native_offers(self, index: int) -> list[Offer]:
-        backend = self._scope.backends[index]
+    def _native_offers(self, backend: Backend) -> list[Offer]:
         try:
             return list(backend_offers(backend, self._problem, self._scope.tier))
         except Exception as error:
@@ -146,18 +163,45 @@ class Contest:
         entry = _Entry(scope.name_of(offer.choice.label), offer.choice.backend)
         if objection := offer.objection(scope):
             entry.lose(Outcome.FORBIDDEN, objection)
-        elif self._standing() and (self._meet.mode is Mode.RANKED or self._benchless):
-            entry.reason = "an earlier candidate was taken without timing"
-        elif self._standing() and now + offer.candidate.build_s >= scope.deadline:
-            ran_out = now >= scope.deadline
-            entry.reason = "the tuning budget ran out" if ran_out else "compiling it would exceed the budget"
+        elif self._standing() and (reason := self._reason_to_skip(offer, now)):
+            entry.reason = reason
         else:
             try:
-                self._try(offer, entry, replace(scope, deadline=now + (scope.deadline - now) / shares))
+                outrun = self._fused if isinstance(offer.rewrite, Unfuse) else scope.outrun
+                deadline = now + (scope.deadline - now) / shares
+                self._try(offer, entry, replace(scope, deadline=deadline, outrun=outrun))
             except Exception as error:
                 self._record_failure(entry, error)
+            self._count_disappointment(offer, entry)
         self._entries.append(entry)
         return entry
+
+    def _reason_to_skip(self, offer: Offer, now: float) -> str:
+        """Asked only once some candidate works."""
+        scope = self._scope
+        if self._meet.mode is Mode.RANKED or self._benchless:
+            return "an earlier candidate was taken without timing"
+        if now >= scope.deadline:
+            return "the tuning budget ran out"
+        if now + offer.candidate.build_s >= scope.deadline:
+            return "compiling it would exceed the budget"
+        if offer.choice.label in scope.outrun:
+            return "it also runs fused"
+        if self._disappointments[offer.algorithm] >= _PATIENCE and now >= self._patient_until:
+            return "other params of this algorithm brought no gain"
+        return ""
+
+    def _count_disappointment(self, offer: Offer, entry: _Entry) -> None:
+        times_s = self._race.times_s
+        if offer.backend and entry in times_s:
+            best_other_s = min(
+                (time_s for other, time_s in times_s.items() if other is not entry), default=math.inf
+            )
+            algorithm = offer.algorithm
+            gained = times_s[entry] < _GAIN * best_other_s
+            self._disappointments[algorithm] = 0 if gained else self._disappointments[algorithm] + 1
+            if times_s[entry] > _HOPELESS * best_other_s:
+                self._disappointments[algorithm] += 1
 
     def _try(self, offer: Offer, entry: _Entry, scope: Scope) -> None:
         def choose(_number: int, inner: Problem, inside: Scope) -> Built:
@@ -178,10 +222,8 @@ class Contest:
         entry.facts["error"], first_run_s = bench.verify(built.kernel)
         entry.built = built
         if self._meet.mode is Mode.TIMED:
-            if first_run_s - scope.runtime.loading_s > _HOPELESS * self._race.best_s:
-                entry.facts["time_s"] = first_run_s
-            else:
-                self._race.enter(entry)
+            # A long first run is as good as a sample, and is the only one that a slow candidate gets.
+            self._race.enter(entry, first_run_s if first_run_s > scope.runtime.settled_s else None)
 
     def _open_bench(self) -> Bench | None:
         if self._bench is None and not self._benchless:
@@ -224,20 +266,17 @@ class Contest:
                 entry.lose(Outcome.FAILED, f"it raised {describe_error(error)}")
 
     def _finish(self) -> Built | None:
-        winner = self._race.finish(self._scope.deadline)
-        standing: Sequence[_Entry] = self._standing()
-        if not standing:
-            return None
-        winner = winner or standing[0]
+        self._race.finish(self._scope.deadline)
+        times_s = self._race.times_s
+        standing = sorted(self._standing(), key=lambda entry: times_s.get(entry, math.inf))
+        kernels = [entry.built for entry in standing if entry.built]
         for entry in standing:
-            entry.facts.setdefault("time_s", self._race.times_s.get(entry))
-        best_s = winner.facts["time_s"]
-        for entry in standing:
-            if entry is winner:
-                entry.outcome = Outcome.WON
-            elif best_s and entry.facts["time_s"]:
-                entry.lose(Outcome.SLOWER, f"{entry.facts['time_s'] / best_s:.2f}x the winner's time")
+            entry.facts["time_s"] = times_s.get(entry)
+            if entry is standing[0]:
+                entry.outcome, entry.built = Outcome.WON, None
+            elif times_s.get(entry) and times_s.get(standing[0]):
+                entry.lose(Outcome.SLOWER, f"{times_s[entry] / times_s[standing[0]]:.2f}x the winner's time")
             else:
                 entry.lose(Outcome.SKIPPED, "it passed, and an earlier candidate was taken without timing")
-        built, winner.built = winner.built, None
-        return built
+        leak_free = next(filter(None, (built.leak_free for built in kernels)), None)
+        return kernels[0]._replace(leak_free=leak_free) if kernels else None

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from convengine.errors import UnsupportedError
-from convengine.kernel import Backend, Candidate, Kernel, Tier
+from convengine.kernel import Backend, Candidate, Kernel, Note, Tier
 from convengine.planning.policy import Policy
 from convengine.planning.records import CHAIN, Choice
 from convengine.problem import Problem
@@ -35,6 +36,7 @@ class OverLimit(UnsupportedError):
 class Built(NamedTuple):
     choice: Choice
     kernel: Kernel
+    leak_free: Choice | None = None  # This choice, or else the best in its place that does not leak.
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Scope:
     path: tuple[str, ...] = ()  # The labels of the rewrites round the problem.
     reserved_bytes: int = 0  # Their temporaries.
     deadline: float = math.inf
+    outrun: frozenset[str] = frozenset()  # Labels that are worth trying only if nothing else works.
 
     def require_room(self, nbytes: int) -> None:
         needed = scratch_bytes(self.reserved_bytes + nbytes)
@@ -71,9 +74,14 @@ class Offer:
     backend: Backend | None = None
     rewrite: Rewrite | None = None
 
-    @property
+    @cached_property
     def choice(self) -> Choice:
         return Choice(candidate=str(self.candidate), backend=self.backend.name if self.backend else None)
+
+    @property
+    def algorithm(self) -> str:
+        """The label without the params."""
+        return f"{self.backend.name}:{self.candidate.name}" if self.backend else self.candidate.name
 
     def objection(self, scope: Scope) -> str:
         return scope.policy.objection((*scope.path, self.choice.label), self.candidate, bool(self.rewrite))
@@ -86,7 +94,7 @@ class Offer:
             if kernel.packing and not problem.prepacked:
                 raise TypeError("build returned a kernel that packs weights which are not prepacked")
             scope.require_room(kernel.workspace_bytes)
-            return Built(self.choice, kernel)
+            return Built(self.choice, kernel, None if Note.LEAKS in self.candidate.notes else self.choice)
 
         assert self.rewrite
         lowering = self.rewrite.lower(problem, self.candidate)
@@ -99,8 +107,10 @@ class Offer:
         )
         built = {inner: choose(number, inner, inside) for number, inner in enumerate(lowering.inner_problems)}
         kernel = compose(lowering, {inner: each.kernel for inner, each in built.items()}, scope.runtime)
+        choice = Choice(candidate=str(self.candidate), inner=tuple(each.choice for each in built.values()))
+        leak_free = tuple(each.leak_free for each in built.values())
         return Built(
-            Choice(candidate=str(self.candidate), inner=[each.choice for each in built.values()]), kernel
+            choice, kernel, choice.model_copy(update={"inner": leak_free}) if all(leak_free) else None
         )
 
 

@@ -57,7 +57,7 @@ class Oracle:
         }
         if with_nans:
             self._plant_nans(kind.wide if kind.result == "w" else kind.inputs[0])
-        self._tables = {role: np.tile(p.astype(np.float64), 6) for role, p in self.patterns.items()}
+        self._tables = {role: pattern.astype(np.float64) for role, pattern in self.patterns.items()}
 
         self._longest_sum = 0
         indices, values = self._filter_sums() if kind.result == "w" else self._data_sums()
@@ -102,7 +102,7 @@ class Oracle:
             index * (stride % period) % period for index, stride in zip(indices, spec.strides, strict=True)
         ]
         first = -spec.bounds[0] // spec.dtype.itemsize % period
-        return self._tables[role].take(sum(sorted(parts, key=np.size), first))
+        return self._tables[role].take(sum(sorted(parts, key=np.size), first), mode="wrap")
 
     def _some(self, extent: int, count: int) -> Indices:
         """The first and the last index, and random others."""
@@ -178,7 +178,7 @@ class Oracle:
 
         def planes(role: str, samples: range, channels: Indices) -> Values:
             extents = problem.tensors[role].shape[2:]
-            channel, sample, *positions = np.ix_(channels, samples, *map(range, extents))
+            channel, sample, *positions = np.ix_(channels, np.array(samples), *map(np.arange, extents))
             return self._read(role, [sample, channel, *positions])
 
         sums = np.zeros((len(narrow_channels), len(within), taps.shape[1]))
@@ -196,7 +196,7 @@ class Oracle:
                     in_wide, in_narrow = (
                         [slice(r.start, r.stop, r.step) for r in rs] for rs in zip(*meetings, strict=True)
                     )
-                    pair = wide[..., *in_wide], narrow[..., *in_narrow]
+                    pair = wide[:, :, :, *in_wide], narrow[:, :, :, *in_narrow]
                     sums[..., column] += np.einsum(f"...n{letters},...n{letters}->...", *pair)
                     self._longest_sum = max(self._longest_sum, batch * math.prod(pair[1].shape[3:]))
         return [

@@ -83,7 +83,9 @@ class Program:
 
 
 class Planner:
-    """`ahead` is for tuning ahead of time, where deterministic candidates are timed too."""
+    """`ahead` is for tuning ahead of time, which times and writes whatever the config says, since a config
+    for deployment never does.
+    """
 
     def __init__(self, config: Config, registry: Registry, ahead: bool = False) -> None:
         self.stats = Stats()
@@ -92,7 +94,10 @@ class Planner:
         self._tunes = ahead or (config.selection == "tune" and not config.deterministic)
         self._recalls = self._tunes or config.selection == "cached_only"
         self._recalls |= config.selection == "tune" and config.cache.mode == "read_only"
-        self._archive = Archive(config) if self._recalls and config.cache.mode != "memory" else None
+        has_file = self._recalls and config.cache.mode != "memory"
+        self._archive = (
+            Archive(config, read_only=config.cache.mode == "read_only" and not ahead) if has_file else None
+        )
         self.selections: SelectionCache[str, Selection] = SelectionCache(config.cache.capacity, self._archive)
         self._programs: weakref.WeakValueDictionary[tuple[Problem, Runtime], Program]
         self._programs = weakref.WeakValueDictionary()
@@ -158,10 +163,10 @@ class Planner:
         program = program or self._borrow(search, key, settle)
         if program:
             return program
-        if self._config.selection == "cached_only":
+        if self._config.selection == "cached_only" and not self._tunes:
             raise CacheMissError(
                 f"selection is 'cached_only', and nothing usable is stored for {problem} on {key.model} "
-                f"with the policy {policy}. Run `convengine tune` with this config, or `convengine cache import`"
+                f"with the policy {policy}. Run `convengine tune` with this config, or import an export"
             )
         return self._tune(search, key) if self._tunes else self._rank(search)
 
@@ -207,6 +212,8 @@ class Planner:
         selection = self.selections.get(str(lenders[0])) if len(lenders) == needed else None
         if selection is None:
             return None
+        if auto and selection.leak_free:
+            selection = selection.model_copy(update={"choice": selection.leak_free})
         # A first choice may well take this shape, though it did not take the lender's.
         built = (
             search.select(Mode.RANKED)[1] if selection.fallback else search.rebuild(selection, borrowed=True)
@@ -224,10 +231,14 @@ class Planner:
 
         def select() -> Selection:
             others = self._archive.file.lock(f"{platform.node()}-{runtime.unit}") if self._archive else None
-            with _timing.hold(runtime.unit), others or contextlib.nullcontext(True) as alone:
-                with nvtx_range(f"convengine tuning: {search.problem}"):
-                    mode = Mode.TIMED if alone else Mode.RANKED
-                    selection, built = search.select(mode, self._config.tuning_budget)
+            with (
+                _timing.hold(runtime.unit),
+                others or contextlib.nullcontext(True) as alone,
+                nvtx_range(f"convengine tuning: {search.problem}"),
+            ):
+                selection, built = search.select(
+                    Mode.TIMED if alone else Mode.RANKED, self._config.tuning_budget
+                )
             if not alone or search.problem in self._failed:
                 selection = selection.model_copy(update={"provisional": True})
             origin = Origin.TUNED if alone else Origin.RANKED

@@ -31,7 +31,7 @@ class Policy:
         return json.dumps({name: value for name, value in vars(self).items() if value}, separators=(",", ":"))
 
     def objection(self, path: tuple[str, ...], candidate: Candidate, is_rewrite: bool) -> str:
-        """Why the candidate may not run, or "". `path` has the labels of the rewrites round it, then its own."""
+        """Why the candidate may not run, or "". `path` has the outer rewrites' labels, then its own."""
         for note in sorted(candidate.notes):
             if note in _FORBIDDEN_NOTES[self.precision]:
                 return f"it {note}, and precision is {self.precision!r}"

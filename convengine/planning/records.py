@@ -70,10 +70,15 @@ class Selection(Record):
     problem: str  # The one that was verified, with its scales.
     choice: Choice
     fingerprints: dict[str, str]  # Of every competitor.
+    leak_free: Choice | None = None  # What one-off shapes borrow, if not `choice`.
     fallback: bool = False  # No first-tier candidate worked.
     trials: tuple[Trial, ...] = ()
     # Made under pressure, so good enough for this engine but never stored.
     provisional: bool = pydantic.Field(default=False, exclude=True)
+
+    @property
+    def winner(self) -> Trial | None:
+        return next((trial for trial in self.trials if trial.outcome is Outcome.WON), None)
 
 
 def flatten(trials: tuple[Trial, ...], depth: int = 0) -> list[tuple[int, Trial]]:

@@ -51,6 +51,7 @@ class Search:
                     problem=str(self.problem),
                     choice=built.choice,
                     fingerprints=self.fingerprints,
+                    leak_free=None if built.leak_free == built.choice else built.leak_free,
                     fallback=number > 0,
                     trials=trials,
                     provisional=meet.short_of_memory,

@@ -93,8 +93,8 @@ class Lowering:
     ) -> None:
         """Adds `result = epilogue(source)`: by default a copy, or zeros if there is no source."""
         bias = View("bias", epilogue.bias) if epilogue.bias else None
-        epilogue = replace(epilogue, side_input=side_input and side_input.spec)
-        operation = Elementwise(result.spec, source and source.spec, epilogue)
+        epilogue = replace(epilogue, side_input=side_input.spec if side_input else None)
+        operation = Elementwise(result.spec, source.spec if source else None, epilogue)
         self.steps.append(Transform(operation, (result, source, bias, side_input)))
 
     def compute(self, views: Mapping[str, View], like: Problem | None = None) -> None:

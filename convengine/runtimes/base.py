@@ -49,7 +49,7 @@ class Runtime(ABC):
     model: str  # Devices of one model share their selections.
     unit: str  # Names the hardware itself, alike in every process of one machine.
     fast_copies: bool  # Whether a copy can be cheap beside a convolution.
-    loading_s: float  # How much longer than later ones a kernel's first run can take.
+    settled_s: float  # A kernel's first run that takes longer than this is like its later ones.
 
     @abstractmethod
     def is_current(self) -> bool:

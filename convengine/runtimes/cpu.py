@@ -27,7 +27,10 @@ _INSTRUCTION_SETS = re.compile(r"sse|ssse|avx|fma|f16c|amx|asimd|sve|bf16")
 def thread_count() -> int:
     """How many threads a kernel that this thread starts now would get."""
     library = openmp()
-    return min(library.max_threads(), library.thread_limit) if library else 1
+    if library is None:
+        return 1
+    threads: int = library.max_threads()
+    return threads if threads < library.thread_limit else library.thread_limit
 
 
 @functools.cache
@@ -54,7 +57,7 @@ class CpuRuntime(Runtime):
 
     device = unit = "cpu"
     fast_copies = False  # NumPy copies on one thread.
-    loading_s = 0.02
+    settled_s = 0.002
 
     def __init__(self, threads: int) -> None:
         self.model = f"{_processor()}, {threads} thread{'s' * (threads > 1)}"

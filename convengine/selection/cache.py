@@ -13,7 +13,7 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 _Key = TypeVar("_Key", contravariant=True)
 
-_evicting = lock_across_fork()
+_changing = lock_across_fork()
 
 
 class Store(Protocol[_Key, V]):
@@ -25,6 +25,13 @@ class Store(Protocol[_Key, V]):
 
     def claim(self, key: _Key) -> AbstractContextManager[object]:
         """Keeps other processes from selecting for `key` at the same time."""
+
+
+class _Entry(Generic[V]):
+    """Hashed by identity, so that a hit hashes and compares its key only once."""
+
+    def __init__(self, value: V) -> None:
+        self.value = value
 
 
 def _always(_value: object) -> bool:
@@ -42,27 +49,31 @@ class SelectionCache(Generic[K, V]):
             raise ValueError(f"capacity is {capacity}; expected at least 1")
         self._capacity = capacity
         self._store = store
-        self._values: OrderedDict[K, V] = OrderedDict()
+        self._entries: dict[K, _Entry[V]] = {}
+        self._by_use: OrderedDict[_Entry[V], K] = OrderedDict()
         self._selecting: KeyedLock[K] = KeyedLock()
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self._entries)
 
     def keys(self) -> list[K]:
         """The keys in memory, the least recently used first."""
         while True:
             try:
-                return list(self._values)
+                return list(self._by_use.values())
             except RuntimeError:  # Another thread changed the order meanwhile.
                 continue
 
     def recall(self, key: K) -> V | None:
         """The value in memory, which now counts as the most recently used."""
-        try:
-            self._values.move_to_end(key)
-            return self._values[key]
-        except KeyError:
+        entry = self._entries.get(key)
+        if entry is None:
             return None
+        try:  # noqa: SIM105 - suppress would double the cost of a hit.
+            self._by_use.move_to_end(entry)
+        except KeyError:  # It is being added or evicted.
+            pass
+        return entry.value
 
     def get(self, key: K, accept: Callable[[V], bool] = _always) -> V | None:
         """The value in memory, else the stored one. One that `accept` refuses is a miss."""
@@ -99,18 +110,19 @@ class SelectionCache(Generic[K, V]):
             self._remember(key, value)
             return value
 
-    def discard(self, key: K) -> None:
-        """Forgets the value in memory."""
-        self._values.pop(key, None)
-
     def clear(self) -> None:
         """Forgets all values in memory."""
-        self._values.clear()
+        with _changing:
+            forgotten, self._entries, self._by_use = self._entries, {}, OrderedDict()
+        del forgotten
 
     def _remember(self, key: K, value: V) -> None:
-        with _evicting:
-            self._values[key] = value
-            self.recall(key)
-            # Evicted values die after the lock is released: their finalizers may take time.
-            evicted = [self._values.popitem(last=False) for _ in range(len(self._values) - self._capacity)]
-        del evicted
+        entry = _Entry(value)
+        with _changing:
+            evicted = [self._entries[key]] if key in self._entries else []
+            for old in evicted:
+                del self._by_use[old]
+            self._entries[key], self._by_use[entry] = entry, key
+            while len(self._entries) > self._capacity:
+                evicted.append(self._entries.pop(self._by_use.popitem(last=False)[1]))
+        del evicted  # Outside the lock, since a value's finalizer may take time.

@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"cvng")
 _CLAIM_FILES = 64
 _MAX_UNSAVED = 1000
+_DAMAGE = "SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR"  # The last is a missing table or column.
 
 # A connection must not cross a fork, so each lives for one operation, under this lock.
 _connecting = lock_across_fork()
@@ -174,7 +175,7 @@ class SqliteStore:
             consequence = "New selections are kept in memory."
             if code.startswith("SQLITE_BUSY"):
                 self._patient = False
-            elif code.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")) and not self._read_only:
+            elif code.startswith(_DAMAGE) and not self._read_only:
                 with contextlib.suppress(OSError):
                     aside = self.path.replace(f"{self.path}.damaged")
                     consequence = f"It was moved to {aside.name}, and a new file takes its place."

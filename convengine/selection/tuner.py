@@ -12,7 +12,7 @@ T = TypeVar("T", bound=Hashable)
 _SAMPLE_S = 4e-4  # Quicker calls are repeated, so that a sample is long beside the clock's cost.
 _MAX_CALLS = 40
 # An entrant leaves when it is this many times slower than the leader, after each further round.
-_MARGINS = (2.0, 1.5, 1.25, 1.15, 1.1, 1.05, 1.0)
+_MARGINS = (1.7, 1.3, 1.15, 1.07, 1.0)
 
 
 class Race(Generic[T]):
@@ -28,34 +28,34 @@ class Race(Generic[T]):
     ) -> None:
         self._measure = measure
         self._clock = clock
-        self.running: list[T] = []
+        self._running: list[T] = []
         self.times_s: dict[T, float] = {}
         self._failed: set[T] = set()
         self._entered: list[T] = []
 
-    @property
-    def best_s(self) -> float:
-        return min((self.times_s.get(entrant, math.inf) for entrant in self.running), default=math.inf)
-
-    def enter(self, entrant: T) -> None:
-        """Adds an entrant and, unless it is alone, takes its first sample."""
+    def enter(self, entrant: T, sample_s: float | None = None) -> None:
+        """Adds an entrant and, unless it is alone or comes with one, takes its first sample."""
         self._entered.append(entrant)
-        self.running.append(entrant)
-        for unmeasured in [other for other in self.running if other not in self.times_s]:
-            if len(self.running) > 1:
+        self._running.append(entrant)
+        if sample_s is not None:
+            self.times_s[entrant] = sample_s
+        for unmeasured in [other for other in self._running if other not in self.times_s]:
+            if len(self._running) > 1:
                 self._sample(unmeasured)
 
     def finish(self, deadline: float = math.inf) -> T | None:
         """Runs rounds until one entrant is left or `clock()` reaches `deadline`. None if all failed."""
         for margin in _MARGINS:
-            limit_s = self.best_s * margin
-            self.running = [e for e in self.running if self.times_s.get(e, 0) <= limit_s]
-            if len(self.running) < 2 or margin == 1:
+            limit_s = margin * min((self.times_s.get(e, math.inf) for e in self._running), default=0)
+            self._running = [e for e in self._running if self.times_s.get(e, 0) <= limit_s]
+            if len(self._running) < 2 or margin == 1:
                 break
-            for entrant in list(self.running):
+            for entrant in list(self._running):
                 if self._clock() < deadline:
                     self._sample(entrant)
-        sound = (entrant for entrant in self._entered if entrant not in self._failed)
+        sound = [entrant for entrant in self._entered if entrant not in self._failed]
+        if len(self._entered) == 1:
+            self.times_s.clear()
         return min(sound, key=lambda entrant: self.times_s.get(entrant, math.inf), default=None)
 
     def _sample(self, entrant: T) -> None:
@@ -64,7 +64,7 @@ class Race(Generic[T]):
         elapsed_s = self._measure(entrant, calls)
         if elapsed_s is None:
             self._failed.add(entrant)
-            self.running.remove(entrant)
+            self._running.remove(entrant)
             self.times_s.pop(entrant, None)
             return
         self.times_s[entrant] = min(elapsed_s / calls, math.inf if known_s is None else known_s)
@@ -83,8 +83,8 @@ def fastest(functions: Mapping[T, Callable[[], object]], budget_s: float = math.
 
     deadline = time.perf_counter() + budget_s
     race = Race(measure)
-    for key in functions:
-        if not race.running or time.perf_counter() < deadline:
+    for number, key in enumerate(functions):
+        if number == 0 or time.perf_counter() < deadline:
             race.enter(key)
     winner = race.finish(deadline)
     if winner is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.kernel import Backend, Tier
@@ -17,15 +18,23 @@ from convengine.runtimes import runtime_for
 from convengine.scratch import site_for
 from convengine.testing.problems import problems as standard_problems
 
-FAULTS = Outcome.WRONG, Outcome.FAILED
+
+@dataclass
+class Tally:
+    passed: int = 0  # Candidates.
+    declined: int = 0  # Problems.
+    faults: list[tuple[Problem, Trial]] = field(default_factory=list)
+
+    @property
+    def conforms(self) -> bool:
+        """Declining everything is no pass."""
+        return self.passed > 0 and not self.faults
 
 
 def resolve(backend: Backend | str) -> Backend:
     """An installed backend by name, or the backend itself. Raises UnavailableError if it cannot run."""
     name = backend if isinstance(backend, str) else backend.name
-    registry = Registry([] if isinstance(backend, str) else [backend], [name])
-    registry.require_all()
-    return registry.allowed[0]
+    return Registry.for_config([name], [] if isinstance(backend, str) else [backend]).allowed[0]
 
 
 def check_problem(backend: Backend | str, problem: Problem, precision: Precision = "standard") -> list[Trial]:
@@ -42,17 +51,26 @@ def check_problem(backend: Backend | str, problem: Problem, precision: Precision
         return [trial for scope in scopes for _, trial in flatten(Contest(problem, scope, meet).run()[1])]
 
 
+def tally(backend: Backend, problems: Iterable[Problem], precision: Precision) -> Tally:
+    result = Tally()
+    for problem in problems:
+        trials = check_problem(backend, problem, precision)
+        faults = [trial for trial in trials if trial.outcome in (Outcome.WRONG, Outcome.FAILED)]
+        passed = sum(trial.error is not None and trial not in faults for trial in trials)
+        result.faults += [(problem, trial) for trial in faults]
+        result.passed += passed
+        result.declined += not (passed or faults)
+    return result
+
+
 def assert_conforms(
     backend: Backend | str, problems: Iterable[Problem] | None = None, precision: Precision = "standard"
 ) -> None:
     """Raises AssertionError if any candidate is wrong or raises, or if the backend computes nothing."""
     backend = resolve(backend)
-    faults, passed = [], 0
-    for problem in standard_problems(home_device(backend)) if problems is None else problems:
-        for trial in check_problem(backend, problem, precision):
-            if trial.outcome in FAULTS:
-                faults.append(f"{problem}: {trial.name}: {trial.reason}")
-            else:
-                passed += trial.error is not None
-    if faults or not passed:
-        raise AssertionError("\n".join(faults) or f"{backend.name} declined every problem")
+    result = tally(
+        backend, standard_problems(home_device(backend)) if problems is None else problems, precision
+    )
+    if not result.conforms:
+        faults = "\n".join(f"{problem}: {trial.name}: {trial.reason}" for problem, trial in result.faults)
+        raise AssertionError(faults or f"{backend.name} declined every problem")

@@ -38,6 +38,6 @@ def initialize(index: int) -> Any:
 
 
 def device_of(address: int) -> int:
-    """The index of the GPU that holds `address`. An empty array, whose address is 0, counts as on the first."""
+    """The index of the GPU that holds `address`. An empty array's, 0, counts as on the first."""
     ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(check(cu.cuPointerGetAttribute(ordinal, address))) if address else 0

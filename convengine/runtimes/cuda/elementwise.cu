@@ -12,6 +12,8 @@
 // Also defined: RANK, INDEX (holds any offset), MATH, ACTIVATION, and RESULT, SOURCE, BIAS and SIDE,
 // the types of the operands that are present.
 
+using Index = INDEX;
+using Unsigned = unsigned INDEX;
 using float64 = double;
 using float32 = float;
 
@@ -73,22 +75,22 @@ struct alignas(sizeof(T) * VECTOR < 16 ? sizeof(T) * VECTOR : 16) Vector {
 };
 
 struct Place {
-    INDEX at[RANK];
+    Index at[RANK];
 
-    __device__ Place(const Arguments& a, unsigned INDEX step) {
+    __device__ Place(const Arguments& a, Unsigned step) {
 #pragma unroll
         for (int axis = 0; axis < RANK - 1; ++axis) {
-            at[axis] = step % (unsigned INDEX)a.steps[axis];
-            step /= (unsigned INDEX)a.steps[axis];
+            at[axis] = step % (Unsigned)a.steps[axis];
+            step /= (Unsigned)a.steps[axis];
         }
         at[RANK - 1] = step;
     }
 
     template <typename T>
     __device__ T* in(const Arguments& a, Operand operand) const {
-        INDEX offset = 0;
+        Index offset = 0;
 #pragma unroll
-        for (int axis = 0; axis < RANK; ++axis) offset += at[axis] * INDEX(a.stride[operand][axis]);
+        for (int axis = 0; axis < RANK; ++axis) offset += at[axis] * Index(a.stride[operand][axis]);
         return static_cast<T*>(a.address[operand]) + offset;
     }
 };
@@ -141,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Argument
     const auto inside = [&](int along0, int along1, Place& place) {
         place.at[0] += along0;
         place.at[1] += along1;
-        return place.at[0] < INDEX(a.shape[0]) && place.at[1] < INDEX(a.shape[1]);
+        return place.at[0] < Index(a.shape[0]) && place.at[1] < Index(a.shape[1]);
     };
 #pragma unroll
     for (int i = 0; i < TILE; i += THREADS / TILE) {
@@ -159,8 +161,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Argument
 #else
 
 extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Arguments a) {
-    const unsigned INDEX step = (unsigned INDEX)blockIdx.x * THREADS + threadIdx.x;
-    if (step >= (unsigned INDEX)a.count) return;
+    const Unsigned step = (Unsigned)blockIdx.x * THREADS + threadIdx.x;
+    if (step >= (Unsigned)a.count) return;
     Place place(a, step);
     place.at[0] *= VECTOR;
 #ifdef SOURCE

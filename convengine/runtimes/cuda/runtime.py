@@ -21,7 +21,7 @@ _MAX_PATTERN_BLOCKS = 2048
 
 class CudaRuntime(Runtime):
     fast_copies = True
-    loading_s = 10.0  # A first launch may load a whole library of kernels.
+    settled_s = 10.0  # A first launch may load a whole library of kernels.
 
     def __init__(self, index: int) -> None:
         handle = initialize(index)

@@ -28,7 +28,9 @@ from convengine_cudnn.library import library
 _REVISION = 1  # Of this plugin's candidates: raising it makes stored selections stale.
 _MAX_KNOBS = 16
 _MAX_NOTES = 32
-_COMPILE_S = 3.0  # Engines that compile at run time took 0.6 to 3.1 s each, and do so in every process.
+# Engines that generate a fused kernel took 0.6 to 3.1 s each. Plain depthwise ones compile too, but they
+# are several times faster than any that do not, and so keep their rank.
+_FUSION_COMPILE_S = 3.0
 _NEVER = {NumericalNote.DOWN_CONVERTS_INPUTS, NumericalNote.REDUCED_PRECISION_SUMS}
 
 
@@ -100,7 +102,7 @@ def _candidate(problem: Problem, config: Handle) -> Candidate | None:
         f"engine{cudnn.numbers(engine, c.ENGINE_INDEX)[0]}{'_jit' if compiled else ''}",
         {f"k{knob}": value for knob, value in knobs},
         frozenset(note for note, applies in notes.items() if applies),
-        build_s=_COMPILE_S if compiled else 0,
+        build_s=_FUSION_COMPILE_S if compiled and problem.epilogue else 0,
     )
 
 
@@ -113,8 +115,9 @@ def _require_support(problem: Problem) -> None:
         # Engines accept other orders of axes, and then read the weights as if they had one of these two.
         if not (spec.layout if role in ("w", "bias") else _has_named_order(spec)):
             raise UnsupportedError(f"{role} has strides {spec.strides}, which cuDNN cannot read")
-    if problem.kind.result == "w" and any(axis.evenest_after != axis.before for axis in problem.axes):
-        raise UnsupportedError("some of cuDNN's filter gradients read out of bounds when padding is uneven")
+    uneven = any(axis.evenest_after != axis.before for axis in problem.axes)
+    if uneven and problem.kind.result != problem.kind.narrow:
+        raise UnsupportedError("some of cuDNN's backward engines go out of bounds when padding is uneven")
     if any(axis.evenest_after < 0 for axis in problem.axes):
         raise UnsupportedError("cuDNN has no output padding of a whole stride")
 

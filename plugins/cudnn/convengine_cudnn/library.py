@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from ctypes import c_int, c_int64, c_void_p
 from typing import Any
 
@@ -99,7 +99,7 @@ class Library:
         self.BackendGetAttribute(descriptor, attribute[0], attribute[1].code, 0, ctypes.byref(count), None)
         return count.value
 
-    def _get(self, descriptor: Handle, attribute: Attribute, array: Sequence[int]) -> list[int]:
+    def _get(self, descriptor: Handle, attribute: Attribute, array: ctypes.Array[Any]) -> list[int]:
         count = c_int64()
         self.BackendGetAttribute(
             descriptor, attribute[0], attribute[1].code, len(array), ctypes.byref(count), array

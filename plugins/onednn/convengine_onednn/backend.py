@@ -43,22 +43,19 @@ class OneDnnBackend:
             problem.kind.is_deconv and epilogue and not epilogue.side_input and epilogue.conv_scale == 1
         )
         placings: list[dict[str, str]] = [{"epilogue": "after"}, {}] if separable else [{}]
-        found: dict[str, Candidate] = {}
-        reasons = []
+        found: list[Candidate] = []
+        reasons: list[str] = []
         for placing in placings:
-            for layout in _layouts(problem):
-                try:
-                    for name, _ in descriptors.implementations(_fused_part(problem, bool(placing)), layout):
-                        candidate = Candidate(name, {"layout": layout} | placing, notes)
-                        if reason := reason_to_deny(problem, name):
-                            reasons.append(reason)
-                        elif _is_reference(name) == (tier is Tier.FALLBACK):
-                            found.setdefault(str(candidate), candidate)
-                except UnsupportedError as error:
-                    reasons.append(str(error))
+            for name, layout in _implementations(_fused_part(problem, bool(placing)), reasons):
+                if reason := reason_to_deny(problem, name):
+                    reasons.insert(0, reason)
+                elif ("ref" in name) == (tier is Tier.FALLBACK):
+                    # The library keeps every brgemm kernel that it has ever generated.
+                    leaks = [Note.LEAKS] if "brg" in name else []
+                    found.append(Candidate(name, {"layout": layout} | placing, notes.union(leaks)))
         if reasons and not found:
             raise UnsupportedError(reasons[0])
-        return sorted(found.values(), key=lambda candidate: "gemm" in candidate.name.replace("brgemm", ""))
+        return sorted(found, key=lambda candidate: "gemm:" in candidate.name)
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
         after = "epilogue" in candidate.params
@@ -69,18 +66,22 @@ class OneDnnBackend:
         raise UnsupportedError(f"oneDNN no longer offers {candidate}")
 
 
-def _is_reference(name: str) -> bool:
-    return "ref" in name
-
-
 def _fused_part(problem: Problem, epilogue_after: bool) -> Problem:
     return replace(problem, epilogue=Epilogue()) if epilogue_after else problem
 
 
-def _layouts(problem: Problem) -> list[str]:
-    """Of the activations, the likeliest first. Only matrix-product kernels take row-major ones."""
-    first = [str(Layout.CHANNELS_LAST), descriptors.ANY]
-    return [*(first if problem.x.has_layout(Layout.CHANNELS_LAST) else first[::-1]), str(Layout.ROW_MAJOR)]
+def _implementations(problem: Problem, reasons: list[str]) -> list[tuple[str, str]]:
+    """Each name with a layout of the activations, the likeliest first. Refusals are added to `reasons`."""
+    found: dict[tuple[str, str], str] = {}
+    for layout in (str(Layout.CHANNELS_LAST), str(Layout.ROW_MAJOR), descriptors.ANY):
+        try:
+            for name, descriptor in descriptors.implementations(problem, layout):
+                # Left to choose, an implementation may take a named layout, which is no new candidate.
+                taken = descriptors.layout_taken(problem, descriptor) if layout == descriptors.ANY else layout
+                found.setdefault((name, taken), layout)
+        except UnsupportedError as error:
+            reasons.append(str(error))
+    return [(name, layout) for (name, _), layout in found.items()]
 
 
 def _require_support(problem: Problem) -> None:

@@ -148,6 +148,18 @@ def memory_of(descriptor: Handle, argument: int) -> Handle:
     return dnnl.create("memory_desc", dnnl.memory_desc_clone, borrowed)
 
 
+def layout_taken(problem: Problem, descriptor: Handle) -> str:
+    """The named layout in which a primitive wants both activations, or ANY."""
+    dnnl, arguments = library(), ARGUMENTS[problem.kind.result]
+
+    def wants(role: str, layout: Layout) -> bool:
+        wanted = dnnl.primitive_desc_query_md(descriptor, Query.ARGUMENT, arguments[role])
+        return bool(dnnl.memory_desc_equal(wanted, strided(problem.tensors[role].dense(layout))))
+
+    layouts = Layout.CHANNELS_LAST, Layout.ROW_MAJOR
+    return next((str(layout) for layout in layouts if wants("x", layout) and wants("y", layout)), ANY)
+
+
 def spell_layout(memory: Handle, rank: int) -> str:
     """Text that is equal only for equal layouts."""
     dnnl = library()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convengine.backend import Handle, Kernel, Operands, Packing, Problem, align_scratch
 from convengine_onednn import descriptors
@@ -39,10 +39,14 @@ class _Binding:
             for memory in dict.fromkeys(memory for step in steps for memory in step.arguments.values())
         }
         # The last item is the address that the object holds now.
-        self._pointers = [[held._as_parameter_, m.slot, m.offset, 0] for m, held in self._objects.items()]
+        self._pointers: list[list[Any]] = [
+            [held._as_parameter_, m.slot, m.offset, 0] for m, held in self._objects.items()
+        ]
         self._calls = []
         for step in steps:
-            pairs = [(arg, self._objects[memory]._as_parameter_) for arg, memory in step.arguments.items()]
+            pairs = [
+                ExecArg(arg, self._objects[memory]._as_parameter_) for arg, memory in step.arguments.items()
+            ]
             call = (
                 step.primitive._as_parameter_,
                 self._stream._as_parameter_,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.metadata
+import os
 from collections.abc import Callable
 from ctypes import c_float, c_int, c_size_t, c_void_p
 from enum import IntEnum
@@ -22,6 +23,8 @@ from convengine.backend import (
 _DISTRIBUTION = "onednn-cpu-gomp"
 _SONAME = "libdnnl.so.3"
 _OPENMP_RUNTIME = 2
+# Plans own their primitives. The library would keep 1,024 more, losers included, of up to 200 KiB each.
+_CACHED_PRIMITIVES = 64
 
 Dims = ctypes.c_int64 * 12
 DATA_TYPES = {DType.FLOAT16: 1, DType.BFLOAT16: 2, DType.FLOAT32: 3}
@@ -103,7 +106,9 @@ _CHECKED: dict[str, list[Any]] = {
     "binary_primitive_desc_create": [_P, _P, c_int, _P, _P, _P, _P],
     "primitive_desc_query": [_P, c_int, c_int, _P],
     "primitive_create": [_P, _P],
-} | {
+    "set_primitive_cache_capacity": [c_int],
+}
+_CHECKED |= {
     f"{operation}_{direction}_primitive_desc_create": [_P, _P, *[c_int] * integers, *[_P] * pointers]
     for operation in ("convolution", "deconvolution")
     for direction, integers, pointers in (
@@ -122,7 +127,8 @@ _UNCHECKED: dict[str, tuple[Any, list[Any]]] = {
     # Their callers check these two, since an errcheck would cost each warm call a Python frame.
     "memory_set_data_handle": (c_int, [_P, _P]),
     "primitive_execute": (c_int, [_P, _P, c_int, _P]),
-} | {
+}
+_UNCHECKED |= {
     f"{kind}_destroy": (c_int, [_P])
     for kind in (
         "engine",
@@ -168,6 +174,8 @@ class Library:
         if version.major != 3 or version.cpu_runtime != _OPENMP_RUNTIME:
             raise OSError(f"{path} is not a build of oneDNN 3 for OpenMP")
         self.release = f"{version.major}.{version.minor}.{version.patch}"
+        if "ONEDNN_PRIMITIVE_CACHE_CAPACITY" not in os.environ:
+            self.set_primitive_cache_capacity(_CACHED_PRIMITIVES)
         self.isa: int = self.get_effective_cpu_isa()
         self.engine = self.create("engine", self.engine_create, 1, 0)
 
@@ -189,7 +197,8 @@ def _path() -> str:
         files = importlib.metadata.files(_DISTRIBUTION) or []
     except importlib.metadata.PackageNotFoundError:
         files = []
-    return next((str(file.locate()) for file in files if file.name == _SONAME), _SONAME)
+    paths = (str(file.locate()) for file in files if file.name == _SONAME)
+    return next(filter(os.path.exists, paths), _SONAME)
 
 
 @functools.cache

@@ -1,0 +1,7 @@
+"""`python -m convengine` is the `convengine` command."""
+
+import sys
+
+from convengine.cli import main
+
+sys.exit(main())

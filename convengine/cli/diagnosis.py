@@ -1,0 +1,111 @@
+"""The commands `doctor` and `check`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import itertools
+import platform
+from typing import Any
+
+import convengine
+from convengine.cli.output import Output
+from convengine.config import Config
+from convengine.errors import ConvEngineError, StoreError
+from convengine.planning.archive import Archive
+from convengine.registry import Registry, home_device
+from convengine.runtimes import device_model
+from convengine.tensor import device_name
+from convengine.testing import conformance, problems
+
+_PACKAGES = (
+    "numpy",
+    "pydantic",
+    "pluggy",
+    "onednn-cpu-gomp",
+    "cuda-bindings",
+    "nvidia-cudnn-cu13",
+    "nvidia-cuda-nvrtc",
+    "torch",
+    "onnx",
+)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _devices() -> list[dict[str, Any]]:
+    devices: list[dict[str, Any]] = []
+    for device in itertools.chain(["cpu"], (f"cuda:{index}" for index in itertools.count())):
+        try:
+            devices.append({"name": device, "usable": True, "detail": device_model(device)})
+        except ConvEngineError as error:
+            devices += [{"name": device, "usable": False, "detail": str(error)}] * (device == "cuda:0")
+            break
+    return devices
+
+
+def _backends() -> list[dict[str, Any]]:
+    registry = Registry()
+    backends: list[dict[str, Any]] = []
+    for backend in registry.allowed:
+        roster = registry.roster(home_device(backend))
+        detail = (roster.fingerprints | roster.absent)[backend.name]
+        backends.append(
+            {"name": backend.name, "usable": backend.name in roster.fingerprints, "detail": detail}
+        )
+    failures = registry.failures.items()
+    return backends + [
+        {"name": name, "usable": False, "detail": f"failed to load: {why}"} for name, why in failures
+    ]
+
+
+def _store(config: Config) -> dict[str, Any]:
+    archive = Archive(config, read_only=True)
+    try:
+        state = {
+            "usable": True,
+            "detail": f"{len(archive.selections())} selections, mode {config.cache.mode}",
+        }
+    except StoreError as error:
+        state = {"usable": False, "detail": str(error)}
+    return {"name": str(archive.file.path)} | state
+
+
+def doctor(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    versions = {"convengine": convengine.__version__, "python": platform.python_version()}
+    packages = versions | {package: _version(package) for package in _PACKAGES}
+    parts = {"devices": _devices(), "backends": _backends(), "stores": [_store(config)]}
+    output.data(parts | {"packages": packages})
+    for title, rows in parts.items():
+        cells = ((row["name"], "yes" if row["usable"] else "no", row["detail"]) for row in rows)
+        output.table((title.removesuffix("s"), "usable", "detail"), cells)
+        output.line()
+    output.table(
+        ("package", "version"), ((name, version or "not installed") for name, version in packages.items())
+    )
+    return 0
+
+
+def check(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    backend = conformance.resolve(arguments.backend)
+    suite = problems(device_name(arguments.device or home_device(backend)))
+    tally = conformance.tally(backend, output.track(suite, "checking"), config.precision)
+    faults = [
+        {"problem": str(problem), "candidate": t.name, "reason": t.reason} for problem, t in tally.faults
+    ]
+    counts = {"problems": len(suite), "declined": tally.declined, "passed": tally.passed}
+    output.data({"backend": backend.name, "conforms": tally.conforms, "faults": faults} | counts)
+    if faults:
+        output.table(("problem", "candidate", "reason"), (tuple(fault.values()) for fault in faults))
+        output.line()
+    verdict = "conforms" if tally.conforms else "does not conform"
+    output.line(
+        f"{backend.name} {verdict}: {tally.passed} candidates passed "
+        f"and {len(faults)} failed, on {len(suite)} problems of which it declined {tally.declined}"
+    )
+    return 0 if tally.conforms else 1

@@ -1,0 +1,73 @@
+"""Tables and progress bars for people, or JSON for programs."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+T = TypeVar("T")
+
+_PIPE_WIDTH = 1000  # Lines that go to a file or a pipe are not folded.
+
+
+def printable(text: object) -> Text:
+    """Names come from files, so they are never read as markup, and control characters are replaced."""
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", str(text)))
+
+
+class Output:
+    """Results go to standard output, and progress to standard error."""
+
+    def __init__(self, as_json: bool = False) -> None:
+        self._as_json = as_json
+        self._console = Console(highlight=False, quiet=as_json)
+        if not self._console.is_terminal:
+            self._console.width = _PIPE_WIDTH
+
+    def data(self, value: object) -> None:
+        if self._as_json:
+            print(json.dumps(value, indent=1))
+
+    def line(self, text: str = "") -> None:
+        self._console.print(printable(text))
+
+    def table(
+        self, columns: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
+    ) -> None:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for column in columns:
+            table.add_column(
+                column,
+                justify="right" if column in right else "left",
+                overflow="fold",
+                no_wrap=column in right,
+            )
+        for row in rows:
+            table.add_row(*map(printable, row))
+        self._console.print(table)
+
+    def track(self, items: Collection[T], verb: str, label: Callable[[T], str] = str) -> Iterator[T]:
+        console = Console(stderr=True)
+        columns = (
+            progress.TextColumn(verb),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description:.60}", markup=False),
+        )
+        # Redrawn between items only: a thread that draws would disturb the timing.
+        bar = progress.Progress(
+            *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+        )
+        with bar:
+            task = bar.add_task("", total=len(items))
+            for done, item in enumerate(items):
+                bar.update(task, completed=done, description=printable(label(item)).plain, refresh=True)
+                yield item

@@ -1,0 +1,126 @@
+"""The commands `tune` and `explain`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from convengine import report
+from convengine.arrays.foreign import ForeignAdapter
+from convengine.cli.onnx_layers import read_onnx
+from convengine.cli.output import Output
+from convengine.cli.workloads import problems_of, read_workload
+from convengine.config import Config
+from convengine.errors import ConfigError, StoreError, UnsupportedError
+from convengine.notation import parse_problem
+from convengine.planning.archive import Archive
+from convengine.planning.planner import Origin, Planner, Program
+from convengine.problem import Problem
+from convengine.registry import Registry
+from convengine.runtimes import runtime_for
+from convengine.scratch import site_for
+from convengine.tensor import Layout, device_name
+
+
+class _Session:
+    """A planner on one device, without an engine: these commands have problems, and no arrays."""
+
+    def __init__(self, config: Config, device: str | None, ahead: bool) -> None:
+        registry = Registry.for_config(config.backends)
+        self.device = device_name(device or registry.preferred_device)
+        self.planner = Planner(config, registry, ahead)
+
+    def program(self, problem: Problem) -> Program:
+        runtime = runtime_for(self.device)
+        with runtime.activate():
+            return self.planner.program(problem, site_for(runtime, ForeignAdapter(), None, 0), settle=True)
+
+
+def _summary(program: Program) -> dict[str, Any]:
+    winner = program.selection.winner if program.selection else None
+    return {
+        "problem": str(program.problem),
+        "device": program.runtime.model,
+        "winner": program.built.choice.name,
+        "backend": program.built.choice.chain[-1].backend,
+        "origin": program.origin.name.lower(),
+        "time_s": winner and winner.time_s,
+        "workspace_bytes": winner and winner.workspace_bytes,
+    }
+
+
+def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    if config.cache.mode == "memory":
+        raise ConfigError("cache.mode is 'memory', so what is tuned ahead would be lost; expected a file")
+    session = _Session(config, arguments.device, ahead=True)
+    path = arguments.workload
+    layers = read_onnx(path) if path.suffix.lower() == ".onnx" else read_workload(path)
+    settings = (
+        arguments.passes,
+        arguments.batch,
+        Layout(arguments.layout),
+        arguments.dtype,
+        arguments.prepacked,
+    )
+    try:
+        problems = problems_of(layers, session.device, *settings)
+    except ConfigError as error:
+        raise ConfigError(f"{path}, {error}") from error
+    file = Archive(config, read_only=False).file
+    file.update({})  # Fails now, and not after the work, if the file cannot be written.
+
+    rows: list[dict[str, Any]] = []
+    failures, keys = [], []
+    for problem in output.track(problems, "tuning", problems.__getitem__):
+        try:
+            program = session.program(problem)
+        except (UnsupportedError, MemoryError) as error:
+            failures.append({"layer": problems[problem], "problem": str(problem), "reason": str(error)})
+            continue
+        keys += [program.key] * (program.origin is not Origin.TRIVIAL)
+        rows.append(
+            {"layer": problems[problem], "pass": problem.kind, "batch": problem.x.shape[0]}
+            | _summary(program)
+        )
+    session.planner.close()
+
+    stats = session.planner.stats
+    output.data({"path": str(file.path), "tunings": stats.tunings, "problems": rows, "failures": failures})
+    output.table(
+        ("layer", "pass", "batch", "winner", "time", "scratch", "origin"),
+        (
+            (
+                r["layer"],
+                r["pass"],
+                r["batch"],
+                r["winner"],
+                report.format_seconds(r["time_s"]),
+                report.format_bytes(r["workspace_bytes"]),
+                r["origin"],
+            )
+            for r in rows
+        ),
+        right=("batch", "time", "scratch"),
+    )
+    for failure in failures:
+        output.line(f"{failure['layer']}: {failure['reason']}")
+    if missing := set(keys) - set(file.keys()):
+        raise StoreError(
+            f"{len(missing)} selections are not in {file.path}: memory was short, or the file is full"
+        )
+    output.line(
+        f"\n{stats.tunings} of {len(problems)} problems tuned in {stats.tuning_s:.1f} s, and kept in {file.path}"
+    )
+    return 1 if failures else 0
+
+
+def explain(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    session = _Session(config, arguments.device, ahead=False)
+    problem = parse_problem(" ".join(arguments.problem), session.device)
+    (program,) = [session.program(each) for each in output.track([problem], "selecting")]
+    session.planner.close()
+    trials = program.selection.trials if program.selection else ()
+    output.data(_summary(program) | {"trials": [trial.model_dump(mode="json") for trial in trials]})
+    output.line("\n".join(report.heading(program)) + "\n")
+    output.table(report.COLUMNS, report.trial_rows(trials), right=report.COLUMNS[1:4])
+    return 0
