@@ -1,0 +1,32 @@
+# make run [IMAGE=photo.jpg] [CONFIG=configs/cuda.toml]
+# make bench [ARGS="--layers 'resnet*'"]
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Where there is an NVIDIA driver, the CUDA libraries are installed too.
+CUDA := $(if $(shell command -v nvidia-smi),.[cuda])
+
+.PHONY: run test bench clean
+
+run: $(VENV)/examples.stamp
+	@$(BIN)/python -m examples.classify $(if $(IMAGE),"$(IMAGE)") $(if $(CONFIG),--config "$(CONFIG)")
+
+test: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest $(ARGS)
+
+bench: $(VENV)/dev.stamp
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build *.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(if $(CUDA),$(BIN)/python -m pip install --quiet --editable "$(CUDA)")
+	@touch $@

@@ -1,0 +1,1 @@
+"""Classifies a photograph with ResNet-18, every convolution fused and run by convengine."""
