@@ -1,0 +1,1 @@
+"""convengine beside PyTorch. docs/performance.md gives the method."""

@@ -1,0 +1,53 @@
+"""`make bench`."""
+
+import argparse
+import fnmatch
+from pathlib import Path
+
+import torch
+
+from benchmarks import layers, start
+from convengine.backend import Layout, device_model
+from convengine.cli.output import Output
+from convengine.cli.workloads import Layer, read_workload
+
+WORKLOADS = Path(__file__).parent.parent / "configs" / "workloads"
+
+
+def _read(path: Path) -> list[Layer]:
+    return [layer for layer in read_workload(path) if isinstance(layer, Layer)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="convengine beside PyTorch")
+    parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--workload", type=Path, default=WORKLOADS / "layers.json")
+    parser.add_argument("--layers", default="*", help="a pattern of layer names")
+    parser.add_argument(
+        "--parts", nargs="+", choices=[*layers.MODES, "start"], default=[*layers.MODES, "start"]
+    )
+    parser.add_argument("--layouts", nargs="+", type=Layout, default=[Layout.CHANNELS_LAST, Layout.ROW_MAJOR])
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    chosen = [layer for layer in _read(arguments.workload) if fnmatch.fnmatch(layer.name, arguments.layers)]
+    if not chosen:
+        parser.error(f"no layer's name matches {arguments.layers!r}")
+
+    torch.backends.cudnn.benchmark = True
+    device, output = arguments.device, Output(arguments.json)
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    output.line(f"{device_model(device)}; PyTorch {torch.__version__}")
+    results: dict[str, object] = {"device": device_model(device), "torch": torch.__version__, "dtype": dtype}
+    results["layers"] = [
+        layers.run(chosen, mode, device, dtype, layout, output)
+        for layout in arguments.layouts
+        for mode in layers.MODES
+        if mode in arguments.parts
+    ]
+    if "start" in arguments.parts:
+        results["start"] = start.run(_read(WORKLOADS / "resnet50.json"), device, dtype, output)
+    output.data(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""One layer's work, done by convengine and by PyTorch on the same tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import convengine as ce
+from convengine.cli.workloads import Layer
+from convengine.tensor import Layout
+
+Work = Callable[[], Sequence[torch.Tensor]]
+
+
+class Sides:
+    """Seeded tensors for `layer`. Each method gives a function that does the work once."""
+
+    def __init__(self, layer: Layer, batch: int, device: str, dtype: str, layout: Layout) -> None:
+        self._layer = layer
+        self._deconv = layer.op == "deconv"
+        self._passes = [
+            layer.problem(which, batch, device, layout, dtype) for which in ("forward", "backward_filter")
+        ]
+        problem = self._passes[0]
+        generator = torch.Generator(device).manual_seed(0)
+
+        def random(shape: tuple[int, ...], scale: float = 1) -> torch.Tensor:
+            tensor = torch.empty_strided(
+                shape, layout.strides(shape), dtype=getattr(torch, dtype), device=device
+            )
+            return tensor.normal_(std=scale, generator=generator)
+
+        self.x, self.dy = random(problem.x.shape), random(problem.y.shape)
+        self.w, self.bias = (
+            random(problem.w.shape, 1 / math.sqrt(problem.terms)),
+            random(problem.y.shape[1:2]),
+        )
+        self._geometry: dict[str, Any] = {
+            "stride": problem.stride,
+            "padding": tuple(before for before, _ in problem.padding),
+            "dilation": problem.dilation,
+            "groups": layer.groups,
+        }
+        self._output_padding = tuple(before - after for before, after in problem.padding)
+        if self._deconv:
+            self._geometry["output_padding"] = self._output_padding
+        self._torch_forward = getattr(torch, f"conv{'_transpose' * self._deconv}{len(problem.axes)}d")
+
+    def our_training(self, engine: ce.Engine) -> Work:
+        x, w, dy, geometry = self.x, self.w, self.dy, self._geometry
+        suffixes = "", "_backward_data", "_backward_filter"
+        forward, data, filter_ = (getattr(engine, self._layer.op + suffix) for suffix in suffixes)
+        return lambda: (
+            forward(x, w, **geometry),
+            data(dy, w, x_shape=x.shape, **geometry),
+            filter_(x, dy, w_shape=w.shape, **geometry),
+        )
+
+    def torch_training(self) -> Work:
+        """Both gradients come from one call, without autograd's own cost."""
+        x, w, dy, geometry, forward = self.x, self.w, self.dy, self._geometry, self._torch_forward
+        backward = torch.ops.aten.convolution_backward.default
+        steps = [geometry[name] for name in ("stride", "padding", "dilation")]
+        arguments = None, *steps, self._deconv, self._output_padding, geometry["groups"], (True, True, False)
+        return lambda: (forward(x, w, **geometry), *backward(dy, x, w, *arguments)[:2])
+
+    def our_inference(self, engine: ce.Engine) -> Work:
+        x, w, bias, geometry = self.x, engine.prepack(self.w), self.bias, self._geometry
+        forward = getattr(engine, self._layer.op)
+        return lambda: (forward(x, w, bias, activation="relu", **geometry),)
+
+    def torch_inference(self) -> Work:
+        x, w, bias, geometry, forward = self.x, self.w, self.bias, self._geometry, self._torch_forward
+        return lambda: (forward(x, w, bias, **geometry).relu_(),)
+
+    def require_agreement(self, ours: Work, theirs: Work) -> None:
+        """Either side may be off by the design's bound."""
+        bound = 2 * ce.testing.tolerance(self.x.dtype, terms=max(problem.terms for problem in self._passes))
+        for mine, other in zip(ours(), theirs(), strict=True):
+            error = float((mine.float() - other.float()).abs().max() / other.abs().max())
+            if not error <= bound:
+                raise AssertionError(
+                    f"{self._layer.name}: the results differ by {error:.1e}, over {bound:.1e}"
+                )

@@ -1,0 +1,63 @@
+"""The first pass through ResNet-50's convolutions in a new process, cold and from a warm store."""
+
+from __future__ import annotations
+
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+import convengine as ce
+from benchmarks.sides import Sides
+from benchmarks.timing import seconds
+from convengine.cli.output import Output
+from convengine.cli.workloads import Layer
+from convengine.report import format_seconds
+from convengine.tensor import Layout
+
+
+@torch.inference_mode()
+def _first_pass(
+    layers: list[Layer], mode: str, batch: int, device: str, dtype: str, store: Path | None
+) -> float:
+    """Without a store, it is PyTorch's. Imports and the inputs are not counted; making the engine is."""
+    torch.backends.cudnn.benchmark = True
+    all_sides = [Sides(layer, batch, device, dtype, Layout.CHANNELS_LAST) for layer in layers]
+
+    def first_pass() -> None:
+        engine = ce.Engine(ce.Config(cache={"path": store})) if store else None
+        for sides in all_sides:
+            (getattr(sides, f"our_{mode}")(engine) if engine else getattr(sides, f"torch_{mode}")())()
+
+    return seconds(first_pass, device)
+
+
+def _in_new_process(
+    layers: list[Layer], mode: str, batch: int, device: str, dtype: str, store: Path | None
+) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_first_pass, layers, mode, batch, device, dtype, store).result()
+
+
+def run(layers: list[Layer], device: str, dtype: str, output: Output) -> list[dict[str, object]]:
+    cases = [("inference", 1), ("training", 1 if device == "cpu" else 64)]
+    results: list[dict[str, object]] = []
+    rows = []
+    for mode, batch in output.track(cases, "starting", lambda case: case[0]):
+        with tempfile.TemporaryDirectory() as folder:
+            store = Path(folder, "selections.db")
+            # PyTorch goes twice, since the first process also pays for reading the libraries from disk.
+            _, *times_s = (
+                _in_new_process(layers, mode, batch, device, dtype, s) for s in (None, store, store, None)
+            )
+        results.append(
+            {"mode": mode, "batch": batch}
+            | dict(zip(("cold_s", "warm_store_s", "torch_s"), times_s, strict=True))
+        )
+        rows.append((mode, batch, *map(format_seconds, times_s)))
+    output.line(f"\nfirst pass through ResNet-50's convolutions, {dtype}, channels_last")
+    columns = "mode", "batch", "cold", "warm store", "PyTorch"
+    output.table(columns, rows, right=columns[1:])
+    return results

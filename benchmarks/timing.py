@@ -1,0 +1,42 @@
+"""Interleaved timing, with the host's time counted."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+_SAMPLE_S = 0.004
+_ROUNDS = 5, 25  # The fewest and the most.
+
+
+def synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+
+
+def seconds(work: Callable[[], object], device: str, calls: int = 1) -> float:
+    """For each of `calls` made back to back."""
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize(device)
+    return (time.perf_counter() - start) / calls
+
+
+def median_seconds(sides: Sequence[Callable[[], object]], device: str, budget_s: float) -> list[float]:
+    """The sides take turns, and turns at going first, so that drift and noise fall on all alike."""
+    calls = [math.ceil(_SAMPLE_S / seconds(side, device)) for side in sides]
+    samples: list[list[float]] = [[] for _ in sides]
+    deadline = time.perf_counter() + budget_s
+    for round_ in range(_ROUNDS[1]):
+        if round_ >= _ROUNDS[0] and time.perf_counter() > deadline:
+            break
+        for offset in range(len(sides)):
+            index = (round_ + offset) % len(sides)
+            samples[index].append(seconds(sides[index], device, calls[index]))
+    return [statistics.median(each) for each in samples]
