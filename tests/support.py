@@ -1,0 +1,160 @@
+"""An independent float64 truth, on PyTorch, and ways to call the engine on any problem."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import convengine as ce
+from convengine.notation import parse_problem
+
+ROOT = Path(__file__).parent.parent
+
+ACTIVATIONS = {
+    None: lambda values, alpha: values,
+    "relu": lambda values, alpha: F.relu(values),
+    "relu6": lambda values, alpha: F.relu6(values),
+    "leaky_relu": F.leaky_relu,
+    "elu": F.elu,
+    "sigmoid": lambda values, alpha: values.sigmoid(),
+    "tanh": lambda values, alpha: values.tanh(),
+    "gelu": lambda values, alpha: F.gelu(values),
+    "silu": lambda values, alpha: F.silu(values),
+}
+
+
+def engine(plugins=(), allocator=None, **fields):
+    """One that keeps no file unless `cache` says so."""
+    fields["cache"] = {"mode": "memory"} | fields.get("cache", {})
+    return ce.Engine(ce.Config(**fields), allocator, plugins)
+
+
+def stored_engine(plugins=(), allocator=None, **fields):
+    return engine(plugins, allocator, **fields | {"cache": {"mode": "read_write"} | fields.get("cache", {})})
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def _forward(problem, x, w):
+    ends = [end for pair in reversed(problem.padding) for end in pair]
+    geometry = {"stride": problem.stride, "dilation": problem.dilation, "groups": problem.groups}
+    if not problem.kind.is_deconv:
+        return getattr(F, f"conv{x.dim() - 2}d")(F.pad(x, ends), w, **geometry)
+    whole = getattr(F, f"conv_transpose{x.dim() - 2}d")(x, w, **geometry)
+    grown = F.pad(whole, [max(-end, 0) for end in ends])
+    return F.pad(grown, [min(-end, 0) for end in ends])
+
+
+@torch.enable_grad()
+def truth(problem, tensors):
+    """The float64 result for tensors by role, and its largest magnitude before the activation."""
+    given = {role: torch.as_tensor(tensor).detach().cpu().double() for role, tensor in tensors.items()}
+    role, epilogue = problem.kind.result, problem.epilogue
+    if role != "y":
+        given[role] = torch.zeros(problem.result.shape, dtype=torch.float64, requires_grad=True)
+        (result,) = torch.autograd.grad(_forward(problem, given["x"], given["w"]), given[role], given["y"])
+        return result, result.abs().max()
+    result = epilogue.conv_scale * _forward(problem, given["x"], given["w"])
+    result = result + epilogue.side_input_scale * given.get("side_input", 0)
+    if epilogue.bias:
+        result = result + given["bias"].reshape(-1, *[1] * len(problem.axes))
+    activated = ACTIVATIONS[epilogue.activation](result, epilogue.alpha)
+    return activated, max(result.abs().max(), activated.abs().max())
+
+
+class Case:
+    """A problem's line, with seeded PyTorch tensors laid out as it says."""
+
+    def __init__(self, line, device="cpu", seed=0):
+        self.problem = problem = parse_problem(line, device)
+        generator = torch.Generator().manual_seed(seed)
+        self.tensors = {}
+        for role, spec in problem.tensors.items():
+            shift = spec.alignment % 16 // spec.dtype.itemsize if device != "cpu" else 0
+            scale = problem.terms**-0.5 if role == problem.kind.inputs[1] and problem.terms else 1
+            values = torch.randn(spec.span_bytes // spec.dtype.itemsize + shift, generator=generator) * scale
+            memory = values.to(device, getattr(torch, spec.dtype))
+            self.tensors[role] = memory.as_strided(spec.shape, spec.strides, shift)
+        self.out = self.tensors.pop(problem.kind.result)
+        self.operands = [self.tensors[role] for role in problem.kind.inputs]
+
+    @property
+    def arguments(self):
+        problem, epilogue = self.problem, self.problem.epilogue
+        arguments = {
+            "stride": problem.stride,
+            "padding": [(before, max(after, 0)) for before, after in problem.padding],
+            "dilation": problem.dilation,
+            "groups": problem.groups,
+            "out": self.out,
+        }
+        if problem.kind.is_deconv:
+            arguments["output_padding"] = [max(-after, 0) for _, after in problem.padding]
+        if problem.kind.result != "y":
+            return arguments | {f"{problem.kind.result}_shape": problem.result.shape}
+        scalars = {name: getattr(epilogue, name) for name in ("conv_scale", "side_input_scale", "activation")}
+        return arguments | scalars | self.extras | {"alpha": epilogue.alpha or None}
+
+    @property
+    def extras(self):
+        return {role: self.tensors[role] for role in ("bias", "side_input") if role in self.tensors}
+
+    def _operands(self, engine):
+        first, second = self.operands
+        return first, engine.prepack(second) if self.problem.prepacked else second
+
+    def plan(self, engine):
+        return engine.plan(str(self.problem.kind), *self._operands(engine), **self.arguments)
+
+    def run(self, engine):
+        self.out.fill_(float("nan"))
+        return getattr(engine, self.problem.kind)(*self._operands(engine), **self.arguments)
+
+    def check(self, result, precision="standard"):
+        expected, magnitude = truth(self.problem, self.tensors)
+        assert result.shape == expected.shape
+        gap = (result.cpu().double() - expected).abs().max()
+        assert gap <= ce.testing.tolerance(self.problem.dtype, precision, self.problem.terms) * magnitude
+
+    def run_and_check(self, engine):
+        self.check(self.run(engine), engine.config.precision)
+
+
+def assert_conv(result, x, w, **geometry):
+    """For a plain forward call with even padding."""
+    x, w, result = (
+        torch.as_tensor(np.array(a, np.float64)) if isinstance(a, np.ndarray) else a for a in (x, w, result)
+    )
+    expected = getattr(F, f"conv{x.dim() - 2}d")(x.double(), w.double(), **geometry)
+    assert result.shape == expected.shape
+    assert (result.double() - expected).abs().max() <= 5e-5 * expected.abs().max()
+
+
+def start_python(code, *arguments, env=None):
+    path = os.pathsep.join(
+        filter(None, [(env or {}).get("PYTHONPATH"), str(ROOT), os.environ.get("PYTHONPATH")])
+    )
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, text=True, env=os.environ | (env or {}) | {"PYTHONPATH": path}, **pipes)
+
+
+def finish(process, status=0):
+    """What it printed. A hang is a failure."""
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return out
+
+
+def run_python(code, *arguments, env=None, status=0):
+    return finish(start_python(code, *arguments, env=env), status)

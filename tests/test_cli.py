@@ -1,0 +1,204 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+import convengine as ce
+from convengine.cli import main
+from convengine.cli.onnx_layers import read_onnx
+from convengine.cli.workloads import PASSES, problems_of, read_workload
+from convengine.runtimes import runtime_for
+from convengine.testing import problems
+from tests.support import ROOT, assert_conv, normal, stored_engine
+
+LAYER = {
+    "name": "[bold]stem\x1b[2J",
+    "x": [3, 12, 12],
+    "w": [8, 3, 3, 3],
+    "stride": 2,
+    "padding": [1, 1],
+    "cpu_batches": [1, 2],
+}
+X, W = normal(2, 3, 12, 12), normal(8, 3, 3, 3)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        out, err = capsys.readouterr()
+        return err if status == 2 else json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+@pytest.fixture
+def workload(tmp_path):
+    path = tmp_path / "workload.json"
+    path.write_text(json.dumps([LAYER, LAYER, "deconv x=1x2x5 w=2x2x2"]))
+    return path
+
+
+def test_tune_export_import_and_cached_only_serves_with_no_tuning(run, workload, tmp_path, monkeypatch):
+    report = run("tune", workload, "--passes", "all", "--json")
+    assert (report["tunings"], len(report["problems"]), report["failures"]) == (7, 7, [])
+    table = run("tune", workload, "--passes", "all")
+    assert "0 of 7 problems tuned" in table
+    assert "[bold]stem?[2J" in table
+    assert run("cache", "export", tmp_path / "export.json", "--json")["exported"] == 7
+    assert run("cache", "export") == (tmp_path / "export.json").read_text()
+    listed = run("--json", "cache", "list")["selections"]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "twin"))
+    assert "7 selections imported" in run("cache", "import", tmp_path / "export.json")
+    assert sorted(map(str, run("cache", "list", "--json")["selections"])) == sorted(map(str, listed))
+    assert listed[0]["winner"] in run("cache", "list")
+    deployed = stored_engine(selection="cached_only", cache={"mode": "read_only"})
+    y = deployed.conv(X, W, stride=2, padding=1)
+    assert_conv(y, X, W, stride=2, padding=1)
+    deployed.conv_backward_filter(X, y, w_shape=W.shape, stride=2, padding=1)
+    assert (deployed.stats().tunings, deployed.stats().recalls) == (0, 2)
+    assert run("cache", "clear", "--json")["removed"] == 7
+    assert run("cache", "list", "--json")["selections"] == []
+
+
+def test_tune_fills_the_file_of_a_config_that_never_tunes(run, workload, tmp_path):
+    config = tmp_path / "deploy.toml"
+    config.write_text(
+        'selection = "cached_only"\ndeterministic = true\n[cache]\nmode = "read_only"\npath = "own.db"'
+    )
+    run("tune", workload, "--config", config, "--layout", "channels_last", "--batch", "2", "--prepacked")
+    deployed = ce.Engine(ce.Config.load(config))
+    x, w = (np.ascontiguousarray(a.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2) for a in (X, W))
+    assert any(
+        trial.time_s for trial in deployed.plan("conv", x, deployed.prepack(w), stride=2, padding=1).trials
+    )
+
+
+def test_diff_shows_where_two_devices_chose_differently(run, workload, tmp_path, monkeypatch, store):
+    run("tune", workload)
+    export = json.loads(run("cache", "export"))
+    for entry in export["entries"]:
+        entry["key"]["model"] = "Another CPU"
+    export["entries"][0]["selection"]["choice"] = {"backend": "onednn", "candidate": "other"}
+    (tmp_path / "other.json").write_text(json.dumps(export))
+    report = run("cache", "diff", store, tmp_path / "other.json", "--json")
+    (difference,) = report["differences"]
+    assert (report["compared"], difference["problem"]) == (3, export["entries"][0]["key"]["problem"])
+    assert [choice["device"] for choice in difference["choices"]] == [runtime_for("cpu").model, "Another CPU"]
+    run("cache", "import", tmp_path / "other.json")
+    assert "differ for 1 of the 3 problems" in run("cache", "diff")
+
+
+def test_explain_shows_every_candidates_time_scratch_error_and_fate(run, device):
+    line = "conv x=1x16x12x12 w=16x16x3x3 padding=1 bias activation=relu"
+    report = run("explain", line, "--device", device, "--json")
+    (won,) = (trial for trial in report["trials"] if trial["outcome"] == "won")
+    assert (won["name"], won["time_s"]) == (report["winner"], report["time_s"])
+    assert 0 < won["error"] < 5e-5
+    assert all(trial["reason"] for trial in report["trials"] if trial is not won)
+    text = run("explain", *line.split(), "--device", device)
+    assert "recalled from the cache" in text
+    assert all(trial["name"] in text for trial in report["trials"])
+
+
+def test_doctor_says_what_is_usable_and_why_not(run, store):
+    store.parent.mkdir(parents=True)
+    store.write_bytes(b"not a database" * 100)
+    report = run("doctor", "--json")
+    backends = {row["name"]: row for row in report["backends"]}
+    assert backends["onednn"]["usable"]
+    assert "oneDNN 3" in backends["onednn"]["detail"]
+    assert backends["cudnn"]["usable"] or "pip install" in backends["cudnn"]["detail"]
+    assert (report["stores"][0]["usable"], report["packages"]["numpy"]) == (False, np.__version__)
+    assert runtime_for("cpu").model in run("doctor")
+
+
+def test_check_runs_the_conformance_suite(run, monkeypatch):
+    monkeypatch.setattr("convengine.cli.diagnosis.problems", lambda device: problems(device)[:3])
+    assert "onednn conforms" in run("check", "onednn")
+    monkeypatch.setattr("convengine.reference.compute", lambda problem, arrays: None)
+    assert len(run("check", "reference", "--json", status=1)["faults"]) >= 3
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "not valid JSON"),
+        ("[]", "one or more layers"),
+        ('[{"x": [1, 4], "w": [1, 1, 1], "strides": 2}]', "layer 1: the field 'strides' is unknown"),
+        ('[{"x": [1, 4]}]', "layer 1: w is missing"),
+        ('[{"name": "odd", "x": [2, 4], "w": [1, 1, 1]}]', "odd: x of shape (1, 2, 4) has 2 channels"),
+    ],
+)
+def test_a_bad_workload_is_named(content, message, run, workload):
+    workload.write_text(content)
+    error = run("tune", workload, status=2)
+    assert str(workload) in error
+    assert message in error
+
+
+def test_other_bad_input_is_named_and_loses_nothing(run, workload, store, tmp_path):
+    run("tune", workload)
+    before = store.read_bytes()
+    (tmp_path / "newer.json").write_text(run("cache", "export").replace('"version": 1', '"version": 2'))
+    (tmp_path / "model.onnx").write_bytes(b"no model")
+    assert "version is 2" in run("cache", "import", tmp_path / "newer.json", status=2)
+    assert "not an export" in run("cache", "import", workload, status=2)
+    assert "the selection file itself" in run("cache", "export", store, status=2)
+    assert "cannot be written" in run("cache", "export", tmp_path / "no" / "folder.json", status=2)
+    assert "cannot be read as an ONNX model" in run("tune", tmp_path / "model.onnx", status=2)
+    assert "Did you mean 'onednn'" in run("check", "onedn", status=2)
+    assert "has no w" in run("explain", "conv x=1x1x1", status=2)
+    assert store.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "configs" / "workloads").iterdir()), ids=lambda path: path.name
+)
+def test_the_shipped_workloads_are_valid(path):
+    layers = read_workload(path)
+    assert len(problems_of(layers, "cpu", batches=[1])) == len(layers) >= 20
+    assert problems_of(layers, "cuda:0", PASSES)
+
+
+def onnx_model(path, op, extent=9, **attributes):
+    weights = [numpy_helper.from_array(normal(4, 4, 4, 3), "w"), numpy_helper.from_array(normal(4), "b")]
+    nodes = [
+        helper.make_node("Relu", ["x"], ["r"]),
+        helper.make_node(op, ["r", "w", "b"], ["y"], **attributes),
+    ]
+    x, y = (helper.make_tensor_value_info(n, 1, s) for n, s in (("x", ["batch", 4, extent, 8]), ("y", None)))
+    onnx.save(model := helper.make_model(helper.make_graph(nodes, "test", [x], [y], weights)), path)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("Conv", {"pads": [1, 0, 2, 1], "strides": [2, 1], "dilations": [1, 2]}),
+        ("Conv", {"auto_pad": "SAME_UPPER"}),
+        ("Conv", {"auto_pad": "SAME_LOWER"}),
+        ("ConvTranspose", {"pads": [1, 0, 2, 1], "strides": [2, 3], "output_padding": [1, 2]}),
+        ("ConvTranspose", {"auto_pad": "SAME_UPPER", "strides": [2, 2]}),
+    ],
+)
+def test_an_onnx_node_becomes_the_layer_that_computes_the_same(op, attributes, run, tmp_path):
+    model, x = onnx_model(tmp_path / "model.onnx", op, **attributes), abs(normal(1, 4, 9, 8))
+    assert run("tune", tmp_path / "model.onnx", "--json")["tunings"] == 1
+    (layer,) = read_onnx(tmp_path / "model.onnx")
+    geometry = layer.model_dump(
+        include={"stride", "padding", "dilation", *["output_padding"] * (op != "Conv")}
+    )
+    y = getattr(stored_engine(selection="cached_only"), layer.op)(
+        x, normal(4, 4, 4, 3), normal(4), **geometry
+    )
+    np.testing.assert_allclose(y, ReferenceEvaluator(model).run(None, {"x": x})[0], atol=1e-4)
+
+
+def test_an_onnx_model_with_open_extents_is_named(run, tmp_path):
+    onnx_model(tmp_path / "model.onnx", "Conv", extent="height")
+    assert "export it with fixed sizes" in run("tune", tmp_path / "model.onnx", status=2)

@@ -1,0 +1,130 @@
+"""Every candidate of every backend."""
+
+import functools
+import glob
+import random
+
+import pytest
+
+import convengine as ce
+from convengine.cli.workloads import PASSES, read_workload
+from convengine.notation import parse_problem
+from convengine.planning.records import flatten
+from convengine.tensor import Layout
+from tests.fakes import Algorithm, FakeBackend
+from tests.support import ROOT, Case, engine, run_python
+
+VENDORS = {"cpu": "onednn", "cuda:0": "cudnn"}
+SUITE = [str(problem) for problem in ce.testing.problems("cuda:0")]
+
+# Geometries on which other libraries have crashed or lied.
+KNOWN_TRAPS = [
+    "conv x=32x4x32x32 w=8x4x1x1 stride=2 channels_last",
+    "conv x=1x16x1x1 w=1x16x125x1 stride=2 padding=63 channels_last",
+    "conv x=1x105x14x14 w=1x105x1x1 stride=14",
+    "conv x=1x16x128 w=16x8x21 groups=2",
+    "conv bfloat16 x=1x1x2x2 w=1x1x2x2",
+]
+
+
+def passes(line):
+    kind, rest = line.split(" ", 1)
+    return [f"{kind}{suffix} {rest}" for suffix in ("", "_backward_data", "_backward_filter")]
+
+
+def random_line(seed):
+    pick = random.Random(seed).choice
+    axes, kind = range(pick([1, 2, 2, 3])), pick(["conv", "conv", "deconv"])
+    groups = pick([1, 1, 1, 2, 8])
+    inputs, outputs = pick([(1, 1), (1, 2), (3, 8), (8, 5), (16, 16)])
+    taps, stride, dilation = (
+        [pick(values) for _ in axes] for values in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 2])
+    )
+    w = [groups * inputs, outputs] if kind == "deconv" else [groups * outputs, inputs]
+    fields = {
+        "x": [pick([1, 3]), groups * inputs, *(pick([9, 10, 12]) for _ in axes)],
+        "w": w + taps,
+        "stride": stride,
+        "dilation": dilation,
+        "padding": [f"{pick(range(t + 1))}:{pick(range(t))}" for t in taps],
+    }
+    words = [f"{name}={'x'.join(map(str, values))}" for name, values in fields.items()]
+    return pick(passes(" ".join([kind, *words, f"groups={groups}", pick(["", "channels_last"])])))
+
+
+@pytest.mark.parametrize(
+    "line", [*SUITE, *(p for trap in KNOWN_TRAPS for p in passes(trap)), *map(random_line, range(60))]
+)
+def test_every_vendor_candidate_matches_float64(line, device):
+    problem = parse_problem(line, device)
+    if device == "cpu" and problem.dtype == "float64":
+        assert not any(trial.error is not None for trial in ce.testing.check_problem("onednn", problem))
+    else:
+        ce.testing.assert_conforms(VENDORS[device], [problem])
+
+
+def test_the_reference_conforms(device):
+    ce.testing.assert_conforms("reference", ce.testing.problems(device)[:: 1 if device == "cpu" else 7])
+
+
+@pytest.mark.parametrize("kind", ["conv", "deconv"])
+@pytest.mark.parametrize("layout", ["", "channels_last"])
+def test_every_candidate_keeps_the_adjoint_identity(kind, layout, device):
+    """<conv(x, w), dy> = <x, dx> = <w, dw>, through the public interface, one pinned candidate at a time."""
+    lines = passes(f"{kind} x=2x16x9x8 w=16x16x3x3 stride=2 padding=1 {layout}")
+    forward = Case(lines[0], device)
+    tensors = forward.tensors | {"y": Case(lines[1], device).tensors["y"]}
+    products = []
+    for line in lines:
+        case = Case(line, device)
+        case.operands = [tensors[role] for role in case.problem.kind.inputs]
+        names = {trial.name for _, trial in flatten(case.plan(engine()).trials) if trial.error is not None}
+        assert len(names) > 1
+        for name in names:
+            pinned = engine(pin={line: glob.escape(name)})
+            assert case.plan(pinned).name == name
+            terms = case.run(pinned).double() * tensors[case.problem.kind.result].double()
+            products.append((float(terms.sum()), float(terms.square().sum().sqrt())))
+    assert all(abs(product - products[0][0]) < 5e-5 * norm for product, norm in products)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "layer", read_workload(ROOT / "configs/workloads/layers.json"), ids=lambda layer: layer.name
+)
+def test_no_real_layer_ends_on_a_reference_kernel(layer, dtype, monkeypatch):
+    # Only who takes the layer is asked here, so it need not be run. Falling back would also warn.
+    monkeypatch.setattr(
+        "convengine.planning.contest.Contest._open_bench", lambda self: setattr(self, "_benchless", True)
+    )
+    ranked = engine(selection="heuristic")
+    for which, layout in zip(PASSES * 2, [*Layout] * 3, strict=True):
+        problem = layer.problem(which, layer.cpu_batches[-1], "cpu", layout, dtype)
+        geometry = {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups")}
+        shape = {f"{role}_shape": problem.result.shape for role in "xw" if role == problem.kind.result}
+        plan = ranked.plan(
+            problem.kind, *(problem.tensors[role] for role in problem.kind.inputs), **geometry, **shape
+        )
+        assert plan.backend == "onednn"
+        assert "ref" not in plan.algorithm
+
+
+def test_kernels_that_crash_onednn_on_avx2_are_denied():
+    code = """
+        import sys, convengine as ce
+        from convengine.notation import parse_problem
+        ce.testing.assert_conforms("onednn", map(parse_problem, sys.argv[1:]))
+        print("conforms")
+    """
+    scaled = "conv x=3x16x9x13 w=16x1x3x1 groups=16 side_input side_input_scale=3 channels_last"
+    lines = *passes(KNOWN_TRAPS[0]), *passes(KNOWN_TRAPS[1]), scaled
+    assert run_python(code, *lines, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}) == "conforms\n"
+
+
+def test_the_kit_fails_a_wrong_backend_and_one_that_declines_everything():
+    check = functools.partial(ce.testing.assert_conforms, problems=ce.testing.problems()[:2])
+    check(FakeBackend())
+    with pytest.raises(AssertionError, match="fake:idle: it set 0 elements"):
+        check(FakeBackend(sound=Algorithm(), idle=Algorithm(fault=lambda *_: None)))
+    with pytest.raises(AssertionError, match="declined every problem"):
+        check(FakeBackend(never=Algorithm(takes=lambda problem: False)))

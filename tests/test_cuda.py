@@ -1,0 +1,203 @@
+"""Streams, graphs and contexts. All but the first need a GPU."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import convengine as ce
+from convengine.epilogue import Activation, Epilogue
+from convengine.planning.records import flatten
+from convengine.runtimes import Elementwise
+from convengine.runtimes.cuda import elementwise, programs
+from convengine.tensor import DType, Layout, TensorSpec
+from tests.support import Case, assert_conv, engine, run_python
+from tests.test_arrays import DLPackOnly
+
+gpu = pytest.mark.gpu
+SLEEP_CYCLES = 20_000_000
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_the_kernels_compile(architecture):
+    source = TensorSpec((4, 64, 20, 20), "bfloat16", "cuda")
+    bias, huge = (
+        TensorSpec((64,), "float32", "cuda"),
+        source.dense(shape=(4, 64, 4096, 4096), dtype=DType.FLOAT64),
+    )
+    for step in (
+        Elementwise(source.dense(Layout.CHANNELS_LAST, dtype=DType.FLOAT16), source),
+        Elementwise(source, source, Epilogue(bias, source, activation=Activation.GELU)),
+        Elementwise(huge, None, Epilogue(bias, activation=Activation.ELU)),
+    ):
+        assert (
+            programs.compile_cubin("elementwise.cu", elementwise.prepare(step).defines, architecture)[:4]
+            == b"\x7fELF"
+        )
+    assert programs.compile_cubin("patterns.cu", (), architecture)[:4] == b"\x7fELF"
+
+
+def operands():
+    torch.manual_seed(0)
+    return torch.randn(2, 16, 12, 12, device="cuda"), torch.randn(16, 16, 3, 3, device="cuda")
+
+
+@gpu
+@pytest.mark.parametrize("how", ["current", "handle", "protocol", "dlpack"])
+def test_work_follows_the_callers_stream_and_does_not_wait(how):
+    x, w = operands()
+    own, stream = engine(), torch.cuda.Stream()
+
+    def call(x):
+        if how == "current":
+            with torch.cuda.stream(stream):
+                return own.conv(x, w)
+        if how == "dlpack":
+            return own.conv(DLPackOnly(x), DLPackOnly(w), stream=stream)
+        return own.conv(x, w, stream=stream.cuda_stream if how == "handle" else stream)
+
+    late = torch.zeros_like(x)
+    torch.cuda.synchronize()
+    call(late)
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(20 * SLEEP_CYCLES)
+        late.copy_(x)
+    y = call(late)
+    assert not stream.query()
+    del late
+    torch.full_like(x, float("nan"))  # On the default stream, in the input's memory if that was let go.
+    stream.synchronize()
+    assert_conv(torch.from_dlpack(y), x, w)
+
+
+@gpu
+def test_threads_with_their_own_streams_share_a_shape():
+    (x, w), own = operands(), engine()
+    torch.cuda.synchronize()
+
+    def work(scale):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            total = 0
+            for _ in range(200):
+                torch.cuda._sleep(SLEEP_CYCLES // 1000)
+                total = total + own.conv(x * scale, w, activation="leaky_relu", alpha=1).double()
+            assert_conv(total / (200 * scale), x, w)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(1, 5)))
+    assert own.stats().tunings == 1
+
+
+@gpu
+def test_a_thread_without_a_context_is_left_without_one():
+    from cuda.bindings import driver
+
+    (x, w), own, seen = operands(), engine(), []
+    out = own.conv(x, w, out=torch.empty(2, 16, 10, 10, device="cuda")).zero_()
+
+    def work():
+        own.conv(x, w, out=out)
+        seen.append(int(driver.cuCtxGetCurrent()[1]))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert seen == [0]
+    assert_conv(out, x, w)
+
+
+@gpu
+def test_a_captured_call_survives_eviction_and_a_cold_one_is_refused():
+    (x, w), own, graph = operands(), engine(cache={"capacity": 1}), torch.cuda.CUDAGraph()
+    packed = own.prepack(w)
+    own.conv(x, packed, conv_scale=2)
+    with torch.cuda.graph(graph):
+        y = own.conv(x, packed, conv_scale=2)
+        with pytest.raises(ce.CaptureError, match="Warm up first"):
+            own.conv(x, w, stride=2)
+    own.conv(x, w, stride=3)
+    own.close()
+    del own
+    gc.collect()
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        assert_conv(y / 2, x, w)
+
+
+@gpu
+def test_fused_graphs_compete_with_the_unfused_form():
+    case = Case(
+        "conv bfloat16 x=32x144x56x56 w=144x1x3x3 padding=1 groups=144 bias activation=relu channels_last",
+        "cuda:0",
+    )
+    timed = {trial.name.split(":")[0] for trial in case.plan(engine(tuning_budget=30)).trials if trial.time_s}
+    assert {"cudnn", "unfuse > cudnn"} <= timed
+
+
+@gpu
+def test_engines_that_compile_wait_for_a_budget_that_has_room_for_them():
+    case = Case("conv bfloat16 x=2x64x16x16 w=64x64x3x3 bias activation=gelu channels_last", "cuda:0")
+    outcomes = [
+        {trial.outcome for trial in case.plan(engine(tuning_budget=budget)).trials if "_jit" in trial.name}
+        for budget in (2, 4)
+    ]
+    assert outcomes[0] == {"skipped"}
+    assert outcomes[1] & {"won", "slower"}
+
+
+@gpu
+def test_cudnn_falls_back_with_one_warning():
+    case = Case("conv x=2x16x12x12 w=16x16x3x3", "cuda:0")
+    first = {
+        trial.name.split("cudnn:")[-1] for _, trial in flatten(case.plan(engine()).trials) if trial.backend
+    }
+    own = engine(backends=["cudnn"], exclude=sorted(first))
+    with pytest.warns(ce.ConvEngineWarning, match="none of cudnn's first choices"):
+        case.run_and_check(own)
+    assert case.plan(own).backend == "cudnn"
+
+
+@gpu
+def test_tf32_is_used_only_when_it_is_asked_for():
+    case = Case("conv x=16x128x28x28 w=128x128x3x3 padding=1 channels_last", "cuda:0")
+    standard, tf32 = (case.plan(engine(precision=precision)).trials for precision in ("standard", "tf32"))
+    assert any("TF32" in trial.reason for trial in standard)
+    assert max(trial.error or 0 for trial in standard) < 5e-5 < max(trial.error or 0 for trial in tf32)
+
+
+@gpu
+def test_tuning_on_a_full_gpu_is_right_or_says_so_and_stores_nothing(store):
+    code = """
+        import torch, convengine as ce
+        x, w = torch.ones(16, 64, 128, 128, device="cuda"), torch.ones(64, 64, 3, 3, device="cuda")
+        out = torch.empty(16, 64, 126, 126, device="cuda")
+        ce.Engine(ce.Config(selection="heuristic")).conv(x[:1], w)
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**25) / torch.cuda.mem_get_info()[1])
+        ce.conv(x, w, out=out)
+        print(float(out.min()), float(out.max()))
+    """
+    assert [round(float(value)) for value in run_python(code).split()] == [576, 576]
+    assert not store.exists()
+
+
+@gpu
+def test_a_forked_child_is_told_to_spawn():
+    code = """
+        import os, numpy as np, convengine as ce
+        x = ce.to_device(np.ones((1, 1, 4, 4), "f"), "cuda")
+        ce.conv(x, x)
+        if os.fork() == 0:
+            try:
+                ce.conv(x, x)
+            except ce.DeviceError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        print(ce.conv(x, x).numpy().item())
+    """
+    message, parent = run_python(code).splitlines()
+    assert "spawn" in message
+    assert parent == "16.0"

@@ -1,0 +1,107 @@
+"""Each rewrite, pinned, against PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+
+import convengine as ce
+from convengine.epilogue import Activation, Epilogue
+from convengine.reference import ReferenceBackend
+from convengine.rewrites import REWRITES
+from convengine.runtimes import Elementwise, runtime_for
+from convengine.tensor import Layout, TensorSpec
+from tests.fakes import Algorithm, FakeBackend, plain
+from tests.support import ACTIVATIONS, Case, engine
+
+GEOMETRIES = [
+    "conv x=3x4x13x7 w=6x2x3x2 stride=2x1 padding=2:1x0:1 dilation=1x2 groups=2",
+    "conv bfloat16 x=2x8x23 w=8x8x2 stride=5 padding=1 channels_last",
+    "deconv x=3x4x5x7 w=4x3x2x3 stride=3x2 padding=1:0x2 output_padding=2x1 channels_last",
+    "deconv float16 x=2x2x9 w=2x3x2 dilation=3 output_padding=2",
+]
+VARIANTS = [
+    ("", ""),
+    ("_backward_data", "prepacked"),
+    ("_backward_filter", ""),
+    ("", "bias side_input side_input_scale=0.5 activation=silu prepacked"),
+]
+LINES = [
+    line.replace(" ", f"{suffix} ", 1) + f" {extra}" for line in GEOMETRIES for suffix, extra in VARIANTS
+]
+
+
+class FakeOnAnyDevice(ReferenceBackend):
+    """It takes every inner problem as it is, so that the pinned rewrite is the only one."""
+
+    name = "anything"
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_every_rewrite_candidate_matches_pytorch(line, device):
+    case, checked = Case(line, device), set()
+    for rewrite in REWRITES:
+        for candidate in rewrite.candidates(case.problem):
+            try:
+                rewrite.lower(case.problem, candidate)
+            except ce.UnsupportedError:
+                continue
+            pinned = engine(
+                [FakeOnAnyDevice()], backends=["anything"], selection="heuristic", pin={line: str(candidate)}
+            )
+            assert case.plan(pinned).rewrites == (str(candidate),)
+            case.run_and_check(pinned)
+            checked.add(rewrite.name)
+    assert checked >= {"split", "layout"}
+
+
+def test_rewrites_bring_any_problem_to_a_backend_that_takes_very_little():
+    def takes(problem):
+        dense = all(spec.has_layout(Layout.ROW_MAJOR) for spec in problem.tensors.values())
+        unpadded = not any(map(any, problem.padding))
+        return dense and unpadded and plain(problem) and problem.dtype == "float32" and len(problem.axes) == 2
+
+    fussy = engine([FakeBackend(only=Algorithm(takes=takes))], backends=["fake"])
+    case = Case("conv bfloat16 x=2x4x9 w=4x4x3 padding=2:0 bias activation=relu channels_last prepacked")
+    assert case.plan(fussy).rewrites == ("as_2d", "widen", "unfuse", "pad", "layout(to=row_major)")
+    case.run_and_check(fussy)
+
+
+def test_float16_sums_may_overflow_before_their_scale(device):
+    x = torch.full((1, 64, 4, 4), 50, dtype=torch.float16, device=device)
+    assert (engine().conv(x, x, conv_scale=2**-10) == 2500).all()
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5, 7), (2, 72, 9, 17), (1, 64, 16, 16), (2, 130, 3, 5, 7)])
+@pytest.mark.parametrize(
+    "dtypes", [("float32",) * 2, ("bfloat16",) * 2, ("float32", "float16"), ("float64",) * 2]
+)
+def test_the_runtimes_elementwise_step_between_all_layouts(shape, dtypes, device):
+    runtime, generator = runtime_for(device), torch.Generator().manual_seed(0)
+
+    def tensor(layout, dtype, shape=shape):
+        spec = TensorSpec(shape, dtype, device, layout.strides(shape))
+        array = torch.empty_strided(shape, spec.strides, dtype=getattr(torch, dtype), device=device)
+        return spec, array.copy_(3 * torch.randn(shape, generator=generator))
+
+    activations = iter(list(Activation)[len(shape) % 2 :: 2])
+    for source_layout in Layout:
+        for result_layout in Layout:
+            specs, arrays = zip(
+                tensor(result_layout, dtypes[1]),
+                tensor(source_layout, dtypes[0]),
+                tensor(Layout.ROW_MAJOR, "float32", shape[1:2]),
+                tensor(source_layout, dtypes[1]),
+                strict=True,
+            )
+            result, source, bias, side_input = arrays
+            epilogue = Epilogue(specs[2], specs[3], 0.5, -2.0, next(activations), 0.3)
+            sums = 0.5 * source.double() - 2 * side_input.double() + bias.reshape(-1, *[1] * (len(shape) - 2))
+            for step, expected in (
+                (Elementwise(specs[0], specs[1]), source),
+                (Elementwise(specs[0], None), 0 * source),
+                (Elementwise(specs[0], specs[1], epilogue), ACTIVATIONS[epilogue.activation](sums, 0.3)),
+            ):
+                with runtime.activate():
+                    runtime.elementwise(step)(*(array.data_ptr() for array in arrays), 0)
+                bound = 4 * torch.finfo(result.dtype).eps
+                np.testing.assert_allclose(result.double().cpu(), expected.double().cpu(), bound, 8 * bound)
