@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import os
 import re
@@ -118,7 +119,7 @@ class Config(Fields):
         path = os.environ.get(f"{_PREFIX}CONFIG")
         config = cls.load(path) if path else cls()
         for variable, text in sorted(os.environ.items()):
-            if variable.startswith(_PREFIX) and variable != f"{_PREFIX}CONFIG" and text:
+            if text and _is_setting(variable):
                 table, _, name = variable.removeprefix(_PREFIX).lower().rpartition("__")
                 fields = config.model_dump()
                 value = _variable_value(variable, name, text)
@@ -135,6 +136,14 @@ class Config(Fields):
             return cls(**fields)
         except ConfigError as error:
             raise ConfigError(f"{source}: {error}") from error
+
+
+def _is_setting(variable: str) -> bool:
+    """Whether it names a field or is a likely slip for one. Other programs may use our prefix too."""
+    name = variable.removeprefix(_PREFIX).lower()
+    known = [*Config.model_fields, *(f"cache__{field}" for field in CacheConfig.model_fields)]
+    ours = name.startswith("cache__") or bool(difflib.get_close_matches(name, known, cutoff=0.8))
+    return ours and variable.startswith(_PREFIX)
 
 
 def _variable_value(variable: str, name: str, text: str) -> object:

@@ -144,7 +144,10 @@ class Engine(Passes):
             program = launch.program
             if program.calls_left is None:
                 return True
-            due = program.calls_left <= 1 and not program.runtime.is_capturing(stream)
+            # A borrowed kernel can wait for the end of a capture to be replaced. One that failed cannot.
+            due = not program.calls_left or (
+                program.calls_left == 1 and not program.runtime.is_capturing(stream)
+            )
             return not due
 
         def bind() -> Launch:
@@ -154,7 +157,7 @@ class Engine(Passes):
 
         launch = self._launches.get_or_select(key, bind, still_serves)
         if launch.program.calls_left:
-            launch.program.calls_left -= 1
+            launch.program.calls_left = max(launch.program.calls_left - 1, 1)
         return launch
 
     def _program(self, request: Request, arrays: Sequence[Any], stream: int, settle: bool) -> Program:

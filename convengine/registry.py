@@ -14,8 +14,11 @@ import pluggy
 from convengine import hookspecs
 from convengine.errors import ConfigError, ConvEngineWarning, UnavailableError, nearest_known
 from convengine.kernel import API_VERSION, Backend
+from convengine.selection.locks import KeyedLock
 
 REFERENCE = "reference"
+
+_loading: KeyedLock[str] = KeyedLock()  # By type of device.
 
 
 class Roster(NamedTuple):
@@ -81,21 +84,25 @@ class Registry:
         return home_device(self.allowed[0]) if self._listed else "cpu"
 
     def roster(self, device: str) -> Roster:
-        if device not in self._rosters:
-            fingerprints, absent = {}, {}
-            for backend in self.allowed:
-                if backend.device_type not in ("any", device.partition(":")[0]):
-                    absent[backend.name] = f"takes arrays on {backend.device_type}, and these are on {device}"
-                    continue
-                try:
-                    fingerprints[backend.name] = str(backend.fingerprint(device))
-                except UnavailableError as error:
-                    absent[backend.name] = str(error)
-                except Exception as error:
-                    absent[backend.name] = f"its fingerprint raised {describe_error(error)}"
-            usable = tuple(backend for backend in self.allowed if backend.name in fingerprints)
-            self._rosters[device] = Roster(usable, fingerprints, absent)
-        return self._rosters[device]
+        # A backend loads its library when it is first asked, and should not have to guard that itself.
+        with _loading.hold(device.partition(":")[0]):
+            if device not in self._rosters:
+                self._rosters[device] = self._muster(device)
+            return self._rosters[device]
+
+    def _muster(self, device: str) -> Roster:
+        fingerprints, absent = {}, {}
+        for backend in self.allowed:
+            if backend.device_type not in ("any", device.partition(":")[0]):
+                absent[backend.name] = f"takes arrays on {backend.device_type}, and these are on {device}"
+                continue
+            try:
+                fingerprints[backend.name] = str(backend.fingerprint(device))
+            except UnavailableError as error:
+                absent[backend.name] = str(error)
+            except Exception as error:
+                absent[backend.name] = f"its fingerprint raised {describe_error(error)}"
+        return Roster(tuple(b for b in self.allowed if b.name in fingerprints), fingerprints, absent)
 
     def _load(self, name: str, load: Callable[[], object]) -> None:
         try:

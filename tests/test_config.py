@@ -30,6 +30,7 @@ def test_variables_override_the_file_and_an_explicit_config_ignores_both(tmp_pat
         "EXCLUDE": "*(a=1,b=2),unfuse",
         "WORKSPACE_LIMIT": "2 MiB",
         "DETERMINISTIC": "1",
+        "BUILD_FOLDER": "not a setting",
     }.items():
         monkeypatch.setenv(f"CONVENGINE_{name}", value)
     assert ce.default_engine().config == ce.Config(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from convengine.arrays.adapter import ArrayAdapter, Factory
+from convengine.arrays.adapter import ArrayAdapter, Factory, Located
 from convengine.arrays.array import Array
 from convengine.runtimes import runtime_for
 from convengine.tensor import TensorSpec
@@ -18,6 +18,11 @@ class ForeignAdapter(ArrayAdapter):
 
     def current_stream(self, array: Any) -> int:
         return array._stream if isinstance(array, Array) else 0
+
+    def locate(self, array: Any, stream: int) -> Located:
+        if isinstance(array, Array) and array._stream == stream:  # Our own need no trip through DLPack.
+            return array._address, array._spec, array
+        return super().locate(array, stream)
 
     def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
         runtime, nbytes = runtime_for(spec.device), spec.span_bytes

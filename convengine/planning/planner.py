@@ -79,7 +79,7 @@ class Program:
     origin: Origin
     selection: Selection | None = None
     key: str = ""
-    calls_left: int | None = None  # Until it is replaced, if it will be.
+    calls_left: int | None = None  # Until it is replaced, if it will be. 0 once it has failed.
 
 
 class Planner:

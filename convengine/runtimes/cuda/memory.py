@@ -44,7 +44,7 @@ class Memory:
         properties.location.id = index
         self._pool = check(cu.cuMemPoolCreate(properties))
         threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        check(cu.cuMemPoolSetAttribute(self._pool, threshold, cu.cuuint64_t(4 * _MAX_DEAD_BYTES)))
+        check(cu.cuMemPoolSetAttribute(self._pool, threshold, cu.cuuint64_t(_MAX_DEAD_BYTES)))
         self._context = context
         self._pid = os.getpid()
         self._lock = threading.Lock()
