@@ -175,7 +175,8 @@ def test_tuning_on_a_full_gpu_is_right_or_says_so_and_stores_nothing(store):
         x, w = torch.ones(16, 64, 128, 128, device="cuda"), torch.ones(64, 64, 3, 3, device="cuda")
         out = torch.empty(16, 64, 126, 126, device="cuda")
         ce.Engine(ce.Config(selection="heuristic")).conv(x[:1], w)
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**25) / torch.cuda.mem_get_info()[1])
+        room = torch.cuda.memory_reserved() + 2**25
+        torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
         ce.conv(x, w, out=out)
         print(float(out.min()), float(out.max()))
     """

@@ -68,7 +68,8 @@ def test_fresh_processes_give_the_same_bits(device, tmp_path):
     code = """
         import hashlib, sys, numpy as np, convengine as ce
         random, digest = np.random.default_rng(0), hashlib.sha256()
-        x, w = (ce.to_device(random.standard_normal(s, "f"), sys.argv[1]) for s in ((8, 32, 24, 24), (32, 32, 3, 3)))
+        shapes = (8, 32, 24, 24), (32, 32, 3, 3)
+        x, w = (ce.to_device(random.standard_normal(shape, "f"), sys.argv[1]) for shape in shapes)
         for kind in ("conv", "deconv"):
             y = getattr(ce, kind)(x, w, activation="gelu")
             dx = getattr(ce, kind + "_backward_data")(y, w, x_shape=x.shape)
@@ -90,7 +91,8 @@ def test_fresh_processes_give_the_same_bits(device, tmp_path):
 def test_under_strict_every_candidate_carries_nan_and_infinity_as_the_reference_does(
     kind, activation, device
 ):
-    line = f"{kind} x=2x16x9x9 w=16x16x3x3 padding=1 bias channels_last {f'activation={activation}' * bool(activation)}"
+    line = f"{kind} x=2x16x9x9 w=16x16x3x3 padding=1 bias channels_last"
+    line += f" activation={activation}" if activation else ""
     case = Case(line, device)
     case.tensors["x"][0, 3, 2, 2], case.tensors["x"][1, 5, 6, 7] = float("nan"), float("inf")
     expected = truth(case.problem, case.tensors)[0]

@@ -1,4 +1,4 @@
-"""The two float64 truths inside the product, the reference backend and the tuner's oracle, against PyTorch."""
+"""The product's two float64 truths, the reference backend and the tuner's oracle, against PyTorch."""
 
 import numpy as np
 import pytest

@@ -44,7 +44,8 @@ def test_the_store_is_on_by_default_and_a_second_process_tunes_nothing(device, s
         import sys, numpy as np, convengine as ce
         x, w = (ce.to_device(np.ones(shape, "f"), sys.argv[1]) for shape in ((2, 16, 9), (16, 16, 3)))
         plan = ce.default_engine().plan("conv", x, w, activation="relu")
-        print(ce.default_engine().stats().tunings, round(plan(x, w).numpy().max()), plan.name, len(plan.trials))
+        tunings = ce.default_engine().stats().tunings
+        print(tunings, round(plan(x, w).numpy().max()), plan.name, len(plan.trials))
     """
     first, second = (run_python(code, device).split(" ", 1) for _ in range(2))
     assert (first[0], second[0], first[1]) == ("1", "0", second[1])
@@ -164,10 +165,11 @@ UNWRITABLE = """
     from tests.fakes import FakeBackend
     case, folder = sys.argv[1:]
     def work(lengths, **cache):
-        engine = ce.Engine(ce.Config(backends=["fake"], cache={"key": "exact"} | cache), plugins=[FakeBackend()])
+        config = ce.Config(backends=["fake"], cache={"key": "exact"} | cache)
+        engine, w = ce.Engine(config, plugins=[FakeBackend()]), np.ones((1, 1, 3), "f")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            assert all((engine.conv(np.ones((1, 1, n), "f"), np.ones((1, 1, 3), "f")) == 3).all() for n in lengths)
+            assert all((engine.conv(np.ones((1, 1, n), "f"), w) == 3).all() for n in lengths)
         return engine.stats().tunings, len(caught)
     path = os.path.join(folder, "selections.db")
     work([3], path=path)
@@ -206,7 +208,7 @@ def test_a_writer_killed_at_any_moment_loses_nothing_that_it_reported(tmp_path):
         from convengine.selection import SqliteStore
         delays = random.Random(0)
         for round in range(60):
-            path = os.path.join(sys.argv[1], f"{round // 3}.db")  # A new file, and so a new schema, at every third.
+            path = os.path.join(sys.argv[1], f"{round // 3}.db")  # Every third makes the schema too.
             reader, writer = os.pipe()
             if not (child := os.fork()):
                 for number in range(10**6):
@@ -243,7 +245,8 @@ TOGETHER = """
         compute(problem, arrays)
 
     backend = FakeBackend(a=Algorithm(fault=alone), b=Algorithm(fault=alone))
-    engine = ce.Engine(ce.Config(backends=["fake"], cache={"key": "exact", "timeout": sys.argv[3]}), plugins=[backend])
+    config = ce.Config(backends=["fake"], cache={"key": "exact", "timeout": sys.argv[3]})
+    engine = ce.Engine(config, plugins=[backend])
     print("ready", flush=True)
     sys.stdin.readline()
     for length in random.Random(sys.argv[1]).sample(range(3, 23), 20):

@@ -16,10 +16,11 @@ def test_sixteen_threads_on_a_cold_cache():
 
         def work(seed):
             random = np.random.default_rng(seed)
-            data = [[random.standard_normal(s, "f") for s in ((2, 8, 6 + n, 9), (16, 8, 3, 3))] for n in range(5)]
+            w = random.standard_normal((16, 8, 3, 3), "f")
+            data = [(random.standard_normal((2, 8, 6 + n, 9), "f"), w) for n in range(5)]
             expected = [exact.conv(x, w) for x, w in data]
             barrier.wait()
-            for n in random.integers(5, size=5 if seed < 8 else 300):  # Those that built plans may leave early.
+            for n in random.integers(5, size=5 if seed < 8 else 300):  # Half the threads leave early.
                 assert abs(engine.conv(*data[n]) - expected[n]).max() <= 5e-5 * abs(expected[n]).max()
             return True
 

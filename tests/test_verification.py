@@ -245,7 +245,8 @@ def install(folder, source):
 CALL = """
     import sys, warnings, numpy as np, convengine as ce
     with warnings.catch_warnings(record=True) as caught:
-        print(ce.conv(np.ones((1, 1, int(sys.argv[1])), "f"), np.ones((1, 1, 3), "f")).max(), *(w.message for w in caught))
+        y = ce.conv(np.ones((1, 1, int(sys.argv[1])), "f"), np.ones((1, 1, 3), "f"))
+    print(y.max(), *(warning.message for warning in caught))
 """
 ABORTS_WHEN_RUN = """
 import os

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from rich import box, progress
+from rich import progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -41,7 +41,7 @@ class Output:
     def table(
         self, columns: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
     ) -> None:
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        table = Table(box=None, pad_edge=False)
         for column in columns:
             table.add_column(
                 column,
@@ -51,7 +51,10 @@ class Output:
             )
         for row in rows:
             table.add_row(*map(printable, row))
-        self._console.print(table)
+        with self._console.capture() as drawn:
+            self._console.print(table)
+        for row in drawn.get().splitlines():
+            print(row.rstrip())
 
     def track(self, items: Collection[T], verb: str, label: Callable[[T], str] = str) -> Iterator[T]:
         console = Console(stderr=True)

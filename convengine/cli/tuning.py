@@ -108,9 +108,8 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
         raise StoreError(
             f"{len(missing)} selections are not in {file.path}: memory was short, or the file is full"
         )
-    output.line(
-        f"\n{stats.tunings} of {len(problems)} problems tuned in {stats.tuning_s:.1f} s, and kept in {file.path}"
-    )
+    output.line(f"\n{stats.tunings} of {len(problems)} problems tuned, in {stats.tuning_s:.1f} s")
+    output.line(f"Their selections are in {file.path}")
     return 1 if failures else 0
 
 

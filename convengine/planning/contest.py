@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -19,23 +17,15 @@ from convengine.planning.offers import (
     OverLimit,
     Scope,
     backend_offers,
-    rewrite_offers,
     scratch_bytes,
 )
 from convengine.planning.records import Outcome, Trial, flatten
+from convengine.planning.schedule import Schedule
 from convengine.problem import Problem
 from convengine.registry import describe_error
-from convengine.rewrites.split import Split, piece_count
-from convengine.rewrites.unfuse import Unfuse
+from convengine.rewrites.split import Split
 from convengine.selection import Race
 
-# Libraries list one algorithm with dozens of params, the likeliest first. Once _PATIENT_SHARE of the
-# budget is spent, the rest are skipped after _PATIENCE in a row that fail to beat the leader by _GAIN.
-# One that is _HOPELESS times slower counts twice.
-_PATIENT_SHARE = 0.005
-_PATIENCE = 4
-_GAIN = 0.97
-_HOPELESS = 1.3
 _LARGE_BYTES = 2**31  # Past this, backends may decline a tensor whose pieces they would take.
 _CRAMPED = (Outcome.OVER_LIMIT, Outcome.OUT_OF_MEMORY)
 
@@ -86,39 +76,13 @@ class Contest:
         self._race: Race[_Entry] = Race(self._measure, time.perf_counter)
         self._bench: Bench | None = None
         self._benchless = False
-        self._disappointments: Counter[str] = Counter()
-        now = time.perf_counter()
-        self._patient_until = now + _PATIENT_SHARE * (scope.deadline - now)
-        self._fused: frozenset[str] = frozenset()
+        natives = [self._native_offers(backend) for backend in scope.backends]
+        self._schedule = Schedule(problem, scope, natives, timed=meet.mode is Mode.TIMED)
 
     def run(self) -> tuple[Built | None, tuple[Trial, ...]]:
-        problem, scope = self._problem, self._scope
-        natives = [self._native_offers(backend) for backend in scope.backends]
-        sources = list(natives)
-        rescues: list[Offer] = []
-        for rewrite in scope.rewrites:
-            if not isinstance(rewrite, Split):
-                offers = rewrite_offers(rewrite, problem)
-                rivals = [
-                    o for o in offers if rewrite.competes(problem, o.candidate, scope.runtime.fast_copies)
-                ]
-                sources += [[offer] for offer in rivals]
-                rescues[:0] = [offer for offer in offers if offer not in rivals]  # The mildest first.
-
-        if self._meet.mode is Mode.TIMED and not scope.runtime.fast_copies:
-            # Where the extra pass is slow, a kernel that fuses the epilogue will not win without it.
-            # One does try, in case that is not so for this problem.
-            self._fused = frozenset(offer.choice.label for source in natives for offer in source[1:])
-        if self._meet.mode is Mode.TIMED:  # Each source's best first, in case the budget runs out.
-            queue = [offer for row in itertools.zip_longest(*sources) for offer in row if offer]
-        else:
-            queue = [offer for source in sources for offer in source]
-        queue.sort(key=lambda offer: offer.candidate.build_s > 0)
-        for position, offer in enumerate(queue):
-            later = queue[position + 1 :]
-            shares = 1 + sum(bool(o.rewrite) for o in later) + any(o.backend for o in later)
-            self._consider(offer, shares)
-        for offer in rescues:
+        for offer in self._schedule.queue:
+            self._consider(offer)
+        for offer in self._schedule.rescues:
             if not self._standing():
                 self._consider(offer)
         self._consider_splitting()
@@ -145,63 +109,28 @@ class Contest:
             wanted = tried[0].outcome in _CRAMPED
         else:
             large = any(spec.span_bytes >= _LARGE_BYTES for spec in self._problem.tensors.values())
-            wanted = bool(cramped) or large or self._scope.policy.pin.count(Split.name) > 0
-        splits = [rewrite for rewrite in self._scope.rewrites if isinstance(rewrite, Split)]
-        if not (wanted and splits):
-            return
-        needed = min((t.workspace_bytes or 0 for t in cramped[: 1 if self._standing() else None]), default=0)
-        offers = rewrite_offers(splits[0], self._problem)
-        limit = self._scope.policy.workspace_limit
-        for offer in [o for o in offers if piece_count(o.candidate) * limit >= needed] or offers[-1:]:
+            wanted = bool(cramped) or large or Split.name in self._scope.policy.pin
+        sizes = [trial.workspace_bytes or 0 for trial in (cramped[:1] if self._standing() else cramped)]
+        for offer in self._schedule.splits(min(sizes, default=0)) if wanted else ():
             entry = self._consider(offer)
             if entry.built or entry.outcome is Outcome.SKIPPED:
                 return
 
-    def _consider(self, offer: Offer, shares: int = 1) -> _Entry:
-        """Tries an offer. A rewrite's inner contests get one of `shares` parts of the time that is left."""
-        scope, now = self._scope, time.perf_counter()
-        entry = _Entry(scope.name_of(offer.choice.label), offer.choice.backend)
-        if objection := offer.objection(scope):
+    def _consider(self, offer: Offer) -> _Entry:
+        entry = _Entry(self._scope.name_of(offer.choice.label), offer.choice.backend)
+        if objection := offer.objection(self._scope):
             entry.lose(Outcome.FORBIDDEN, objection)
-        elif self._standing() and (reason := self._reason_to_skip(offer, now)):
+        elif self._standing() and (self._meet.mode is Mode.RANKED or self._benchless):
+            entry.reason = "an earlier candidate was taken without timing"
+        elif self._standing() and (reason := self._schedule.reason_to_skip(offer)):
             entry.reason = reason
         else:
             try:
-                outrun = self._fused if isinstance(offer.rewrite, Unfuse) else scope.outrun
-                deadline = now + (scope.deadline - now) / shares
-                self._try(offer, entry, replace(scope, deadline=deadline, outrun=outrun))
+                self._try(offer, entry, self._schedule.scope_for(offer))
             except Exception as error:
                 self._record_failure(entry, error)
-            self._count_disappointment(offer, entry)
         self._entries.append(entry)
         return entry
-
-    def _reason_to_skip(self, offer: Offer, now: float) -> str:
-        """Asked only once some candidate works."""
-        scope = self._scope
-        if self._meet.mode is Mode.RANKED or self._benchless:
-            return "an earlier candidate was taken without timing"
-        if now >= scope.deadline:
-            return "the tuning budget ran out"
-        if now + offer.candidate.build_s >= scope.deadline:
-            return "compiling it would exceed the budget"
-        if offer.choice.label in scope.outrun:
-            return "it also runs fused"
-        if self._disappointments[offer.algorithm] >= _PATIENCE and now >= self._patient_until:
-            return "other params of this algorithm brought no gain"
-        return ""
-
-    def _count_disappointment(self, offer: Offer, entry: _Entry) -> None:
-        times_s = self._race.times_s
-        if offer.backend and entry in times_s:
-            best_other_s = min(
-                (time_s for other, time_s in times_s.items() if other is not entry), default=math.inf
-            )
-            algorithm = offer.algorithm
-            gained = times_s[entry] < _GAIN * best_other_s
-            self._disappointments[algorithm] = 0 if gained else self._disappointments[algorithm] + 1
-            if times_s[entry] > _HOPELESS * best_other_s:
-                self._disappointments[algorithm] += 1
 
     def _try(self, offer: Offer, entry: _Entry, scope: Scope) -> None:
         def choose(_number: int, inner: Problem, inside: Scope) -> Built:
@@ -224,6 +153,9 @@ class Contest:
         if self._meet.mode is Mode.TIMED:
             # A long first run is as good as a sample, and is the only one that a slow candidate gets.
             self._race.enter(entry, first_run_s if first_run_s > scope.runtime.settled_s else None)
+            others_s = dict(self._race.times_s)
+            if entry in others_s:
+                self._schedule.record(offer, others_s.pop(entry), min(others_s.values(), default=math.inf))
 
     def _open_bench(self) -> Bench | None:
         if self._bench is None and not self._benchless:

@@ -53,16 +53,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         logits = network(image, lambda name: progress.update(task, advance=1, refresh=True))[0]
 
     odds = np.exp(logits - logits.max())
-    classes = _table(f"\n{arguments.image.name} shows", "probability")
+    classes = _table(f"{arguments.image.name} shows", "probability")
     for index in np.argsort(-logits)[:5]:
         classes.add_row(class_names[index], f"{odds[index] / odds.sum():.1%}")
-    layers, total_s = _table("\nlayer", "backend", "algorithm", "time"), 0.0
+    layers, total_s = _table("layer", "backend", "algorithm", "time"), 0.0
     for name, layer in network.layers.items():
         assert layer.plan
         total_s += (seconds := layer.seconds())
         algorithm = " > ".join((*layer.plan.rewrites, layer.plan.algorithm))
         layers.add_row(name, layer.plan.backend, algorithm, f"{seconds * 1e3:.3f} ms")
-    console.print(classes, layers)
+    console.print("", classes, "", layers)
     stats = engine.stats()
     console.print(
         f"\nThe convolutions take {total_s * 1e3:.2f} ms on {engine.device}. {stats.tunings} problems were "

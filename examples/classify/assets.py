@@ -41,12 +41,15 @@ def load_image(path: Path) -> NDArray[np.float32]:
 
 def download() -> tuple[Weights, list[str]]:
     """The pretrained weights and the class names, from the Hugging Face cache if they are there."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
     from safetensors.numpy import load_file
 
     def fetch(repository: str, name: str) -> str:
         cached = try_to_load_from_cache(repository, name)
-        return cached if isinstance(cached, str) else str(hf_hub_download(repository, name))
+        if isinstance(cached, str):
+            return cached
+        get_hf_file_metadata(hf_hub_url(repository, name))  # Offline it fails at once; a download retries.
+        return str(hf_hub_download(repository, name))
 
     labels = json.loads(Path(fetch(CLASS_NAMES, "config.json")).read_text(encoding="utf-8"))["id2label"]
     return load_file(fetch(MODEL, "model.safetensors")), [labels[str(index)] for index in range(len(labels))]

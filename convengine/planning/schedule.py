@@ -1,0 +1,84 @@
+"""The order in which a contest tries its offers, and which are not worth their time."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import Counter
+from dataclasses import replace
+
+from convengine.planning.offers import Offer, Scope, rewrite_offers
+from convengine.problem import Problem
+from convengine.rewrites.split import Split, piece_count
+from convengine.rewrites.unfuse import Unfuse
+
+# Libraries list one algorithm with dozens of params, the likeliest first. Once _PATIENT_SHARE of the
+# budget is spent, the rest are skipped after _PATIENCE in a row that fail to beat the leader by _GAIN.
+# One that is _HOPELESS times slower counts twice.
+_PATIENT_SHARE = 0.005
+_PATIENCE = 4
+_GAIN = 0.97
+_HOPELESS = 1.3
+
+
+class Schedule:
+    """`queue` competes, and `rescues` are for when nothing in it works. `natives` go by backend."""
+
+    def __init__(self, problem: Problem, scope: Scope, natives: list[list[Offer]], timed: bool) -> None:
+        self._scope = scope
+        self._splits: list[Offer] = []
+        self.rescues: list[Offer] = []
+        sources, fast_copies = list(natives), scope.runtime.fast_copies
+        for rewrite in scope.rewrites:
+            offers = rewrite_offers(rewrite, problem)
+            if isinstance(rewrite, Split):
+                self._splits = offers
+                continue
+            rivals = [offer for offer in offers if rewrite.competes(problem, offer.candidate, fast_copies)]
+            sources += [[offer] for offer in rivals]
+            self.rescues[:0] = [offer for offer in offers if offer not in rivals]  # The mildest first.
+        # When timing, each source's best comes first, in case the budget runs out.
+        rows = itertools.zip_longest(*sources) if timed else sources
+        offered = [offer for row in rows for offer in row if offer]
+        self.queue = sorted(offered, key=lambda offer: offer.candidate.build_s > 0)
+
+        # Where the extra pass is slow, a kernel that fuses the epilogue will not win without it. Each
+        # backend's first does try, in case that is not so for this problem.
+        fused = (offer.choice.label for source in natives for offer in source[1:])
+        self._fused = frozenset(fused if timed and not fast_copies else ())
+        self._disappointments: Counter[str] = Counter()
+        now = time.perf_counter()
+        self._patient_until = now + _PATIENT_SHARE * (scope.deadline - now)
+
+    def splits(self, needed_bytes: int) -> list[Offer]:
+        """Ever finer, from the first whose pieces could bring `needed_bytes` within the limit."""
+        limit = self._scope.policy.workspace_limit
+        enough = [offer for offer in self._splits if piece_count(offer.candidate) * limit >= needed_bytes]
+        return enough or self._splits[-1:]
+
+    def scope_for(self, offer: Offer) -> Scope:
+        """A rewrite's inner contests share the time left with later rewrites, and with the backends."""
+        scope, now = self._scope, time.perf_counter()
+        later = self.queue[self.queue.index(offer) + 1 :] if offer in self.queue else []
+        shares = 1 + sum(bool(other.rewrite) for other in later) + any(other.backend for other in later)
+        outrun = self._fused if isinstance(offer.rewrite, Unfuse) else scope.outrun
+        return replace(scope, deadline=now + (scope.deadline - now) / shares, outrun=outrun)
+
+    def reason_to_skip(self, offer: Offer) -> str:
+        """To be asked only once some candidate works. Empty if the offer should be tried."""
+        scope, now = self._scope, time.perf_counter()
+        if now >= scope.deadline:
+            return "the tuning budget ran out"
+        if now + offer.candidate.build_s >= scope.deadline:
+            return "compiling it would exceed the budget"
+        if offer.choice.label in scope.outrun:
+            return "it also runs fused"
+        if self._disappointments[offer.algorithm] >= _PATIENCE and now >= self._patient_until:
+            return "other params of this algorithm brought no gain"
+        return ""
+
+    def record(self, offer: Offer, time_s: float, leader_s: float) -> None:
+        if time_s < _GAIN * leader_s:
+            self._disappointments[offer.algorithm] = 0
+        else:
+            self._disappointments[offer.algorithm] += 1 + (time_s > _HOPELESS * leader_s)
