@@ -19,7 +19,7 @@ from convengine.errors import (
     ConvEngineError,
     ConvEngineWarning,
 )
-from convengine.launch import Launch
+from convengine.launch import Launch, ScratchShortage
 from convengine.notation import parse_kind
 from convengine.operands import Request, examine, locate, naming
 from convengine.packed import PackedWeights
@@ -103,6 +103,9 @@ class Engine(Passes):
         self._launches.clear()
         self._planner.close()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A copy of a model shares its engine.
+
     def __enter__(self) -> Self:
         return self
 
@@ -125,6 +128,10 @@ class Engine(Passes):
         self._planner.selections.recall(launch.program.key)  # It leaves memory with its last plan.
         try:
             return launch.run(arrays, addresses, owners, handle, stream is not None)
+        except ScratchShortage:
+            if self._config.deterministic:
+                raise
+            self._planner.squeeze(launch.program)
         except BackendError as error:
             self._planner.retire(launch.program)
             if addresses[3] and addresses[3] == addresses[4]:

@@ -8,20 +8,25 @@ from typing import Any
 
 from convengine.arguments import argument_names
 from convengine.arrays import adapters
-from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError
+from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError, OutOfMemoryError
 from convengine.kernel import Kernel, Operands
 from convengine.operands import Request, require_stream_fits, share_memory
 from convengine.packed import PackedWeights
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
 from convengine.registry import describe_error
+from convengine.runtimes.base import StreamOrdered
 from convengine.scratch import Allocator, locate_buffer, scratch_factory
 from convengine.tensor import SCRATCH_ALIGNMENT
 
 _SIDE_INPUT, _OUT = 3, 4
 _new_tuple = tuple.__new__
-# A captured graph names a kernel's code and constants for as long as it lives, which we cannot see.
-_captured: set[Launch] = set()
+# A captured graph names a kernel's code and packed weights for as long as it lives, which we cannot see.
+_captured: set[object] = set()
+
+
+class ScratchShortage(OutOfMemoryError):
+    """Nothing has been written, so a kernel that needs less may take the call."""
 
 
 class Launch:
@@ -52,11 +57,11 @@ class Launch:
         side_input = problem.epilogue.side_input
         self._may_be_in_place = side_input is not None and side_input.strides == problem.y.strides
         self._on_gpu = problem.device != "cpu"
-        self._asks_allocator = self._on_gpu and allocator is not None
-        others = (array for array in arrays if array is not None and not isinstance(array, PackedWeights))
-        self._borrows_memory = self._on_gpu and not all(
-            adapter.orders_reuse and adapters[type(array)] is adapter for array in others
-        )
+        self._prepacked = problem.prepacked
+        self._has_allocator = allocator is not None
+        plain = (array for array in arrays if array is not None and not isinstance(array, PackedWeights))
+        # Whether one library, which reuses memory in the order of its streams, owns all the arrays.
+        self._one_library = adapter.orders_reuse and all(adapters[type(array)] is adapter for array in plain)
 
     def run(
         self,
@@ -74,7 +79,7 @@ class Launch:
         if stream:
             require_stream_fits(stream, runtime.device)
             if runtime.is_capturing(stream):
-                _captured.add(self)
+                _captured.update((self, arrays[1]) if self._prepacked else (self,))
         first, second, bias, side_input, address = addresses
         result = arrays[_OUT]
         if result is None:
@@ -85,11 +90,15 @@ class Launch:
         if workspace is not None:
             scratch, start = self._locate_workspace(workspace, addresses, stream)
         elif kernel.workspace_bytes:
-            scratch, start = self._new_scratch(stream)
+            try:
+                scratch, start = self._new_scratch(stream)
+            except OutOfMemoryError as error:
+                raise ScratchShortage(str(error)) from error
         else:
             scratch, start = None, 0
-        if self._borrows_memory:
-            self._wait_for_other_libraries(arrays, stream)
+        if self._on_gpu and not self._one_library:
+            for other in self._other_libraries_streams(arrays):
+                runtime.order(other, stream)
         try:
             packed = arrays[1]._packed(kernel.packing, runtime, stream) if kernel.packing else 0
             operands = _new_tuple(Operands, self._by_role((first, second, bias, side_input, address, packed)))
@@ -103,22 +112,50 @@ class Launch:
         if arrays[_OUT] is not None:
             adapters[type(result)].mark_written(result, stream)
         if self._on_gpu and (
-            self._borrows_memory
-            or (stream_given and stream != adapters[type(arrays[0])].current_stream(arrays[0]))
-            or ((self._asks_allocator or workspace is not None) and not _orders_reuse(scratch))
+            not self._one_library
+            or stream_given
+            or workspace is not None
+            or self._has_allocator
+            or (self._prepacked and arrays[1]._home_stream != stream)
         ):
-            # The caller may drop these at once, and their library would reuse them under our kernel.
-            lent = scratch if self._asks_allocator or workspace is not None else None
-            runtime.keep((owners, result, lent), stream)
+            self._guard(arrays, owners, result, scratch, stream, stream_given)
         return result
 
-    def _wait_for_other_libraries(self, arrays: Sequence[Any], stream: int) -> None:
-        """DLPack has done so already for the libraries that have no streams of their own here."""
+    def _guard(
+        self,
+        arrays: Sequence[Any],
+        owners: object,
+        result: Any,
+        scratch: object,
+        stream: int,
+        stream_given: bool,
+    ) -> None:
+        """Does for queued work what its library's stream would do, where that does not cover all of it.
+
+        The caller may drop any array at once, and its memory would be reused under the kernel.
+        """
         own = adapters[type(arrays[0])]
-        for array in arrays[1:]:
-            adapter = adapters[type(array)]
-            if adapter is not own and adapter.orders_reuse and not isinstance(array, PackedWeights):
-                self._runtime.order(adapter.current_stream(array), stream)
+        if not self._one_library:
+            if arrays[_OUT] is None and not own.orders_reuse:
+                own.mark_written(result, stream)
+            for other in () if stream_given else self._other_libraries_streams(arrays):
+                self._runtime.order(stream, other)
+        lent = None if scratch is None or isinstance(scratch, StreamOrdered) else scratch
+        if (
+            not self._one_library
+            or stream != own.current_stream(arrays[0])
+            or (self._prepacked and arrays[1]._home_stream != stream)
+            or (lent is not None and adapters[type(lent)] is not own)
+        ):
+            self._runtime.keep((owners, result, lent), stream)
+
+    def _other_libraries_streams(self, arrays: Sequence[Any]) -> set[int]:
+        """Libraries that are read through DLPack are left out: that orders their work itself."""
+        own = adapters[type(arrays[0])]
+        others = ((adapters[type(array)], array) for array in arrays[1:])
+        return {
+            adapter.current_stream(a) for adapter, a in others if adapter is not own and adapter.orders_reuse
+        }
 
     def _locate_workspace(
         self, workspace: Any, addresses: tuple[int, ...], stream: int
@@ -147,7 +184,3 @@ class Launch:
                 raise ArgumentError(
                     f"out overlaps {self._names[position]}; expected memory of its own, or side_input itself"
                 )
-
-
-def _orders_reuse(scratch: object) -> bool:
-    return scratch is None or adapters[type(scratch)].orders_reuse

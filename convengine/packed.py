@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 from convengine.arrays import ArrayAdapter, register_array_adapter
 from convengine.arrays.adapter import Inspected, Located
 from convengine.errors import ArgumentTypeError, CaptureError
 from convengine.kernel import Packing
 from convengine.runtimes import Elementwise, Runtime, runtime_for
-from convengine.tensor import DType, Ints, TensorSpec, align_scratch, dense_strides, scratch_spec
+from convengine.tensor import Described, TensorSpec, align_scratch, dense_strides, scratch_spec
 
 
-class PackedWeights:
+class PackedWeights(Described):
     """A snapshot that `Engine.prepack` makes. It stands wherever `w` does, in any engine."""
 
     def __init__(self, adapter: ArrayAdapter, source: TensorSpec, address: int, stream: int) -> None:
@@ -20,6 +20,8 @@ class PackedWeights:
         strides = dense_strides(source.shape, source.axis_order)
         self._spec = TensorSpec(source.shape, source.dtype, source.device, strides)
         self._key = repr(self._spec)  # Strings remember their hash.
+        # The stream whose order guards the reuse of all its memory, if there is one.
+        self._home_stream = stream if adapter.orders_reuse else None
         self._copies: dict[str, tuple[object, int]] = {}
         runtime = runtime_for(source.device)
         with runtime.activate():
@@ -28,20 +30,14 @@ class PackedWeights:
                 runtime.elementwise(Elementwise(self._spec, source))(self._address, address, 0, 0, stream)
             runtime.synchronize(stream)  # So that any stream may read it.
 
-    @property
-    def shape(self) -> Ints:
-        return self._spec.shape
+    def __deepcopy__(self, memo: object) -> PackedWeights:
+        return self  # It never changes.
 
-    @property
-    def dtype(self) -> DType:
-        return self._spec.dtype
+    def __copy__(self) -> PackedWeights:
+        return self
 
-    @property
-    def device(self) -> str:
-        return self._spec.device
-
-    def __repr__(self) -> str:
-        return f"PackedWeights(shape={self.shape}, dtype={self.dtype}, device={self.device})"
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentTypeError(f"{self!r} cannot be pickled; expected the plain weights, to prepack again")
 
     def _packed(self, packing: Packing, runtime: Runtime, stream: int) -> int:
         """The address of the copy that `packing` describes, which is made on first need."""
@@ -57,12 +53,12 @@ class PackedWeights:
         if runtime.is_capturing(stream):
             raise CaptureError("weights cannot be packed while a CUDA graph is being captured. Warm up first")
         owner, address = self._adapter.factory(scratch_spec(nbytes, self.device))(stream)
+        if stream != self._home_stream:
+            self._home_stream = None
         return owner, align_scratch(address)
 
 
 class _PackedAdapter(ArrayAdapter):
-    orders_reuse = True  # Its memory is the library's, and follows that library's rules.
-
     def empty(self, spec: TensorSpec, stream: int) -> Any:
         raise ArgumentTypeError("prepacked weights can stand only for w")
 

@@ -83,6 +83,9 @@ class Plan:
         """The trials as text."""
         return explain(self._program)
 
+    def __deepcopy__(self, memo: object) -> Plan:
+        return self  # It never changes, and its native handles have one owner.
+
     def __repr__(self) -> str:
         return f"Plan({self.problem!r}, {self.name!r})"
 

@@ -251,6 +251,27 @@ class TensorSpec:
         return np.ndarray(self.shape, dtype, _HOST_MEMORY, address - _HOST_START, strides)
 
 
+class Described:
+    """The read-only facts of our own kinds of array."""
+
+    _spec: TensorSpec
+
+    @property
+    def shape(self) -> Ints:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def device(self) -> str:
+        return self._spec.device
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, device={self.device})"
+
+
 def host_array(address: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """A flat view of host memory. It does not keep that memory alive."""
     return np.ndarray((count,), dtype, _HOST_MEMORY, address - _HOST_START)

@@ -1,6 +1,8 @@
 """Arrays of every kind, in and out."""
 
+import copy
 import gc
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -37,9 +39,9 @@ class InterfaceOnly:
 
 
 def misaligned(array):
-    copy = np.ndarray(array.shape, array.dtype, np.zeros(array.nbytes + 1, np.uint8), offset=1)
-    copy[...] = array
-    return copy
+    shifted = np.ndarray(array.shape, array.dtype, np.zeros(array.nbytes + 1, np.uint8), offset=1)
+    shifted[...] = array
+    return shifted
 
 
 def field_of_records(array):
@@ -184,3 +186,16 @@ def test_asking_for_cudnn_without_a_gpu_says_what_is_missing():
             print(error)
     """
     assert "no NVIDIA driver with a GPU was found" in run_python(code, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+def test_copies_of_arrays_and_packed_weights_outlive_the_originals(device):
+    own = engine()
+    originals = ce.to_device(X, device), own.prepack(ce.to_device(W, device)), own
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(originals[1])
+    (x, w, own), revived = copy.deepcopy(originals), pickle.loads(pickle.dumps(originals[0]))
+    del originals
+    gc.collect()
+    _reusers = [ce.to_device(np.full_like(array, 9), device) for array in (X, W) * 4]
+    assert_conv(own.conv(x, w).numpy(), X, W)
+    assert np.array_equal(revived.numpy(), X)

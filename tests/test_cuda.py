@@ -73,6 +73,49 @@ def test_work_follows_the_callers_stream_and_does_not_wait(how):
 
 
 @gpu
+def test_weights_packed_on_another_stream_outlive_the_work_that_reads_them():
+    (x, w), own, stream = operands(), engine(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        own.conv(x, own.prepack(w))
+    packed = own.prepack(w)
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10 * SLEEP_CYCLES)
+        y = own.conv(x, packed)
+    del packed
+    _reusers = [torch.full((w.numel() + 64,), float("nan"), device="cuda") for _ in range(8)]
+    torch.cuda.synchronize()
+    assert_conv(y, x, w)
+
+
+@gpu
+def test_an_array_outlives_the_stream_that_wrote_it():
+    from cuda.bindings import driver
+
+    (x, w), own = operands(), engine()
+    own.conv(DLPackOnly(x), DLPackOnly(w))
+    stream = driver.cuStreamCreate(1)[1]
+    with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
+        torch.cuda._sleep(10 * SLEEP_CYCLES)
+    y = own.conv(DLPackOnly(x), DLPackOnly(w), stream=int(stream))
+    driver.cuStreamDestroy(stream)
+    assert_conv(torch.from_numpy(y.numpy()).cuda(), x, w)
+
+
+@gpu
+def test_an_out_of_another_library_is_ready_on_that_librarys_stream():
+    (x, w), own = operands(), engine()
+    out = own.conv(DLPackOnly(x), w, out=torch.empty(2, 16, 10, 10, device="cuda")).zero_()
+    foreign = ce.to_device(x.cpu().numpy(), "cuda")
+    own.conv(foreign, w, out=torch.empty_like(out))
+    torch.cuda._sleep(10 * SLEEP_CYCLES)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        seen = own.conv(foreign, w, out=out).clone()
+    torch.cuda.synchronize()
+    assert_conv(seen, x, w)
+
+
+@gpu
 def test_threads_with_their_own_streams_share_a_shape():
     (x, w), own = operands(), engine()
     torch.cuda.synchronize()

@@ -95,9 +95,9 @@ def test_a_choice_for_a_small_problem_meets_a_vast_one_within_the_limit(device):
         assert_conv(y[:, :, first : first + rows], padded[:, :, first : first + rows + 2], w)
 
 
-def test_every_single_failed_allocation_is_survived_or_reported(store, clock):
+@pytest.mark.filterwarnings("ignore:there was no memory")
+def test_every_single_failed_allocation_is_survived(store, clock):
     backend = FakeBackend(clock=clock, big=Algorithm(0.001, 10**6), small=Algorithm(0.002, 10**3))
-    outcomes = set()
     for failing in itertools.count(1):
         store.unlink(missing_ok=True)
         allocator = Allocator(lambda number, nbytes, failing=failing: number == failing)
@@ -106,9 +106,6 @@ def test_every_single_failed_allocation_is_survived_or_reported(store, clock):
         try:
             assert_conv(own.conv(X, W), X, W)
             assert not any(buffer() is not None for buffer in allocator.buffers)
-            outcomes.add(own.plan("conv", X, W).algorithm)
-        except ce.OutOfMemoryError:
-            outcomes.add("raised")
         finally:
             gc.enable()
         requests, allocator.fails = len(allocator.sizes), lambda number, nbytes: False
@@ -117,7 +114,7 @@ def test_every_single_failed_allocation_is_survived_or_reported(store, clock):
         assert (later.name, [trial.outcome for trial in later.trials]) == ("fake:big", ["won", "slower"])
         if requests < failing:
             break
-    assert outcomes == {"big", "small", "raised"}
+    assert failing > 6  # Three operands, the workspace as it grows, and the call's own scratch.
 
 
 def test_short_memory_moves_on_to_a_smaller_candidate_and_stores_nothing(clock, store):
@@ -127,13 +124,31 @@ def test_short_memory_moves_on_to_a_smaller_candidate_and_stores_nothing(clock, 
     assert (plan.algorithm, plan.trials[0].outcome, store.exists()) == ("small", "out of memory", False)
 
 
-def test_without_room_for_tuning_buffers_the_first_choice_is_taken(clock, store):
-    backend = FakeBackend(clock=clock, first=Algorithm(2), fast=Algorithm(1))
-    plan = stored_engine([backend], Allocator(lambda number, nbytes: nbytes > 1000), backends=["fake"]).plan(
-        "conv", X, W
-    )
+def test_without_room_for_tuning_buffers_the_first_choice_is_taken_until_there_is(clock, store):
+    backend = FakeBackend(clock=clock, first=Algorithm(0.02), fast=Algorithm(0.01))
+    allocator = Allocator(lambda number, nbytes: nbytes > 1000)
+    own = stored_engine([backend], allocator, backends=["fake"], cache={"key": "filter"})
+    with pytest.warns(ce.ConvEngineWarning, match="no memory to check fake:first"):
+        plan = own.plan("conv", X, W)
     assert (plan.algorithm, backend.runs, store.exists()) == ("first", {}, False)
     assert "neither checked nor timed" in plan.explain()
+    allocator.fails = lambda number, nbytes: False
+    assert own.plan("conv", X[:1], W).algorithm == "fast"  # An unchecked choice is lent to nobody.
+    for _ in range(101):
+        own.conv(X, W)
+    backend.runs.clear()
+    own.conv(X, W)
+    assert backend.runs == {"fast": 1}
+
+
+def test_a_stored_winner_whose_scratch_cannot_be_had_gives_way_for_a_while(clock, store):
+    backend = FakeBackend(clock=clock, big=Algorithm(0.001, 10**6), small=Algorithm(0.002))
+    stored_engine([backend], backends=["fake"]).conv(X, W)
+    before, allocator = store.read_bytes(), Allocator(lambda number, nbytes: nbytes >= 10**6)
+    own = stored_engine([backend], allocator, backends=["fake"])
+    assert_conv(own.conv(X, W), X, W)
+    allocator.fails = lambda number, nbytes: False
+    assert (own.plan("conv", X, W).algorithm, store.read_bytes()) == ("big", before)
 
 
 def test_in_deterministic_mode_short_memory_raises():

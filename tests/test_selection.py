@@ -54,6 +54,12 @@ def test_a_store_outlives_the_cache_and_a_refused_value_is_replaced(tmp_path):
     assert cache().get("key") == "new"
 
 
+def test_a_thread_does_not_wait_for_its_own_claim(tmp_path):
+    store = SqliteStore(tmp_path / "any.db", claim_timeout_s=0)
+    with store.claim("key"), store.claim("key") as claimed:
+        assert claimed
+
+
 def race(times, deadline=float("inf")):
     """`times` gives each entrant's successive samples, the last for ever."""
     samples = Counter()

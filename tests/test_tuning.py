@@ -2,6 +2,8 @@
 
 import logging
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -196,6 +198,14 @@ def test_a_second_engine_tunes_nothing_in_whatever_order_the_shapes_come():
     assert [call(fake_engine(make=stored_engine), length) for length in range(5, 11)] == [1, 1, 1, 1, 0, 0]
     later = fake_engine(make=stored_engine)
     assert [call(later, length) for length in range(10, 4, -1)] == [0] * 6
+
+
+@pytest.mark.parametrize(("key", "tunings"), [("filter", 1), ("auto", 4)])
+def test_threads_with_shapes_of_one_family_share_its_tunings(key, tunings):
+    own, barrier = fake_engine(make=stored_engine, cache={"key": key}), threading.Barrier(8)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda length: (barrier.wait(), call(own, length)), range(5, 13)))
+    assert own.stats().tunings == tunings
 
 
 def test_new_scales_cause_no_new_tuning(device):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import convengine as ce
-from convengine.backend import Candidate, Kernel, hookimpl
+from convengine.backend import Candidate, Kernel, Packing, hookimpl
 from convengine.reference import compute
 from convengine.tensor import host_array
 from tests.fakes import Algorithm, FakeBackend
@@ -275,3 +275,38 @@ def test_a_plugin_that_aborts_leaves_the_store_whole_and_can_be_switched_off(sou
     ).fetchall() == [("ok", 1)]
     database.close()
     assert run_python(CALL, 5, env=env | {"CONVENGINE_BACKENDS": "onednn,reference"}) == "3.0\n"
+
+
+def test_a_fallback_after_a_backends_mishap_is_not_stored(store):
+    backend = FakeBackend(only=Algorithm(fault=explode))
+    with pytest.warns(ce.ConvEngineWarning, match="boom"):
+        assert (
+            stored_engine([backend], backends=["fake", "reference"]).plan("conv", X, W).backend == "reference"
+        )
+    assert not store.exists()
+
+
+def test_under_cached_only_a_winner_that_raises_is_replaced_too(clock):
+    backend, _ = failing_later(clock)
+    stored_engine([backend], backends=["fake"]).conv(X, W)
+    backend.runs["flaky"] = 99
+    with pytest.warns(ce.ConvEngineWarning, match="boom"):
+        assert_conv(stored_engine([backend], backends=["fake"], selection="cached_only").conv(X, W), X, W)
+
+
+def test_a_kernel_that_changes_its_packed_weights_loses():
+    def build(problem, candidate):
+        def run(operands, workspace, stream):
+            compute(
+                problem,
+                {role: spec.as_numpy(getattr(operands, role)) for role, spec in problem.tensors.items()},
+            )
+            byte_at(operands.packed).fill(1)
+
+        return Kernel(run, packing=Packing("fake", 64, lambda w, packed, stream: None))
+
+    backend = FakeBackend()
+    backend.build = build
+    own = engine([backend], backends=["fake"])
+    with pytest.raises(ce.UnsupportedError, match="changed its packed weights"):
+        own.conv(X, own.prepack(W))

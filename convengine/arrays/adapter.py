@@ -79,7 +79,7 @@ class ArrayAdapter(ABC):
         return make
 
     def mark_written(self, array: Any, stream: int) -> None:  # noqa: B027
-        """Tells the library that `array` was passed as `out`, and is written on `stream`."""
+        """Tells the library that `array` is being written on `stream`, as `out` or as a result on a GPU."""
 
 
 def stream_handle(stream: Any) -> int:

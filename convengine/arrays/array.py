@@ -10,37 +10,34 @@ from numpy.typing import NDArray
 from convengine.arrays import dlpack
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.runtimes import runtime_for
-from convengine.tensor import DType, Ints, TensorSpec, dense_strides
+from convengine.tensor import Described, DType, TensorSpec, dense_strides
 
 
-class Array:
+class Array(Described):
     """A dense array on a CPU or a GPU. Hand it to any library's `from_dlpack`, which makes no copy."""
 
     def __init__(self, spec: TensorSpec, stream: int = 0) -> None:
         """New memory for the dense `spec`, whose values will be written on `stream`."""
         self._spec = spec
-        self._stream = stream
-        runtime = runtime_for(spec.device)
-        with runtime.activate():
-            self._owner, self._address = runtime.allocate(spec.span_bytes, stream)
+        self._runtime = runtime_for(spec.device)
+        self._written: object = None
+        with self._runtime.activate():
+            self._owner, self._address = self._runtime.allocate(spec.span_bytes, stream)
 
-    @property
-    def shape(self) -> Ints:
-        return self._spec.shape
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles take the values, since the address means nothing without its owner."""
+        return to_device, (self.numpy(), self.device)
 
-    @property
-    def dtype(self) -> DType:
-        return self._spec.dtype
-
-    @property
-    def device(self) -> str:
-        return self._spec.device
+    def _await_values(self, stream: int) -> None:
+        if self._written is not None:
+            with self._runtime.activate():
+                self._runtime.wait(self._written, stream)
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, with the same layout. It waits for the values."""
-        runtime = runtime_for(self.device)
-        with runtime.activate():
-            data = runtime.download(self._address, self._spec.span_bytes, self._stream)
+        self._await_values(0)
+        with self._runtime.activate():
+            data = self._runtime.download(self._address, self._spec.span_bytes, 0)
         strides = [stride * self.dtype.itemsize for stride in self._spec.strides]
         return np.ndarray(self.shape, self.dtype.numpy, data, strides=strides if data.size else None)
 
@@ -62,10 +59,8 @@ class Array:
     ) -> object:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("an Array is exported only where it is, without a copy")
-        if self.device != "cpu" and stream != -1:
-            runtime = runtime_for(self.device)
-            with runtime.activate():
-                runtime.order(self._stream, 0 if stream is None or stream == 1 else stream)
+        if stream != -1:
+            self._await_values(stream or 0)
         # NumPy makes the capsule, since its deleter is native and so is safe on any thread and at exit.
         # It never reads the memory, and the two facts that it cannot express are then written in.
         capsule = np.asarray(_Memory(self)).__dlpack__(max_version=max_version)
@@ -73,9 +68,6 @@ class Array:
         tensor.device_type, tensor.device_index = self.__dlpack_device__()
         tensor.type_code = dlpack.BFLOAT if self.dtype is DType.BFLOAT16 else dlpack.FLOAT
         return capsule
-
-    def __repr__(self) -> str:
-        return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device})"
 
 
 class _Memory:
@@ -99,7 +91,6 @@ def to_device(values: NDArray[Any], device: str) -> Array:
         raise ArgumentTypeError(f"values is a {type(values).__name__}; expected a NumPy array")
     order = sorted(range(values.ndim), key=lambda axis: -abs(values.strides[axis]))
     array = Array(TensorSpec(values.shape, values.dtype, device, dense_strides(values.shape, order)))
-    runtime = runtime_for(array.device)
-    with runtime.activate():
-        runtime.upload(array._address, np.ascontiguousarray(values.transpose(order)), 0)
+    with array._runtime.activate():
+        array._runtime.upload(array._address, np.ascontiguousarray(values.transpose(order)), 0)
     return array

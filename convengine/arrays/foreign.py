@@ -16,11 +16,9 @@ class ForeignAdapter(ArrayAdapter):
     def empty(self, spec: TensorSpec, stream: int) -> Array:
         return Array(spec, stream)
 
-    def current_stream(self, array: Any) -> int:
-        return array._stream if isinstance(array, Array) else 0
-
     def locate(self, array: Any, stream: int) -> Located:
-        if isinstance(array, Array) and array._stream == stream:  # Our own need no trip through DLPack.
+        if isinstance(array, Array):  # Our own need no trip through DLPack.
+            array._await_values(stream)
             return array._address, array._spec, array
         return super().locate(array, stream)
 
@@ -37,4 +35,4 @@ class ForeignAdapter(ArrayAdapter):
 
     def mark_written(self, array: Any, stream: int) -> None:
         if isinstance(array, Array):
-            array._stream = stream
+            array._written = array._runtime.mark(stream)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ class TorchAdapter(ArrayAdapter):
     def locate(self, array: torch.Tensor, stream: int) -> Located:
         needs_gradient = array.requires_grad and _is_grad_enabled()
         if array.is_neg():  # The sign is a flag beside the data.
-            address, key, owner = self.locate(array.resolve_neg(), stream)
+            with torch.cuda.stream(_as_stream(stream, array.device)) if array.is_cuda else nullcontext():
+                address, key, owner = self.locate(array.resolve_neg(), stream)
             return address, (key, "negated"), owner
         try:
             address = array.data_ptr()

@@ -15,12 +15,13 @@ from convengine.planning.oracle import Oracle
 from convengine.precision import Precision, tolerance
 from convengine.problem import Problem
 from convengine.runtimes import Runtime
-from convengine.tensor import MAX_ALIGNMENT, align_scratch
+from convengine.tensor import MAX_ALIGNMENT, DType, TensorSpec, align_scratch
 
 # From a number of bytes to their owner and an address that `align_scratch` leaves as it is.
 Allocate: TypeAlias = Callable[[int], tuple[object, int]]
 
 _GUARD_BYTES = 4096
+_SAMPLED_ELEMENTS = 4096
 # Repeated, it is a NaN in all four types, and one that no arithmetic makes from numbers.
 _POISON = {size: np.frombuffer(b"\xfa\x7f" * (size // 2), f"u{size}") for size in (2, 4, 8)}
 
@@ -64,6 +65,13 @@ class _Buffer:
         bits = pattern.view(f"u{pattern.itemsize}")
         count = self.nbytes // bits.itemsize
         return count - self._site.runtime.count_matches(self.address, count, bits, self._site.stream)
+
+    def sample(self) -> bytes:
+        """Evenly spaced parts of its contents."""
+        count = self.nbytes // 2
+        spec = TensorSpec((count,), DType.FLOAT16, self._site.runtime.device)
+        offsets = np.arange(0, count, count // _SAMPLED_ELEMENTS + 1)
+        return self._site.runtime.gather(spec, self.address, offsets, self._site.stream).tobytes()
 
     def poison(self, used_bytes: int) -> None:
         """Poisons the part in use and the guards round it."""
@@ -163,8 +171,10 @@ class Bench:
         }
         for buffer, used_bytes in guarded.values():
             buffer.poison(used_bytes)
-        if kernel.packing:
-            guarded["packed weights"] = self._packed[kernel.packing.key], kernel.packing.nbytes
+        packed = self._packed[kernel.packing.key] if kernel.packing else None
+        if packed:
+            guarded["packed weights"] = packed, packed.nbytes
+        packed_before = packed and packed.sample()
         if in_place:
             self._result.fill(oracle.patterns["side_input"])
             operands = operands._replace(side_input=operands.y)
@@ -176,6 +186,8 @@ class Bench:
         for name, pattern in oracle.patterns.items():
             if self._buffers[name].count_changed(pattern):
                 raise WrongResult(f"{context}it changed its input {name}")
+        if packed and packed.sample() != packed_before:
+            raise WrongResult(f"{context}it changed its packed weights")
         written = spec.size if in_place else self._result.count_changed(_POISON[spec.dtype.itemsize])
         if written != spec.size:
             raise WrongResult(f"{context}it set {written} elements of a result that has {spec.size}")

@@ -43,6 +43,7 @@ class Meet:
     site: Site
     mode: Mode
     short_of_memory: bool = False
+    unchecked: bool = False  # So short that some contest had no buffers.
 
 
 @dataclass(eq=False)
@@ -165,7 +166,7 @@ class Contest:
             except MemoryError:
                 if self._scope.policy.deterministic or exhaustive:
                     raise
-                self._meet.short_of_memory = self._benchless = True
+                self._meet.short_of_memory = self._meet.unchecked = self._benchless = True
         return self._bench
 
     def _measure(self, entry: _Entry, calls: int) -> float | None:

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import itertools
 import logging
 import platform
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from convengine.config import Config
-from convengine.errors import ArgumentError, CacheMissError, CaptureError, ConfigError
+from convengine.errors import (
+    ArgumentError,
+    CacheMissError,
+    CaptureError,
+    ConfigError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
 from convengine.notation import parse_problem
 from convengine.planning.archive import Archive
 from convengine.planning.bench import Site
@@ -80,6 +89,7 @@ class Program:
     selection: Selection | None = None
     key: str = ""
     calls_left: int | None = None  # Until it is replaced, if it will be. 0 once it has failed.
+    retries: int = 0  # How many provisional programs came before it.
 
 
 class Planner:
@@ -106,13 +116,15 @@ class Planner:
         )
         self._pins = {_pinned_line(line): name for line, name in config.pin.items()}
         self._failed: dict[Problem, tuple[str, ...]] = {}
+        self._squeezed: dict[Problem, int] = {}
+        self._families: KeyedLock[str] = KeyedLock()
         self._warned: set[str] = set()
 
     def program(self, problem: Problem, site: Site, settle: bool = False) -> Program:
-        """`settle` asks for a selection of the problem's own, where `key = "auto"` would borrow one."""
-        program = self._programs.get((problem, site.runtime))
-        if program and not (settle and program.calls_left is not None):
-            return program
+        """`settle` asks for a selection of the problem's own, in place of a borrowed or provisional one."""
+        earlier = self._programs.get((problem, site.runtime))
+        if earlier and not (settle and earlier.calls_left is not None):
+            return earlier
         if site.runtime.is_capturing(site.stream):
             raise CaptureError(
                 f"{problem} is new to this engine, and cannot be prepared while a CUDA graph is being "
@@ -120,6 +132,10 @@ class Planner:
             )
         start = time.perf_counter()
         program = _trivial(problem, site.runtime) if problem.is_empty else self._plan(problem, site, settle)
+        if program.selection and program.selection.provisional:
+            # It gets another chance, ever more rarely in case the pressure is there to stay.
+            program.retries = earlier.retries + 1 if earlier else 0
+            program.calls_left = CALLS_BEFORE_TUNING * 4**program.retries
         elapsed_s = time.perf_counter() - start
         if program.origin in _COUNTERS:
             self._count(_COUNTERS[program.origin], elapsed_s if program.origin is Origin.TUNED else 0)
@@ -131,9 +147,17 @@ class Planner:
         """Keeps a kernel that has failed out of its problem's later selections."""
         problem, label = program.problem, glob.escape(program.built.choice.chain[-1].label)
         self._failed[problem] = (*self._failed.get(problem, ()), label)
-        self._programs.pop((problem, program.runtime), None)
-        program.calls_left = 0
+        self._withdraw(program)
         self._count("failures")
+
+    def squeeze(self, program: Program) -> None:
+        """Has the problem's next selection make do with half of the scratch that could not be had."""
+        self._squeezed[program.problem] = program.built.kernel.workspace_bytes // 2
+        self._withdraw(program)
+
+    def _withdraw(self, program: Program) -> None:
+        self._programs.pop((program.problem, program.runtime), None)
+        program.calls_left = 0
 
     def close(self) -> None:
         if self._archive:
@@ -152,23 +176,46 @@ class Planner:
             exclude=self._policy.exclude + self._failed.get(problem, ()),
             pin=self._pins.get(unscaled_line(problem), "") if self._pins else "",
         )
-        search = Search(problem, self._registry.roster(problem.device), policy, site, self._warned)
-        if not self._recalls:
+        roster = self._registry.roster(problem.device)
+        if (limit := self._squeezed.pop(problem, None)) is not None:
+            search = Search(problem, roster, replace(policy, workspace_limit=limit), site, self._warned)
+            try:
+                return self._rank(search, provisional=True)
+            except UnsupportedError as error:
+                raise OutOfMemoryError(f"scratch cannot be allocated, and with less {error}") from error
+        search = Search(problem, roster, policy, site, self._warned)
+        if not self._recalls or (problem in self._failed and not self._tunes):
             return self._rank(search)
         key = Key.of(problem, site.runtime.model, policy)
-        program = self._recall(search, key)
+        program = self._recall(search, key, settle)
         if not program and policy.deterministic and not self._tunes:
             # What was tuned without determinism serves, if its winner is deterministic.
-            program = self._recall(search, key._replace(policy=str(replace(policy, deterministic=False))))
+            program = self._recall(
+                search, key._replace(policy=str(replace(policy, deterministic=False))), settle
+            )
         program = program or self._borrow(search, key, settle)
         if program:
             return program
-        if self._config.selection == "cached_only" and not self._tunes:
+        if self._tunes:
+            with self._family_turn(key):  # Whoever held it may have tuned a relative.
+                return self._borrow(search, key, settle) or self._tune(search, key, settle)
+        if self._config.selection == "cached_only":
             raise CacheMissError(
                 f"selection is 'cached_only', and nothing usable is stored for {problem} on {key.model} "
                 f"with the policy {policy}. Run `convengine tune` with this config, or import an export"
             )
-        return self._tune(search, key) if self._tunes else self._rank(search)
+        return self._rank(search)
+
+    @contextlib.contextmanager
+    def _family_turn(self, key: Key) -> Iterator[None]:
+        """Lets problems that could share a selection be tuned one at a time, in all processes."""
+        if self._config.cache.key == "exact":
+            yield
+            return
+        family = key.prefix(same_weights=self._config.cache.key == "auto")
+        others = self._archive.file.claim(family, "family") if self._archive else contextlib.nullcontext()
+        with self._families.hold(family), others:
+            yield
 
     def _is_fresh(self, search: Search, selection: Selection) -> bool:
         if self._tunes:
@@ -177,17 +224,19 @@ class Planner:
             selection.fingerprints.get(b) == search.fingerprints.get(b, ()) for b in selection.choice.backends
         )
 
-    def _recalled(self, search: Search, key: Key, selection: Selection) -> Program | None:
-        if not self._is_fresh(search, selection):
+    def _recalled(self, search: Search, key: Key, selection: Selection, settle: bool) -> Program | None:
+        if not self._is_fresh(search, selection) or (settle and selection.provisional):
             return None
         if built := search.rebuild(selection):
             return Program(search.problem, search.site.runtime, built, Origin.RECALLED, selection, str(key))
         # It was made for other scales, and a new scale must not cost a tuning.
         return self._rank(search) if _has_other_scales(selection, search.problem) else None
 
-    def _recall(self, search: Search, key: Key) -> Program | None:
+    def _recall(self, search: Search, key: Key, settle: bool) -> Program | None:
         found: list[Program] = []
-        self.selections.get(str(key), lambda selection: _add(found, self._recalled(search, key, selection)))
+        self.selections.get(
+            str(key), lambda selection: _add(found, self._recalled(search, key, selection, settle))
+        )
         return found[0] if found else None
 
     def _borrow(self, search: Search, key: Key, settle: bool) -> Program | None:
@@ -207,11 +256,15 @@ class Planner:
         needed = EXACT_SHAPES if auto else 1
         if len(relatives) < needed:
             return None
-        fresh = (self.selections.get(str(k), lambda s: self._is_fresh(search, s)) and k for k in relatives)
-        lenders = [k for k, _ in zip(filter(None, fresh), range(needed), strict=False)]
-        selection = self.selections.get(str(lenders[0])) if len(lenders) == needed else None
-        if selection is None:
+
+        def may_lend(selection: Selection) -> bool:
+            return self._is_fresh(search, selection) and not selection.provisional
+
+        looked_up = ((relative, self.selections.get(str(relative), may_lend)) for relative in relatives)
+        lenders = list(itertools.islice(((k, selection) for k, selection in looked_up if selection), needed))
+        if len(lenders) < needed:
             return None
+        lender, selection = lenders[0]
         if auto and selection.leak_free:
             selection = selection.model_copy(update={"choice": selection.leak_free})
         # A first choice may well take this shape, though it did not take the lender's.
@@ -222,10 +275,10 @@ class Planner:
             return None
         calls = CALLS_BEFORE_TUNING if auto and self._tunes else None
         return Program(
-            search.problem, search.site.runtime, built, Origin.BORROWED, selection, str(lenders[0]), calls
+            search.problem, search.site.runtime, built, Origin.BORROWED, selection, str(lender), calls
         )
 
-    def _tune(self, search: Search, key: Key) -> Program:
+    def _tune(self, search: Search, key: Key, settle: bool) -> Program:
         found: list[Program] = []
         runtime = search.site.runtime
 
@@ -239,17 +292,21 @@ class Planner:
                 selection, built = search.select(
                     Mode.TIMED if alone else Mode.RANKED, self._config.tuning_budget
                 )
-            if not alone or search.problem in self._failed:
+            if not alone:
                 selection = selection.model_copy(update={"provisional": True})
             origin = Origin.TUNED if alone else Origin.RANKED
             found.append(Program(search.problem, runtime, built, origin, selection, str(key)))
             return selection
 
-        self.selections.get_or_select(str(key), select, lambda s: _add(found, self._recalled(search, key, s)))
+        self.selections.get_or_select(
+            str(key), select, lambda s: _add(found, self._recalled(search, key, s, settle))
+        )
         return found[0]
 
-    def _rank(self, search: Search) -> Program:
+    def _rank(self, search: Search, provisional: bool = False) -> Program:
         selection, built = search.select(Mode.RANKED)
+        if provisional:
+            selection = selection.model_copy(update={"provisional": True})
         return Program(search.problem, search.site.runtime, built, Origin.RANKED, selection)
 
 

@@ -46,7 +46,9 @@ class Search:
             built, more = Contest(self.problem, replace(scope, deadline=deadline), meet).run()
             trials += tuple(trial for trial in more if trial not in trials)
             if built:
-                self._warn(built, trials, fell_back=number > 0)
+                self._warn(built, trials, fell_back=number > 0, unchecked=meet.unchecked)
+                # A backend that raised may be well again next time, and a fallback must not outlast that.
+                mishap = number > 0 and any(trial.outcome is Outcome.FAILED for _, trial in flatten(trials))
                 selection = Selection(
                     problem=str(self.problem),
                     choice=built.choice,
@@ -54,7 +56,7 @@ class Search:
                     leak_free=None if built.leak_free == built.choice else built.leak_free,
                     fallback=number > 0,
                     trials=trials,
-                    provisional=meet.short_of_memory,
+                    provisional=meet.short_of_memory or mishap,
                 )
                 return selection, built
         error = OutOfMemoryError if meet.short_of_memory else UnsupportedError
@@ -96,13 +98,15 @@ class Search:
         if reference := tuple(backend for backend in backends if backend.name == REFERENCE):
             yield Scope(self.site.runtime, self.policy, reference, rewrites=())
 
-    def _warn(self, built: Built, trials: tuple[Trial, ...], fell_back: bool) -> None:
+    def _warn(self, built: Built, trials: tuple[Trial, ...], fell_back: bool, unchecked: bool) -> None:
         problem, backend = self.problem, built.choice.chain[-1].backend
         messages = {
             f"{trial.backend} failed": f"{trial.name} is left out for {problem}: {trial.reason}"
             for _, trial in flatten(trials)
             if trial.outcome is Outcome.FAILED
         }
+        if unchecked:
+            messages["unchecked"] = f"there was no memory to check {built.choice.name} on, for {problem}"
         if backend == REFERENCE:
             if problem.flops > _SLOW_REFERENCE_FLOPS or (
                 problem.device != "cpu" and not self.policy.backends

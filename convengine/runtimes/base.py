@@ -39,6 +39,10 @@ class Elementwise:
         return self.result, self.source, bias, self.epilogue.side_input
 
 
+class StreamOrdered:
+    """Owns private memory, which is freed in its stream's order as soon as this is dropped."""
+
+
 class Runtime(ABC):
     """Memory, streams and elementwise work on one device. The defaults suit a device without streams.
 
@@ -92,8 +96,17 @@ class Runtime(ABC):
     def is_capturing(self, stream: int) -> bool:
         return False
 
-    def order(self, earlier_stream: int, stream: int) -> None:  # noqa: B027
+    def mark(self, stream: int) -> object:
+        """Stands for the work that is now on `stream`, and stays valid after that is destroyed."""
+        return None
+
+    def wait(self, mark: object, stream: int) -> None:  # noqa: B027
+        """Makes `stream` wait for the marked work."""
+
+    def order(self, earlier_stream: int, stream: int) -> None:
         """Makes `stream` wait for the work that is now on `earlier_stream`."""
+        if earlier_stream != stream:
+            self.wait(self.mark(earlier_stream), stream)
 
     def keep(self, owners: object, stream: int) -> None:  # noqa: B027
-        """Keeps `owners` alive until the work that is now on `stream` is done."""
+        """Keeps `owners` alive until the work that is now on `stream` is done, and a later call sees that."""

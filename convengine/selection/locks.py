@@ -16,7 +16,7 @@ K = TypeVar("K", bound=Hashable)
 
 _POLL_S = 0.005
 _keyed_locks: weakref.WeakSet[KeyedLock[Any]] = weakref.WeakSet()
-_open_lock_files: set[int] = set()
+_open_lock_files: dict[int, tuple[Path, int]] = {}  # By descriptor: the path, and the thread that has it.
 
 
 def lock_across_fork() -> threading.Lock:
@@ -46,13 +46,18 @@ class KeyedLock(Generic[K]):
 def file_lock(path: Path, timeout_s: float) -> Iterator[bool]:
     """Locks `path` against other processes. Yields False if another still held it after `timeout_s`.
 
-    Where the file cannot be made or locked there is nobody to wait for, and it yields True.
+    Where the file cannot be made or locked there is nobody to wait for, and it yields True. So it does
+    in a thread that holds the lock already.
     """
+    holder = path, threading.get_ident()
+    if holder in list(_open_lock_files.values()):
+        yield True
+        return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _guard:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            _open_lock_files.add(descriptor)
+            _open_lock_files[descriptor] = holder
     except OSError:
         descriptor = None
     try:
@@ -60,7 +65,7 @@ def file_lock(path: Path, timeout_s: float) -> Iterator[bool]:
     finally:
         with _guard:
             if descriptor in _open_lock_files:
-                _open_lock_files.remove(descriptor)
+                del _open_lock_files[descriptor]
                 os.close(descriptor)
 
 
@@ -83,7 +88,7 @@ def _forget_parents_locks() -> None:
     for keyed in _keyed_locks:
         keyed._locks = weakref.WeakValueDictionary()
     while _open_lock_files:
-        os.close(_open_lock_files.pop())
+        os.close(_open_lock_files.popitem()[0])
 
 
 os.register_at_fork(after_in_child=_forget_parents_locks)

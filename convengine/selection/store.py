@@ -49,8 +49,8 @@ class SqliteStore:
         self._claim_timeout_s = claim_timeout_s
         self._unsaved: dict[str, str] = {}
         self._warned = False
-        # After one wait in vain, none is made again until a write gets through.
-        self._patient = True
+        # After one wait in vain in a mode, none is made again until that mode gets through.
+        self._impatient: set[str] = set()
 
     def get(self, key: str) -> str | None:
         with self._tolerantly():
@@ -79,8 +79,9 @@ class SqliteStore:
                 for key in entries:
                     self._unsaved.pop(key, None)
 
-    def claim(self, key: str) -> AbstractContextManager[bool]:
-        return self.lock(f"key-{zlib.crc32(key.encode()) % _CLAIM_FILES}")
+    def claim(self, key: str, level: str = "key") -> AbstractContextManager[bool]:
+        """Keys share a few files, so claims that are held together must be of different levels."""
+        return self.lock(f"{level}-{zlib.crc32(key.encode()) % _CLAIM_FILES}")
 
     def lock(self, name: str) -> AbstractContextManager[bool]:
         """Excludes the other processes that write this file. Yields False if the wait was in vain."""
@@ -130,7 +131,6 @@ class SqliteStore:
                 database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             yield database
             database.execute("COMMIT")
-        self._patient = True
 
     @contextlib.contextmanager
     def _connection(self, mode: str) -> Iterator[sqlite3.Connection]:
@@ -138,7 +138,7 @@ class SqliteStore:
             if mode == "rwc":
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             uri = f"{self.path.as_uri()}?mode={mode}"
-            timeout_s = self._timeout_s if self._patient else 0
+            timeout_s = 0 if mode in self._impatient else self._timeout_s
             with (
                 _connecting,
                 contextlib.closing(
@@ -147,7 +147,10 @@ class SqliteStore:
             ):
                 database.text_factory = lambda data: data.decode(errors="replace")
                 yield database
+            self._impatient.discard(mode)
         except (sqlite3.Error, OSError) as error:
+            if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                self._impatient.update({mode, "rwc"})  # What cannot be read cannot be written.
             raise StoreError(f"{self.path} cannot be used: {error}") from error
 
     def _has_schema(self, database: sqlite3.Connection) -> bool:
@@ -173,9 +176,7 @@ class SqliteStore:
         except StoreError as error:
             code = getattr(error.__cause__, "sqlite_errorname", "")
             consequence = "New selections are kept in memory."
-            if code.startswith("SQLITE_BUSY"):
-                self._patient = False
-            elif code.startswith(_DAMAGE) and not self._read_only:
+            if code.startswith(_DAMAGE) and not self._read_only:
                 with contextlib.suppress(OSError):
                     aside = self.path.replace(f"{self.path}.damaged")
                     consequence = f"It was moved to {aside.name}, and a new file takes its place."

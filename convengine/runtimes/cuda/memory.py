@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import weakref
@@ -9,14 +10,16 @@ from collections import deque
 from typing import Any
 
 from convengine.errors import CaptureError, OutOfMemoryError
+from convengine.handle import Handle
+from convengine.runtimes.base import StreamOrdered
 from convengine.runtimes.cuda.driver import check, cu
 
 _MAX_DEAD_BYTES = 256 * 2**20
 _MIN_DEAD_BYTES = 64 * 2**10  # A buffer counts as at least this, so that tiny ones do not pile up.
 
 
-class _Owner:
-    """Memory is given back when this is collected."""
+class _Shared:
+    """Owns memory that any stream may be using."""
 
 
 def is_capturing(stream: int) -> bool:
@@ -24,10 +27,16 @@ def is_capturing(stream: int) -> bool:
     return stream > 1 and bool(check(cu.cuStreamIsCapturing(stream)))
 
 
-def record_event(stream: int) -> Any:
-    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    check(cu.cuEventRecord(event, stream))
-    return event
+class Event:
+    """The point that a stream has reached."""
+
+    def __init__(self, stream: int) -> None:
+        self.handle = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._owner = Handle(ctypes.c_void_p(int(self.handle)), lambda event: cu.cuEventDestroy(event.value))
+        check(cu.cuEventRecord(self.handle, stream))
+
+    def is_reached(self) -> bool:
+        return bool(cu.cuEventQuery(self.handle)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
 
 
 class Memory:
@@ -50,7 +59,7 @@ class Memory:
         self._lock = threading.Lock()
         self._dead: deque[tuple[int, int]] = deque()
         self._dead_bytes = 0
-        self._in_use: deque[tuple[Any, object]] = deque()
+        self._in_use: deque[tuple[Event, object]] = deque()
         self._captured: list[object] = []
 
     def allocate(self, nbytes: int, stream: int, private: bool) -> tuple[object, int]:
@@ -66,7 +75,7 @@ class Memory:
                 raise
             self._free_dead()
             address = self._take(nbytes, stream)
-        owner = _Owner()
+        owner = StreamOrdered() if private else _Shared()
         if private:
             weakref.finalize(owner, self._free, address, stream).atexit = False
         else:
@@ -79,7 +88,7 @@ class Memory:
             return
         with self._lock:
             self._release_finished()
-            self._in_use.append((record_event(stream), owners))
+            self._in_use.append((Event(stream), owners))
 
     def _take(self, nbytes: int, stream: int) -> int:
         return int(check(cu.cuMemAllocFromPoolAsync(max(nbytes, 1), self._pool, stream)))
@@ -95,8 +104,8 @@ class Memory:
         self._dead_bytes += max(nbytes, _MIN_DEAD_BYTES)
 
     def _release_finished(self) -> None:
-        while self._in_use and cu.cuEventQuery(self._in_use[0][0])[0] != cu.CUresult.CUDA_ERROR_NOT_READY:
-            check(cu.cuEventDestroy(self._in_use.popleft()[0]))
+        while self._in_use and self._in_use[0][0].is_reached():
+            self._in_use.popleft()
 
     def _free_dead(self) -> None:
         with self._lock:

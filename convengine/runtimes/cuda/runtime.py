@@ -68,11 +68,13 @@ class CudaRuntime(Runtime):
     def is_capturing(self, stream: int) -> bool:
         return memory.is_capturing(stream)
 
-    def order(self, earlier_stream: int, stream: int) -> None:
-        if earlier_stream != stream:
-            event = memory.record_event(earlier_stream)
-            check(cu.cuStreamWaitEvent(stream, event, 0))
-            check(cu.cuEventDestroy(event))
+    # No event may cross a capture's bounds. There, the order is for the caller who captures to settle.
+    def mark(self, stream: int) -> object:
+        return None if memory.is_capturing(stream) else memory.Event(stream)
+
+    def wait(self, mark: object, stream: int) -> None:
+        if isinstance(mark, memory.Event) and not memory.is_capturing(stream):
+            check(cu.cuStreamWaitEvent(stream, mark.handle, 0))
 
     def keep(self, owners: object, stream: int) -> None:
         self._memory.keep(owners, stream)
