@@ -265,9 +265,10 @@ def _padding_pairs(padding: object, count: int) -> list[tuple[int, int]]:
 def _real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} is {value!r}; expected a number")
-    if value < -_MAX_SCALAR or not value <= _MAX_SCALAR:  # The second is true of a NaN.
+    number: Any = value.item() if isinstance(value, np.generic) else value
+    if not abs(number) <= _MAX_SCALAR:  # Also true of a NaN.
         raise ArgumentError(f"{name} is {value!r}; expected a finite number that float32 can hold")
-    return float(value)
+    return float(number)
 
 
 def _scalars(options: Options, has_side_input: bool) -> Epilogue:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from convengine.errors import ConfigError, nearest_known
 from convengine.files import explain_invalid, read_text
@@ -39,6 +39,12 @@ def _not_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
+
+
+def _nameable(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("expected no NUL character")
+    return path
 
 
 def _folded(value: object) -> object:
@@ -70,7 +76,7 @@ class CacheConfig(Fields):
     """The `[cache]` table."""
 
     mode: Annotated[Literal["read_write", "read_only", "memory"], AnyCase] = "read_write"
-    path: Path | None = None
+    path: Annotated[Path, AfterValidator(_nameable)] | None = None
     capacity: Annotated[int, BeforeValidator(_not_bool), Field(ge=1)] = 1000
     key: Annotated[Literal["auto", "exact", "filter"], AnyCase] = "auto"
     max_size: Annotated[Size, Field(ge=65536)] = 64 * 2**20

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
@@ -19,6 +20,8 @@ from convengine.errors import (
     ConvEngineError,
     ConvEngineWarning,
 )
+from convengine.fitting import compacted, fitted
+from convengine.kernel import Kernel
 from convengine.launch import Launch, ScratchShortage
 from convengine.notation import parse_kind
 from convengine.operands import Request, examine, locate, naming
@@ -91,8 +94,9 @@ class Engine(Passes):
             adapters[type(arrays[0])].current_stream(arrays[0]) if stream is None else stream_handle(stream)
         )
         request = examine(checked_kind, arrays, options, handle, planning=True)
-        program = self._program(request, arrays, handle, settle=True)
-        return Plan(request, copy.deepcopy(options), program, self._allocator, self._config.workspace_limit)
+        program, kernel = self._prepare(request, arrays, handle, settle=True)
+        limit_bytes = self._config.workspace_limit
+        return Plan(request, copy.deepcopy(options), program, kernel, self._allocator, limit_bytes)
 
     def stats(self) -> Stats:
         return self._planner.stats
@@ -159,19 +163,26 @@ class Engine(Passes):
 
         def bind() -> Launch:
             request = examine(kind, arrays, options, stream)
-            program = self._program(request, arrays, stream, settle=due)
-            return Launch(request, program, program.built.kernel, arrays, self._allocator)
+            program, kernel = self._prepare(request, arrays, stream, settle=due)
+            return Launch(request, program, kernel, arrays, self._allocator)
 
         launch = self._launches.get_or_select(key, bind, still_serves)
         if launch.program.calls_left:
             launch.program.calls_left = max(launch.program.calls_left - 1, 1)
         return launch
 
-    def _program(self, request: Request, arrays: Sequence[Any], stream: int, settle: bool) -> Program:
-        runtime = runtime_for(request.problem.device)
+    def _prepare(
+        self, request: Request, arrays: Sequence[Any], stream: int, settle: bool
+    ) -> tuple[Program, Kernel]:
+        problem, runtime = request.problem, runtime_for(request.problem.device)
         site = site_for(runtime, adapters[type(arrays[0])], self._allocator, stream)
         with runtime.activate():
-            return self._planner.program(request.problem, site, settle)
+            if (compact := compacted(problem)) is not problem:
+                program = self._planner.program(compact, site, settle)
+                with contextlib.suppress(ArgumentError):  # The copies do not fit in the limit.
+                    return program, fitted(program, problem, self._config.workspace_limit, stream)
+            program = self._planner.program(problem, site, settle)
+            return program, program.built.kernel
 
     def _require_open(self) -> None:
         if self._closed:

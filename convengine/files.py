@@ -21,6 +21,8 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise ConfigError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: byte {error.start} is not valid text; save it as UTF-8") from error
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"path is {path!r}; expected a file's name") from error
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
@@ -36,6 +38,7 @@ def explain_invalid(error: pydantic.ValidationError) -> str:
     for item in error.errors():
         field = ".".join(map(str, item["loc"]))
         cause = item["msg"].removeprefix("Value error, ")
+        cause = "expected an object with named fields" if item["type"] == "model_type" else cause
         if item["type"] == "missing":
             findings.append(f"{field} is missing")
         elif not field or isinstance(item["input"], dict):

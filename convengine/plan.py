@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from convengine.arguments import Options, argument_names
 from convengine.arrays import adapters
 from convengine.arrays.adapter import stream_handle
-from convengine.errors import ArgumentError, ArgumentTypeError, CaptureError
+from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.fitting import fitted
 from convengine.kernel import Kernel
 from convengine.launch import Launch
 from convengine.operands import Request, examine, locate
@@ -17,8 +17,6 @@ from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
 from convengine.planning.records import Trial
 from convengine.report import explain
-from convengine.rewrites.compose import compose
-from convengine.rewrites.lowering import Lowering
 from convengine.scratch import Allocator
 from convengine.selection import SelectionCache
 
@@ -33,6 +31,7 @@ class Plan:
         request: Request,
         options: Options,
         program: Program,
+        kernel: Kernel,
         allocator: Allocator | None,
         limit_bytes: int,
     ) -> None:
@@ -40,6 +39,7 @@ class Plan:
         self._kind = request.problem.kind
         self._options = options
         self._program = program
+        self._kernel = kernel
         self._allocator = allocator
         self._limit_bytes = limit_bytes
         self._launches: SelectionCache[Hashable, Launch] = SelectionCache(_MAX_LAUNCHES)
@@ -67,12 +67,13 @@ class Plan:
     @property
     def rewrites(self) -> tuple[str, ...]:
         """The steps round that kernel, from the outside in."""
-        return tuple(link.candidate for link in self._program.built.choice.chain[:-1])
+        compact = ["compact"] * (self._request.problem != self._program.problem)
+        return (*compact, *(link.candidate for link in self._program.built.choice.chain[:-1]))
 
     @property
     def workspace_bytes(self) -> int:
         """All the scratch that a call needs, the rewrites' temporaries included."""
-        return scratch_bytes(self._program.built.kernel.workspace_bytes)
+        return scratch_bytes(self._kernel.workspace_bytes)
 
     @property
     def trials(self) -> tuple[Trial, ...]:
@@ -131,30 +132,7 @@ class Plan:
             raise ArgumentTypeError(
                 "w is a plain array; expected prepacked weights, as when the plan was made"
             )
-        return Launch(request, self._program, self._kernel_for(request, stream), arrays, self._allocator)
-
-    def _kernel_for(self, request: Request, stream: int) -> Kernel:
-        program, given = self._program, request.problem.tensors
-        copies = {
-            role: spec
-            for role, spec in program.problem.tensors.items()
-            if given[role].strides != spec.strides or given[role].alignment < spec.alignment
-        }
-        if not copies:
-            return program.built.kernel
-        role, spec = next(iter(copies.items()))
-        mismatch = (
-            f"{role} has strides {given[role].strides} and alignment {given[role].alignment}; "
-            f"expected the planned {spec.strides} and {spec.alignment}"
-        )
-        if not all(spec.is_nested for spec in copies.values()):
-            raise ArgumentError(mismatch)
-        lowering = Lowering(replace(request.problem, prepacked=program.problem.prepacked))
-        lowering.compute_on_copies(copies)
-        with program.runtime.activate():
-            if program.runtime.is_capturing(stream):
-                raise CaptureError(f"{mismatch}. Warm up first: make the same call once before the capture")
-            kernel = compose(lowering, {lowering.inner_problems[0]: program.built.kernel}, program.runtime)
-        if scratch_bytes(kernel.workspace_bytes) > self._limit_bytes:
-            raise ArgumentError(f"{mismatch}, since a copy would not fit in workspace_limit")
-        return kernel
+        kernel = self._kernel
+        if request.problem != planned.problem:
+            kernel = fitted(self._program, request.problem, self._limit_bytes, stream)
+        return Launch(request, self._program, kernel, arrays, self._allocator)

@@ -33,6 +33,11 @@ def _ranked(trials: tuple[Trial, ...]) -> tuple[Trial, ...]:
     return tuple(t.model_copy(update={"inner": _ranked(t.inner)}) for t in sorted(trials, key=rank))
 
 
+def _fate(trial: Trial, depth: int) -> str:
+    outcome = "best inside" if depth and trial.outcome is Outcome.WON else trial.outcome
+    return f"{outcome}: {trial.reason}" if trial.reason else outcome
+
+
 def trial_rows(trials: tuple[Trial, ...]) -> list[tuple[str, ...]]:
     """Under COLUMNS, the best first, with a rewrite's inner trials indented below it."""
     return [
@@ -41,7 +46,7 @@ def trial_rows(trials: tuple[Trial, ...]) -> list[tuple[str, ...]]:
             format_seconds(trial.time_s),
             format_bytes(trial.workspace_bytes),
             "-" if trial.error is None else f"{trial.error:.1e}",
-            f"{trial.outcome}: {trial.reason}" if trial.reason else trial.outcome,
+            _fate(trial, depth),
         )
         for depth, trial in flatten(_ranked(trials))
     ]

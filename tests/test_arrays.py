@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import convengine as ce
 from tests.support import assert_conv, engine, normal, run_python
@@ -100,6 +101,19 @@ def test_parameters_are_taken_only_where_no_gradient_is_lost():
     assert_conv(ce.conv(X, ce.default_engine().prepack(w)), X, W)
     with pytest.raises(ce.ArgumentError, match="requires grad"):
         ce.conv(X, w)
+
+
+def test_a_forward_mode_tangent_is_not_dropped_in_silence():
+    x = torch.from_numpy(X)
+    ce.conv(x, W)
+    with forward_ad.dual_level(), pytest.raises(ce.ArgumentError, match="requires grad"):
+        ce.conv(forward_ad.make_dual(x, x), W)
+
+
+def test_numpys_error_state_does_not_reach_tuning():
+    x, w = np.ones((2, 40, 6, 6), np.float16), np.ones((8, 40, 5, 5), np.float16)
+    with np.errstate(all="raise"):
+        assert (ce.conv(x, w, conv_scale=np.float16(2)) == 2000).all()
 
 
 def test_autograd_notices_that_out_was_overwritten():

@@ -14,6 +14,8 @@ from convengine.runtimes import runtime_for
 from convengine.testing import problems
 from tests.support import ROOT, assert_conv, normal, stored_engine
 
+pytestmark = pytest.mark.filterwarnings("default:the options apply to the layers")
+
 LAYER = {
     "name": "[bold]stem\x1b[2J",
     "x": [3, 12, 12],
@@ -76,6 +78,11 @@ def test_tune_fills_the_file_of_a_config_that_never_tunes(run, workload, tmp_pat
     assert any(
         trial.time_s for trial in deployed.plan("conv", x, deployed.prepack(w), stride=2, padding=1).trials
     )
+
+
+def test_tune_says_that_its_options_leave_lines_as_they_stand(workload, capsys):
+    assert main(["tune", str(workload), "--batch", "3"]) == 0
+    assert "warning: the options apply to the layers" in capsys.readouterr().err
 
 
 def test_diff_shows_where_two_devices_chose_differently(run, workload, tmp_path, monkeypatch, store):

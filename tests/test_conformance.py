@@ -17,12 +17,16 @@ from tests.support import ROOT, Case, engine, run_python
 VENDORS = {"cpu": "onednn", "cuda:0": "cudnn"}
 SUITE = [str(problem) for problem in ce.testing.problems("cuda:0")]
 
-# Geometries on which other libraries have crashed or lied.
+# Geometries on which libraries have crashed or lied.
 KNOWN_TRAPS = [
     "conv x=32x4x32x32 w=8x4x1x1 stride=2 channels_last",
     "conv x=1x16x1x1 w=1x16x125x1 stride=2 padding=63 channels_last",
     "conv x=1x105x14x14 w=1x105x1x1 stride=14",
     "conv x=1x16x128 w=16x8x21 groups=2",
+    "conv bfloat16 x=2x8x1x14 w=16x8x3x4 stride=2 padding=4x2:3 dilation=3x1",
+    "deconv bfloat16 x=1x4x2x2x7 w=4x1x2x4x3 padding=1x0x1 groups=4 channels_last",
+    "conv bfloat16 x=1x2x17x1 w=5x2x9x5 stride=3x5 padding=3:1x4 channels_last",
+    "conv x=1x7x17x5 w=12x7x1x1 stride=1x5",
     "conv bfloat16 x=1x1x2x2 w=1x1x2x2",
 ]
 

@@ -180,6 +180,19 @@ def test_tuning_under_an_address_space_limit(store):
     assert not store.exists()
 
 
+def test_a_small_window_on_a_vast_array_is_tuned_as_a_dense_one(device):
+    allocator, image = Allocator(), torch.empty(1, 8, 1024, 1024, device=device)
+    x, out, w = image[..., :16, :16].normal_(), image[..., 16:30, :14], torch.from_numpy(W).to(device)
+    own = engine(allocator=allocator)
+    plan = own.plan("conv", x, w, out=out)
+    assert plan.rewrites[0] == "compact"
+    for call in (own.conv, plan):
+        out.zero_()
+        assert_conv(call(x, w, out=out), x, w)
+    assert allocator.sizes[-1] == plan.workspace_bytes
+    assert device != "cpu" or max(allocator.sizes) < 2**20
+
+
 def test_trials_report_scratch_that_was_over_the_limit():
     plan = engine(workspace_limit="40KiB").plan("conv", X, W)
     over = [trial for _, trial in flatten(plan.trials) if trial.outcome == "over limit"]

@@ -7,6 +7,7 @@ import random
 import sqlite3
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -151,10 +152,11 @@ def test_a_locked_file_costs_one_wait_and_one_warning_and_is_filled_later(lock, 
     with contextlib.closing(connect(store)) as holder:
         holder.execute(f"BEGIN {lock}")
         monkeypatch.setattr(
-            sqlite3, "connect", lambda at, wait, **k: timeouts.append(wait) or connect(at, wait, **k)
+            sqlite3, "connect", lambda at, wait, **k: timeouts.append((at, wait)) or connect(at, wait, **k)
         )
         tunings, (warning,) = work(own)
-    assert (tunings, set(timeouts), timeouts[-6:]) == (3, {0.05, 0}, [0] * 6)
+    blocked = [wait for at, wait in timeouts if at.endswith("rwc") or lock == "EXCLUSIVE"]
+    assert (tunings, blocked[0], set(blocked[1:])) == (3, 0.05, {0})
     assert "locked" in warning
     own.close()
     assert work(fake_engine()) == (0, [])
@@ -289,6 +291,6 @@ def test_what_a_lock_kept_processes_from_storing_is_stored_in_the_next_round(tmp
 def test_a_process_that_never_gives_the_device_up_costs_an_untimed_choice(store, monkeypatch):
     monkeypatch.setattr("convengine.planning.archive._MIN_CLAIM_TIMEOUT_S", 0.01)
     own = stored_engine([FakeBackend()], backends=["fake"], tuning_budget=0)
-    with SqliteStore(store).lock(f"{platform.node()}-cpu"):
-        assert work(own, [5]) == (0, [])
+    with SqliteStore(store).lock(f"{platform.node()}-cpu"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(work, own, [5]).result() == (0, [])
     assert (own.stats().rankings, store.exists()) == (1, False)

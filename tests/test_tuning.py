@@ -93,6 +93,13 @@ def test_the_best_so_far_wins_when_the_budget_runs_out(clock):
     assert (plan.algorithm, backend.runs["c"], plan.trials[2].reason) == ("b", 0, "the tuning budget ran out")
 
 
+def test_a_larger_budget_tunes_again_what_a_smaller_one_cut_short(clock):
+    backend = FakeBackend(clock=clock, a=Algorithm(0.4), b=Algorithm(0.1))
+    engines = [fake_engine(backend, stored_engine, tuning_budget=budget) for budget in (0.1, 0.1, 5, 9, 0.1)]
+    outcomes = [(own.plan("conv", X, W).algorithm, own.stats().tunings) for own in engines]
+    assert outcomes == [("a", 1), ("a", 0), ("b", 1), ("b", 0), ("b", 0)]
+
+
 def test_a_candidate_that_must_compile_waits_for_a_budget_with_room(clock):
     backend = FakeBackend(clock=clock, compiled=Algorithm(0.001, build_s=3), ready=Algorithm(0.01))
     winners = [fake_engine(backend, tuning_budget=budget).plan("conv", X, W).algorithm for budget in (2, 4)]

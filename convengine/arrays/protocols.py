@@ -31,7 +31,10 @@ def export(array: Any, stream: int) -> Exported:
     if hasattr(array, "__cuda_array_interface__"):
         return _from_cuda_interface(array, stream)
     if hasattr(array, "__array_interface__"):
-        view = np.asarray(array)
+        try:
+            view = np.asarray(array)
+        except (TypeError, ValueError) as error:
+            raise ArgumentTypeError(f"its __array_interface__ cannot be read: {error}") from error
         return _from_interface(view.__array_interface__, view.dtype, "cpu", view)
     if isinstance(array, bytearray | memoryview):
         return export(np.asarray(memoryview(array)), stream)

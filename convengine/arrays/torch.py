@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located
 from convengine.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
@@ -19,7 +20,12 @@ def _public_current_stream(index: int) -> int:
 
 # The private function, which Triton and Inductor also call, makes no Stream object.
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
-_is_grad_enabled = torch.is_grad_enabled
+
+
+def _needs_gradient(tensor: torch.Tensor) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 class TorchAdapter(ArrayAdapter):
@@ -32,29 +38,30 @@ class TorchAdapter(ArrayAdapter):
         return _current_stream(array.get_device()) if array.is_cuda else 0
 
     def locate(self, array: torch.Tensor, stream: int) -> Located:
-        needs_gradient = array.requires_grad and _is_grad_enabled()
-        if array.is_neg():  # The sign is a flag beside the data.
-            with torch.cuda.stream(_as_stream(stream, array.device)) if array.is_cuda else nullcontext():
-                address, key, owner = self.locate(array.resolve_neg(), stream)
-            return address, (key, "negated"), owner
         try:
+            if array.is_neg():  # The sign is a flag beside the data.
+                with torch.cuda.stream(_as_stream(stream, array.device)) if array.is_cuda else nullcontext():
+                    address, resolved_key, owner = self.locate(array.resolve_neg(), stream)
+                return address, (resolved_key, "negated"), owner
             address = array.data_ptr()
             alignment = address % MAX_ALIGNMENT if address else None
-            key = array.shape, array.stride(), array.dtype, array.device, alignment, needs_gradient
-        except RuntimeError as error:
+            key = array.shape, array.stride(), array.dtype, array.device, alignment, _needs_gradient(array)
+        except (AttributeError, RuntimeError, ValueError) as error:
             raise ArgumentTypeError(f"it is not a dense tensor with data of its own: {error}") from error
         return address, key, array
 
     def inspect(self, array: torch.Tensor, stream: int) -> Inspected:
+        if array.is_nested:
+            raise ArgumentTypeError("it is a nested tensor; expected a dense one")
         resolved = array.resolve_neg()
         address = resolved.data_ptr()
         spec = TensorSpec(array.shape, array.dtype, array.device, resolved.stride(), alignment_of(address))
         if spec.size and not address:
             raise ArgumentError(f"it is a {type(array).__name__} without data; expected a real tensor")
-        return Inspected(spec, not array.is_neg(), array.requires_grad and _is_grad_enabled())
+        return Inspected(spec, not array.is_neg(), _needs_gradient(array))
 
     def locate_buffer(self, array: torch.Tensor, stream: int) -> tuple[int, str, int]:
-        if array.is_contiguous() and not array.requires_grad:
+        if array.layout is torch.strided and array.is_contiguous() and not array.requires_grad:
             return array.data_ptr(), str(array.device), array.nbytes
         return super().locate_buffer(array, stream)
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from typing import Any
 
 from convengine import report
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.cli.onnx_layers import read_onnx
 from convengine.cli.output import Output
-from convengine.cli.workloads import problems_of, read_workload
+from convengine.cli.workloads import PASSES, problems_of, read_workload
 from convengine.config import Config
-from convengine.errors import ConfigError, StoreError, UnsupportedError
+from convengine.errors import ConfigError, ConvEngineWarning, StoreError, UnsupportedError
 from convengine.notation import parse_problem
 from convengine.planning.archive import Archive
 from convengine.planning.planner import Origin, Planner, Program
@@ -62,6 +63,18 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
         arguments.dtype,
         arguments.prepacked,
     )
+    if any(isinstance(layer, str) for layer in layers) and settings != (
+        PASSES[:1],
+        None,
+        Layout.ROW_MAJOR,
+        None,
+        False,
+    ):
+        warnings.warn(
+            f"the options apply to the layers of {path}; its lines are tuned as they stand",
+            ConvEngineWarning,
+            stacklevel=1,
+        )
     try:
         problems = problems_of(layers, session.device, *settings)
     except ConfigError as error:

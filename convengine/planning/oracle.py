@@ -43,6 +43,7 @@ class Oracle:
     `exhaustive` takes every element, and `with_nans` puts a few NaNs into the activations.
     """
 
+    @np.errstate(all="ignore")  # The caller may have asked NumPy to raise, and rounding underflows.
     def __init__(self, problem: Problem, exhaustive: bool = False, with_nans: bool = False) -> None:
         self._problem = problem
         self._exhaustive = exhaustive
@@ -70,9 +71,8 @@ class Oracle:
         typical = 2 * math.sqrt(self._longest_sum) * scale * abs(epilogue.conv_scale)
         largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
         self.magnitude = max(largest, typical) * max(abs(epilogue.alpha), 1)
-        with np.errstate(all="ignore"):
-            epilogue.activate(values)
-            stored = values.astype(problem.dtype.numpy).astype(np.float64)
+        epilogue.activate(values)
+        stored = values.astype(problem.dtype.numpy).astype(np.float64)
         # An extreme scale takes values out of the type's range, and an activation may raise small ones.
         self.expected = np.where(np.isinf(stored), stored, values).reshape(-1)
         smallest = 2.0**-14 if problem.dtype is DType.FLOAT16 else 2.0**-100
@@ -82,6 +82,7 @@ class Oracle:
         offsets = sum(index * stride for index, stride in zip(indices, problem.result.strides, strict=True))
         self.offsets: Indices = np.broadcast_to(offsets, values.shape).reshape(-1)
 
+    @np.errstate(all="ignore")
     def error(self, actual: NDArray[Any]) -> float:
         """The design's measure. It is infinite where only one side is finite."""
         actual = actual.astype(np.float64)

@@ -219,7 +219,8 @@ class Planner:
 
     def _is_fresh(self, search: Search, selection: Selection) -> bool:
         if self._tunes:
-            return selection.fingerprints == search.fingerprints
+            thorough = selection.budget_s is None or selection.budget_s >= self._config.tuning_budget
+            return thorough and selection.fingerprints == search.fingerprints
         return all(
             selection.fingerprints.get(b) == search.fingerprints.get(b, ()) for b in selection.choice.backends
         )

@@ -72,6 +72,7 @@ class Selection(Record):
     fingerprints: dict[str, str]  # Of every competitor.
     leak_free: Choice | None = None  # What one-off shapes borrow, if not `choice`.
     fallback: bool = False  # No first-tier candidate worked.
+    budget_s: float | None = None  # The tuning budget, if a larger one could try more.
     trials: tuple[Trial, ...] = ()
     # Made under pressure, so good enough for this engine but never stored.
     provisional: bool = pydantic.Field(default=False, exclude=True)

@@ -49,6 +49,7 @@ class Search:
                 self._warn(built, trials, fell_back=number > 0, unchecked=meet.unchecked)
                 # A backend that raised may be well again next time, and a fallback must not outlast that.
                 mishap = number > 0 and any(trial.outcome is Outcome.FAILED for _, trial in flatten(trials))
+                skipped = any(trial.outcome is Outcome.SKIPPED for _, trial in flatten(trials))
                 selection = Selection(
                     problem=str(self.problem),
                     choice=built.choice,
@@ -56,6 +57,7 @@ class Search:
                     leak_free=None if built.leak_free == built.choice else built.leak_free,
                     fallback=number > 0,
                     trials=trials,
+                    budget_s=budget_s if skipped and math.isfinite(budget_s) else None,
                     provisional=meet.short_of_memory or mishap,
                 )
                 return selection, built
@@ -125,7 +127,7 @@ class Search:
         reasons: dict[str, dict[str, None]] = {name: {why: None} for name, why in self._roster.absent.items()}
         reasons |= {backend.name: {} for backend in self._roster.backends}
         for _, trial in flatten(trials):
-            if trial.reason:
+            if trial.reason and trial.outcome not in (Outcome.SLOWER, Outcome.SKIPPED):
                 reasons.setdefault(trial.backend or "rewrites", {})[trial.reason] = None
         reasons.get("rewrites", {}).pop("nothing computes its inner problem", None)
         return "".join(

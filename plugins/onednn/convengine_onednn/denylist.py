@@ -1,4 +1,4 @@
-"""Kernels that must not even be tried, because they crash the process, hang it or corrupt its memory."""
+"""Kernels that are not even tried, because they crash the process or are known to be wrong."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from convengine.backend import Problem
+from convengine.backend import Axis, Problem
 
 
 class Denial(NamedTuple):
@@ -15,22 +15,39 @@ class Denial(NamedTuple):
     reason: str
 
 
+def _may_meet_only_padding(axis: Axis) -> bool:
+    """Beyond the tensor's end, or with the whole tensor in a gap of the dilated filter."""
+    return max(axis.before, axis.overhang) >= axis.window or (axis.taps > 1 and axis.dilation > axis.wide)
+
+
+def _has_rare_taps(axis: Axis) -> bool:
+    return axis.window > axis.wide or not all(axis.meeting(tap)[0] for tap in range(axis.taps))
+
+
+def _strided_gradient_with_tail(lanes: int) -> Callable[[Problem], bool]:
+    return lambda p: p.kind.result == "w" and max(p.stride) > 1 and p.wide.shape[1] % lanes != 0
+
+
+_OVERRUN = "its strided 1x1 filter gradient overruns its scratch unless the channels fill whole vectors"
+
 DENIALS = (
     Denial("*:sse41", lambda p: True, "its SSE kernels crash on operands that are not aligned to 16 bytes"),
-    Denial(
-        "*jit_1x1:avx2",
-        lambda p: p.kind.result == "w" and max(p.stride) > 1 and p.wide.shape[1] % 8 != 0,
-        "its strided filter gradient overruns its scratch unless the channels fill whole vectors",
-    ),
+    Denial("*_1x1:avx2", _strided_gradient_with_tail(8), _OVERRUN),
+    Denial("*_1x1:avx512*", _strided_gradient_with_tail(16), _OVERRUN),
     Denial(
         "*brdgmm_dw:avx2*",
         lambda p: p.epilogue.side_input_scale != 1,
         "its AVX2 depthwise kernel scales a side input with an AVX-512 instruction",
     ),
     Denial(
+        "*avx512*",
+        lambda p: p.kind.result == "w" and p.dtype.itemsize == 2 and any(map(_has_rare_taps, p.axes)),
+        "its 16-bit filter gradients leave taps unwritten that meet little but padding",
+    ),
+    Denial(
         "*",
-        lambda p: any(max(a.before, a.overhang) >= a.window for a in p.axes),
-        "its kernels can crash where a place of the filter lies wholly in the padding",
+        lambda p: any(map(_may_meet_only_padding, p.axes)),
+        "its kernels can crash where a place of the filter meets only padding",
     ),
 )
 
