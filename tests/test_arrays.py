@@ -88,6 +88,15 @@ def test_the_result_is_of_the_first_operands_library():
     assert type(ce.conv(X, torch.from_numpy(W))) is np.ndarray
 
 
+def test_a_pytorch_result_is_an_ordinary_tensor(device):
+    x, w = torch.from_numpy(X).to(device), torch.from_numpy(W).to(device)
+    with torch.inference_mode():
+        assert ce.conv(x, w).is_inference()
+    y = ce.conv(x, w).requires_grad_()
+    y.sum().backward()
+    assert (y.device, y.is_inference(), bool(y.grad.eq(1).all())) == (x.device, False, True)
+
+
 def test_a_lazily_negated_tensor_keeps_its_sign():
     plain, negated = torch.from_numpy(X), torch._neg_view(torch.from_numpy(X))
     assert_conv(ce.conv(plain, W), X, W)

@@ -20,6 +20,8 @@ def _public_current_stream(index: int) -> int:
 
 # The private function, which Triton and Inductor also call, makes no Stream object.
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
+# Inductor's generated code allocates through these, which skip the dispatcher and take half the time.
+_DIRECT = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
 
 def _needs_gradient(tensor: torch.Tensor) -> bool:
@@ -69,12 +71,19 @@ class TorchAdapter(ArrayAdapter):
         device = torch.device(spec.device)
         index = device.index
         dtype = getattr(torch, spec.dtype)
-        empty = functools.partial(torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=device)
+        arguments = spec.shape, spec.strides, dtype
+        empty = functools.partial(torch.empty_strided, *arguments[:2], dtype=dtype, device=device)
+        direct = getattr(_DIRECT, f"_empty_strided_{device.type}", None)
+        quick = functools.partial(direct, *arguments) if direct else empty
 
         def make(stream: int) -> tuple[Any, int]:
             try:
-                if index is None or stream == _current_stream(index):
-                    tensor = empty()
+                if index is None:
+                    tensor = quick()
+                elif stream == _current_stream(index):
+                    tensor = quick()
+                    if tensor.get_device() != index:  # It takes PyTorch's current device.
+                        tensor = empty()
                 else:
                     # The allocator reuses a block in the order of the stream that it was taken on.
                     with torch.cuda.stream(_as_stream(stream, device)):
