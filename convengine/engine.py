@@ -133,7 +133,7 @@ class Engine(Passes):
         try:
             return launch.run(arrays, addresses, owners, handle, stream is not None)
         except ScratchShortage:
-            if self._config.deterministic:
+            if self._config.deterministic or not launch.program.built.kernel.workspace_bytes:
                 raise
             self._planner.squeeze(launch.program)
         except BackendError as error:

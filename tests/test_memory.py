@@ -193,6 +193,15 @@ def test_a_small_window_on_a_vast_array_is_tuned_as_a_dense_one(device):
     assert device != "cpu" or max(allocator.sizes) < 2**20
 
 
+def test_copies_that_cannot_be_allocated_raise_when_no_kernel_needs_less():
+    allocator, x = Allocator(), np.ones((1, 8, 1024, 1024), np.float32)[..., :16, :16]
+    own = engine([FakeBackend()], allocator, backends=["fake"])
+    own.conv(x, W)
+    allocator.fails = lambda number, nbytes: True
+    with pytest.raises(ce.OutOfMemoryError):
+        own.conv(x, W)
+
+
 def test_trials_report_scratch_that_was_over_the_limit():
     plan = engine(workspace_limit="40KiB").plan("conv", X, W)
     over = [trial for _, trial in flatten(plan.trials) if trial.outcome == "over limit"]
