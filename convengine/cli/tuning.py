@@ -23,7 +23,7 @@ from convengine.scratch import site_for
 from convengine.tensor import Layout, device_name
 
 
-class _Session:
+class _DevicePlanner:
     """A planner on one device, without an engine: these commands have problems, and no arrays."""
 
     def __init__(self, config: Config, device: str | None, ahead: bool) -> None:
@@ -53,7 +53,7 @@ def _summary(program: Program) -> dict[str, Any]:
 def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     if config.cache.mode == "memory":
         raise ConfigError("cache.mode is 'memory', so what is tuned ahead would be lost; expected a file")
-    session = _Session(config, arguments.device, ahead=True)
+    tuner = _DevicePlanner(config, arguments.device, ahead=True)
     path = arguments.workload
     layers = read_onnx(path) if path.suffix.lower() == ".onnx" else read_workload(path)
     settings = (
@@ -76,7 +76,7 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
             stacklevel=1,
         )
     try:
-        problems = problems_of(layers, session.device, *settings)
+        problems = problems_of(layers, tuner.device, *settings)
     except ConfigError as error:
         raise ConfigError(f"{path}, {error}") from error
     file = Archive(config, read_only=False).file
@@ -86,7 +86,7 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     failures, keys = [], []
     for problem in output.track(problems, "tuning", problems.__getitem__):
         try:
-            program = session.program(problem)
+            program = tuner.program(problem)
         except (UnsupportedError, MemoryError) as error:
             failures.append({"layer": problems[problem], "problem": str(problem), "reason": str(error)})
             continue
@@ -95,9 +95,9 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
             {"layer": problems[problem], "pass": problem.kind, "batch": problem.x.shape[0]}
             | _summary(program)
         )
-    session.planner.close()
+    tuner.planner.close()
 
-    stats = session.planner.stats
+    stats = tuner.planner.stats
     output.data({"path": str(file.path), "tunings": stats.tunings, "problems": rows, "failures": failures})
     output.table(
         ("layer", "pass", "batch", "winner", "time", "scratch", "origin"),
@@ -127,10 +127,10 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
 
 
 def explain(arguments: argparse.Namespace, config: Config, output: Output) -> int:
-    session = _Session(config, arguments.device, ahead=False)
-    problem = parse_problem(" ".join(arguments.problem), session.device)
-    (program,) = [session.program(each) for each in output.track([problem], "selecting")]
-    session.planner.close()
+    tuner = _DevicePlanner(config, arguments.device, ahead=False)
+    problem = parse_problem(" ".join(arguments.problem), tuner.device)
+    (program,) = [tuner.program(each) for each in output.track([problem], "selecting")]
+    tuner.planner.close()
     trials = program.selection.trials if program.selection else ()
     output.data(_summary(program) | {"trials": [trial.model_dump(mode="json") for trial in trials]})
     output.line("\n".join(report.heading(program)) + "\n")
