@@ -57,12 +57,12 @@ class Plan:
     @property
     def backend(self) -> str:
         """Who does the arithmetic: "none" for an empty problem."""
-        return self._program.built.choice.chain[-1].backend or "none"
+        return self._program.built.choice.leaf.backend or "none"
 
     @property
     def algorithm(self) -> str:
         """The backend's name for its kernel."""
-        return self._program.built.choice.chain[-1].candidate
+        return self._program.built.choice.leaf.candidate
 
     @property
     def rewrites(self) -> tuple[str, ...]:

@@ -43,7 +43,7 @@ def _summary(program: Program) -> dict[str, Any]:
         "problem": str(program.problem),
         "device": program.runtime.model,
         "winner": program.built.choice.name,
-        "backend": program.built.choice.chain[-1].backend,
+        "backend": program.built.choice.leaf.backend,
         "origin": program.origin.name.lower(),
         "time_s": winner and winner.time_s,
         "workspace_bytes": winner and winner.workspace_bytes,

@@ -26,6 +26,8 @@ from convengine.registry import describe_error
 from convengine.rewrites.split import Split
 from convengine.selection import Race
 
+NO_INNER_KERNEL = "nothing computes its inner problem"
+
 _LARGE_BYTES = 2**31  # Past this, backends may decline a tensor whose pieces they would take.
 _CRAMPED = (Outcome.OVER_LIMIT, Outcome.OUT_OF_MEMORY)
 
@@ -138,11 +140,11 @@ class Contest:
             winner, trials = Contest(inner, inside, self._meet).run()
             entry.inner += trials
             if winner is None:
-                raise UnsupportedError("nothing computes its inner problem")
+                raise UnsupportedError(NO_INNER_KERNEL)
             return winner
 
         built = offer.build(self._problem, scope, choose)
-        entry.name, entry.backend = scope.name_of(built.choice.name), built.choice.chain[-1].backend
+        entry.name, entry.backend = scope.name_of(built.choice.name), built.choice.leaf.backend
         entry.facts["workspace_bytes"] = scratch_bytes(built.kernel.workspace_bytes)
         bench = self._open_bench()
         if bench is None:

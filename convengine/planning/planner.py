@@ -145,7 +145,7 @@ class Planner:
 
     def retire(self, program: Program) -> None:
         """Keeps a kernel that has failed out of its problem's later selections."""
-        problem, label = program.problem, glob.escape(program.built.choice.chain[-1].label)
+        problem, label = program.problem, glob.escape(program.built.choice.leaf.label)
         self._failed[problem] = (*self._failed.get(problem, ()), label)
         self._withdraw(program)
         self._count("failures")

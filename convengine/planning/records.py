@@ -33,6 +33,11 @@ class Choice(Record):
         return (self, *self.inner[0].chain) if self.inner else (self,)
 
     @property
+    def leaf(self) -> Choice:
+        """The backend's candidate inside all the rewrites."""
+        return self.chain[-1]
+
+    @property
     def name(self) -> str:
         return CHAIN.join(link.label for link in self.chain)
 

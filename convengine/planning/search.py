@@ -11,7 +11,7 @@ from dataclasses import replace
 from convengine.errors import ConvEngineWarning, DeviceError, OutOfMemoryError, UnsupportedError
 from convengine.kernel import Tier
 from convengine.planning.bench import Bench, Site
-from convengine.planning.contest import Contest, Meet, Mode
+from convengine.planning.contest import NO_INNER_KERNEL, Contest, Meet, Mode
 from convengine.planning.offers import Built, Scope, restore
 from convengine.planning.policy import Policy
 from convengine.planning.records import Outcome, Selection, Trial, flatten
@@ -101,7 +101,7 @@ class Search:
             yield Scope(self.site.runtime, self.policy, reference, rewrites=())
 
     def _warn(self, built: Built, trials: tuple[Trial, ...], fell_back: bool, unchecked: bool) -> None:
-        problem, backend = self.problem, built.choice.chain[-1].backend
+        problem, backend = self.problem, built.choice.leaf.backend
         messages = {
             f"{trial.backend} failed": f"{trial.name} is left out for {problem}: {trial.reason}"
             for _, trial in flatten(trials)
@@ -129,7 +129,7 @@ class Search:
         for _, trial in flatten(trials):
             if trial.reason and trial.outcome not in (Outcome.SLOWER, Outcome.SKIPPED):
                 reasons.setdefault(trial.backend or "rewrites", {})[trial.reason] = None
-        reasons.get("rewrites", {}).pop("nothing computes its inner problem", None)
+        reasons.get("rewrites", {}).pop(NO_INNER_KERNEL, None)
         return "".join(
             f"\n  {name}: {'; '.join(list(whys)[:_MAX_REASONS]) or 'offers nothing'}"
             for name, whys in reasons.items()
