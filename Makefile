@@ -5,6 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Where there is an NVIDIA driver, the CUDA libraries are installed too.
 CUDA := $(if $(shell command -v nvidia-smi),.[cuda])
+C_SOURCES := $(wildcard convengine/*.c)
 
 .PHONY: run test bench clean
 
@@ -26,7 +27,7 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/%.stamp: pyproject.toml | $(BIN)/python
+$(VENV)/%.stamp: pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	$(if $(CUDA),$(BIN)/python -m pip install --quiet --editable "$(CUDA)")
 	@touch $@

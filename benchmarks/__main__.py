@@ -7,11 +7,13 @@ from pathlib import Path
 import torch
 
 from benchmarks import layers, start
+from benchmarks.peers import PEERS
 from convengine.backend import Layout, device_model
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer, read_workload
 
 WORKLOADS = Path(__file__).parent.parent / "configs" / "workloads"
+DTYPES = "float32", "bfloat16"
 
 
 def _read(path: Path) -> list[Layer]:
@@ -27,6 +29,8 @@ def main() -> None:
         "--parts", nargs="+", choices=[*layers.MODES, "start"], default=[*layers.MODES, "start"]
     )
     parser.add_argument("--layouts", nargs="+", type=Layout, default=[Layout.CHANNELS_LAST, Layout.ROW_MAJOR])
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--no-peers", action="store_true", help="compare with eager PyTorch alone")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     chosen = [layer for layer in _read(arguments.workload) if fnmatch.fnmatch(layer.name, arguments.layers)]
@@ -36,13 +40,16 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     device, output = arguments.device, Output(arguments.json)
     dtype = "float32" if device == "cpu" else "bfloat16"
+    suites = [layers.Suite(mode, dtype, layout) for layout in arguments.layouts for mode in layers.MODES]
+    if device != "cpu" and Layout.ROW_MAJOR in arguments.layouts:
+        suites.append(layers.Suite("training", "float32", Layout.ROW_MAJOR))
+    peers = {} if arguments.no_peers else PEERS[device.partition(":")[0]]
     output.line(f"{device_model(device)}; PyTorch {torch.__version__}")
     results: dict[str, object] = {"device": device_model(device), "torch": torch.__version__, "dtype": dtype}
     results["layers"] = [
-        layers.run(chosen, mode, device, dtype, layout, output)
-        for layout in arguments.layouts
-        for mode in layers.MODES
-        if mode in arguments.parts
+        layers.run(chosen, suite, device, peers, output)
+        for suite in suites
+        if suite.mode in arguments.parts and suite.dtype in arguments.dtypes
     ]
     if "start" in arguments.parts:
         results["start"] = start.run(_read(WORKLOADS / "resnet50.json"), device, dtype, output)

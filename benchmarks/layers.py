@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 import convengine as ce
+from benchmarks.floor import Rates, measure_rates
+from benchmarks.peers import Peer
 from benchmarks.sides import Sides
 from benchmarks.timing import median_seconds
 from convengine.cli.output import Output
@@ -17,52 +19,91 @@ from convengine.report import format_seconds
 from convengine.tensor import Layout
 
 MODES = "training", "inference"
+PYTORCH = "PyTorch"
+
+
+class Suite(NamedTuple):
+    mode: str
+    dtype: str
+    layout: Layout
+
+    def __str__(self) -> str:
+        return f"{self.mode}, {self.dtype}, {self.layout}"
 
 
 class Result(NamedTuple):
     layer: str
     batch: int
     ours_s: float
-    torch_s: float
+    floor_s: float
+    peers_s: dict[str, float]
+    winners: list[str]
 
-    @property
-    def speedup(self) -> float:
-        return self.torch_s / self.ours_s
+    def speedup(self, peer: str) -> float:
+        return self.peers_s[peer] / self.ours_s
 
 
 def _measure(
-    engine: ce.Engine, layer: Layer, batch: int, mode: str, device: str, dtype: str, layout: Layout
+    engine: ce.Engine,
+    layer: Layer,
+    batch: int,
+    suite: Suite,
+    device: str,
+    peers: Mapping[str, Peer],
+    rates: Rates,
 ) -> Result:
-    sides = Sides(layer, batch, device, dtype, layout)
-    if mode == "training":
-        pair = sides.our_training(engine), sides.torch_training()
+    sides = Sides(layer, batch, device, suite.dtype, suite.layout)
+    if suite.mode == "training":
+        ours, theirs = sides.our_training(engine), [(PYTORCH, sides.torch_training())]
     else:
-        pair = sides.our_inference(engine), sides.torch_inference()
-    sides.require_agreement(*pair)
-    ours_s, torch_s = median_seconds(pair, device, budget_s=1.0 if device == "cpu" else 0.1)
-    return Result(layer.name, batch, ours_s, torch_s)
+        ours, theirs = sides.our_inference(engine), [(PYTORCH, sides.torch_inference())]
+        theirs += [(name, work) for name, peer in peers.items() for work in peer(sides)]
+    for _, work in theirs:
+        sides.require_agreement(ours, work, engine.config.precision)
+    works = [ours, *(work for _, work in theirs)]
+    ours_s, *times_s = median_seconds(works, device, budget_s=(0.5 if device == "cpu" else 0.05) * len(works))
+    peers_s: dict[str, float] = {}
+    for (name, _), time_s in zip(theirs, times_s, strict=True):
+        peers_s[name] = min(time_s, peers_s.get(name, time_s))
+    winners = sides.our_winners(engine, suite.mode)
+    return Result(layer.name, batch, ours_s, len(winners) * rates.floor_s(sides.problem), peers_s, winners)
 
 
 @torch.inference_mode()
 def run(
-    layers: Sequence[Layer], mode: str, device: str, dtype: str, layout: Layout, output: Output
+    layers: Sequence[Layer], suite: Suite, device: str, peers: Mapping[str, Peer], output: Output
 ) -> dict[str, object]:
-    batches = slice(-1, None) if mode == "training" else slice(None)
+    batches = slice(-1, None) if suite.mode == "training" else slice(None)
     cases = [(layer, batch) for layer in layers for batch in layer.batches(device)[batches]]
-    with ce.Engine(ce.Config(cache={"mode": "memory", "key": "exact"})) as engine:
-        tracked = output.track(cases, mode, lambda case: case[0].name)
-        results = [_measure(engine, layer, batch, mode, device, dtype, layout) for layer, batch in tracked]
-    mean = statistics.geometric_mean(result.speedup for result in results)
-    slowest = min(results, key=lambda result: result.speedup)
+    # PyTorch's convolutions take TF32 by default.
+    precision = "tf32" if device != "cpu" and suite.dtype == "float32" else "standard"
+    rates = measure_rates(device, suite.dtype)
+    with ce.Engine(ce.Config(precision=precision, cache={"mode": "memory", "key": "exact"})) as engine:
+        tracked = output.track(cases, suite.mode, lambda case: case[0].name)
+        results = [_measure(engine, *case, suite, device, peers, rates) for case in tracked]
 
-    output.line(f"\n{mode}, {dtype}, {layout}")
-    columns = "layer", "batch", "convengine", "PyTorch", "speed-up"
+    names = list(results[0].peers_s)
+    output.line(f"\n{suite}; the floor is for {rates}")
+    columns = "layer", "batch", "convengine", "over floor", *(c for name in names for c in (name, "speed-up"))
     rows = (
-        (r.layer, r.batch, format_seconds(r.ours_s), format_seconds(r.torch_s), f"{r.speedup:.2f}x")
+        (
+            r.layer,
+            r.batch,
+            format_seconds(r.ours_s),
+            f"{r.ours_s / r.floor_s:.2f}x",
+            *(
+                cell
+                for name in names
+                for cell in (format_seconds(r.peers_s[name]), f"{r.speedup(name):.2f}x")
+            ),
+        )
         for r in results
     )
     output.table(columns, rows, right=columns[1:])
-    output.line(
-        f"geometric mean {mean:.2f}x; lowest {slowest.speedup:.2f}x ({slowest.layer}, batch {slowest.batch})"
-    )
-    return {"mode": mode, "layout": layout, "geometric_mean": mean, "layers": [r._asdict() for r in results]}
+    means = {name: statistics.geometric_mean(result.speedup(name) for result in results) for name in names}
+    for name, mean in means.items():
+        lowest, layer, batch = min((r.speedup(name), r.layer, r.batch) for r in results)
+        output.line(
+            f"against {name}: geometric mean {mean:.2f}x; lowest {lowest:.2f}x ({layer}, batch {batch})"
+        )
+    return suite._asdict() | {"geometric_means": means, "layers": [r._asdict() for r in results]}

@@ -10,6 +10,7 @@ import torch
 
 import convengine as ce
 from convengine.cli.workloads import Layer
+from convengine.precision import Precision
 from convengine.tensor import Layout
 
 Work = Callable[[], Sequence[torch.Tensor]]
@@ -24,7 +25,7 @@ class Sides:
         self._passes = [
             layer.problem(which, batch, device, layout, dtype) for which in ("forward", "backward_filter")
         ]
-        problem = self._passes[0]
+        self.problem = problem = self._passes[0]
         generator = torch.Generator(device).manual_seed(0)
 
         def random(shape: tuple[int, ...], scale: float = 1) -> torch.Tensor:
@@ -76,9 +77,22 @@ class Sides:
         x, w, bias, geometry, forward = self.x, self.w, self.bias, self._geometry, self._torch_forward
         return lambda: (forward(x, w, bias, **geometry).relu_(),)
 
-    def require_agreement(self, ours: Work, theirs: Work) -> None:
+    def our_winners(self, engine: ce.Engine, mode: str) -> list[str]:
+        """The names of the kernels that the engine has chosen for each pass."""
+        x, w, dy, op, geometry = self.x, self.w, self.dy, self._layer.op, self._geometry
+        if mode == "inference":
+            return [engine.plan(op, x, engine.prepack(w), self.bias, activation="relu", **geometry).name]
+        return [
+            engine.plan(op, x, w, **geometry).name,
+            engine.plan(f"{op}_backward_data", dy, w, x_shape=x.shape, **geometry).name,
+            engine.plan(f"{op}_backward_filter", x, dy, w_shape=w.shape, **geometry).name,
+        ]
+
+    def require_agreement(self, ours: Work, theirs: Work, precision: Precision = "standard") -> None:
         """Either side may be off by the design's bound."""
-        bound = 2 * ce.testing.tolerance(self.x.dtype, terms=max(problem.terms for problem in self._passes))
+        bound = 2 * ce.testing.tolerance(
+            self.x.dtype, precision, max(problem.terms for problem in self._passes)
+        )
         for mine, other in zip(ours(), theirs(), strict=True):
             error = float((mine.float() - other.float()).abs().max() / other.abs().max())
             if not error <= bound:

@@ -2,11 +2,12 @@
 
 from convengine.epilogue import Activation, Epilogue
 from convengine.errors import BackendError, OutOfMemoryError, UnavailableError, UnsupportedError
+from convengine.gpu import Gpu, Source
 from convengine.handle import Handle
 from convengine.hookspecs import hookimpl
 from convengine.kernel import API_VERSION, Backend, Candidate, Kernel, Note, Operands, Packing, Tier
 from convengine.problem import Axis, Kind, Problem
-from convengine.runtimes import device_model
+from convengine.runtimes import device_model, gpu_for
 from convengine.tensor import DType, Layout, TensorSpec, align_scratch
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Candidate",
     "DType",
     "Epilogue",
+    "Gpu",
     "Handle",
     "Kernel",
     "Kind",
@@ -27,11 +29,13 @@ __all__ = [
     "OutOfMemoryError",
     "Packing",
     "Problem",
+    "Source",
     "TensorSpec",
     "Tier",
     "UnavailableError",
     "UnsupportedError",
     "align_scratch",
     "device_model",
+    "gpu_for",
     "hookimpl",
 ]

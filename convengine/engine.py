@@ -6,7 +6,6 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
-from pickle import dumps
 from typing import Any, Self
 
 from convengine.arguments import Options
@@ -21,17 +20,18 @@ from convengine.errors import (
     ConvEngineWarning,
 )
 from convengine.fitting import compacted, fitted
+from convengine.identity import identify
 from convengine.kernel import Kernel
 from convengine.launch import Launch, ScratchShortage
 from convengine.notation import parse_kind
-from convengine.operands import Request, examine, locate, naming
+from convengine.operands import Request, examine, naming
 from convengine.packed import PackedWeights
 from convengine.passes import Passes, plan_arguments
 from convengine.plan import Plan
 from convengine.planning.planner import Planner, Program, Stats
 from convengine.problem import Kind
 from convengine.registry import Registry
-from convengine.runtimes import runtime_for, thread_count
+from convengine.runtimes import runtime_for
 from convengine.scratch import Allocator, site_for
 from convengine.selection import SelectionCache
 
@@ -117,21 +117,16 @@ class Engine(Passes):
         self.close()
 
     def _call(self, kind: Kind, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]) -> Any:
-        first = arrays[0]
-        handle = adapters[type(first)].current_stream(first) if stream is None else stream_handle(stream)
-        addresses, arrays_key, owners = locate(kind, arrays, handle)
-        try:
-            # The quickest key that takes lists and tells 2.0 and True from 2 and 1. It is never loaded.
-            options_key: Hashable = dumps(options)
-        except Exception:
-            options_key = repr(options)
-        key = kind, arrays_key, options_key, thread_count()
+        given = stream is not None
+        key, addresses, owners, handle = identify(
+            kind, arrays, stream_handle(stream) if given else None, options
+        )
         launch = self._launches.recall(key)
         if launch is None or launch.program.calls_left is not None:
             launch = self._launch(key, kind, arrays, Options(*options), handle)
         self._planner.selections.recall(launch.program.key)  # It leaves memory with its last plan.
         try:
-            return launch.run(arrays, addresses, owners, handle, stream is not None)
+            return launch.run(arrays, addresses, owners, handle, given)
         except ScratchShortage:
             if self._config.deterministic or not launch.program.built.kernel.workspace_bytes:
                 raise

@@ -1,4 +1,4 @@
-"""Reading the files that users write, and reporting what is wrong in them."""
+"""Where users' files are, reading those that they write, and reporting what is wrong in them."""
 
 import codecs
 import json
@@ -9,6 +9,15 @@ from typing import Any
 import pydantic
 
 from convengine.errors import ConfigError
+
+
+def cache_directory() -> Path:
+    folder = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(folder):
+        home = os.path.expanduser("~")
+        # Without a home, a place where nothing can be written.
+        folder = os.path.join(home if os.path.isabs(home) else os.devnull, ".cache")
+    return Path(folder, "convengine")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

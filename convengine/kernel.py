@@ -33,8 +33,8 @@ class Note(StrEnum):
 class Candidate:
     """One way to compute a problem. Its name and params must tell it from the backend's others.
 
-    `build_s` is a guess at how long it takes to compile. Such a candidate is tried after the others, and
-    only if that much of the tuning budget is left.
+    `build_s` is a guess at how long it takes to compile. Such a candidate is tried only if that much of
+    the tuning budget is left, and from a second up only after the others.
     """
 
     name: str

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,6 @@ from convengine.packed import PackedWeights
 from convengine.problem import Kind, Problem
 from convengine.tensor import TensorSpec
 
-_ABSENT = 0, None, None
 _MAX_OVERLAP_WORK: Any = 100_000  # NumPy's annotations allow only its two special values.
 
 
@@ -26,24 +25,6 @@ def naming(name: str) -> Iterator[None]:
         yield
     except (ArgumentError, ArgumentTypeError) as error:
         raise type(error)(f"{name}: {error}") from error
-
-
-def locate(kind: Kind, arrays: Sequence[Any], stream: int) -> tuple[tuple[int, ...], Hashable, object]:
-    """The arrays' addresses, a key for all else about them, and their owners. Unrolled: each call pays."""
-    first, second, bias, side_input, out = arrays
-    try:
-        a = adapters[type(first)].locate(first, stream)
-        b = adapters[type(second)].locate(second, stream)
-        c = _ABSENT if bias is None else adapters[type(bias)].locate(bias, stream)
-        d = _ABSENT if side_input is None else adapters[type(side_input)].locate(side_input, stream)
-        e = _ABSENT if out is None else adapters[type(out)].locate(out, stream)
-    except (ArgumentError, ArgumentTypeError):
-        for position, (name, array) in enumerate(zip(argument_names(kind), arrays, strict=True)):
-            if array is not None or position < 2:
-                with naming(name):
-                    adapters[type(array)].locate(array, stream)
-        raise
-    return (a[0], b[0], c[0], d[0], e[0]), (a[1], b[1], c[1], d[1], e[1]), (a, b, c, d, e)
 
 
 class Request(NamedTuple):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NoReturn
 
 from convengine.arrays import ArrayAdapter, register_array_adapter
-from convengine.arrays.adapter import Inspected, Located
+from convengine.arrays.adapter import Inspected, Located, Shortcut
 from convengine.errors import ArgumentTypeError, CaptureError
 from convengine.kernel import Packing
 from convengine.runtimes import Elementwise, Runtime, runtime_for
@@ -67,6 +68,9 @@ class _PackedAdapter(ArrayAdapter):
 
     def inspect(self, array: PackedWeights, stream: int) -> Inspected:
         return Inspected(array._spec, writable=False)
+
+    def _shortcut(self, array_type: type) -> Shortcut:
+        return Shortcut(operator.attrgetter("_key"), "_address")
 
 
 register_array_adapter(PackedWeights, _PackedAdapter())

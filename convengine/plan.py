@@ -6,13 +6,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from convengine.arguments import Options, argument_names
-from convengine.arrays import adapters
 from convengine.arrays.adapter import stream_handle
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.fitting import fitted
+from convengine.identity import identify
 from convengine.kernel import Kernel
 from convengine.launch import Launch
-from convengine.operands import Request, examine, locate
+from convengine.operands import Request, examine
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
 from convengine.planning.records import Trial
@@ -107,12 +107,14 @@ class Plan:
         alignment than planned is copied, which takes scratch beyond that.
         """
         arrays = x, w, bias, side_input, out
-        handle = adapters[type(x)].current_stream(x) if stream is None else stream_handle(stream)
-        addresses, key, owners = locate(self._kind, arrays, handle)
+        given = stream is not None
+        key, addresses, owners, handle = identify(
+            self._kind, arrays, stream_handle(stream) if given else None, None
+        )
         launch = self._launches.recall(key)
         if launch is None:
             launch = self._launches.get_or_select(key, lambda: self._bind(arrays, handle))
-        return launch.run(arrays, addresses, owners, handle, stream is not None, workspace)
+        return launch.run(arrays, addresses, owners, handle, given, workspace)
 
     def _bind(self, arrays: Sequence[Any], stream: int) -> Launch:
         names, planned = argument_names(self._kind), self._request

@@ -38,6 +38,12 @@ def stored_engine(plugins=(), allocator=None, **fields):
     return engine(plugins, allocator, **fields | {"cache": {"mode": "read_write"} | fields.get("cache", {})})
 
 
+def passes(line):
+    """A forward pass's line, and those of its two backward passes."""
+    kind, rest = line.split(" ", 1)
+    return [f"{kind}{suffix} {rest}" for suffix in ("", "_backward_data", "_backward_filter")]
+
+
 def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 

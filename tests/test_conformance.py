@@ -12,7 +12,7 @@ from convengine.notation import parse_problem
 from convengine.planning.records import flatten
 from convengine.tensor import Layout
 from tests.fakes import Algorithm, FakeBackend
-from tests.support import ROOT, Case, engine, run_python
+from tests.support import ROOT, Case, engine, passes, run_python
 
 VENDORS = {"cpu": "onednn", "cuda:0": "cudnn"}
 SUITE = [str(problem) for problem in ce.testing.problems("cuda:0")]
@@ -29,11 +29,6 @@ KNOWN_TRAPS = [
     "conv x=1x7x17x5 w=12x7x1x1 stride=1x5",
     "conv bfloat16 x=1x1x2x2 w=1x1x2x2",
 ]
-
-
-def passes(line):
-    kind, rest = line.split(" ", 1)
-    return [f"{kind}{suffix} {rest}" for suffix in ("", "_backward_data", "_backward_filter")]
 
 
 def random_line(seed):
@@ -65,6 +60,18 @@ def test_every_vendor_candidate_matches_float64(line, device):
         assert not any(trial.error is not None for trial in ce.testing.check_problem("onednn", problem))
     else:
         ce.testing.assert_conforms(VENDORS[device], [problem])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("line", [*SUITE, *(p for trap in KNOWN_TRAPS for p in passes(trap))])
+def test_every_candidate_of_our_cuda_kernels_matches_float64(line):
+    problem = parse_problem(line, "cuda")
+    trials = ce.testing.check_problem("nvrtc", problem, "tf32")
+    assert [trial for trial in trials if trial.outcome in ("wrong", "failed")] == []
+    checked = [trial for trial in trials if trial.error is not None]
+    assert bool(checked) == (problem.dtype != "float64") or problem.w.shape[1] > 8
+    for trial in checked:  # Only the tensor cores may use up the bound of TF32.
+        assert "mma" in trial.name or trial.error <= ce.testing.tolerance(problem.dtype, "standard")
 
 
 def test_the_reference_conforms(device):

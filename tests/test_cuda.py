@@ -8,35 +8,12 @@ import pytest
 import torch
 
 import convengine as ce
-from convengine.epilogue import Activation, Epilogue
 from convengine.planning.records import flatten
-from convengine.runtimes import Elementwise
-from convengine.runtimes.cuda import elementwise, programs
-from convengine.tensor import DType, Layout, TensorSpec
 from tests.support import Case, assert_conv, engine, run_python
 from tests.test_arrays import DLPackOnly
 
 gpu = pytest.mark.gpu
 SLEEP_CYCLES = 20_000_000
-
-
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-def test_the_kernels_compile(architecture):
-    source = TensorSpec((4, 64, 20, 20), "bfloat16", "cuda")
-    bias, huge = (
-        TensorSpec((64,), "float32", "cuda"),
-        source.dense(shape=(4, 64, 4096, 4096), dtype=DType.FLOAT64),
-    )
-    for step in (
-        Elementwise(source.dense(Layout.CHANNELS_LAST, dtype=DType.FLOAT16), source),
-        Elementwise(source, source, Epilogue(bias, source, activation=Activation.GELU)),
-        Elementwise(huge, None, Epilogue(bias, activation=Activation.ELU)),
-    ):
-        assert (
-            programs.compile_cubin("elementwise.cu", elementwise.prepare(step).defines, architecture)[:4]
-            == b"\x7fELF"
-        )
-    assert programs.compile_cubin("patterns.cu", (), architecture)[:4] == b"\x7fELF"
 
 
 def operands():

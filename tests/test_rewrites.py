@@ -6,6 +6,7 @@ import torch
 
 import convengine as ce
 from convengine.epilogue import Activation, Epilogue
+from convengine.notation import parse_problem
 from convengine.reference import ReferenceBackend
 from convengine.rewrites import REWRITES
 from convengine.runtimes import Elementwise, runtime_for
@@ -19,6 +20,16 @@ GEOMETRIES = [
     "deconv x=3x4x5x7 w=4x3x2x3 stride=3x2 padding=1:0x2 output_padding=2x1 channels_last",
     "deconv float16 x=2x2x9 w=2x3x2 dilation=3 output_padding=2",
 ]
+# For the rewrites that are offered only where they could pay.
+FAMILIES = [
+    "conv x=2x3x13x15 w=8x3x7x5 stride=2 padding=3x1:2",
+    "conv bfloat16 x=2x3x9x8 w=8x3x4x4 stride=4 channels_last",
+    "conv x=1x12x4x5x6 w=4x12x2x3x3 stride=1x2x1 padding=1 channels_last",
+    "conv float16 x=2x16x9x10 w=24x2x3x3 padding=3x1 dilation=3x2 groups=8 channels_last",
+    "deconv x=2x10x4x5 w=10x9x4x2 stride=2 padding=1x0 channels_last",
+    "conv bfloat16 x=2x4x30x33 w=4x1x17x16 padding=8x9:3 groups=4 channels_last",
+    "deconv x=3x4x500 w=4x3x200 padding=20:90 groups=2",
+]
 VARIANTS = [
     ("", ""),
     ("_backward_data", "prepacked"),
@@ -26,7 +37,9 @@ VARIANTS = [
     ("", "bias side_input side_input_scale=0.5 activation=silu prepacked"),
 ]
 LINES = [
-    line.replace(" ", f"{suffix} ", 1) + f" {extra}" for line in GEOMETRIES for suffix, extra in VARIANTS
+    line.replace(" ", f"{suffix} ", 1) + f" {extra}"
+    for line in GEOMETRIES + FAMILIES
+    for suffix, extra in VARIANTS
 ]
 
 
@@ -40,7 +53,10 @@ class FakeOnAnyDevice(ReferenceBackend):
 def test_every_rewrite_candidate_matches_pytorch(line, device):
     case, checked = Case(line, device), set()
     for rewrite in REWRITES:
-        for candidate in rewrite.candidates(case.problem):
+        is_family = LINES.index(line) >= len(GEOMETRIES) * len(VARIANTS)
+        for candidate in rewrite.candidates(case.problem)[
+            : 1 if is_family and rewrite.name == "split" else None
+        ]:
             try:
                 rewrite.lower(case.problem, candidate)
             except ce.UnsupportedError:
@@ -48,10 +64,17 @@ def test_every_rewrite_candidate_matches_pytorch(line, device):
             pinned = engine(
                 [FakeOnAnyDevice()], backends=["anything"], selection="heuristic", pin={line: str(candidate)}
             )
-            assert case.plan(pinned).rewrites == (str(candidate),)
+            assert case.plan(pinned).name.partition(" > ")[0] == str(candidate)
             case.run_and_check(pinned)
             checked.add(rewrite.name)
     assert checked >= {"split", "layout"}
+
+
+def test_each_rewrite_has_cases_in_every_pass_that_it_serves():
+    problems = [parse_problem(line) for line in LINES]
+    kinds = {r.name: {problem.kind.result for problem in problems if r.candidates(problem)} for r in REWRITES}
+    partial = {"unfuse": {"y"}, "flip": {"x", "y"}, "depth_to_space": {"x", "y"}}
+    assert kinds == dict.fromkeys(kinds, {"x", "w", "y"}) | partial  # noqa: RUF024
 
 
 def test_rewrites_bring_any_problem_to_a_backend_that_takes_very_little():

@@ -27,6 +27,15 @@ class Inspected(NamedTuple):
     needs_gradient: bool = False
 
 
+class Shortcut(NamedTuple):
+    """How _identity.c reads one type of array, in place of `locate`."""
+
+    # A number or string for what the access does not show, or None if only `locate` can read this array.
+    label: Callable[[Any], int | str | None]
+    # The capsule of DLPack's exchange API, None for the buffer protocol, or the attribute with the address.
+    access: object
+
+
 class ArrayAdapter(ABC):
     """Reads arrays through DLPack or an array interface. A subclass need only say how to make one."""
 
@@ -80,6 +89,9 @@ class ArrayAdapter(ABC):
 
     def mark_written(self, array: Any, stream: int) -> None:  # noqa: B027
         """Tells the library that `array` is being written on `stream`, as `out` or as a result on a GPU."""
+
+    def _shortcut(self, array_type: type) -> Shortcut | None:
+        return None
 
 
 def stream_handle(stream: Any) -> int:

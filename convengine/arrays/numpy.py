@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located
+from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located, Shortcut
 from convengine.errors import ArgumentTypeError, OutOfMemoryError
-from convengine.tensor import TensorSpec
+from convengine.tensor import DType, TensorSpec
 
 _CACHE_LINE = 64
 _HEADER_BYTES = object.__basicsize__
+_LABELS = {dtype.numpy: number for number, dtype in enumerate(DType)}
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -77,3 +78,6 @@ class NumpyAdapter(ArrayAdapter):
             return memory if private else np.ndarray(shape, dtype, memory, offset, strides), address + offset
 
         return make
+
+    def _shortcut(self, array_type: type) -> Shortcut | None:
+        return Shortcut(lambda array: _LABELS.get(array.dtype), None) if array_type is np.ndarray else None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located
+from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located, Shortcut
 from convengine.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from convengine.tensor import MAX_ALIGNMENT, TensorSpec, alignment_of
 
@@ -22,12 +22,23 @@ def _public_current_stream(index: int) -> int:
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
 # Inductor's generated code allocates through these, which skip the dispatcher and take half the time.
 _DIRECT = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter  # Other subclasses may hold their data elsewhere.
 
 
 def _needs_gradient(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _label(tensor: torch.Tensor) -> int | None:
+    if (
+        tensor.is_neg()
+        or forward_ad._current_level >= 0
+        or (tensor.requires_grad and torch.is_grad_enabled())
+    ):
+        return None
+    return 0
 
 
 class TorchAdapter(ArrayAdapter):
@@ -99,6 +110,10 @@ class TorchAdapter(ArrayAdapter):
     def mark_written(self, array: torch.Tensor, stream: int) -> None:
         # So that autograd refuses a backward pass that needs the old values.
         torch.autograd.graph.increment_version(array)
+
+    def _shortcut(self, array_type: type) -> Shortcut | None:
+        exchange = getattr(array_type, "__dlpack_c_exchange_api__", None)
+        return Shortcut(_label, exchange) if exchange and array_type in _PLAIN_TYPES else None
 
 
 def _as_stream(handle: int, device: torch.device) -> torch.cuda.Stream:

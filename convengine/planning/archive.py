@@ -13,7 +13,7 @@ import pydantic
 
 from convengine.config import Config
 from convengine.errors import ConfigError
-from convengine.files import explain_invalid, read_json
+from convengine.files import cache_directory, explain_invalid, read_json
 from convengine.planning.keys import Key
 from convengine.planning.records import Record, Selection
 from convengine.selection import SqliteStore
@@ -27,12 +27,7 @@ _CLAIM_TIMEOUT_BUDGETS = 30
 def _store_path(config: Config) -> Path:
     if config.cache.path:
         return Path(os.path.expanduser(config.cache.path))
-    folder = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(folder):
-        home = os.path.expanduser("~")
-        # Without a home nothing can be written there, which costs the usual one warning.
-        folder = os.path.join(home if os.path.isabs(home) else os.devnull, ".cache")
-    return Path(folder, "convengine", "selections.db")
+    return cache_directory() / "selections.db"
 
 
 class Archive:

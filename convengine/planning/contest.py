@@ -25,10 +25,12 @@ from convengine.problem import Problem
 from convengine.registry import describe_error
 from convengine.rewrites.split import Split
 from convengine.selection import Race
+from convengine.selection.tuner import calls_in_a_sample
 
 NO_INNER_KERNEL = "nothing computes its inner problem"
 
 _LARGE_BYTES = 2**31  # Past this, backends may decline a tensor whose pieces they would take.
+_COPIES_SHARE = 0.7  # Of the leader's time. No inner kernel does its work in the rest.
 _CRAMPED = (Outcome.OVER_LIMIT, Outcome.OUT_OF_MEMORY)
 
 
@@ -54,6 +56,7 @@ class _Entry:
 
     name: str
     backend: str | None = None
+    is_gamble: bool = False
     outcome: Outcome = Outcome.SKIPPED
     reason: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
@@ -86,7 +89,7 @@ class Contest:
         for offer in self._schedule.queue:
             self._consider(offer)
         for offer in self._schedule.rescues:
-            if not self._standing():
+            if all(entry.is_gamble and not offer.is_gamble for entry in self._standing()):
                 self._consider(offer)
         self._consider_splitting()
         winner = self._finish()
@@ -120,7 +123,7 @@ class Contest:
                 return
 
     def _consider(self, offer: Offer) -> _Entry:
-        entry = _Entry(self._scope.name_of(offer.choice.label), offer.choice.backend)
+        entry = _Entry(self._scope.name_of(offer.choice.label), offer.choice.backend, offer.is_gamble)
         if objection := offer.objection(self._scope):
             entry.lose(Outcome.FORBIDDEN, objection)
         elif self._standing() and (self._meet.mode is Mode.RANKED or self._benchless):
@@ -129,11 +132,24 @@ class Contest:
             entry.reason = reason
         else:
             try:
-                self._try(offer, entry, self._schedule.scope_for(offer))
+                if self._copies_lose(offer):
+                    entry.lose(Outcome.SLOWER, "its copies alone take most of the leader's time")
+                else:
+                    self._try(offer, entry, self._schedule.scope_for(offer))
             except Exception as error:
                 self._record_failure(entry, error)
         self._entries.append(entry)
         return entry
+
+    def _copies_lose(self, offer: Offer) -> bool:
+        """Timing a rewrite's own steps costs far less than its inner contests would."""
+        if self._meet.mode is not Mode.TIMED or not self._bench or not self._standing():
+            return False
+        steps, bench = offer.own_steps(self._problem, self._scope), self._bench
+        if steps is None or (leader_s := self._race.leader_s()) == math.inf:
+            return False
+        calls = calls_in_a_sample(leader_s)
+        return all(bench.measure(steps, calls) > _COPIES_SHARE * leader_s * calls for _ in range(2))
 
     def _try(self, offer: Offer, entry: _Entry, scope: Scope) -> None:
         def choose(_number: int, inner: Problem, inside: Scope) -> Built:

@@ -13,9 +13,9 @@ from convengine.kernel import Backend, Candidate, Kernel, Note, Tier
 from convengine.planning.policy import Policy
 from convengine.planning.records import CHAIN, Choice
 from convengine.problem import Problem
-from convengine.rewrites import REWRITES
+from convengine.rewrites import GAMBLES, REWRITES
 from convengine.rewrites.compose import compose
-from convengine.rewrites.lowering import Rewrite
+from convengine.rewrites.lowering import Rewrite, Transform
 from convengine.runtimes import Runtime
 from convengine.tensor import SCRATCH_ALIGNMENT
 
@@ -83,6 +83,10 @@ class Offer:
         """The label without the params."""
         return f"{self.backend.name}:{self.candidate.name}" if self.backend else self.candidate.name
 
+    @property
+    def is_gamble(self) -> bool:
+        return self.rewrite in GAMBLES
+
     def objection(self, scope: Scope) -> str:
         return scope.policy.objection((*scope.path, self.choice.label), self.candidate, bool(self.rewrite))
 
@@ -109,9 +113,19 @@ class Offer:
         kernel = compose(lowering, {inner: each.kernel for inner, each in built.items()}, scope.runtime)
         choice = Choice(candidate=str(self.candidate), inner=tuple(each.choice for each in built.values()))
         leak_free = tuple(each.leak_free for each in built.values())
-        return Built(
-            choice, kernel, choice.model_copy(update={"inner": leak_free}) if all(leak_free) else None
-        )
+        leaks = Note.LEAKS in self.candidate.notes or not all(leak_free)
+        return Built(choice, kernel, None if leaks else choice.model_copy(update={"inner": leak_free}))
+
+    def own_steps(self, problem: Problem, scope: Scope) -> Kernel | None:
+        """A rewrite's kernel without its inner problems, if it has both those and steps of its own."""
+        if not self.rewrite:
+            return None
+        lowering = self.rewrite.lower(problem, self.candidate)
+        steps = [step for step in lowering.steps if isinstance(step, Transform)]
+        if len(steps) in (0, len(lowering.steps)):
+            return None
+        scope.require_room(lowering.temporary_bytes)
+        return compose(replace(lowering, steps=list(steps), packing_steps=[]), {}, scope.runtime)
 
 
 def backend_offers(backend: Backend, problem: Problem, tier: Tier) -> Iterator[Offer]:

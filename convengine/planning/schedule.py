@@ -19,10 +19,12 @@ _PATIENT_SHARE = 0.005
 _PATIENCE = 4
 _GAIN = 0.97
 _HOPELESS = 1.3
+_LONG_BUILD_S = 1.0  # A candidate that takes this long to compile is timed last,
+_DAUNTING_BUILD_S = 2.0  # and one that takes this long also loses its rank.
 
 
 class Schedule:
-    """`queue` competes, and `rescues` are for when nothing in it works. `natives` go by backend."""
+    """`queue` competes, and `rescues` are for when nothing in it works but gambles. `natives` go by backend."""
 
     def __init__(self, problem: Problem, scope: Scope, natives: list[list[Offer]], timed: bool) -> None:
         self._scope = scope
@@ -35,12 +37,23 @@ class Schedule:
                 self._splits = offers
                 continue
             rivals = [offer for offer in offers if rewrite.competes(problem, offer.candidate, fast_copies)]
+            rivals = [offer for offer in rivals if timed or not offer.is_gamble]
             sources += [[offer] for offer in rivals]
             self.rescues[:0] = [offer for offer in offers if offer not in rivals]  # The mildest first.
+        self.rescues.sort(key=lambda offer: offer.is_gamble)
         # When timing, each source's best comes first, in case the budget runs out.
         rows = itertools.zip_longest(*sources) if timed else sources
         offered = [offer for row in rows for offer in row if offer]
-        self.queue = sorted(offered, key=lambda offer: offer.candidate.build_s > 0)
+        firsts = {source[0] for source in natives if source}
+
+        def turn(offer: Offer) -> int:
+            build_s = offer.candidate.build_s
+            if not timed:
+                return build_s >= _DAUNTING_BUILD_S
+            # Kernels that are quick to compile are made for this very problem, and likely to win.
+            return 2 if build_s >= _LONG_BUILD_S else 0 if build_s or offer in firsts else 1
+
+        self.queue = sorted(offered, key=turn)
 
         # Where the extra pass is slow, a kernel that fuses the epilogue will not win without it. Each
         # backend's first does try, in case that is not so for this problem.

@@ -1,13 +1,33 @@
 """Ways to turn a problem into others, written once for all devices."""
 
 from convengine.rewrites.as_2d import As2d
+from convengine.rewrites.fft import Fft
+from convengine.rewrites.flip import DepthToSpace, Flip
+from convengine.rewrites.fold import Fold
 from convengine.rewrites.layout import ChangeLayout
 from convengine.rewrites.lowering import Rewrite
+from convengine.rewrites.merge_groups import MergeGroups
 from convengine.rewrites.padding import ExplicitPadding
+from convengine.rewrites.space_to_batch import SpaceToBatch
 from convengine.rewrites.split import Split
 from convengine.rewrites.unfuse import Unfuse
 from convengine.rewrites.widen import Widen
 
+_FFT = Fft()
+_RESHAPING = Fold(), SpaceToBatch(), DepthToSpace(), Flip(), MergeGroups()
+
 # Outermost first. An inner problem may use only later rewrites, so no set of them is tried in two
-# orders. Those that need temporaries come after Split, whose pieces make the temporaries smaller.
-REWRITES: tuple[Rewrite, ...] = (As2d(), Split(), Widen(), Unfuse(), ExplicitPadding(), ChangeLayout())
+# orders. Those that need temporaries come after Split, whose pieces make the temporaries smaller. Those
+# that reshape the problem come before Unfuse, since their last copy can apply the epilogue.
+REWRITES: tuple[Rewrite, ...] = (
+    As2d(),
+    Split(),
+    _FFT,
+    Widen(),
+    *_RESHAPING,
+    Unfuse(),
+    ExplicitPadding(),
+    ChangeLayout(),
+)
+# These change the arithmetic, and only timing can tell whether that pays.
+GAMBLES: frozenset[Rewrite] = frozenset({_FFT, *_RESHAPING})

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from convengine.kernel import Candidate
 from convengine.problem import Problem
-from convengine.rewrites.lowering import Lowering, View
+from convengine.rewrites.lowering import Lowering
+from convengine.rewrites.view import View
 from convengine.tensor import TensorSpec
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from convengine.kernel import Kernel, Operands, Packing
 from convengine.problem import Problem
-from convengine.rewrites.lowering import PACKED, WORKSPACE, Inner, Lowering, Transform, View
-from convengine.runtimes import Runtime
+from convengine.rewrites.lowering import PACKED, WORKSPACE, Inner, Lowering, Transform
+from convengine.rewrites.view import View
+from convengine.runtimes import Elementwise, Fourier, Runtime
 from convengine.tensor import align_scratch
 
 # A step finds its addresses in one tuple: the operands, the workspace, and a 0 for absent tensors.
@@ -60,13 +61,21 @@ def _resolver(places: Sequence[_Place]) -> Callable[[Sequence[int]], Any]:
     return lambda bases: map(operator.add, pick(bases), offsets)
 
 
+def _runtimes_kernel(step: Transform, runtime: Runtime) -> Callable[..., None]:
+    match step.operation:
+        case Elementwise():
+            return runtime.elementwise(step.operation)
+        case Fourier():
+            return runtime.fourier(step.operation)
+    return runtime.spectral_product(step.operation)
+
+
 def _transform(step: Transform, runtime: Runtime) -> _Step:
-    run = runtime.elementwise(step.operation)
+    run = _runtimes_kernel(step, runtime)
     resolve = _resolver([_place(view) for view in step.views])
 
     def transform(bases: Sequence[int], stream: int) -> None:
-        result, source, bias, side_input = resolve(bases)
-        run(result, source, bias, side_input, stream)
+        run(*resolve(bases), stream)
 
     return transform
 

@@ -1,43 +1,27 @@
-"""The language that rewrites are written in: views, elementwise steps and inner problems."""
+"""The language that rewrites are written in: steps of the runtime, and inner problems."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from convengine.epilogue import Epilogue
 from convengine.kernel import Candidate
 from convengine.problem import Problem
-from convengine.runtimes import Elementwise
-from convengine.tensor import TensorSpec, align_scratch
+from convengine.rewrites.view import View
+from convengine.runtimes import Elementwise, Fourier, SpectralProduct
+from convengine.tensor import DType, TensorSpec, align_scratch
 
 WORKSPACE = "workspace"
 PACKED = "packed"
 
 
 @dataclass(frozen=True)
-class View:
-    """A tensor that starts `offset_bytes` into a buffer: an operand, the workspace or the packed weights."""
-
-    buffer: str
-    spec: TensorSpec
-    offset_bytes: int = 0
-
-    def cut(self, axis: int, start: int, stop: int) -> View:
-        spec = self.spec
-        shift = start * spec.strides[axis] * spec.dtype.itemsize
-        shape = (*spec.shape[:axis], stop - start, *spec.shape[axis + 1 :])
-        spec = replace(spec, shape=shape, alignment=math.gcd(spec.alignment, shift))
-        return View(self.buffer, spec, self.offset_bytes + shift)
-
-
-@dataclass(frozen=True)
 class Transform:
-    """An elementwise step. `views` are its result, source, bias and side input."""
+    """A step that the runtime does. `views` are in the order that its kernel takes their addresses."""
 
-    operation: Elementwise
+    operation: Elementwise | Fourier | SpectralProduct
     views: tuple[View | None, ...]
 
 
@@ -73,15 +57,27 @@ class Lowering:
         self.temporary_bytes += align_scratch(spec.span_bytes)
         return view
 
-    def converted(self, source: View, spec: TensorSpec) -> View:
-        """A copy of an input in another layout or type. Constant weights are copied only once."""
+    def buffer_for(self, source: View, spec: TensorSpec) -> View:
+        """Room for what is made from `source`. What constant weights give is made only once."""
         if source.buffer != "w" or not self.problem.prepacked:
-            view = self.temporary(spec)
-            self.transform(view, source)
-            return view
+            return self.temporary(spec)
         view = View(PACKED, spec, self.packed_bytes)
         self.packed_bytes += align_scratch(spec.span_bytes)
-        self.packing_steps.append(Transform(Elementwise(spec, source.spec), (view, source, None, None)))
+        return view
+
+    def add(self, step: Transform) -> None:
+        result = step.views[0]
+        (self.packing_steps if result and result.buffer == PACKED else self.steps).append(step)
+
+    def converted(self, source: View, spec: TensorSpec) -> View:
+        """An input as a tensor like `spec`, whose axes may each join several of the source's.
+
+        It is copied, unless it lies so already.
+        """
+        if source.lies_as(spec):
+            return source.relabelled(spec)
+        view = self.buffer_for(source, spec)
+        self.transform(view.split_as(source.spec.shape), source)
         return view
 
     def transform(
@@ -91,17 +87,41 @@ class Lowering:
         epilogue: Epilogue = Epilogue(),  # noqa: B008 - frozen
         side_input: View | None = None,
     ) -> None:
-        """Adds `result = epilogue(source)`: by default a copy, or zeros if there is no source."""
+        """Adds `result = epilogue(source)`: by default a copy, or zeros if there is no source.
+
+        Only one of the two may have limits.
+        """
         bias = View("bias", epilogue.bias) if epilogue.bias else None
         epilogue = replace(epilogue, side_input=side_input.spec if side_input else None)
-        operation = Elementwise(result.spec, source.spec if source else None, epilogue)
-        self.steps.append(Transform(operation, (result, source, bias, side_input)))
+        limits = result.limits or (source.limits if source else ())
+        operation = Elementwise(
+            result.spec, source.spec if source else None, epilogue, limits, bool(result.limits)
+        )
+        self.add(Transform(operation, (result, source, bias, side_input)))
+
+    def finish(self, sums: View, arrange: Callable[[View], View], scale: float = 1) -> None:
+        """Adds the step from `sums` to the result, with the epilogue. `arrange` gives the result their shape."""
+        operands, epilogue = self.operands, self.problem.epilogue
+        side_input = arrange(operands["side_input"]) if epilogue.side_input else None
+        epilogue = replace(epilogue, conv_scale=epilogue.conv_scale * scale)
+        self.transform(arrange(operands[self.problem.kind.result]), sums, epilogue, side_input)
 
     def compute(self, views: Mapping[str, View], like: Problem | None = None) -> None:
         """Adds an inner problem: `like`, by default the outer one, with `views` for those roles."""
         like = like or self.problem
         views = {role: views.get(role) or View(role, spec) for role, spec in like.tensors.items()}
         self.steps.append(Inner(like.with_tensors({role: view.spec for role, view in views.items()}), views))
+
+    def compute_with_weights(
+        self, views: Mapping[str, View], w: View, spec: TensorSpec, like: Problem
+    ) -> None:
+        """Adds an inner problem that reads or writes `w`, a view of the outer weights, as `converted` would."""
+        if self.problem.kind.result != "w" or w.lies_as(spec):
+            self.compute({**views, "w": self.converted(w, spec)}, like)
+            return
+        gradient = self.temporary(spec)
+        self.compute({**views, "w": gradient}, like)
+        self.transform(w, gradient.split_as(w.spec.shape))
 
     def compute_on_copies(self, specs: Mapping[str, TensorSpec]) -> None:
         """Adds the outer problem, with the roles in `specs` held in new buffers of that kind."""
@@ -115,11 +135,16 @@ class Lowering:
         self.transform(operands[role], result)
 
 
+def may_defer_epilogue(problem: Problem) -> bool:
+    """The sums would be stored unscaled, and float16 overflows on sums that the scale brings in range."""
+    return problem.dtype is not DType.FLOAT16 or abs(problem.epilogue.conv_scale) >= 1
+
+
 class Rewrite(Protocol):
     name: str
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
-        """Empty where the rewrite would change nothing."""
+        """Empty where the rewrite would change nothing, or could serve no purpose."""
 
     def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
         """Whether it could be faster than a kernel that takes `problem` as it is.

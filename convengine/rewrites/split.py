@@ -10,7 +10,8 @@ from convengine.epilogue import Epilogue
 from convengine.errors import UnsupportedError
 from convengine.kernel import Candidate
 from convengine.problem import Axis, Problem
-from convengine.rewrites.lowering import Lowering, View
+from convengine.rewrites.lowering import Lowering
+from convengine.rewrites.view import View
 from convengine.tensor import DType
 
 _MAX_PIECES = 4096

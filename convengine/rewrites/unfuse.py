@@ -5,8 +5,7 @@ from dataclasses import replace
 from convengine.epilogue import Epilogue
 from convengine.kernel import Candidate
 from convengine.problem import Problem
-from convengine.rewrites.lowering import Lowering
-from convengine.tensor import DType
+from convengine.rewrites.lowering import Lowering, may_defer_epilogue
 
 
 class Unfuse:
@@ -15,9 +14,7 @@ class Unfuse:
     name = "unfuse"
 
     def candidates(self, problem: Problem) -> list[Candidate]:
-        # The sums would be stored unscaled, and float16 overflows on sums that the scale brings in range.
-        overflows = problem.dtype is DType.FLOAT16 and abs(problem.epilogue.conv_scale) < 1
-        return [Candidate(self.name)] if problem.epilogue and not overflows else []
+        return [Candidate(self.name)] if problem.epilogue and may_defer_epilogue(problem) else []
 
     def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
         return True

@@ -1,18 +1,33 @@
 """One Runtime for each device, made on first use."""
 
-from convengine.runtimes.base import Elementwise, Runtime
+from convengine.gpu import Gpu
+from convengine.runtimes.base import Elementwise, Fourier, Limit, Runtime, SpectralProduct
 from convengine.runtimes.cpu import cpu_runtime, thread_count
+from convengine.runtimes.cuda import cuda_runtime
 
-__all__ = ["Elementwise", "Runtime", "device_model", "runtime_for", "thread_count"]
+__all__ = [
+    "Elementwise",
+    "Fourier",
+    "Limit",
+    "Runtime",
+    "SpectralProduct",
+    "device_model",
+    "gpu_for",
+    "runtime_for",
+    "thread_count",
+]
 
 
 def runtime_for(device: str) -> Runtime:
     """Raises UnavailableError if there is no such device. A CPU's runtime holds today's thread count."""
     if device == "cpu":
         return cpu_runtime(thread_count())
-    from convengine.runtimes.cuda import cuda_runtime
-
     return cuda_runtime(int(device.removeprefix("cuda:")))
+
+
+def gpu_for(device: str) -> Gpu:
+    """Raises UnavailableError, saying what is missing, if `device` cannot be used."""
+    return cuda_runtime(int(device.removeprefix("cuda:"))).gpu
 
 
 def device_model(device: str) -> str:

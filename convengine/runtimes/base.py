@@ -6,28 +6,39 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convengine.epilogue import Epilogue
-from convengine.tensor import TensorSpec
+from convengine.tensor import DType, Ints, TensorSpec
 
 # Takes the addresses of result, source, bias and side input, then the stream.
 ElementwiseKernel: TypeAlias = Callable[[int, int, int, int, int], None]
+
+
+class Limit(NamedTuple):
+    """The elements for which `0 <= start + sum(steps * index) < extent`."""
+
+    start: int
+    steps: Ints
+    extent: int
 
 
 @dataclass(frozen=True)
 class Elementwise:
     """`result = epilogue(source)`, between any strides and types. No source stands for zeros.
 
-    The source or the side input may be the result itself.
+    The source or the side input may be the result itself. Outside any of the `limits`, the source is not
+    read and counts as zero; or, if the step `clips`, nothing is read or written.
     """
 
     result: TensorSpec
     source: TensorSpec | None
     epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
+    limits: tuple[Limit, ...] = ()
+    clips: bool = False
 
     @property
     def operands(self) -> tuple[TensorSpec | None, ...]:
@@ -39,12 +50,43 @@ class Elementwise:
         return self.result, self.source, bias, self.epilogue.side_input
 
 
+@dataclass(frozen=True)
+class Fourier:
+    """Unscaled real transforms of `lengths`, in place, of `count` dense signals.
+
+    The last axis has room for its spectrum, as pairs of real and imaginary parts. Its kernel takes the
+    addresses of the signals and of as many bytes of scratch, then the stream.
+    """
+
+    count: int
+    lengths: Ints
+    dtype: DType
+    inverse: bool = False
+
+    @property
+    def shape(self) -> Ints:
+        return self.count, *self.lengths[:-1], 2 * (self.lengths[-1] // 2 + 1)
+
+
+@dataclass(frozen=True)
+class SpectralProduct:
+    """`result[a, g, b] = sum(left[a, g, k] * right[b, g, k] for each k)`, of dense spectra along axis 3.
+
+    Its kernel takes the addresses of the three, then the stream.
+    """
+
+    result: TensorSpec
+    left: TensorSpec
+    right: TensorSpec
+    conjugates_right: bool
+
+
 class StreamOrdered:
     """Owns private memory, which is freed in its stream's order as soon as this is dropped."""
 
 
 class Runtime(ABC):
-    """Memory, streams and elementwise work on one device. The defaults suit a device without streams.
+    """Memory, streams and the steps of rewrites on one device. The defaults suit a device without streams.
 
     Apart from `is_current` and `activate`, methods expect the device to be current.
     """
@@ -69,6 +111,12 @@ class Runtime(ABC):
 
     @abstractmethod
     def elementwise(self, operation: Elementwise) -> ElementwiseKernel: ...
+
+    @abstractmethod
+    def fourier(self, operation: Fourier) -> Callable[[int, int, int], None]: ...
+
+    @abstractmethod
+    def spectral_product(self, operation: SpectralProduct) -> Callable[[int, int, int, int], None]: ...
 
     @abstractmethod
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:

@@ -7,6 +7,7 @@ import functools
 import platform
 import re
 import zlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convengine.errors import OutOfMemoryError
-from convengine.runtimes.base import Elementwise, ElementwiseKernel, Runtime
+from convengine.runtimes import cpu_steps
+from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, Runtime, SpectralProduct
 from convengine.runtimes.openmp import openmp
 from convengine.tensor import TensorSpec, host_array
 
-_BLOCK = 8192  # Elements that an epilogue takes at a time, so that its steps meet in the cache.
 _COMPARE_BLOCK = 1 << 18
 _INSTRUCTION_SETS = re.compile(r"sse|ssse|avx|fma|f16c|amx|asimd|sve|bf16")
 
@@ -79,37 +80,13 @@ class CpuRuntime(Runtime):
         return memory, (memory.ctypes.data + 63) & ~63
 
     def elementwise(self, operation: Elementwise) -> ElementwiseKernel:
-        specs, epilogue = operation.operands, operation.epilogue
-        accumulator = operation.result.dtype.accumulator.numpy
+        return cpu_steps.elementwise(operation)
 
-        def run(result: int, source: int, bias: int, side_input: int, stream: int) -> None:
-            addresses = result, source, bias, side_input
-            zero = np.zeros((), accumulator)
-            arrays = [spec.as_numpy(at) if spec else zero for spec, at in zip(specs, addresses, strict=True)]
-            with np.errstate(all="ignore"):
-                if epilogue:
-                    apply_in_blocks(arrays)
-                else:
-                    np.copyto(arrays[0], arrays[1], casting="unsafe")
+    def fourier(self, operation: Fourier) -> Callable[[int, int, int], None]:
+        return cpu_steps.fourier(operation, self._threads)
 
-        def apply_in_blocks(arrays: list[NDArray[Any]]) -> None:
-            block = np.empty(min(_BLOCK, arrays[0].size), accumulator)
-            with np.nditer(
-                arrays,
-                flags=["external_loop", "buffered", "zerosize_ok"],
-                op_flags=[["writeonly"], ["readonly"], ["readonly"], ["readonly"]],
-                op_dtypes=[accumulator] * 4,
-                casting="unsafe",
-                buffersize=_BLOCK,
-            ) as blocks:
-                for result, source, bias, side_input in blocks:
-                    values = block[: len(source)]
-                    values[...] = source
-                    epilogue.accumulate(values, bias if specs[2] else None, side_input if specs[3] else None)
-                    epilogue.activate(values)
-                    result[...] = values
-
-        return run
+    def spectral_product(self, operation: SpectralProduct) -> Callable[[int, int, int, int], None]:
+        return cpu_steps.spectral_product(operation)
 
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
         return host_array(address, nbytes, np.dtype(np.uint8)).copy()

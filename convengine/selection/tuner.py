@@ -15,6 +15,10 @@ _MAX_CALLS = 40
 _MARGINS = (1.7, 1.3, 1.15, 1.07, 1.0)
 
 
+def calls_in_a_sample(call_s: float) -> int:
+    return min(math.ceil(_SAMPLE_S / max(call_s, 1e-9)), _MAX_CALLS)
+
+
 class Race(Generic[T]):
     """Times entrants in interleaved rounds, and drops the slow ones early.
 
@@ -43,6 +47,12 @@ class Race(Generic[T]):
             if len(self._running) > 1:
                 self._sample(unmeasured)
 
+    def leader_s(self) -> float:
+        """The best time so far. Asking has a lone entrant measured."""
+        for unmeasured in [entrant for entrant in self._running if entrant not in self.times_s]:
+            self._sample(unmeasured)
+        return min(self.times_s.values(), default=math.inf)
+
     def finish(self, deadline: float = math.inf) -> T | None:
         """Runs rounds until one entrant is left or `clock()` reaches `deadline`. None if all failed."""
         for margin in _MARGINS:
@@ -60,7 +70,7 @@ class Race(Generic[T]):
 
     def _sample(self, entrant: T) -> None:
         known_s = self.times_s.get(entrant)
-        calls = 1 if known_s is None else min(math.ceil(_SAMPLE_S / max(known_s, 1e-9)), _MAX_CALLS)
+        calls = 1 if known_s is None else calls_in_a_sample(known_s)
         elapsed_s = self._measure(entrant, calls)
         if elapsed_s is None:
             self._failed.add(entrant)

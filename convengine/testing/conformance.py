@@ -56,7 +56,9 @@ def tally(backend: Backend, problems: Iterable[Problem], precision: Precision) -
     for problem in problems:
         trials = check_problem(backend, problem, precision)
         faults = [trial for trial in trials if trial.outcome in (Outcome.WRONG, Outcome.FAILED)]
-        passed = sum(trial.error is not None and trial not in faults for trial in trials)
+        passed = sum(
+            trial.error is not None and bool(trial.backend) and trial not in faults for trial in trials
+        )
         result.faults += [(problem, trial) for trial in faults]
         result.passed += passed
         result.declined += not (passed or faults)

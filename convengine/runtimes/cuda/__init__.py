@@ -1,4 +1,4 @@
-"""The Runtime of NVIDIA GPUs, on cuda-python. Nothing imports it until a GPU is asked for."""
+"""The Runtime of NVIDIA GPUs, on cuda-python. This module imports it only when a GPU is asked for."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 from convengine.errors import DeviceError, UnavailableError
 
 if TYPE_CHECKING:
-    from convengine.runtimes.base import Runtime
+    from convengine.runtimes.cuda.runtime import CudaRuntime
 
 INSTALL_HINT = 'install the cuda extra: pip install ".[cuda]" in a clone of convengine'
 
-_runtimes: dict[int, Runtime] = {}
+_runtimes: dict[int, CudaRuntime] = {}
 _owner_pid: int | None = None
 
 
-def cuda_runtime(index: int) -> Runtime:
+def cuda_runtime(index: int) -> CudaRuntime:
     global _owner_pid
     if _owner_pid not in (None, os.getpid()):
         raise DeviceError("CUDA cannot be used after a fork; start the process with the 'spawn' method")

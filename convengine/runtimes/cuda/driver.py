@@ -7,7 +7,7 @@ from cuda.bindings import driver as cu
 from convengine.errors import DeviceError, OutOfMemoryError, UnavailableError
 from convengine.runtimes.cuda import INSTALL_HINT
 
-__all__ = ["check", "cu", "device_of", "initialize"]
+__all__ = ["attribute", "check", "cu", "device_of", "initialize"]
 
 
 def check(outcome: tuple[Any, ...]) -> Any:
@@ -35,6 +35,11 @@ def initialize(index: int) -> Any:
     if index >= count:
         raise UnavailableError(f"there is no cuda:{index}; this machine has {count} GPU(s)")
     return check(cu.cuDeviceGet(index))
+
+
+def attribute(handle: Any, name: str) -> int:
+    code = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cu.cuDeviceGetAttribute(code, handle)))
 
 
 def device_of(address: int) -> int:

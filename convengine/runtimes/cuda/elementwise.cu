@@ -1,175 +1,162 @@
 // result = activation(conv_scale * source + side_scale * side + bias), between any strides and types.
 //
-// Shapes, strides and scales are arguments, so one build serves every tensor of its rank and types.
-// Axis 0 is the result's innermost. The source or the side input may be the result itself, as each
-// element is read and then written by one thread.
+// Shapes, strides and scales are arguments, so one build serves many tensors. The source or the side
+// input may be the result itself, as each element is read and then written by one thread.
 //
-// TILED = 0: a thread takes VECTOR neighbours on axis 0. With VECTOR > 1, each operand's stride there
-//            is 0 or 1, and its address and other strides keep every vector aligned.
-// TILED = 1: axis 1 is the source's innermost. A block turns one TILE x TILE square of the two axes
-//            in shared memory, so that both its reads and its writes are coalesced.
+// A thread writes LANES aligned neighbours of the result, which may span several short axes. Each operand
+// that is present is defined as `type, Reading`, to say how it holds the values for those lanes.
+// Outside any of the LIMITS the source counts as zero or, with CLIPS, nothing is written. With CLIPS or
+// a source that is not gathered, a thread's lanes are all inside or all outside.
 //
-// Also defined: RANK, INDEX (holds any offset), MATH, ACTIVATION, and RESULT, SOURCE, BIAS and SIDE,
-// the types of the operands that are present.
+// ACROSS = 0: the RANK axes count threads.
+// ACROSS > 0: they count elements. Axis 0 is the result's innermost and axis 1 the source's, which is read
+//             ACROSS at a time. A block turns one TILE x TILE square of the two in shared memory, so that
+//             both its reads and its writes are coalesced. There are no limits.
+//
+// Also defined: THREADS, INDEX (holds any offset), MATH and ACTIVATION.
+
+#include <numbers.cuh>
 
 using Index = INDEX;
 using Unsigned = unsigned INDEX;
-using float64 = double;
-using float32 = float;
 
-struct float16 {
-    unsigned short bits;
-    float16() = default;
-    __device__ explicit float16(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
-    __device__ operator float() const {
-        float value;
-        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-        return value;
-    }
-};
-
-struct bfloat16 {
-    unsigned short bits;
-    bfloat16() = default;
-    __device__ explicit bfloat16(float value) {
-#if __CUDA_ARCH__ >= 800
-        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-#else
-        unsigned wide = __float_as_uint(value);
-        bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
-#endif
-    }
-    __device__ operator float() const { return __uint_as_float(unsigned(bits) << 16); }
-};
-
-enum Operand { kResult, kSource, kBias, kSide, kOperands };
-enum class Activation { none, relu, relu6, leaky_relu, elu, sigmoid, tanh, gelu, silu };
+// The operands' offsets and the limits' coordinates are all sums over the axes: one row of steps each.
+enum Row { kResult, kSource, kBias, kSide, kFirstLimit, kRows = kFirstLimit + LIMITS };
+enum Reading { kVector, kBroadcast, kGather };
 
 struct Arguments {
-    void* address[kOperands];
+    void* address[kFirstLimit];
     double conv_scale, side_scale, alpha;
-    long long count;        // Of vectors, or of tiles.
-    long long steps[RANK];  // On each axis: elements, or vectors or tiles where the axis is cut into them.
-    long long shape[RANK];
-    long long stride[kOperands][RANK];
-};
-
-// Each comparison is false for a NaN, which so passes through.
-__device__ MATH activate(MATH x, MATH alpha) {
-    switch (Activation::ACTIVATION) {
-        case Activation::relu: return x < 0 ? 0 : x;
-        case Activation::relu6: return x < 0 ? 0 : x > 6 ? 6 : x;
-        case Activation::leaky_relu: return x < 0 ? alpha * x : x;
-        case Activation::elu: return x < 0 ? alpha * expm1(x) : x;
-        case Activation::sigmoid: return 1 / (1 + exp(-x));
-        case Activation::tanh: return tanh(x);
-        case Activation::gelu: return x * erfc(x * MATH(-0.70710678118654752440)) / 2;
-        case Activation::silu: return x / (1 + exp(-x));
-        default: return x;
-    }
-}
-
-template <typename T>
-struct alignas(sizeof(T) * VECTOR < 16 ? sizeof(T) * VECTOR : 16) Vector {
-    T lane[VECTOR];
+    long long count;             // Of threads, or of tiles.
+    long long tiled_extent[2];
+    long long places[RANK];      // On each axis: threads, elements or tiles.
+    long long reciprocal[RANK];  // Times 2 ** shift: dividing by multiplying is exact below 2 ** 31.
+    long long shift[RANK];
+    long long step[kRows][RANK];
+    long long lane[kRows][LANES];
+    long long limit[kRows];
 };
 
 struct Place {
     Index at[RANK];
 
-    __device__ Place(const Arguments& a, Unsigned step) {
+    __device__ Place(const Arguments& a, Unsigned number) {
 #pragma unroll
         for (int axis = 0; axis < RANK - 1; ++axis) {
-            at[axis] = step % (Unsigned)a.steps[axis];
-            step /= (Unsigned)a.steps[axis];
+            const Unsigned rest = sizeof(Index) > 4 ? number / a.places[axis]
+                : (unsigned long long)number * unsigned(a.reciprocal[axis]) >> unsigned(a.shift[axis]);
+            at[axis] = number - rest * Unsigned(a.places[axis]);
+            number = rest;
         }
-        at[RANK - 1] = step;
+        at[RANK - 1] = number;
     }
 
-    template <typename T>
-    __device__ T* in(const Arguments& a, Operand operand) const {
-        Index offset = 0;
+    __device__ Index sum(const Arguments& a, int row) const {
+        Index total = 0;
 #pragma unroll
-        for (int axis = 0; axis < RANK; ++axis) offset += at[axis] * Index(a.stride[operand][axis]);
-        return static_cast<T*>(a.address[operand]) + offset;
+        for (int axis = 0; axis < RANK; ++axis) total += at[axis] * Index(a.step[row][axis]);
+        return total;
+    }
+
+    __device__ bool is_inside(const Arguments& a, int lane) const {
+        bool inside = true;
+#pragma unroll
+        for (int row = kFirstLimit; row < kRows; ++row)
+            inside &= Unsigned(sum(a, row) + Index(a.lane[row][lane])) < Unsigned(a.limit[row]);
+        return inside;
     }
 };
 
-template <typename T>
-__device__ Vector<MATH> load(const Arguments& a, Operand operand, const Place& place) {
-    const T* first = place.in<T>(a, operand);
-    Vector<MATH> values;
-    if (a.stride[operand][0] == 0) {
-#pragma unroll
-        for (int i = 0; i < VECTOR; ++i) values.lane[i] = *first;
-    } else {
-        const Vector<T> stored = *reinterpret_cast<const Vector<T>*>(first);
-#pragma unroll
-        for (int i = 0; i < VECTOR; ++i) values.lane[i] = stored.lane[i];
+template <Row row, typename T, Reading reading>
+struct Operand {
+    __device__ static T* at(const Arguments& a, const Place& place) {
+        return static_cast<T*>(a.address[row]) + place.sum(a, row);
     }
-    return values;
-}
 
-__device__ void finish(const Arguments& a, const Place& place, Vector<MATH> values) {
+    __device__ static void read(MATH (&values)[LANES], const Arguments& a, const Place& place) {
+        const T* first = at(a, place);
+        const auto inside = [&](int lane) { return row != kSource || place.is_inside(a, lane); };
+        if constexpr (reading == kVector) {
+            load<LANES>(values, first, inside(0));
+        } else {
+#pragma unroll
+            for (int i = 0; i < LANES; ++i) {
+                if (reading == kBroadcast && i) values[i] = values[0];
+                else load<1>(values + i, first + Index(a.lane[row][i]), inside(i));
+            }
+        }
+    }
+};
+
+__device__ void finish(const Arguments& a, const Place& place, MATH (&values)[LANES]) {
 #ifdef SIDE
-    const Vector<MATH> side = load<SIDE>(a, kSide, place);
+    MATH side[LANES];
+    Operand<kSide, SIDE>::read(side, a, place);
 #endif
 #ifdef BIAS
-    const Vector<MATH> bias = load<BIAS>(a, kBias, place);
+    MATH bias[LANES];
+    Operand<kBias, BIAS>::read(bias, a, place);
 #endif
-    Vector<RESULT> result;
 #pragma unroll
-    for (int i = 0; i < VECTOR; ++i) {
-        MATH value = values.lane[i] * MATH(a.conv_scale);
+    for (int i = 0; i < LANES; ++i) {
+        values[i] *= MATH(a.conv_scale);
 #ifdef SIDE
-        value += MATH(a.side_scale) * side.lane[i];
+        values[i] += MATH(a.side_scale) * side[i];
 #endif
 #ifdef BIAS
-        value += bias.lane[i];
+        values[i] += bias[i];
 #endif
-        result.lane[i] = RESULT(activate(value, a.alpha));
+        values[i] = activate<Activation::ACTIVATION>(values[i], MATH(a.alpha));
     }
-    *reinterpret_cast<Vector<RESULT>*>(place.in<RESULT>(a, kResult)) = result;
+    store<LANES>(Operand<kResult, RESULT>::at(a, place), values);
 }
 
-#if TILED
+#if ACROSS
 
 extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Arguments a) {
     __shared__ MATH square[TILE][TILE + 1];  // The odd row length spreads a column over all banks.
-    Place corner(a, blockIdx.x);
-    corner.at[0] *= TILE;
-    corner.at[1] *= TILE;
-    const int lane = threadIdx.x % TILE, first_row = threadIdx.x / TILE;
-    const auto inside = [&](int along0, int along1, Place& place) {
-        place.at[0] += along0;
-        place.at[1] += along1;
-        return place.at[0] < Index(a.shape[0]) && place.at[1] < Index(a.shape[1]);
+    const Place tile(a, blockIdx.x);
+    const auto within = [&](int along0, int along1) {
+        Place place = tile;
+        place.at[0] = tile.at[0] * TILE + along0;
+        place.at[1] = tile.at[1] * TILE + along1;
+        return place;
     };
+    const auto exists = [&](const Place& place) {
+        return place.at[0] < Index(a.tiled_extent[0]) && place.at[1] < Index(a.tiled_extent[1]);
+    };
+    await_earlier_kernels();
 #pragma unroll
-    for (int i = 0; i < TILE; i += THREADS / TILE) {
-        Place place = corner;
-        if (inside(first_row + i, lane, place)) square[first_row + i][lane] = *place.in<SOURCE>(a, kSource);
+    for (int round = 0; round < TILE * TILE / ACROSS / THREADS; ++round) {
+        const int first = (round * THREADS + threadIdx.x) * ACROSS;
+        const Place place = within(first / TILE, first % TILE);
+        load<ACROSS>(&square[first / TILE][first % TILE], Operand<kSource, SOURCE>::at(a, place), exists(place));
     }
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < TILE; i += THREADS / TILE) {
-        Place place = corner;
-        if (inside(lane, first_row + i, place)) finish(a, place, {square[lane][first_row + i]});
+    for (int round = 0; round < TILE * TILE / LANES / THREADS; ++round) {
+        const int first = (round * THREADS + threadIdx.x) * LANES;
+        const Place place = within(first % TILE, first / TILE);
+        MATH values[LANES];
+#pragma unroll
+        for (int i = 0; i < LANES; ++i) values[i] = square[first % TILE + i][first / TILE];
+        if (exists(place)) finish(a, place, values);
     }
 }
 
 #else
 
 extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Arguments a) {
-    const Unsigned step = (Unsigned)blockIdx.x * THREADS + threadIdx.x;
-    if (step >= (Unsigned)a.count) return;
-    Place place(a, step);
-    place.at[0] *= VECTOR;
+    const Unsigned number = (Unsigned)blockIdx.x * THREADS + threadIdx.x;
+    await_earlier_kernels();
+    if (number >= (Unsigned)a.count) return;
+    const Place place(a, number);
+    if (CLIPS && !place.is_inside(a, 0)) return;
+    MATH values[LANES] = {};
 #ifdef SOURCE
-    finish(a, place, load<SOURCE>(a, kSource, place));
-#else
-    finish(a, place, {});
+    Operand<kSource, SOURCE>::read(values, a, place);
 #endif
+    finish(a, place, values);
 }
 
 #endif

@@ -4,100 +4,152 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from convengine.gpu import Gpu, Source
 from convengine.runtimes.base import Elementwise, ElementwiseKernel
-from convengine.runtimes.cuda.programs import THREADS, Programs, launch
-from convengine.tensor import MAX_ALIGNMENT, TensorSpec
+from convengine.tensor import MAX_ALIGNMENT, Ints, TensorSpec
 
+_THREADS = 256
 _TILE = 64
 _MIN_TILED_EXTENT = 16  # Below this, most of a tile's threads would idle.
+_OPERANDS = "RESULT", "SOURCE", "BIAS", "SIDE"
+_RESULT, _SOURCE, _FIRST_LIMIT = 0, 1, len(_OPERANDS)
 _pack_addresses = struct.Struct("4Q").pack
 
 
 class _Axis(NamedTuple):
     extent: int
-    strides: tuple[int, ...]  # One for each operand, and 0 for an absent one.
+    steps: Ints  # Each operand's stride, 0 for an absent one, and then each limit's step.
+
+    def coarser(self, factor: int) -> _Axis:
+        return _Axis(self.extent // factor, tuple(step * factor for step in self.steps))
 
 
-class Launch(NamedTuple):
-    """All of a launch that does not depend on addresses."""
+class _Lanes(NamedTuple):
+    """What one thread takes, and the axes that are left to count threads."""
 
-    defines: tuple[str, ...]
-    blocks: int
-    arguments: bytes
+    steps: list[Ints]  # From the first lane to each.
+    outer: list[_Axis]
+
+    def row(self, row: int) -> list[int]:
+        return [steps[row] for steps in self.steps]
+
+    @property
+    def share_limits(self) -> bool:
+        return not any(any(steps[_FIRST_LIMIT:]) for steps in self.steps)
+
+    def are_vector(self, row: int, spec: TensorSpec) -> bool:
+        """Whether the operand of `row` holds every thread's lanes as aligned neighbours."""
+        # A vector that is longer than any alignment is moved in several parts.
+        unit = min(len(self.steps), MAX_ALIGNMENT // spec.dtype.itemsize)
+        starts = spec.alignment // spec.dtype.itemsize, *(axis.steps[row] for axis in self.outer)
+        return self.row(row) == list(range(len(self.steps))) and not any(start % unit for start in starts)
 
 
-def build(programs: Programs, operation: Elementwise) -> ElementwiseKernel:
-    defines, blocks, constants = prepare(operation)
-    function = programs.function("elementwise.cu", defines, "elementwise")
+def build(gpu: Gpu, operation: Elementwise) -> ElementwiseKernel:
+    source, blocks, constants = prepare(operation)
+    launch = gpu.load(source, "elementwise", _THREADS).launcher(blocks)
 
     def run(result: int, source: int, bias: int, side_input: int, stream: int) -> None:
-        launch(function, blocks, _pack_addresses(result, source, bias, side_input) + constants, stream)
+        launch(_pack_addresses(result, source, bias, side_input) + constants, stream)
 
     return run
 
 
-def prepare(operation: Elementwise) -> Launch:
-    operands, epilogue = operation.operands, operation.epilogue
+def prepare(operation: Elementwise) -> tuple[Source, int, bytes]:
+    """All of a launch that does not depend on addresses: the source, the blocks and the arguments."""
+    operands, limits, epilogue = operation.operands, operation.limits, operation.epilogue
     axes = _merged_axes(operation)
-    across = _sources_innermost(axes)
-    if across:
-        axes.insert(1, axes.pop(across))
-    vector = 1 if across else _vector_length(axes, operands)
-    cuts = [_TILE, _TILE] if across else [vector]
-    shape = [axis.extent for axis in axes]
-    steps = [-(-extent // cut) for extent, cut in zip(shape, cuts, strict=False)] + shape[len(cuts) :]
-    count = math.prod(steps)
+    across = 0
+    if operation.source and not limits and (other := _sources_innermost(axes)):
+        axes.insert(1, axes.pop(other))
+        across = len(_widest_lanes([axes[1], axes[0], *axes[2:]], _SOURCE, operation.source, 1).steps)
+        lanes = _widest_lanes(axes, _RESULT, operation.result, 1)
+        places = [-(-axis.extent // _TILE) for axis in axes[:2]] + [axis.extent for axis in axes[2:]]
+    else:
+        lanes = _widest_lanes(axes, _RESULT, operation.result, len(axes), operation.clips)
+        axes = [axis for axis in lanes.outer if axis.extent > 1] or lanes.outer[:1]
+        places = [axis.extent for axis in axes]
+    count = math.prod(places)
     # With room for the threads and tiles that overhang the end.
-    largest = 2 * max(spec.span_bytes // spec.dtype.itemsize for spec in operands if spec)
-    types = zip(("RESULT", "SOURCE", "BIAS", "SIDE"), operands, strict=True)
-    defines = (
-        f"RANK={len(axes)}",
-        f"VECTOR={vector}",
-        f"TILED={int(bool(across))}",
-        f"TILE={_TILE}",
-        f"INDEX={'int' if largest < 2**31 else 'long long'}",
-        f"MATH={operation.result.dtype.accumulator}",
-        f"ACTIVATION={epilogue.activation or 'none'}",
-        *(f"{name}={spec.dtype}" for name, spec in types if spec),
+    largest = 2 * max(operation.result.size, *(s.span_bytes // s.dtype.itemsize for s in operands if s))
+    source = Source.of(
+        __package__,
+        "elementwise.cu",
+        THREADS=_THREADS,
+        RANK=len(axes),
+        LANES=len(lanes.steps),
+        ACROSS=across,
+        TILE=_TILE,
+        LIMITS=len(limits),
+        CLIPS=operation.clips,
+        INDEX="int" if largest < 2**31 else "long long",
+        MATH=operation.result.dtype.accumulator,
+        ACTIVATION=epilogue.activation or "none",
+        **{_OPERANDS[row]: (s.dtype, _reading(lanes, row, s)) for row, s in enumerate(operands) if s},
     )
-    strides = [axis.strides[operand] for operand in range(len(operands)) for axis in axes]
-    integers = count, *steps, *shape, *strides
+    shifts = [31 + (extent - 1).bit_length() for extent in places]
+    starts = [0] * _FIRST_LIMIT + [limit.start for limit in limits]
+    integers = (
+        count,
+        *([axis.extent for axis in axes[:2]] if across else (0, 0)),
+        *places,
+        *(-(-(2**shift) // extent) for shift, extent in zip(shifts, places, strict=True)),
+        *shifts,
+        *(axis.steps[row] for row in range(len(starts)) for axis in axes),
+        *(start + step for row, start in enumerate(starts) for step in lanes.row(row)),
+        *[0] * _FIRST_LIMIT,
+        *(limit.extent for limit in limits),
+    )
     scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
     arguments = struct.pack(f"3d{len(integers)}q", *scalars, *integers)
-    return Launch(defines, count if across else -(-count // THREADS), arguments)
+    return source, count if across else -(-count // _THREADS), arguments
 
 
 def _merged_axes(operation: Elementwise) -> list[_Axis]:
     """From the result's innermost outward, with neighbours joined where every operand allows it."""
+    shape = operation.result.shape
+    rows = [spec.strides if spec else (0,) * len(shape) for spec in operation.operands]
+    rows += [limit.steps for limit in operation.limits]
     axes: list[_Axis] = []
     for index in reversed(operation.result.axis_order):
-        extent = operation.result.shape[index]
-        strides = tuple(spec.strides[index] if spec else 0 for spec in operation.operands)
-        if axes and strides == tuple(axes[-1].extent * stride for stride in axes[-1].strides):
-            axes[-1] = _Axis(axes[-1].extent * extent, axes[-1].strides)
-        elif extent > 1:
-            axes.append(_Axis(extent, strides))
-    return axes or [_Axis(1, (1, 0, 0, 0))]
+        steps = tuple(row[index] for row in rows)
+        if axes and steps == tuple(axes[-1].extent * step for step in axes[-1].steps):
+            axes[-1] = _Axis(axes[-1].extent * shape[index], axes[-1].steps)
+        elif shape[index] > 1:
+            axes.append(_Axis(shape[index], steps))
+    return axes or [_Axis(1, (0,) * len(rows))]
 
 
 def _sources_innermost(axes: list[_Axis]) -> int:
     """The axis to tile with axis 0, or 0 if tiles would not pay."""
-    across = next((index for index, axis in enumerate(axes) if axis.strides[1] == 1), 0)
-    return across if min(axes[0].extent, axes[across].extent) >= _MIN_TILED_EXTENT else 0
+    other = next((index for index, axis in enumerate(axes) if axis.steps[_SOURCE] == 1), 0)
+    return other if min(axes[0].extent, axes[other].extent) >= _MIN_TILED_EXTENT else 0
 
 
-def _vector_length(axes: list[_Axis], operands: tuple[TensorSpec | None, ...]) -> int:
-    length = axes[0].extent
-    for operand, spec in enumerate(operands):
-        if spec and axes[0].strides[operand] == 1:
-            others = (axis.strides[operand] for axis in axes[1:])
-            lanes = spec.alignment // spec.dtype.itemsize
-            # A vector of a wider type than the result's is loaded in several aligned parts.
-            length = math.gcd(
-                length, *others, *([lanes] if operand == 0 or spec.alignment < MAX_ALIGNMENT else [])
-            )
-        elif axes[0].strides[operand] != 0:
-            return 1
-    return length
+def _widest_lanes(
+    axes: Sequence[_Axis], row: int, spec: TensorSpec, most_axes: int, share_limits: bool = False
+) -> _Lanes:
+    """The most lanes, out of the first `most_axes`, that are a vector of the operand of `row`."""
+    lanes, index = _Lanes([(0,) * len(axes[0].steps)], list(axes)), 0
+    while len(lanes.steps) * spec.dtype.itemsize < MAX_ALIGNMENT and index < most_axes:
+        axis = lanes.outer[index]
+        if axis.extent == 1:
+            index += 1
+            continue
+        further = [tuple(map(sum, zip(steps, axis.steps, strict=True))) for steps in lanes.steps]
+        wider = _Lanes(
+            lanes.steps + further, [*lanes.outer[:index], axis.coarser(2), *lanes.outer[index + 1 :]]
+        )
+        if axis.extent % 2 or not wider.are_vector(row, spec) or (share_limits and not wider.share_limits):
+            break
+        lanes = wider
+    return lanes
+
+
+def _reading(lanes: _Lanes, row: int, spec: TensorSpec) -> str:
+    if row == _SOURCE and not lanes.share_limits:
+        return "kGather"
+    return "kVector" if lanes.are_vector(row, spec) else "kGather" if any(lanes.row(row)) else "kBroadcast"

@@ -2,6 +2,8 @@
 //
 // Elements are unsigned integers of `itemsize` bytes. The grid strides over `count` of them.
 
+#include <ptx.cuh>
+
 using Count = unsigned long long;
 
 struct Arguments {
@@ -22,7 +24,8 @@ __device__ void write(void* memory, Count i, Count itemsize, Count value) {
     else static_cast<Count*>(memory)[i] = value;
 }
 
-#define FOR_EACH(i) \
+#define FOR_EACH(i)          \
+    await_earlier_kernels(); \
     for (Count i = blockIdx.x * THREADS + threadIdx.x; i < a.count; i += gridDim.x * THREADS)
 
 extern "C" __global__ void fill(const Arguments a) {

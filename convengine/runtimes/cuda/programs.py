@@ -1,67 +1,71 @@
-"""Compiles the .cu files beside this one with NVRTC, and launches their kernels."""
+"""Loads compiled kernels into one GPU, and launches them."""
 
 from __future__ import annotations
 
 import ctypes
-import functools
-from importlib import resources
+import os
+import struct
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from cuda.bindings import nvrtc
+from convengine.gpu import Function, Launcher, Source
+from convengine.runtimes.cuda import compiler
+from convengine.runtimes.cuda.driver import attribute, check, cu
 
-from convengine.errors import BackendError, UnavailableError
-from convengine.runtimes.cuda import INSTALL_HINT
-from convengine.runtimes.cuda.driver import check, cu
-
-THREADS = 256  # In each block of each kernel.
-
-
-def require_nvrtc() -> None:
-    try:
-        nvrtc.nvrtcVersion()
-    except RuntimeError as error:
-        raise UnavailableError(f"NVRTC is missing; {INSTALL_HINT}") from error
-
-
-def _checked(outcome: tuple[Any, ...]) -> Any:
-    if outcome[0]:
-        raise BackendError(f"NVRTC reports {outcome[0].name}")
-    return outcome[-1]
-
-
-@functools.cache
-def compile_cubin(file: str, defines: tuple[str, ...], architecture: str) -> bytes:
-    """Machine code, not PTX, which a driver older than NVRTC would refuse."""
-    source = resources.files(__package__).joinpath(file).read_bytes()
-    options = [f"-arch={architecture}", "-std=c++17", f"-DTHREADS={THREADS}", *(f"-D{d}" for d in defines)]
-    program = _checked(nvrtc.nvrtcCreateProgram(source, file.encode(), 0, [], []))
-    try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]:
-            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise BackendError(f"{file} does not compile with {options}:\n{log.decode(errors='replace')}")
-        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return cubin
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+# A CUlaunchAttribute that allows programmatic stream serialization: see await_earlier_kernels in ptx.cuh.
+_EARLY_START = ctypes.create_string_buffer(struct.pack("I4xi", 6, 1), 72)
+_pack_config = struct.Struct("7I4xQQI4x").pack  # A CUlaunchConfig.
 
 
 class Programs:
-    """One device's loaded kernels. They stay loaded, since a captured graph may name any of them."""
+    """A `Gpu`. Its kernels stay loaded, since a captured graph may name any of them."""
 
-    def __init__(self, architecture: str) -> None:
-        self._architecture = architecture
-        self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
+    def __init__(self, handle: Any) -> None:
+        self.compiler = compiler.version()
+        major, minor = (attribute(handle, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.capability = 10 * major + minor
+        self.processors = attribute(handle, "MULTIPROCESSOR_COUNT")
+        self.shared_bytes = attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self._architecture = f"sm_{self.capability}"
+        self._modules: dict[Source, Any] = {}
+        # Through ctypes, and with arguments that need no conversion, a launch costs the host the least.
+        self._launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
-    def function(self, file: str, defines: tuple[str, ...], name: str) -> Any:
-        if (file, defines) not in self._modules:
-            cubin = compile_cubin(file, defines, self._architecture)
-            self._modules[file, defines] = check(cu.cuModuleLoadData(cubin))
-        return check(cu.cuModuleGetFunction(self._modules[file, defines], name.encode()))
+    def load(
+        self, source: Source, name: str, threads: int, shared_bytes: int = 0, rivals: Iterable[Source] = ()
+    ) -> Function:
+        if source not in self._modules:
+            cubin = compiler.kept_cubin(source, self._architecture) or self._compile(source, rivals)
+            self._modules.setdefault(source, check(cu.cuModuleLoadData(cubin)))
+        function = check(cu.cuModuleGetFunction(self._modules[source], name.encode()))
+        if shared_bytes:
+            most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(function, most, shared_bytes))
+        each = check(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
+        return Function(
+            each * self.processors, lambda blocks: self._launcher(function, blocks, threads, shared_bytes)
+        )
 
+    def _compile(self, source: Source, rivals: Iterable[Source]) -> bytes:
+        """Cores that would idle compile the rivals, which then wait on disk."""
+        missing = [r for r in rivals if r != source and not compiler.kept_cubin(r, self._architecture)]
+        idle_cores = len(os.sched_getaffinity(0)) - 1
+        with ThreadPoolExecutor(max(idle_cores, 1)) as pool:
+            for rival in missing[:idle_cores]:
+                pool.submit(compiler.compile_cubin, rival, self._architecture)  # A failure shows in its turn.
+            return compiler.compile_cubin(source, self._architecture)
 
-def launch(function: Any, blocks: int, arguments: bytes, stream: int) -> None:
-    """Launches a kernel whose one parameter is the struct in `arguments`."""
-    pointer = ctypes.c_char_p(arguments)
-    check(cu.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(pointer), 0))
+    def _launcher(self, function: Any, blocks: int, threads: int, shared_bytes: int) -> Launcher:
+        launch, handle = self._launch, ctypes.c_void_p(int(function))
+        shape = blocks, 1, 1, threads, 1, 1, shared_bytes
+        attributes = ctypes.addressof(_EARLY_START), int(self.capability >= 90)
+        on_default_stream = _pack_config(*shape, 0, *attributes)
+        byref, pointer = ctypes.byref, ctypes.c_char_p
+
+        def run(arguments: bytes, stream: int) -> None:
+            config = _pack_config(*shape, stream, *attributes) if stream else on_default_stream
+            if status := launch(config, handle, byref(pointer(arguments)), None):
+                check((cu.CUresult(status),))
+
+        return run

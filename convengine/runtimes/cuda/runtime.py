@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.runtimes.base import Elementwise, ElementwiseKernel, Runtime
-from convengine.runtimes.cuda import elementwise, memory
+from convengine.gpu import Source
+from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, Runtime, SpectralProduct
+from convengine.runtimes.cuda import elementwise, memory, spectra
 from convengine.runtimes.cuda.driver import check, cu, initialize
-from convengine.runtimes.cuda.programs import THREADS, Programs, launch, require_nvrtc
+from convengine.runtimes.cuda.programs import Programs
 from convengine.tensor import TensorSpec, align_scratch
 
+_THREADS = 256
 _MAX_PATTERN_BLOCKS = 2048
+PATTERNS = Source.of(__package__, "patterns.cu", THREADS=_THREADS)
 
 
 class CudaRuntime(Runtime):
@@ -25,22 +28,13 @@ class CudaRuntime(Runtime):
 
     def __init__(self, index: int) -> None:
         handle = initialize(index)
-        require_nvrtc()
+        self.gpu = gpu = Programs(handle)
         name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
-        major, minor, processors = (
-            check(
-                cu.cuDeviceGetAttribute(
-                    getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}"), handle
-                )
-            )
-            for attribute in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-        )
         self.device = f"cuda:{index}"
-        self.model = f"{name}, sm_{major}{minor}, {processors} SMs"
+        self.model = f"{name}, sm_{gpu.capability}, {gpu.processors} SMs"
         self.unit = "gpu-" + bytes(check(cu.cuDeviceGetUuid(handle)).bytes).hex()
         self._context = check(cu.cuDevicePrimaryCtxRetain(handle))
         self._context_address = int(self._context)
-        self._programs = Programs(f"sm_{major}{minor}")
         with self.activate():
             self._memory = memory.Memory(index, self._context)
 
@@ -60,7 +54,13 @@ class CudaRuntime(Runtime):
         return self._memory.allocate(nbytes, stream, private)
 
     def elementwise(self, operation: Elementwise) -> ElementwiseKernel:
-        return elementwise.build(self._programs, operation)
+        return elementwise.build(self.gpu, operation)
+
+    def fourier(self, operation: Fourier) -> Callable[[int, int, int], None]:
+        return spectra.fourier(self.device, operation)
+
+    def spectral_product(self, operation: SpectralProduct) -> Callable[[int, int, int, int], None]:
+        return spectra.product(self.gpu, operation)
 
     def synchronize(self, stream: int) -> None:
         check(cu.cuStreamSynchronize(stream))
@@ -120,6 +120,6 @@ class CudaRuntime(Runtime):
         result = start + align_scratch(table.nbytes)
         check(cu.cuMemcpyHtoDAsync(start, staged.ctypes.data, staged.size, stream))
         arguments = struct.pack("6Q", address, start, result, count, table.size, itemsize)
-        blocks = min(count // THREADS + 1, _MAX_PATTERN_BLOCKS)
-        launch(self._programs.function("patterns.cu", (), name), blocks, arguments, stream)
+        blocks = min(count // _THREADS + 1, _MAX_PATTERN_BLOCKS)
+        self.gpu.load(PATTERNS, name, _THREADS).launcher(blocks)(arguments, stream)
         return self.download(result, result_bytes, stream)

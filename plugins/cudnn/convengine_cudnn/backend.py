@@ -28,8 +28,8 @@ from convengine_cudnn.library import library
 _REVISION = 1  # Of this plugin's candidates: raising it makes stored selections stale.
 _MAX_KNOBS = 16
 _MAX_NOTES = 32
-# Engines that generate a fused kernel took 0.6 to 3.1 s each. Plain depthwise ones compile too, but they
-# are several times faster than any that do not, and so keep their rank.
+# Engines that generate a fused kernel took 0.6 to 3.1 s each, and plain depthwise ones 0.6 to 1.8 s.
+_COMPILE_S = 1.0
 _FUSION_COMPILE_S = 3.0
 _NEVER = {NumericalNote.DOWN_CONVERTS_INPUTS, NumericalNote.REDUCED_PRECISION_SUMS}
 
@@ -102,7 +102,7 @@ def _candidate(problem: Problem, config: Handle) -> Candidate | None:
         f"engine{cudnn.numbers(engine, c.ENGINE_INDEX)[0]}{'_jit' if compiled else ''}",
         {f"k{knob}": value for knob, value in knobs},
         frozenset(note for note, applies in notes.items() if applies),
-        build_s=_FUSION_COMPILE_S if compiled and problem.epilogue else 0,
+        build_s=(_FUSION_COMPILE_S if problem.epilogue else _COMPILE_S) if compiled else 0,
     )
 
 

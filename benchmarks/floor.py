@@ -1,0 +1,37 @@
+"""The time below which no direct convolution can go, from the device's measured rates."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.timing import seconds
+from convengine.problem import Problem
+
+
+class Rates(NamedTuple):
+    flops_per_s: float
+    bytes_per_s: float
+
+    def floor_s(self, problem: Problem) -> float:
+        moved_bytes = sum(problem.tensors[role].span_bytes for role in "xwy")
+        return max(problem.flops / self.flops_per_s, moved_bytes / self.bytes_per_s)
+
+    def __str__(self) -> str:
+        return f"{self.flops_per_s / 1e9:,.0f} GFLOP/s and {self.bytes_per_s / 1e9:,.0f} GB/s"
+
+
+@functools.cache
+def measure_rates(device: str, dtype: str) -> Rates:
+    """PyTorch's best at a large matrix product and a copy. A CPU's copy stays within the last-level cache."""
+    side, copied_bytes = (1024, 4 * 2**20) if device == "cpu" else (8192, 2**30)
+    matrix = torch.randn(side, side, device=device).to(getattr(torch, dtype))
+    source, target = torch.ones(2, copied_bytes, dtype=torch.uint8, device=device)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    product_s, copy_s = (
+        min(seconds(work, device, calls=3) for _ in range(10))
+        for work in (lambda: matrix @ matrix, lambda: target.copy_(source))
+    )
+    return Rates(2 * side**3 / product_s, 2 * copied_bytes / copy_s)

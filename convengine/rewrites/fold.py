@@ -1,0 +1,105 @@
+"""Neighbouring places of the wide tensor as more channels, for layers that have few."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from convengine.kernel import Candidate, Note
+from convengine.problem import Axis, Problem
+from convengine.rewrites.lowering import Lowering
+from convengine.rewrites.view import View
+from convengine.tensor import MAX_ALIGNMENT, Layout
+
+_FEW_CHANNELS = 8
+_MAX_FOLDED_CHANNELS = 128  # When the windows overlap, so that the copy grows with them.
+
+
+class _Folding(NamedTuple):
+    """An axis of the inner problem, each place of which holds `phases` of the outer one's."""
+
+    inner: Axis
+    phases: int = 1
+    step: int = 1  # On the outer axis, from one place to the next,
+    gap: int = 1  # from one phase to the next,
+    start: int = 0  # and where the first is.
+
+
+def _folding(axis: Axis, how: object, even: bool = False) -> _Folding:
+    if how == "window":
+        phases, taps = axis.taps + (even and axis.taps % 2), 1
+    elif how == "stride" and axis.stride > 1 and axis.dilation == 1:
+        phases, taps = min(axis.stride, axis.taps), -(-axis.taps // axis.stride)
+    else:
+        return _Folding(axis)
+    inner = Axis(axis.narrow + taps - 1, axis.narrow, taps, stride=1, dilation=1, before=0, after=0)
+    return _Folding(inner, phases, axis.stride, axis.dilation, -axis.before)
+
+
+def _foldings(problem: Problem, candidate: Candidate) -> tuple[list[_Folding], int]:
+    """With the channels of each phase, which zeros fill up so that a place is a whole number of vectors."""
+    *others, width = problem.axes
+    channels, lanes = problem.wide.shape[1], MAX_ALIGNMENT // problem.dtype.itemsize
+    foldings = [_folding(axis, candidate.params["others"]) for axis in others]
+    foldings.append(_folding(width, candidate.params["width"], even=channels < _FEW_CHANNELS))
+    phases = math.prod(folding.phases for folding in foldings)
+    unit = lanes // math.gcd(lanes, phases)
+    return foldings, -(-channels // unit) * unit
+
+
+class Fold:
+    """An axis folded by its `stride` is space-to-depth. One folded by its `window` has one tap left.
+
+    A patch embedding so becomes a matrix product or, with only its width folded, often a mere view.
+    """
+
+    name = "fold"
+
+    def candidates(self, problem: Problem) -> list[Candidate]:
+        channels, width = problem.wide.shape[1], problem.axes[-1]
+        if problem.kind.result == problem.kind.wide or problem.groups > 1:
+            return []
+        ways = []
+        if channels <= _FEW_CHANNELS and _folding(width, "stride").phases > 1:
+            ways.append(("stride", "stride"))
+            tiles = width.taps == width.stride and not width.before and len(problem.axes) > 1
+            if tiles and problem.wide.has_layout(Layout.CHANNELS_LAST):
+                ways.append(("stride", "kept"))
+        thin = channels <= _FEW_CHANNELS or len(problem.axes) == 3
+        if thin and width.taps > width.stride and channels * width.taps <= _MAX_FOLDED_CHANNELS:
+            ways.append(("window", "stride" if channels <= _FEW_CHANNELS else "kept"))
+        notes = frozenset({Note.INDIRECT})
+        return [Candidate(self.name, {"width": width, "others": others}, notes) for width, others in ways]
+
+    def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
+        return fast_copies or candidate.params["width"] == "stride"
+
+    def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
+        lowering = Lowering(problem)
+        foldings, channels = _foldings(problem, candidate)
+        axes = [folding.inner for folding in foldings]
+        wide, w = (lowering.operands[role].cut(1, 0, channels) for role in (problem.kind.wide, "w"))
+        for index, (axis, phases, step, gap, start) in reversed(list(enumerate(foldings, start=2))):
+            wide = wide.spread(index, [(axis.wide, step), (phases, gap)], start)
+            w = w.split(index, axis.taps, phases)
+        wide, w = _phases_as_channels(wide), _phases_as_channels(w)
+        channels *= math.prod(folding.phases for folding in foldings)
+        layout = problem.wide.likely_layout if problem.wide.shape[1] > 1 else problem.narrow.likely_layout
+        wide_spec = problem.wide.dense(layout, shape=(wide.spec.shape[0], channels, *(a.wide for a in axes)))
+        w_spec = problem.w.dense(layout, shape=(w.spec.shape[0], channels, *(a.taps for a in axes)))
+        inner = replace(
+            problem,
+            stride=tuple(axis.stride for axis in axes),
+            padding=tuple((axis.before, axis.after) for axis in axes),
+            dilation=tuple(axis.dilation for axis in axes),
+        )
+        views = {problem.kind.wide: lowering.converted(wide, wide_spec)}
+        lowering.compute_with_weights(views, w, w_spec, inner)
+        return lowering
+
+
+def _phases_as_channels(view: View) -> View:
+    """From [first, channel, (place, phase) for each axis] to [first, phases, channel, places]."""
+    count = len(view.spec.shape)
+    return view.permuted(0, *range(3, count, 2), 1, *range(2, count, 2))

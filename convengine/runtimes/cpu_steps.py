@@ -1,0 +1,122 @@
+"""The steps of rewrites on the host, in NumPy and SciPy."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, SpectralProduct
+from convengine.tensor import TensorSpec
+
+_BLOCK = 8192  # Elements that an epilogue takes at a time, so that its steps meet in the cache.
+_FOURIER_BLOCK = 1 << 18  # Likewise for transforms, whose temporaries SciPy allocates.
+
+
+def elementwise(operation: Elementwise) -> ElementwiseKernel:
+    specs, epilogue = operation.operands, operation.epilogue
+    accumulator = operation.result.dtype.accumulator.numpy
+    boxes, zero = list(_boxes(operation)), np.zeros((), accumulator)
+
+    def run(result: int, source: int, bias: int, side_input: int, stream: int) -> None:
+        addresses = result, source, bias, side_input
+        arrays = [spec.as_numpy(at) if spec else zero for spec, at in zip(specs, addresses, strict=True)]
+        with np.errstate(all="ignore"):
+            for box, inside in boxes:
+                parts = [array[box] if array.ndim else zero for array in arrays]
+                parts[1] = parts[1] if inside else zero
+                if epilogue:
+                    apply_in_blocks(parts)
+                else:
+                    np.copyto(parts[0], parts[1], casting="unsafe")
+
+    def apply_in_blocks(arrays: list[NDArray[Any]]) -> None:
+        block = np.empty(min(_BLOCK, arrays[0].size), accumulator)
+        with np.nditer(
+            arrays,
+            flags=["external_loop", "buffered", "zerosize_ok"],
+            op_flags=[["writeonly"], ["readonly"], ["readonly"], ["readonly"]],
+            op_dtypes=[accumulator] * 4,
+            casting="unsafe",
+            buffersize=_BLOCK,
+        ) as blocks:
+            for result, source, bias, side_input in blocks:
+                values = block[: len(source)]
+                values[...] = source
+                epilogue.accumulate(values, bias if specs[2] else None, side_input if specs[3] else None)
+                epilogue.activate(values)
+                result[...] = values
+
+    return run
+
+
+def _boxes(operation: Elementwise) -> Iterator[tuple[tuple[slice, ...], bool]]:
+    """Boxes that tile the result, each with whether it is inside the limits. No two limits share an axis."""
+    shape = operation.result.shape
+    pieces = []
+    for limit in operation.limits:
+        *short, long = sorted((axis for axis, step in enumerate(limit.steps) if step), key=shape.__getitem__)
+        runs: list[tuple[dict[int, slice], bool]] = []
+        for index in itertools.product(*(range(shape[axis]) for axis in short)):
+            start = limit.start + sum(limit.steps[axis] * i for axis, i in zip(short, index, strict=True))
+            places = start + limit.steps[long] * np.arange(shape[long])
+            inside = (places >= 0) & (places < limit.extent)
+            edges = [0, *(np.flatnonzero(np.diff(inside)) + 1).tolist(), shape[long]]
+            fixed = {axis: slice(i, i + 1) for axis, i in zip(short, index, strict=True)}
+            runs += [(fixed | {long: slice(a, b)}, bool(inside[a])) for a, b in itertools.pairwise(edges)]
+        pieces.append(runs)
+
+    def cut(box: dict[int, slice], depth: int, inside: bool) -> Iterator[tuple[tuple[slice, ...], bool]]:
+        if inside and depth < len(pieces):
+            for more, still_inside in pieces[depth]:
+                yield from cut(box | more, depth + 1, still_inside)
+        elif inside or not operation.clips:
+            yield tuple(box.get(axis, slice(None)) for axis in range(len(shape))), inside
+
+    return cut({}, 0, True)
+
+
+def _complex(array: NDArray[Any]) -> NDArray[Any]:
+    return array.view(f"c{2 * array.itemsize}")
+
+
+def fourier(operation: Fourier, threads: int) -> Callable[[int, int, int], None]:
+    from scipy import fft  # Slow to import, and nothing else needs it.
+
+    spec, lengths = TensorSpec(operation.shape, operation.dtype), operation.lengths
+    step = max(_FOURIER_BLOCK // math.prod(lengths), 1)
+
+    def run(address: int, _scratch: int, stream: int) -> None:
+        signals = spec.as_numpy(address)
+        for start in range(0, operation.count, step):
+            block = signals[start : start + step]
+            real, spectra = block[..., : lengths[-1]], _complex(block)
+            if operation.inverse:
+                real[...] = fft.irfftn(spectra, lengths, norm="forward", workers=threads)
+            else:
+                spectra[...] = fft.rfftn(real, lengths, workers=threads)
+
+    return run
+
+
+def spectral_product(operation: SpectralProduct) -> Callable[[int, int, int, int], None]:
+    step = max(_FOURIER_BLOCK // operation.right.shape[3] // operation.right.shape[0], 1)
+
+    def run(result: int, left: int, right: int, stream: int) -> None:
+        specs = operation.result, operation.left, operation.right
+        arrays = [_complex(s.as_numpy(at)) for s, at in zip(specs, (result, left, right), strict=True)]
+        with np.errstate(all="ignore"):
+            for start, k in itertools.product(range(0, arrays[0].shape[1], step), range(arrays[1].shape[2])):
+                sums, lefts, rights = (array[:, start : start + step] for array in arrays)
+                factors = rights[:, :, k].conj() if operation.conjugates_right else rights[:, :, k]
+                for total, factor in zip(sums, lefts[:, :, k, None], strict=True):
+                    if k:
+                        total += factor * factors.swapaxes(0, 1)
+                    else:
+                        np.multiply(factor, factors.swapaxes(0, 1), out=total)
+
+    return run

@@ -1,0 +1,84 @@
+// The element types, loads and stores that convert them, and the activations.
+#pragma once
+
+#include <ptx.cuh>
+
+using float64 = double;
+using float32 = float;
+
+// The 16-bit types are converted in pairs, as the low and the high half of a word.
+struct float16 {
+    unsigned short bits;
+    __device__ static float low(unsigned word) { return half_to_float(word); }
+    __device__ static float high(unsigned word) { return half_to_float(word >> 16); }
+    __device__ static unsigned pair(float low, float high) { return round_to_halves(low, high); }
+};
+
+struct bfloat16 {
+    unsigned short bits;
+    __device__ static float low(unsigned word) { return __uint_as_float(word << 16); }
+    __device__ static float high(unsigned word) { return __uint_as_float(word & 0xffff0000); }
+    __device__ static unsigned pair(float low, float high) { return round_to_bfloats(low, high); }
+};
+
+// What one instruction moves, or several where it is longer than 16 bytes. N is a power of two.
+template <typename T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packet {
+    T lane[N];
+};
+
+// N neighbours that are aligned as their Packet is, or zeros if they are not `inside` their tensor.
+template <int N, typename Math, typename T>
+__device__ inline void load(Math* values, const T* from, bool inside = true) {
+    if constexpr (sizeof(T) > 2) {
+        Packet<T, N> packet = {};
+        if (inside) packet = *reinterpret_cast<const Packet<T, N>*>(from);
+#pragma unroll
+        for (int i = 0; i < N; ++i) values[i] = packet.lane[i];
+    } else if constexpr (N == 1) {
+        values[0] = T::low(inside ? from->bits : 0);
+    } else {
+        Packet<unsigned, N / 2> words = {};
+        if (inside) words = *reinterpret_cast<const Packet<unsigned, N / 2>*>(from);
+#pragma unroll
+        for (int i = 0; i < N / 2; ++i) {
+            values[2 * i] = T::low(words.lane[i]);
+            values[2 * i + 1] = T::high(words.lane[i]);
+        }
+    }
+}
+
+template <int N, typename Math, typename T>
+__device__ inline void store(T* to, const Math* values) {
+    if constexpr (sizeof(T) > 2) {
+        Packet<T, N> packet;
+#pragma unroll
+        for (int i = 0; i < N; ++i) packet.lane[i] = values[i];
+        *reinterpret_cast<Packet<T, N>*>(to) = packet;
+    } else if constexpr (N == 1) {
+        to->bits = T::pair(values[0], 0);
+    } else {
+        Packet<unsigned, N / 2> words;
+#pragma unroll
+        for (int i = 0; i < N / 2; ++i) words.lane[i] = T::pair(values[2 * i], values[2 * i + 1]);
+        *reinterpret_cast<Packet<unsigned, N / 2>*>(to) = words;
+    }
+}
+
+enum class Activation { none, relu, relu6, leaky_relu, elu, sigmoid, tanh, gelu, silu };
+
+// Each comparison is false for a NaN, which so passes through.
+template <Activation kind, typename Math>
+__device__ inline Math activate(Math x, Math alpha) {
+    switch (kind) {
+        case Activation::relu: return x < 0 ? 0 : x;
+        case Activation::relu6: return x < 0 ? 0 : x > 6 ? 6 : x;
+        case Activation::leaky_relu: return x < 0 ? alpha * x : x;
+        case Activation::elu: return x < 0 ? alpha * expm1(x) : x;
+        case Activation::sigmoid: return 1 / (1 + exp(-x));
+        case Activation::tanh: return tanh(x);
+        case Activation::gelu: return x * erfc(x * Math(-0.70710678118654752440)) / 2;
+        case Activation::silu: return x / (1 + exp(-x));
+        default: return x;
+    }
+}

@@ -1,0 +1,89 @@
+// All inline PTX. The tests' emulator puts a file of its own in this one's place.
+#pragma once
+
+__device__ inline float half_to_float(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+__device__ inline unsigned round_to_halves(float low, float high) {
+    unsigned word;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+#else
+    asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+        : "=r"(word) : "f"(low), "f"(high));
+#endif
+    return word;
+}
+
+__device__ inline unsigned round_to_bfloats(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    unsigned word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+#else
+    const auto round = [](float value) {
+        const unsigned bits = __float_as_uint(value);
+        return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return round(low) | round(high) << 16;
+#endif
+}
+
+template <typename T>
+__device__ inline T* dynamic_shared() {
+    extern __shared__ uint4 memory[];
+    return reinterpret_cast<T*>(memory);
+}
+
+// A kernel may be started while the one before it in its stream still runs, which hides the launch.
+// Each calls this before it touches global memory.
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 800
+
+__device__ inline unsigned round_to_tf32(float value) {
+    unsigned word;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+    return word;
+}
+
+// Starts to copy 16 bytes from global to shared memory, or to zero them if not `inside`.
+__device__ inline void start_copy(void* to, const void* from, bool inside) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(unsigned(__cvta_generic_to_shared(to))), "l"(from), "r"(inside ? 16 : 0) : "memory");
+}
+
+__device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// One warp's `sums += a * b`, with 16 rows, 8 columns and 8 words between them.
+#define DEFINE_MMA(name, shape, type)                                                                  \
+    __device__ inline void name(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {    \
+        asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32"                             \
+            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                       \
+    }
+DEFINE_MMA(mma_halves, "m16n8k16", "f16")
+DEFINE_MMA(mma_bfloats, "m16n8k16", "bf16")
+DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
+
+// One warp loads 8 x 8 matrices of 16-bit elements, transposed. Lane 8 * m + r points at row r of matrix m.
+__device__ inline void load_transposed(unsigned (&words)[2], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1]) : "r"(unsigned(__cvta_generic_to_shared(row))));
+}
+
+__device__ inline void load_transposed(unsigned (&words)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(unsigned(__cvta_generic_to_shared(row))));
+}
+
+#endif

@@ -1,0 +1,9 @@
+"""The GPU backend of our own kernels, compiled for each shape."""
+
+from convengine.backend import Backend, hookimpl
+from convengine_nvrtc.backend import NvrtcBackend
+
+
+@hookimpl
+def convengine_backends() -> list[Backend]:
+    return [NvrtcBackend()]

@@ -1,0 +1,102 @@
+"""What our kernels offer for a problem: the few tilings that their cost models rank best."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Protocol, Self
+
+from convengine.backend import (
+    Candidate,
+    DType,
+    Gpu,
+    Kernel,
+    Note,
+    Problem,
+    Tier,
+    UnsupportedError,
+    gpu_for,
+)
+from convengine_nvrtc.direct import Direct
+from convengine_nvrtc.geometry import Geometry
+from convengine_nvrtc.mma import Mma
+from convengine_nvrtc.mma_filter import MmaFilter
+from convengine_nvrtc.recipe import Recipe, cook
+
+_REVISION = 1  # Of this plugin's kernels and candidates: raising it makes stored selections stale.
+_OFFERED = 4  # Tilings of each kernel. Each costs a compilation.
+_COMPILE_S = 0.3
+_MAX_INDEX = 2**30  # Leaves an int room for the patches and tiles that overhang a tensor.
+
+
+class Tiling(Protocol):
+    """One kernel's parameters."""
+
+    @staticmethod
+    def notes(geometry: Geometry) -> frozenset[Note]: ...
+
+    @classmethod
+    def tilings(cls, geometry: Geometry, gpu: Gpu) -> Iterator[Self]:
+        """All that can run."""
+
+    def estimate(self, geometry: Geometry, gpu: Gpu) -> float:
+        """Cycles, roughly: good for ranking the tilings of one kernel."""
+
+    def recipe(self, geometry: Geometry, gpu: Gpu) -> Recipe: ...
+
+    def _asdict(self) -> Mapping[str, int]: ...
+
+
+KERNELS: dict[str, type[Tiling]] = {"mma": Mma, "mma_filter": MmaFilter, "direct": Direct}
+
+
+class NvrtcBackend:
+    name = "nvrtc"
+    device_type = "cuda"
+    api_version = 1
+
+    def fingerprint(self, device: str) -> str:
+        return f"{gpu_for(device).compiler}, revision {_REVISION}"
+
+    def candidates(self, problem: Problem, tier: Tier) -> list[Candidate]:
+        if tier is Tier.FALLBACK:
+            return []
+        _require_support(problem)
+        if offers := _offers(problem):
+            return [candidate for candidate, _ in offers]
+        raise UnsupportedError(
+            "its kernels are for few channels in a group, and filters that fit in registers"
+        )
+
+    def build(self, problem: Problem, candidate: Candidate) -> Kernel:
+        offers = _offers(problem)
+        recipe = next(recipe for offered, recipe in offers if offered == candidate)
+        return cook(recipe, problem, gpu_for(problem.device), rivals=[recipe for _, recipe in offers])
+
+
+@functools.lru_cache(64)
+def _offers(problem: Problem) -> list[tuple[Candidate, Recipe]]:
+    geometry, gpu = Geometry(problem), gpu_for(problem.device)
+    offers = []
+    for name, kernel in KERNELS.items():
+        ranked = sorted(kernel.tilings(geometry, gpu), key=lambda tiling: tiling.estimate(geometry, gpu))
+        notes = kernel.notes(geometry) | {Note.LEAKS}  # A loaded kernel is never unloaded.
+        offers += [
+            (Candidate(name, t._asdict(), notes, _COMPILE_S), t.recipe(geometry, gpu))
+            for t in ranked[:_OFFERED]
+        ]
+    return offers
+
+
+def _require_support(problem: Problem) -> None:
+    if problem.dtype is DType.FLOAT64:
+        raise UnsupportedError("its kernels sum in float32")
+    if any(axis.before < 0 or axis.before + axis.reach >= _MAX_INDEX for axis in problem.axes):
+        raise UnsupportedError("the padding is out of its kernels' range")
+    for role, spec in problem.tensors.items():
+        axes = list(zip(spec.shape, spec.strides, strict=True))[role != "w" :]
+        if (
+            max(spec.size // 8, sum(extent * abs(stride) for extent, stride in axes if extent > 1))
+            >= _MAX_INDEX
+        ):
+            raise UnsupportedError(f"{role} is too large for 32-bit offsets")

@@ -1,0 +1,135 @@
+// Forward and backward-data passes as plain float32 sums, for filters that meet few channels.
+//
+// A thread computes a ROWS x COLUMNS tile of one plane for one unit of channels: OWN_OUTPUTS of each of
+// OWN_GROUPS groups. It walks down the patch under the tile and reads each row once, OWN_INPUTS channels
+// of each group at a time, straight from global memory: the L1 cache serves the overlaps. The block's
+// weights wait in shared memory as float32.
+//
+// Each OWN_ count divides its whole, and a unit of several groups takes all their channels.
+
+#include "epilogue.cuh"
+#include "tiles.cuh"
+
+using Input = Tensor<INPUT>;
+using Output = Tensor<OUTPUT>;
+using Rows = Sweep<Height, ROWS, TRANSPOSED>;
+using Columns = Sweep<Width, COLUMNS, TRANSPOSED>;
+
+constexpr int kThreads = UNITS * LANES;
+constexpr int kPlanes = TRANSPOSED ? Depth::wide : Depth::narrow;
+constexpr int kParts = OUTPUTS / OWN_OUTPUTS;  // Units in one set of groups.
+constexpr int kUnits = GROUPS / OWN_GROUPS * kParts;
+constexpr int kRounds = INPUTS / OWN_INPUTS;
+constexpr int kReads = OWN_GROUPS * OWN_INPUTS, kWrites = OWN_GROUPS * OWN_OUTPUTS;
+constexpr int kPerTap = kReads * OWN_OUTPUTS;
+constexpr int kQuads = ceil_div(Width::taps * kPerTap, 4);  // Of one unit's filter row.
+constexpr int kRowUnroll = UNROLLED ? Rows::Patch::count : 1;
+
+using Quad = Packet<float, 4>;
+// The units are innermost, so that a warp reads neighbours. An odd pitch spreads the writes over the banks.
+using Filter = Quad[Height::taps][kQuads][UNITS | 1];
+
+// One of a block's weights, numbered in the order that they usually lie in.
+struct Weight {
+    int x, y, z, input, output, group, unit;
+
+    __device__ explicit Weight(unsigned index) {
+        Digits digits{index};
+        x = digits.take(Width::taps), y = digits.take(Height::taps), z = digits.take(Depth::taps);
+        input = digits.take(INPUTS), output = digits.take(OWN_OUTPUTS), group = digits.take(OWN_GROUPS);
+        unit = digits.rest;
+    }
+};
+
+__device__ void stage_weights(Filter (&filters)[kRounds][Depth::taps], const Arguments& a, int first_unit) {
+    constexpr int kPerUnit = kWrites * INPUTS * Depth::taps * Height::taps * Width::taps;
+    const auto fetch = [&](int index) {
+        const Weight w(index);
+        const unsigned unit = first_unit + w.unit;
+        const int group = unit / kParts * OWN_GROUPS + w.group, output = unit % kParts * OWN_OUTPUTS + w.output;
+        return value_of(Weights<WEIGHTS>::at(a, group, output, w.input, w.z, w.y, w.x));
+    };
+    const auto place = [&](int index, float value) {
+        const Weight w(index);
+        const int slot = w.x * kPerTap + (w.group * OWN_INPUTS + w.input % OWN_INPUTS) * OWN_OUTPUTS + w.output;
+        filters[w.input / OWN_INPUTS][w.z][w.y][slot / 4][w.unit].lane[slot % 4] = value;
+    };
+    const int units = kUnits % UNITS ? smaller(UNITS, kUnits - first_unit) : UNITS;
+    move_in_batches<kThreads, batch_for(UNITS * kPerUnit, kThreads, 12)>(units * kPerUnit, fetch, place);
+}
+
+// Adds one row of the patch, times one row of the filter, to one row of the tile.
+__device__ void accumulate(float (&sums)[COLUMNS][kWrites], const float (&values)[Columns::Patch::count][kReads],
+                           const Quad (&row)[kQuads][UNITS | 1], int unit) {
+    Quad quads[kQuads];
+    UNROLL for (int q = 0; q < kQuads; ++q) quads[q] = row[q][unit];
+    UNROLL for (int i = 0; i < Columns::Patch::count; ++i)
+    UNROLL for (int x = 0; x < COLUMNS; ++x) {
+        const int tap = Columns::tap(i, x);
+        if (tap < 0) continue;
+        UNROLL for (int read = 0; read < kReads; ++read)
+        UNROLL for (int o = 0; o < OWN_OUTPUTS; ++o) {
+            const int slot = tap * kPerTap + read * OWN_OUTPUTS + o;
+            sums[x][read / OWN_INPUTS * OWN_OUTPUTS + o] += values[i][read] * quads[slot / 4].lane[slot % 4];
+        }
+    }
+}
+
+// The input's plane that `tap` joins to the output's, or -1.
+__device__ int plane_under(int plane, int tap) {
+    const int shift = tap * Depth::dilation - Depth::before;
+    if (TRANSPOSED && (plane - shift) % Depth::stride) return -1;
+    const int under = TRANSPOSED ? (plane - shift) / Depth::stride : plane * Depth::stride + shift;
+    return within(under, TRANSPOSED ? Depth::narrow : Depth::wide) ? under : -1;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments a) {
+    __shared__ Filter filters[kRounds][Depth::taps];
+    Digits block{blockIdx.x};
+    const int first_unit = block.take(ceil_div(kUnits, UNITS)) * UNITS;
+    await_earlier_kernels();
+    stage_weights(filters, a, first_unit);
+    __syncthreads();
+
+    const unsigned unit = first_unit + unit_in_block();
+    Digits tile{block.rest * LANES + lane_in_block()};
+    const int left = Columns::tile_origin(tile.take(Columns::tiles)), top = Rows::tile_origin(tile.take(Rows::tiles));
+    const int plane = tile.take(kPlanes), sample = tile.rest;
+    if (unit >= kUnits || sample >= a.batch) return;
+    const int patch_left = Columns::patch_origin(left), patch_top = Rows::patch_origin(top);
+
+    float sums[ROWS][COLUMNS][kWrites] = {};
+#pragma unroll 1
+    for (int step = 0; step < kRounds * Depth::taps; ++step) {
+        const int round = step / Depth::taps, z = step % Depth::taps, under = plane_under(plane, z);
+        if (under < 0) continue;
+        const int channel = unit / kParts * OWN_GROUPS * INPUTS + round * OWN_INPUTS;
+        const auto* patch = Input::at(a, sample, channel, under, patch_top, patch_left);
+#pragma unroll kRowUnroll
+        for (int i = 0; i < Rows::Patch::count; ++i) {
+            // Unrolled, the loads of many rows are in flight at once, which a branch would prevent.
+            const bool inside = Rows::Patch::holds(patch_top, Rows::Patch::at(i));
+            if (!UNROLLED && !inside) continue;
+            float values[Columns::Patch::count][kReads];
+            read_row<Input, Columns::Patch>(values, patch + Rows::Patch::at(i) * Input::row, patch_left, inside);
+            UNROLL for (int y = 0; y < ROWS; ++y)
+                if (const int tap = Rows::tap(i, y); tap >= 0)
+                    accumulate(sums[y], values, filters[round][z][tap], unit_in_block());
+        }
+    }
+
+    const int channel = unit * kWrites;
+    float bias[kWrites];
+    UNROLL for (int c = 0; c < kWrites; ++c) bias[c] = bias_of(a, channel + c);
+    UNROLL for (int y = 0; y < ROWS; ++y) {
+        if (!Rows::Tile::holds(top, Rows::Tile::at(y))) break;
+        const int row = top + Rows::Tile::at(y);
+        float side[COLUMNS][kWrites] = {};
+#ifdef SIDE
+        read_row<Tensor<SIDE>, Columns::Tile>(side, Tensor<SIDE>::at(a, sample, channel, plane, row, left), left, true);
+#endif
+        UNROLL for (int x = 0; x < COLUMNS; ++x)
+        UNROLL for (int c = 0; c < kWrites; ++c) sums[y][x][c] = finished(a, sums[y][x][c], bias[c], side[x][c]);
+        write_row<Output, Columns::Tile>(Output::at(a, sample, channel, plane, row, left), sums[y], left);
+    }
+}

@@ -1,0 +1,238 @@
+"""Tilings for direct.cu and direct_filter.cu."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convengine.backend import Axis, Gpu, Note
+from convengine_nvrtc.geometry import VECTOR_BYTES, Geometry, ceil_div, divisors
+from convengine_nvrtc.recipe import ADDERS, Recipe
+
+_MAX_NARROWER_CHANNELS = 8  # In a group. With more on both sides, only the tensor cores can keep up.
+_MAX_SPAN = 96  # Of a patch, on each axis.
+_MAX_REGISTERS = 200
+_MAX_UNROLLED_PRODUCTS = 4096
+_STATIC_SHARED_BYTES = 48 * 2**10
+
+
+class Direct(NamedTuple):
+    """What one thread takes. In a backward-filter pass, it sums `tap_rows` of the filter."""
+
+    rows: int
+    columns: int
+    groups: int
+    inputs: int
+    outputs: int
+    tap_rows: int
+    threads: int
+
+    @staticmethod
+    def notes(geometry: Geometry) -> frozenset[Note]:
+        return frozenset()
+
+    @classmethod
+    def tilings(cls, geometry: Geometry, gpu: Gpu) -> Iterator[Direct]:
+        if min(geometry.inputs, geometry.outputs) > _MAX_NARROWER_CHANNELS:
+            return
+        taps = geometry.height.taps
+        bands = (
+            sorted({ceil_div(taps, count) for count in range(1, taps + 1)})
+            if geometry.sums_filter
+            else [taps]
+        )
+        for rows, columns, channels, tap_rows, threads in itertools.product(
+            _sizes(geometry, geometry.height, (1, 2, 4, 7, 8)),
+            _sizes(geometry, geometry.width, (1, 2, 4, 7, 8, 14, 16)),
+            _channel_sets(geometry),
+            bands,
+            (128, 256),
+        ):
+            tiling = cls(rows, columns, *channels, tap_rows, threads)
+            if _Work(geometry, tiling).fits:
+                yield tiling
+
+    def estimate(self, geometry: Geometry, gpu: Gpu) -> float:
+        return _Work(geometry, self).cycles(gpu)
+
+    def recipe(self, geometry: Geometry, gpu: Gpu) -> Recipe:
+        work = _Work(geometry, self)
+        defines: dict[str, object] = {
+            "INPUT": geometry.tensor(geometry.source, work.reads, work.patch_step),
+            "OUTPUT": geometry.tensor(geometry.target, work.writes, work.tile_step),
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "OWN_GROUPS": self.groups,
+            "OWN_INPUTS": self.inputs,
+            "OWN_OUTPUTS": self.outputs,
+            "UNITS": work.units_in_block,
+            "LANES": work.lanes,
+            "CHANNELS_INNERMOST": geometry.channels_innermost,
+        }
+        threads, turns = work.units_in_block * work.lanes, ceil_div(work.tiles, work.lanes)
+        if geometry.sums_filter:
+            defines |= {"OWN_TAP_ROWS": self.tap_rows, "TAPS_OUTERMOST": geometry.channels_innermost}
+            source = geometry.source_file("direct_filter.cu", ADDERS=ADDERS, **defines)
+            return Recipe(source, threads, work.unit_blocks, turns, parts_per_share=1)
+        if geometry.problem.epilogue.side_input:
+            defines["SIDE"] = geometry.tensor("side_input", work.writes, work.tile_step)
+        source = geometry.source_file("direct.cu", UNROLLED=work.is_unrolled, **defines)
+        return Recipe(source, threads, work.unit_blocks * turns)
+
+
+def _gap(axis: Axis) -> int:
+    return axis.dilation if axis.stride == 1 else 1
+
+
+def _sizes(geometry: Geometry, axis: Axis, sizes: tuple[int, ...]) -> list[int]:
+    step = axis.stride if geometry.transposed else 1
+    whole = ceil_div(geometry.extent(axis), _gap(axis))
+    return sorted({ceil_div(min(size, whole), step) * step for size in sizes})
+
+
+def _channel_sets(geometry: Geometry) -> list[tuple[int, int, int]]:
+    """Groups, inputs and outputs."""
+    inputs, outputs, vector = geometry.inputs, geometry.outputs, VECTOR_BYTES // geometry.itemsize
+    sets = list(itertools.product([1], divisors(inputs, vector)[-2:], divisors(outputs, 8)[-2:]))
+    if geometry.channels_innermost:
+        counts = [n for n in (2, 4, 8) if geometry.groups % n == 0 and n * max(inputs, outputs) <= vector]
+        sets += [(count, inputs, outputs) for count in counts]
+    return sets
+
+
+class _Work:
+    """What follows from a tiling."""
+
+    def __init__(self, geometry: Geometry, tiling: Direct) -> None:
+        self._geometry, self._tiling = g, t = geometry, tiling
+        self.reads, self.writes = t.groups * t.inputs, t.groups * t.outputs
+        self._patch_rows = self._span(g.height, t.rows, t.tap_rows)
+        self._patch_columns = self._span(g.width, t.columns, g.width.taps)
+        # Origins are multiples of these. A tile with gaps has no vectors across its columns.
+        self.tile_step = self.patch_step = 1
+        if _gap(g.width) == 1:
+            self.tile_step = t.columns
+            self.patch_step = t.columns // g.width.stride if g.transposed else t.columns * g.width.stride
+        self.tiles = (
+            g.batch * g.extent(g.depth) * self._tiles(g.height, t.rows) * self._tiles(g.width, t.columns)
+        )
+        self._units = g.groups // t.groups * (g.outputs // t.outputs)
+        self._sums = t.rows * t.columns * self.writes
+        self._products = self._sums * t.inputs * t.tap_rows * g.width.taps
+        if g.transposed:
+            self._products //= g.height.stride * g.width.stride
+        self.is_unrolled = self._products <= _MAX_UNROLLED_PRODUCTS
+        self._row_weights = g.width.taps * self.reads * t.outputs
+        self._registers = 24 + self._sums + self._patch_columns * self.reads
+        if g.sums_filter:
+            self._units *= g.inputs // t.inputs
+            self._registers += t.tap_rows * self._row_weights
+            self._unit_bytes = 0
+        else:
+            self._registers += min(self._row_weights * (t.tap_rows if self.is_unrolled else 1), 48)
+            self._unit_bytes = (
+                g.inputs // t.inputs * g.depth.taps * t.tap_rows * ceil_div(self._row_weights, 4) * 16
+            )
+        self.units_in_block, self.lanes = self._block()
+        self.unit_blocks = ceil_div(self._units, self.units_in_block)
+        if g.sums_filter:
+            self.unit_blocks *= g.depth.taps * ceil_div(g.height.taps, t.tap_rows)
+
+    def _span(self, axis: Axis, size: int, taps: int) -> int:
+        reach = (taps - 1) * axis.dilation // _gap(axis)
+        return (
+            (size - 1 + reach) // axis.stride + 1
+            if self._geometry.transposed
+            else (size - 1) * axis.stride + reach + 1
+        )
+
+    def _tiles(self, axis: Axis, size: int) -> int:
+        return ceil_div(self._geometry.extent(axis), size * _gap(axis)) * _gap(axis)
+
+    def _block(self) -> tuple[int, int]:
+        """Units and lanes."""
+        threads = self._tiling.threads
+        most = max(_STATIC_SHARED_BYTES // max(self._unit_bytes, 1) - 1, 1)
+        if self._geometry.channels_innermost:
+            # Enough neighbours to fill the cache lines, and few enough to share their weights.
+            most = min(most, 48)
+            options = range(min(self._units, most, 16), min(self._units, most) + 1)
+            units = min(options, key=lambda n: (ceil_div(self._units, n) * n, abs(n - 32)))
+            return units, min(threads // units, self.tiles)
+        if self._geometry.groups == 1:  # All units read the same inputs.
+            units = min(self._units, most, threads // 32)
+            return units, threads // units // 32 * 32
+        lanes = min(threads, 2 ** (self.tiles - 1).bit_length())
+        return min(threads // lanes, self._units, most), lanes
+
+    @property
+    def fits(self) -> bool:
+        return (
+            max(self._patch_rows, self._patch_columns) <= _MAX_SPAN
+            and self._registers <= _MAX_REGISTERS
+            and self._unit_bytes * (self.units_in_block | 1) <= _STATIC_SHARED_BYTES
+            and (self.is_unrolled or not self._geometry.sums_filter)
+            and self._products // self._tiling.tap_rows <= _MAX_UNROLLED_PRODUCTS
+        )
+
+    def _traffic(self, role: str, channels: int, step: int, rows: int, columns: int) -> tuple[float, float]:
+        """One thread's instructions to move a patch or a tile, and one warp's cycles of the L1 cache."""
+        g = self._geometry
+        along = g.along(role, channels)
+        across = 1 if along > 1 else g.across(role, step)
+        accesses = rows * channels // along * (ceil_div(columns, across) + (across > 1 and columns > step))
+        apart_bytes = (channels if g.channels_innermost else step) * g.itemsize
+        conversions = rows * columns * channels * (g.itemsize == 2)
+        return 2 * accesses + conversions, accesses * max(min(apart_bytes, 128) / 4, 1)
+
+    def features(self, gpu: Gpu) -> dict[str, float]:
+        g, t = self._geometry, self._tiling
+        loads, load_cycles = self._traffic(
+            g.source, self.reads, self.patch_step, self._patch_rows, self._patch_columns
+        )
+        stores, store_cycles = self._traffic(g.target, self.writes, self.tile_step, t.rows, t.columns)
+        threads = self.units_in_block * self.lanes
+        resident = max(min(65536 // (self._registers * ceil_div(threads, 32) * 32), 2048 // threads), 1)
+        blocks = self.unit_blocks * ceil_div(self.tiles, self.lanes)
+        if g.sums_filter:
+            rounds = ceil_div(
+                blocks, max(resident * gpu.processors // self.unit_blocks, 1) * self.unit_blocks
+            )
+            blocks = ceil_div(blocks, rounds)
+            weights, setup = 0.0, 12.0 * t.tap_rows * self._row_weights
+            stores, store_cycles = stores * rounds, store_cycles * rounds
+        else:
+            rounds = g.inputs // t.inputs * g.depth.taps
+            weights = (
+                t.tap_rows
+                * ceil_div(self._row_weights, 4)
+                * (1 if self._row_weights * t.tap_rows <= 48 else t.rows)
+            )
+            setup = 24.0 * self._unit_bytes / 4 / self.lanes
+        return {
+            "products": rounds * self._products,
+            "loads": rounds * loads,
+            "stores": stores,
+            "weights": rounds * weights,
+            "load_cycles": rounds * load_cycles,
+            "store_cycles": store_cycles,
+            "setup": setup,
+            "rounds": rounds,
+            "blocks": blocks / gpu.processors,
+            "warps": ceil_div(threads, 32),
+            "resident": resident,
+            "patch_rows": rounds * self._patch_rows,
+            "registers": self._registers,
+            "unrolled": self.is_unrolled,
+        }
+
+    def cycles(self, gpu: Gpu) -> float:
+        f = self.features(gpu)
+        instructions = f["products"] + f["loads"] + f["stores"] + f["weights"] + f["setup"] + 60 * f["rounds"]
+        busy = max(instructions / 4, f["load_cycles"] + f["store_cycles"] + 2 * f["weights"])
+        alone = 1500 + 2 * instructions + 100 * f["patch_rows"]
+        return math.hypot(
+            math.ceil(f["blocks"]) * f["warps"] * busy, math.ceil(f["blocks"] / f["resident"]) * alone
+        )

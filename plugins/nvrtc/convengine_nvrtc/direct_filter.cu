@@ -1,0 +1,113 @@
+// Backward-filter passes as plain float32 sums, for filters that meet few channels.
+//
+// A unit is the part of dw that one thread keeps in registers: OWN_TAP_ROWS whole rows of one plane of the
+// filter, for OWN_OUTPUTS narrow and OWN_INPUTS wide channels of each of OWN_GROUPS groups. The threads of
+// a unit take turns at ROWS x COLUMNS tiles of the narrow tensor, and the block then adds up their sums.
+//
+// Each OWN_ count of channels divides its whole, and a unit of several groups takes all their channels.
+
+#include "shares.cuh"
+#include "tiles.cuh"
+
+using Wide = Tensor<INPUT>;
+using Narrow = Tensor<OUTPUT>;
+using Rows = Sweep<Height, ROWS, false, OWN_TAP_ROWS>;
+using Columns = Sweep<Width, COLUMNS, false>;
+
+constexpr int kThreads = UNITS * LANES;
+constexpr int kOutputParts = OUTPUTS / OWN_OUTPUTS, kInputParts = INPUTS / OWN_INPUTS;
+constexpr int kBands = ceil_div(Height::taps, OWN_TAP_ROWS);
+constexpr int kUnits = GROUPS / OWN_GROUPS * kOutputParts * kInputParts;  // For each band of each plane.
+constexpr int kReads = OWN_GROUPS * OWN_INPUTS, kWrites = OWN_GROUPS * OWN_OUTPUTS;
+constexpr int kSums = OWN_TAP_ROWS * Width::taps * kWrites * OWN_INPUTS;
+
+// The first of a unit's channels.
+struct Channels {
+    int input, output, group;
+
+    __device__ explicit Channels(unsigned unit) {
+        Digits digits{unit};
+        input = digits.take(kInputParts) * OWN_INPUTS;
+        output = digits.rest * kWrites;
+        group = output / OUTPUTS;
+    }
+};
+
+__device__ void accumulate(float (&sums)[kSums], const Arguments& a, const Channels& own, int tap_plane,
+                           int tap_row, Digits tile) {
+    const int left = Columns::tile_origin(tile.take(Columns::tiles)), top = Rows::tile_origin(tile.take(Rows::tiles));
+    const int plane = tile.take(Depth::narrow), sample = tile.rest;
+    const int under = plane * Depth::stride + tap_plane * Depth::dilation - Depth::before;
+    const int patch_left = Columns::patch_origin(left), patch_top = Rows::patch_origin(top);
+    const int shift = tap_row * Height::dilation;
+    const int highest = patch_top + shift + Rows::first, lowest = patch_top + shift + Rows::last;
+    if (!within(under, Depth::wide) || (kBands > 1 && (lowest < 0 || highest >= Height::wide))) return;
+
+    float gradients[ROWS][COLUMNS][kWrites];
+    const auto* narrow = Narrow::at(a, sample, own.output, plane, top, left);
+    UNROLL for (int y = 0; y < ROWS; ++y)
+        read_row<Narrow, Columns::Tile>(gradients[y], narrow + Rows::Tile::at(y) * Narrow::row, left,
+                                        Rows::Tile::holds(top, Rows::Tile::at(y)));
+    const auto* patch = Wide::at(a, sample, own.group * INPUTS + own.input, under, patch_top + shift, patch_left);
+    UNROLL for (int i = 0; i < Rows::Patch::count; ++i) {
+        float values[Columns::Patch::count][kReads];
+        read_row<Wide, Columns::Patch>(values, patch + Rows::Patch::at(i) * Wide::row, patch_left,
+                                       Rows::Patch::holds(patch_top, Rows::Patch::at(i) + shift));
+        UNROLL for (int y = 0; y < ROWS; ++y)
+        UNROLL for (int j = 0; j < Columns::Patch::count; ++j)
+        UNROLL for (int x = 0; x < COLUMNS; ++x) {
+            const int row = Rows::tap(i, y), column = Columns::tap(j, x);
+            if (row < 0 || column < 0) continue;
+            // The zeros past the narrow tensor's end must not meet the wide one's NaNs.
+            if (!Rows::Tile::holds(top, Rows::Tile::at(y)) || !Columns::Tile::holds(left, Columns::Tile::at(x)))
+                continue;
+            UNROLL for (int o = 0; o < kWrites; ++o)
+            UNROLL for (int c = 0; c < OWN_INPUTS; ++c)
+                sums[((row * Width::taps + column) * kWrites + o) * OWN_INPUTS + c] +=
+                    gradients[y][x][o] * values[j][o / OWN_OUTPUTS * OWN_INPUTS + c];
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments a) {
+    Digits block{blockIdx.x};
+    const int tap_row = block.take(kBands) * OWN_TAP_ROWS, tap_plane = block.take(Depth::taps);
+    const int first_unit = block.take(ceil_div(kUnits, UNITS)) * UNITS, share = block.rest;
+    await_earlier_kernels();
+
+    float sums[kSums] = {};
+    if (first_unit + unit_in_block() < kUnits) {
+        const Channels own(first_unit + unit_in_block());
+        const unsigned tiles = a.batch * Depth::narrow * Rows::tiles * Columns::tiles;
+        for (unsigned tile = share * LANES + lane_in_block(); tile < tiles; tile += a.shares * LANES)
+            accumulate(sums, a, own, tap_plane, tap_row, {tile});
+    }
+
+    // A warp whose threads have one unit adds their sums itself. The rest goes through shared memory.
+    constexpr int kMates = !CHANNELS_INNERMOST && LANES % 32 == 0 ? 32 : 1;
+    constexpr int kBatch = smaller(kSums, 16 * kMates);
+    __shared__ float staged[LANES / kMates][kBatch][UNITS];
+    UNROLL for (int first = 0; first < kSums; first += kBatch) {
+        UNROLL for (int k = 0; k < smaller(kBatch, kSums - first); ++k) {
+            float sum = sums[first + k];
+            UNROLL for (int mates = kMates / 2; mates; mates /= 2) sum += __shfl_xor_sync(~0u, sum, mates);
+            if (lane_in_block() % kMates == 0) staged[lane_in_block() / kMates][k][unit_in_block()] = sum;
+        }
+        __syncthreads();
+        for (int index = threadIdx.x; index < smaller(kBatch, kSums - first) * UNITS; index += kThreads) {
+            const int k = index / UNITS, unit = index % UNITS;
+            float sum = 0;
+#pragma unroll 8
+            for (int lane = 0; lane < LANES / kMates; ++lane) sum += staged[lane][k][unit];
+            Digits digits{unsigned(first + k)};
+            const int c = digits.take(OWN_INPUTS), o = digits.take(kWrites), x = digits.take(Width::taps);
+            const int y = tap_row + digits.rest;
+            const Channels its(first_unit + unit);
+            if (first_unit + unit < kUnits && y < Height::taps)
+                leave_part(a, share, its.output + o, its.input + c, tap_plane, y, x, sum);
+        }
+        __syncthreads();
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * ADDERS) add_shares(const Arguments a) { add_parts<1>(a); }

@@ -1,0 +1,23 @@
+// The end of a pass that writes x or y. SCALED and ACTIVATION are defined, and BIAS and SIDE where present.
+#pragma once
+
+#include "problem.cuh"
+
+__device__ inline float bias_of(const Arguments& a, int channel) {
+#ifdef BIAS
+    return value_of(Tensor<BIAS>::at(a, 0, channel));
+#else
+    return 0;
+#endif
+}
+
+__device__ inline float finished(const Arguments& a, float sum, float bias, float side) {
+    if (SCALED) sum *= a.conv_scale;
+#ifdef SIDE
+    sum += a.side_scale * side;
+#endif
+#ifdef BIAS
+    sum += bias;
+#endif
+    return activate<Activation::ACTIVATION>(sum, a.alpha);
+}

@@ -1,0 +1,99 @@
+// Backward-filter passes on the tensor cores, for layers with few channels in a group.
+//
+// A block takes BUNDLES bundles, and takes turns with other blocks at ROWS x COLUMNS tiles of the narrow
+// tensor. It stages each tile, and the wide tensor under it. Each warp keeps one job's sums in registers
+// throughout: 16 * WARP_PAIRS narrow channels by OWN_TAP_ROWS filter rows. If there are more warps than
+// jobs, those of one job share out the tile's rows, and each leaves a part of its own.
+//
+// A filter row's wide channels are cut into octets as they lie in the box: with under eight in a pixel,
+// an octet spans several taps.
+
+#include "shares.cuh"
+#include "staging.cuh"
+
+constexpr int kInputs = MERGED * INPUTS, kOutputs = MERGED * OUTPUTS;  // Of a bundle.
+constexpr int kChunk = 16 * WARP_PAIRS, kChunks = ceil_div(kOutputs, kChunk);
+constexpr int kBands = Height::taps / OWN_TAP_ROWS;
+constexpr int kJobs = BUNDLES * kChunks * kBands * Depth::taps, kTeams = WARPS / kJobs;
+constexpr int kPixel = WORDS * kPerWord;  // Wide channels in the box, zeros included.
+constexpr int kOctets = ceil_div(Width::taps * kPixel, 8), kOctetWords = 8 / kPerWord;
+
+using Wide = Box<Tensor<INPUT>, Depth::taps, (ROWS - 1) * Height::stride + (Height::taps - 1) * Height::dilation + 1,
+                 WIDE_COLUMNS, BUNDLES, kInputs, WORDS, PITCH>;
+using Narrow = Box<Tensor<OUTPUT>, 1, ROWS, COLUMNS, BUNDLES, kOutputs, kChunks * kChunk / kPerWord, NARROW_PITCH>;
+
+// The fragment of N / 2 octets at the places of one product: 8 columns of as many rows as a word has
+// channels. `Across` and `Down` are the words from one place to the next.
+template <int Across, int Down, int N>
+__device__ void load_fragment(unsigned (&fragment)[N], const unsigned* corner) {
+    const int lane = threadIdx.x % 32;
+    if constexpr (kPerWord == 2) {
+        const int matrix = lane / 8 % N;
+        load_transposed(fragment, corner + lane % 8 * Across + matrix / (N / 2) * Down + matrix % (N / 2) * 4);
+    } else {
+        UNROLL for (int i = 0; i < N; ++i) fragment[i] = corner[(lane % 4 + i / (N / 2) * 4) * Across + i % (N / 2) * 8 + lane / 4];
+    }
+}
+
+using Sums = float[OWN_TAP_ROWS][kOctets][WARP_PAIRS][4];
+
+__device__ void accumulate(Sums& sums, const unsigned* narrow, const unsigned* wide) {
+    unsigned gradients[WARP_PAIRS][4];
+    UNROLL for (int pair = 0; pair < WARP_PAIRS; ++pair)
+        load_fragment<Narrow::pitch, Narrow::row>(gradients[pair], narrow + 2 * pair * kOctetWords);
+    UNROLL for (int row = 0; row < OWN_TAP_ROWS; ++row)
+    UNROLL for (int octet = 0; octet < kOctets; ++octet) {
+        const int word = octet * kOctetWords;
+        unsigned values[2];
+        load_fragment<Width::stride * PITCH, Height::stride * Wide::row>(
+            values, wide + row * Height::dilation * Wide::row + word / WORDS * Width::dilation * PITCH + word % WORDS);
+        UNROLL for (int pair = 0; pair < WARP_PAIRS; ++pair) multiply(sums[row][octet][pair], gradients[pair], values);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const Arguments a) {
+    unsigned* const wide = dynamic_shared<unsigned>();
+    unsigned* const narrow = wide + Wide::words;
+    Digits block{blockIdx.x}, warp{threadIdx.x / 32};
+    const int first_bundle = block.take(GROUPS / MERGED / BUNDLES) * BUNDLES, share = block.rest;
+    const int bundle = warp.take(BUNDLES), chunk = warp.take(kChunks), tap_row = warp.take(kBands) * OWN_TAP_ROWS;
+    const int tap_plane = warp.take(Depth::taps), team = warp.rest;
+    const unsigned* own_narrow = narrow + (bundle * kChunks + chunk) * kChunk / kPerWord;
+    const unsigned* own_wide = wide + tap_plane * Wide::plane + tap_row * Height::dilation * Wide::row + bundle * WORDS;
+    await_earlier_kernels();
+
+    Sums sums = {};
+    constexpr int kAcross = ceil_div(Width::narrow, COLUMNS), kDown = ceil_div(Height::narrow, ROWS);
+    for (unsigned tile = share; tile < a.batch * Depth::narrow * kDown * kAcross; tile += a.shares) {
+        Digits digits{tile};
+        const int left = digits.take(kAcross) * COLUMNS, top = digits.take(kDown) * ROWS;
+        const int plane = digits.take(Depth::narrow), sample = digits.rest;
+        Narrow::fill<Depth::narrow, Height::narrow, Width::narrow>(
+            narrow, Tensor<OUTPUT>::at(a, sample, first_bundle * kOutputs), plane, top, left, 1);
+        Wide::fill<Depth::wide, Height::wide, Width::wide>(
+            wide, Tensor<INPUT>::at(a, sample, first_bundle * kInputs), plane * Depth::stride - Depth::before,
+            top * Height::stride - Height::before, left * Width::stride - Width::before, Depth::dilation);
+        await_boxes();
+#pragma unroll 1
+        for (int y = team * kPerWord; y < ROWS && top + y < Height::narrow; y += kTeams * kPerWord) {
+            UNROLL for (int x = 0; x < COLUMNS; x += 8)
+                accumulate(sums, own_narrow + y * Narrow::row + x * Narrow::pitch,
+                           own_wide + y * Height::stride * Wide::row + x * Width::stride * PITCH);
+        }
+        __syncthreads();
+    }
+
+    const int lane = threadIdx.x % 32;
+    UNROLL for (int row = 0; row < OWN_TAP_ROWS; ++row)
+    UNROLL for (int octet = 0; octet < kOctets; ++octet)
+    UNROLL for (int pair = 0; pair < WARP_PAIRS; ++pair)
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const int output = chunk * kChunk + 16 * pair + i / 2 * 8 + lane / 4, place = 8 * octet + lane % 4 * 2 + i % 2;
+        const int input = place % kPixel - output / OUTPUTS * INPUTS, x = place / kPixel;
+        if (output < kOutputs && within(input, INPUTS) && x < Width::taps)
+            leave_part(a, share * kTeams + team, (first_bundle + bundle) * kOutputs + output, input, tap_plane,
+                       tap_row + row, x, sums[row][octet][pair][i]);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * ADDERS) add_shares(const Arguments a) { add_parts<kTeams>(a); }

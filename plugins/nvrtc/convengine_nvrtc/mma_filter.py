@@ -1,0 +1,161 @@
+"""Tilings for mma_filter.cu."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convengine.backend import Gpu, Note
+from convengine_nvrtc.bundles import mergings, suits_tensor_cores, tensor_core_notes
+from convengine_nvrtc.geometry import Geometry, ceil_div, round_up
+from convengine_nvrtc.recipe import ADDERS, Recipe
+
+_MAX_WARPS = 18
+_MAX_REGISTERS = 232
+
+
+class MmaFilter(NamedTuple):
+    """A block's tile and channels, a warp's job, and how many warps have each job."""
+
+    rows: int
+    columns: int
+    merged: int
+    bundles: int
+    warp_pairs: int
+    tap_rows: int
+    teams: int
+
+    @staticmethod
+    def notes(geometry: Geometry) -> frozenset[Note]:
+        return tensor_core_notes(geometry)
+
+    @classmethod
+    def tilings(cls, geometry: Geometry, gpu: Gpu) -> Iterator[MmaFilter]:
+        if not geometry.sums_filter or not suits_tensor_cores(geometry, gpu):
+            return
+        for rows, columns, (merged, bundles), pairs, tap_rows, teams in itertools.product(
+            (4, 8, 16),
+            (8, 16, 32, 56),
+            mergings(geometry),
+            (1, 2, 3, 4),
+            {1, geometry.height.taps},
+            (1, 2, 4, 8),
+        ):
+            tiling = cls(rows, columns, merged, bundles, pairs, tap_rows, teams)
+            if (
+                rows < 2 * geometry.height.narrow
+                and columns < geometry.width.narrow + 8
+                and 2 * teams <= rows
+                and ceil_div(merged * geometry.outputs, 16) % pairs == 0
+                and _Work(geometry, tiling, gpu).fits
+            ):
+                yield tiling
+
+    def estimate(self, geometry: Geometry, gpu: Gpu) -> float:
+        return _Work(geometry, self, gpu).cycles()
+
+    def recipe(self, geometry: Geometry, gpu: Gpu) -> Recipe:
+        work = _Work(geometry, self, gpu)
+        source = geometry.source_file(
+            "mma_filter.cu",
+            INPUT=geometry.tensor(geometry.source, self.merged * geometry.inputs),
+            OUTPUT=geometry.tensor(geometry.target, self.merged * geometry.outputs),
+            ROWS=self.rows,
+            COLUMNS=self.columns,
+            MERGED=self.merged,
+            BUNDLES=self.bundles,
+            WARP_PAIRS=self.warp_pairs,
+            OWN_TAP_ROWS=self.tap_rows,
+            WARPS=work.warps,
+            WORDS=work.words,
+            PITCH=work.pitch,
+            NARROW_PITCH=work.narrow_pitch,
+            WIDE_COLUMNS=work.wide_columns,
+            RESIDENT=work.resident,
+            TAPS_OUTERMOST=False,
+            ADDERS=ADDERS,
+        )
+        return Recipe(source, 32 * work.warps, work.slabs, work.tiles, work.shared_bytes, self.teams)
+
+
+def _pitch(words: int, octet_words: int, stride: int) -> int:
+    """Places must be an odd number of octets apart to fall on different banks."""
+    pads = (pad for pad in (0, 4, 8, 12) if (words + pad) * stride % (2 * octet_words) == octet_words)
+    return words + next(pads, 4)
+
+
+class _Work:
+    """What follows from a tiling."""
+
+    def __init__(self, geometry: Geometry, tiling: MmaFilter, gpu: Gpu) -> None:
+        self._geometry, self._tiling, self._gpu = g, t, _ = geometry, tiling, gpu
+        height, width, octet_words = g.height, g.width, 2 * g.itemsize
+        self.words = ceil_div(t.merged * g.inputs * g.itemsize, 4)
+        while g.itemsize == 2 and self.words * width.stride % 4:  # ldmatrix reads aligned rows.
+            self.words += 1
+        self.pitch = self.words
+        if self.words >= octet_words or t.bundles > 1 or width.dilation > 1:
+            self.words = round_up(self.words, octet_words)
+            self.pitch = _pitch(t.bundles * self.words, octet_words, width.stride)
+        self._octets = ceil_div(width.taps * self.words, octet_words)
+        row_taps = ceil_div(self._octets * octet_words, self.words)
+        columns = (t.columns - 1) * width.stride + (row_taps - 1) * width.dilation + 1
+        self.wide_columns = round_up(columns, 4 // math.gcd(self.pitch, 4))
+        self._wide_pixels = g.depth.taps * ((t.rows - 1) * height.stride + height.window) * self.wide_columns
+        chunks = ceil_div(t.merged * g.outputs, 16 * t.warp_pairs)
+        self._narrow_words = t.bundles * chunks * 2 * t.warp_pairs * octet_words
+        self.narrow_pitch = _pitch(self._narrow_words, octet_words, 1)
+        self.shared_bytes = 4 * (self._wide_pixels * self.pitch + t.rows * t.columns * self.narrow_pitch)
+        self.warps = t.teams * t.bundles * chunks * height.taps // t.tap_rows * g.depth.taps
+        self.slabs = g.groups // t.merged // t.bundles
+        self.tiles = (
+            g.batch * g.depth.narrow * ceil_div(height.narrow, t.rows) * ceil_div(width.narrow, t.columns)
+        )
+        self._registers = 48 + 4 * t.warp_pairs * (1 + t.tap_rows * self._octets)
+        self._by_registers = 2048 // (self._registers * round_up(self.warps, 4))
+        self.resident = max(min(self._by_registers, gpu.shared_bytes // (self.shared_bytes + 1024), 4), 1)
+
+    @property
+    def fits(self) -> bool:
+        return (
+            self.shared_bytes <= self._gpu.shared_bytes
+            and self._registers <= _MAX_REGISTERS
+            and self._by_registers > 0
+            and self.warps <= _MAX_WARPS
+        )
+
+    def features(self) -> dict[str, float]:
+        g, t = self._geometry, self._tiling
+        rounds = ceil_div(self.tiles, max(self.resident * self._gpu.processors // self.slabs, 1))
+        shares = ceil_div(self.tiles, rounds)
+        steps = t.rows * t.columns * g.itemsize // 32 * self.warps / t.teams
+        wide, narrow = (
+            4 * self._wide_pixels * t.bundles * self.words,
+            4 * t.rows * t.columns * self._narrow_words,
+        )
+        loads = wide / g.along(g.source, t.merged * g.inputs) + narrow / g.along(
+            g.target, t.merged * g.outputs
+        )
+        return {
+            "rounds": rounds,
+            "blocks": shares * self.slabs / self._gpu.processors,
+            "resident": self.resident,
+            "warps": self.warps,
+            "products": steps * t.tap_rows * self._octets * t.warp_pairs,
+            "reads": steps * (4 * t.warp_pairs + 2 * t.tap_rows * self._octets),
+            "loads": loads / g.itemsize / 32,
+            "box": wide + narrow,
+            "parts": shares * t.teams * g.problem.w.size / self._gpu.processors,
+            "line": t.bundles * t.merged * g.inputs * g.itemsize
+            if g.channels_innermost
+            else t.columns * g.itemsize,
+        }
+
+    def cycles(self) -> float:
+        f = self.features()
+        tile = max(1.6 * f["products"], f["reads"]) + 6 * f["loads"] + f["box"] / 40
+        busy = math.ceil(f["blocks"]) * f["rounds"] * tile
+        alone = math.ceil(f["blocks"] / f["resident"]) * f["rounds"] * (1500 + tile * 8 / min(f["warps"], 8))
+        return math.hypot(busy, alone) + 0.5 * f["parts"]

@@ -1,0 +1,44 @@
+// The end of a backward-filter pass. Blocks that share channels each leave a float32 part of dw in the
+// workspace, and a second kernel adds the parts in a fixed order, so that the result is deterministic.
+//
+// A part's layout is the one that its writers coalesce in: with TAPS_OUTERMOST, [tap][narrow channel]
+// [wide channel of the group]; otherwise the narrow channel is outermost.
+#pragma once
+
+#include "problem.cuh"
+
+constexpr int kTaps = Depth::taps * Height::taps * Width::taps;
+constexpr int kGradients = GROUPS * OUTPUTS * kTaps * INPUTS;
+
+// `output` counts the narrow channels of all groups.
+__device__ inline void leave_part(const Arguments& a, int part, int output, int input, int z, int y, int x,
+                                  float sum) {
+    const int tap = (z * Height::taps + y) * Width::taps + x;
+    const int row = TAPS_OUTERMOST ? tap * GROUPS * OUTPUTS + output : output * kTaps + tap;
+    a.workspace[(long long)part * kGradients + row * INPUTS + input] = sum;
+}
+
+// A block takes 32 gradients, and each of its ADDERS warps some of their parts.
+template <int PartsPerShare>
+__device__ inline void add_parts(const Arguments& a) {
+    __shared__ float sums[ADDERS][32];
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, index = blockIdx.x * 32 + lane;
+    await_earlier_kernels();
+    float sum = 0;
+    if (index < kGradients) {
+#pragma unroll 8
+        for (int part = warp; part < a.shares * PartsPerShare; part += ADDERS)
+            sum += a.workspace[(long long)part * kGradients + index];
+    }
+    sums[warp][lane] = sum;
+    __syncthreads();
+    if (warp || index >= kGradients) return;
+    UNROLL for (int other = 1; other < ADDERS; ++other) sum += sums[other][lane];
+
+    Digits digits{unsigned(index)};
+    const int input = digits.take(INPUTS), inner = digits.take(TAPS_OUTERMOST ? GROUPS * OUTPUTS : kTaps);
+    const int output = TAPS_OUTERMOST ? inner : digits.rest;
+    Digits tap{TAPS_OUTERMOST ? digits.rest : inner};
+    const int x = tap.take(Width::taps), y = tap.take(Height::taps);
+    store<1>(Weights<WEIGHTS>::at(a, output / OUTPUTS, output % OUTPUTS, input, tap.rest, y, x), &sum);
+}

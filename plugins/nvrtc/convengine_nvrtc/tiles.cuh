@@ -1,0 +1,87 @@
+// A thread's tile of outputs, and the patch of inputs under it, both in registers.
+#pragma once
+
+#include "problem.cuh"
+
+// `Count` positions, `Gap` apart, from `First` past an origin. Origins lie in [0, LastOrigin].
+template <int First, int Count, int Gap, int Extent, int LastOrigin>
+struct Span {
+    static constexpr int first = First, count = Count, last = First + (Count - 1) * Gap;
+
+    __device__ static constexpr int at(int i) { return First + i * Gap; }
+
+    // For a constant offset, the compiler drops each test that cannot fail.
+    __device__ static bool holds(int origin, int offset) {
+        return (offset >= 0 || origin + offset >= 0) && (LastOrigin + offset < Extent || origin + offset < Extent);
+    }
+};
+
+// An axis cut into tiles of `Size` outputs. `Transposed` passes write the wide tensor, and their Size is
+// a multiple of the stride. At stride 1 a tile's outputs lie a dilation apart, so that they share inputs.
+template <typename A, int Size, bool Transposed, int Taps = A::taps>
+struct Sweep {
+    static constexpr int size = Size, gap = A::stride == 1 ? A::dilation : 1;
+    static constexpr int inputs = Transposed ? A::narrow : A::wide, outputs = Transposed ? A::wide : A::narrow;
+    static constexpr int tiles = ceil_div(outputs, Size * gap) * gap;
+
+    __device__ static constexpr int tile_origin(int tile) { return tile / gap * Size * gap + tile % gap; }
+    __device__ static constexpr int patch_origin(int origin) {
+        return Transposed ? unsigned(origin) / A::stride : origin * A::stride;
+    }
+
+    static constexpr int last_origin = tile_origin(tiles - 1), reach = (Taps - 1) * A::dilation;
+    static constexpr int first = Transposed ? ceil_div(A::before - reach, A::stride) : -A::before;
+    static constexpr int last = Transposed ? ((Size - 1) * gap + A::before) / A::stride
+                                           : (Size - 1) * gap * A::stride + reach - A::before;
+    using Tile = Span<0, Size, gap, outputs, last_origin>;
+    using Patch = Span<first, (last - first) / gap + 1, gap, inputs, patch_origin(last_origin)>;
+
+    // The tap that joins the patch's position `i` to the tile's `o`, or -1.
+    __device__ static constexpr int tap(int i, int o) {
+        const int from = Patch::at(i), to = Tile::at(o);
+        const int distance = A::before + (Transposed ? to - from * A::stride : from - to * A::stride);
+        return distance >= 0 && distance <= reach && distance % A::dilation == 0 ? distance / A::dilation : -1;
+    }
+};
+
+// Reads the columns `S` of one row, from a pointer to their origin. Zeros stand for what is outside.
+// Vectors across columns divide both the tensor's width and the origin.
+template <typename T, typename S, int Channels>
+__device__ inline void read_row(float (&values)[S::count][Channels], const typename T::Element* row, int origin,
+                                bool row_inside) {
+    if constexpr (T::across > 1) {
+        UNROLL for (int c = 0; c < Channels; ++c)
+        UNROLL for (int x = floor_div(S::first, T::across) * T::across; x <= S::last; x += T::across) {
+            float vector[T::across];
+            load<T::across>(vector, row + c * T::channel + x, row_inside && S::holds(origin, x));
+            UNROLL for (int j = 0; j < T::across; ++j)
+                if (x + j >= S::first && x + j <= S::last) values[x + j - S::first][c] = vector[j];
+        }
+    } else {
+        UNROLL for (int i = 0; i < S::count; ++i)
+        UNROLL for (int c = 0; c < Channels; c += T::along)
+            load<T::along>(&values[i][c], row + c * T::channel + S::at(i) * T::column,
+                           row_inside && S::holds(origin, S::at(i)));
+    }
+}
+
+template <typename T, typename S, int Channels>
+__device__ inline void write_row(typename T::Element* row, const float (&values)[S::count][Channels], int origin) {
+    if constexpr (T::across > 1) {
+        UNROLL for (int c = 0; c < Channels; ++c)
+        UNROLL for (int x = 0; x < S::count; x += T::across) {
+            float vector[T::across];
+            UNROLL for (int j = 0; j < T::across; ++j) vector[j] = values[x + j][c];
+            if (S::holds(origin, x)) store<T::across>(row + c * T::channel + x, vector);
+        }
+    } else {
+        UNROLL for (int i = 0; i < S::count; ++i)
+        UNROLL for (int c = 0; c < Channels; c += T::along)
+            if (S::holds(origin, S::at(i)))
+                store<T::along>(row + c * T::channel + S::at(i) * T::column, &values[i][c]);
+    }
+}
+
+// A block is UNITS sets of channels by LANES tiles. Neighbouring threads take what is nearer in memory.
+__device__ inline int unit_in_block() { return CHANNELS_INNERMOST ? threadIdx.x % UNITS : threadIdx.x / LANES; }
+__device__ inline int lane_in_block() { return CHANNELS_INNERMOST ? threadIdx.x / UNITS : threadIdx.x % LANES; }

@@ -1,0 +1,73 @@
+"""Runs our CUDA source on the host, so that machines without a GPU check its indexing and arithmetic.
+
+A misaligned vector or an index outside an array kills the process. Timing and races are the GPU's to show.
+"""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+from convengine.gpu import Function
+from convengine.planning.bench import Bench, Site
+from convengine.runtimes.cpu import CpuRuntime
+from convengine.runtimes.cuda import elementwise
+
+HERE = Path(__file__).parent
+FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fno-gnu-unique -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
+
+
+@functools.cache
+def _library(source):
+    folders = HERE, resources.files("convengine.runtimes.cuda"), resources.files(source.package)
+    text = f"#include <cuda.h>\n#include <{source.file}>\nDEFINE_LAUNCH\n"
+    with tempfile.TemporaryDirectory() as folder:
+        options = [*(f"-I{each}" for each in folders), *(f"-D{define}" for define in source.defines)]
+        command = ["g++", *FLAGS.split(), *options, "-x", "c++", "-", "-o", f"{folder}/kernel.so"]
+        subprocess.run(command, input=text, text=True, check=True)
+        return ctypes.CDLL(f"{folder}/kernel.so")
+
+
+class EmulatedGpu:
+    compiler = "g++"
+    capability = 90
+    shared_bytes = 227 * 2**10
+
+    def __init__(self, processors=3):
+        self.processors = processors
+
+    def load(self, source, name, threads, shared_bytes=0, rivals=()):
+        library = _library(source)
+
+        def launch(blocks, arguments, stream):
+            assert (
+                library.launch(
+                    getattr(library, name), blocks, threads, shared_bytes, arguments, len(arguments)
+                )
+                & 1
+            )
+
+        return Function(self.processors, lambda blocks: functools.partial(launch, blocks))
+
+
+class EmulatedRuntime(CpuRuntime):
+    """Host memory, with the GPU's elementwise kernels."""
+
+    def __init__(self):
+        super().__init__(1)
+
+    def elementwise(self, operation):
+        return elementwise.build(EmulatedGpu(), operation)
+
+
+def verify(kernel, problem, precision):
+    """Checks every element, between guard bands. `problem` is a GPU's, so that its alignments count."""
+    runtime = EmulatedRuntime()
+
+    def allocate(nbytes):
+        owner, address = runtime.allocate(nbytes + 256, 0)
+        return owner, -(-address // 256) * 256
+
+    return Bench(problem, Site(runtime, allocate, 0), precision, exhaustive=True).verify(kernel).error

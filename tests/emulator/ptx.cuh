@@ -1,0 +1,68 @@
+// The runtime's ptx.cuh in plain C++, by the PTX manual's description of each instruction.
+#pragma once
+
+inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
+inline unsigned round_to_halves(float low, float high) {
+    const auto round = [](float value) { return unsigned(__builtin_bit_cast(unsigned short, _Float16(value))); };
+    return round(low) | round(high) << 16;
+}
+
+inline unsigned round_to_bfloats(float low, float high) {
+    const auto round = [](float value) {
+        const unsigned bits = __float_as_uint(value);
+        return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return round(low) | round(high) << 16;
+}
+
+inline unsigned round_to_tf32(float value) {
+    return value != value ? 0x7fffe000 : (__float_as_uint(value) + 0x1000) & 0xffffe000;
+}
+
+template <typename T>
+T* dynamic_shared() { return reinterpret_cast<T*>(emulator::shared); }
+
+inline void await_earlier_kernels() {}
+inline void finish_copies() {}
+
+inline void start_copy(void* to, const void* from, bool inside) {
+    if ((size_t(to) | size_t(from)) % 16) __builtin_trap();
+    inside ? memcpy(to, from, 16) : memset(to, 0, 16);
+}
+
+template <typename Dot>
+void emulate_mma(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2], Dot dot) {
+    struct Words { unsigned a[4], b[2]; };
+    const Words* lanes = emulator::exchange(Words{{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
+    for (int i = 0; i < 4; ++i) {
+        const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
+        for (int k = 0; k < 8; ++k)
+            sums[i] += dot(lanes[4 * row + k % 4].a[i / 2 + k / 4 * 2], lanes[4 * column + k % 4].b[k / 4]);
+    }
+}
+
+inline void mma_halves(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    emulate_mma(sums, a, b, [](unsigned x, unsigned y) {
+        return half_to_float(x) * half_to_float(y) + half_to_float(x >> 16) * half_to_float(y >> 16);
+    });
+}
+
+inline void mma_bfloats(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    emulate_mma(sums, a, b, [](unsigned x, unsigned y) {
+        return __uint_as_float(x << 16) * __uint_as_float(y << 16) +
+               __uint_as_float(x & 0xffff0000) * __uint_as_float(y & 0xffff0000);
+    });
+}
+
+inline void mma_tf32(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    emulate_mma(sums, a, b, [](unsigned x, unsigned y) { return __uint_as_float(x) * __uint_as_float(y); });
+}
+
+template <int N>
+void load_transposed(unsigned (&words)[N], const void* row) {
+    if (size_t(row) % 16) __builtin_trap();
+    const auto* rows = emulator::exchange(static_cast<const unsigned short*>(row));
+    const int column = threadIdx.x % 32 / 4, first = threadIdx.x % 4 * 2;
+    for (int m = 0; m < N; ++m) words[m] = rows[8 * m + first][column] | unsigned(rows[8 * m + first + 1][column]) << 16;
+}
