@@ -4,7 +4,7 @@ from setuptools import Extension, setup
 
 setup(
     ext_modules=[
-        Extension("convengine._identity", ["convengine/_identity.c"], optional=True, py_limited_api=True),
+        Extension("convengine._warm", ["convengine/_warm.c"], optional=True, py_limited_api=True),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

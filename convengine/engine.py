@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 from convengine.arguments import Options
@@ -31,6 +31,7 @@ from convengine.plan import Plan
 from convengine.planning.planner import Planner, Program, Stats
 from convengine.problem import Kind
 from convengine.registry import Registry
+from convengine.routes import Routes
 from convengine.runtimes import runtime_for
 from convengine.scratch import Allocator, site_for
 from convengine.selection import SelectionCache
@@ -57,6 +58,8 @@ class Engine(Passes):
         self._registry = Registry.for_config(self._config.backends, plugins)
         self._planner = Planner(self._config, self._registry)
         self._launches: SelectionCache[Hashable, Launch] = SelectionCache(self._config.cache.capacity)
+        self._routes = Routes()
+        self._follow = self._routes.follow
         self._closed = False
 
     @property
@@ -105,6 +108,7 @@ class Engine(Passes):
         """Stores what could not be stored before, and drops the caches. Plans that are held still run."""
         self._closed = True
         self._launches.clear()
+        self._routes.clear()
         self._planner.close()
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -117,6 +121,21 @@ class Engine(Passes):
         self.close()
 
     def _call(self, kind: Kind, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]) -> Any:
+        try:
+            result = self._follow(kind, arrays, stream, options)
+        except Exception as error:
+            return self._call_in_python(kind, arrays, stream, options, error)
+        return self._call_in_python(kind, arrays, stream, options) if result is None else result
+
+    def _call_in_python(
+        self,
+        kind: Kind,
+        arrays: Sequence[Any],
+        stream: Any,
+        options: tuple[Any, ...],
+        failure: Exception | None = None,
+    ) -> Any:
+        """`failure` is what the kernel has just raised on its route."""
         given = stream is not None
         key, addresses, owners, handle = identify(
             kind, arrays, stream_handle(stream) if given else None, options
@@ -125,7 +144,11 @@ class Engine(Passes):
         if launch is None or launch.program.calls_left is not None:
             launch = self._launch(key, kind, arrays, Options(*options), handle)
         self._planner.selections.recall(launch.program.key)  # It leaves memory with its last plan.
+        if launch.may_have_route and not given and launch.program.calls_left is None:
+            self._routes.learn(key, handle, lambda: launch.route(arrays, handle, self._touches(key, launch)))
         try:
+            if failure:
+                launch.blame(failure)
             return launch.run(arrays, addresses, owners, handle, given)
         except ScratchShortage:
             if self._config.deterministic or not launch.program.built.kernel.workspace_bytes:
@@ -136,7 +159,13 @@ class Engine(Passes):
             if addresses[3] and addresses[3] == addresses[4]:
                 raise  # The side input may be overwritten in part, so the call cannot be made again.
             warnings.warn(f"{error}. Another candidate takes its place", ConvEngineWarning, stacklevel=3)
-        return self._call(kind, arrays, stream, options)
+        finally:
+            if launch.program.calls_left == 0:
+                self._routes.clear()
+        return self._call_in_python(kind, arrays, stream, options)
+
+    def _touches(self, key: Hashable, launch: Launch) -> tuple[Callable[[], None], ...]:
+        return self._launches._touches(key) + self._planner.selections._touches(launch.program.key)
 
     def _launch(
         self, key: Hashable, kind: Kind, arrays: Sequence[Any], options: Options, stream: int
@@ -157,6 +186,7 @@ class Engine(Passes):
             return not due
 
         def bind() -> Launch:
+            self._routes.clear()  # Another launch may have to make room.
             request = examine(kind, arrays, options, stream)
             program, kernel = self._prepare(request, arrays, stream, settle=due)
             return Launch(request, program, kernel, arrays, self._allocator)

@@ -6,6 +6,7 @@ import functools
 import importlib
 from collections.abc import Callable, Hashable, Sequence
 from pickle import dumps
+from types import ModuleType
 from typing import Any, TypeAlias
 
 from convengine.arguments import argument_names
@@ -47,10 +48,16 @@ def identify_in_python(kind: Kind, arrays: Sequence[Any], stream: int | None, op
     return key, (a[0], b[0], c[0], d[0], e[0]), (a, b, c, d, e), stream
 
 
-identify: Callable[[Kind, Sequence[Any], int | None, object], Identity]
-try:
-    _native = importlib.import_module("convengine._identity")
-except ImportError:  # It was installed without a C compiler.
-    identify = identify_in_python
-else:
-    identify = functools.partial(_native.identify, shortcuts, thread_count, identify_in_python)
+def _load_native() -> ModuleType | None:
+    try:
+        return importlib.import_module("convengine._warm")
+    except ImportError:  # It was installed without a C compiler.
+        return None
+
+
+native = _load_native()
+identify: Callable[[Kind, Sequence[Any], int | None, object], Identity] = (
+    functools.partial(native.identify, shortcuts, thread_count, identify_in_python)
+    if native
+    else identify_in_python
+)

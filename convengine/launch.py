@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from convengine.arguments import argument_names
-from convengine.arrays import adapters
+from convengine.arrays import adapters, shortcuts
 from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError, OutOfMemoryError
 from convengine.kernel import Kernel, Operands
 from convengine.operands import Request, require_stream_fits, share_memory
@@ -15,9 +16,10 @@ from convengine.packed import PackedWeights
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
 from convengine.registry import describe_error
+from convengine.routes import Route
 from convengine.runtimes.base import StreamOrdered
 from convengine.scratch import Allocator, locate_buffer, scratch_factory
-from convengine.tensor import SCRATCH_ALIGNMENT
+from convengine.tensor import SCRATCH_ALIGNMENT, scratch_spec
 
 _SIDE_INPUT, _OUT = 3, 4
 _new_tuple = tuple.__new__
@@ -62,6 +64,7 @@ class Launch:
         plain = (array for array in arrays if array is not None and not isinstance(array, PackedWeights))
         # Whether one library, which reuses memory in the order of its streams, owns all the arrays.
         self._one_library = adapter.orders_reuse and all(adapters[type(array)] is adapter for array in plain)
+        self.may_have_route = allocator is None and (self._one_library or not self._on_gpu)
 
     def run(
         self,
@@ -103,11 +106,8 @@ class Launch:
             packed = arrays[1]._packed(kernel.packing, runtime, stream) if kernel.packing else 0
             operands = _new_tuple(Operands, self._by_role((first, second, bias, side_input, address, packed)))
             kernel.run(operands, -(-start // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT, stream)
-        except (CaptureError, DeviceError, MemoryError):
-            raise
         except Exception as error:
-            name, problem = self.program.built.choice.name, self.program.problem
-            raise BackendError(f"{name} raised {describe_error(error)}, on {problem}") from error
+            self.blame(error)
 
         if arrays[_OUT] is not None:
             adapters[type(result)].mark_written(result, stream)
@@ -120,6 +120,40 @@ class Launch:
         ):
             self._guard(arrays, owners, result, scratch, stream, stream_given)
         return result
+
+    def blame(self, error: Exception) -> NoReturn:
+        """Raises what the caller should see of an error that the kernel raised."""
+        if isinstance(error, CaptureError | DeviceError | MemoryError):
+            raise error
+        name, problem = self.program.built.choice.name, self.program.problem
+        raise BackendError(f"{name} raised {describe_error(error)}, on {problem}") from error
+
+    def route(
+        self, arrays: Sequence[Any], stream: int, touches: tuple[Callable[[], object], ...]
+    ) -> Route | None:
+        """For calls like this one, on their current stream, that need no `_guard`."""
+        runtime, kernel, adapter = self._runtime, self._kernel, adapters[type(arrays[0])]
+        shortcut = shortcuts[type(arrays[0])]
+        if not shortcut or not self._result.size:
+            return None
+        if self._on_gpu and self._prepacked and arrays[1]._home_stream != stream:
+            return None
+        scratch = scratch_spec(kernel.workspace_bytes, runtime.device)
+        return Route(
+            touches,
+            (lambda: runtime.is_current() and not runtime.is_capturing(stream))
+            if stream
+            else runtime.is_current,
+            adapter._maker(self._result, stream),
+            adapter._maker(scratch, stream, private=True) if kernel.workspace_bytes else None,
+            shortcut.access,
+            tuple(self._bounds),
+            functools.partial(adapter.mark_written, stream=stream),
+            kernel.packing.key if kernel.packing else None,
+            self._by_role(range(len(Operands._fields))),
+            functools.partial(_new_tuple, Operands),
+            kernel.run,
+        )
 
     def _guard(
         self,

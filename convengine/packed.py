@@ -23,6 +23,7 @@ class PackedWeights(Described):
         self._key = repr(self._spec)  # Strings remember their hash.
         # The stream whose order guards the reuse of all its memory, if there is one.
         self._home_stream = stream if adapter.orders_reuse else None
+        self._label = self._key, self._home_stream
         self._copies: dict[str, tuple[object, int]] = {}
         runtime = runtime_for(source.device)
         with runtime.activate():
@@ -55,7 +56,7 @@ class PackedWeights(Described):
             raise CaptureError("weights cannot be packed while a CUDA graph is being captured. Warm up first")
         owner, address = self._adapter.factory(scratch_spec(nbytes, self.device))(stream)
         if stream != self._home_stream:
-            self._home_stream = None
+            self._home_stream, self._label = None, (self._key, None)
         return owner, align_scratch(address)
 
 
@@ -70,7 +71,7 @@ class _PackedAdapter(ArrayAdapter):
         return Inspected(array._spec, writable=False)
 
     def _shortcut(self, array_type: type) -> Shortcut:
-        return Shortcut(operator.attrgetter("_key"), "_address")
+        return Shortcut(operator.attrgetter("_label"), "_address")
 
 
 register_array_adapter(PackedWeights, _PackedAdapter())

@@ -17,6 +17,7 @@ from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
 from convengine.planning.records import Trial
 from convengine.report import explain
+from convengine.routes import Routes
 from convengine.scratch import Allocator
 from convengine.selection import SelectionCache
 
@@ -43,6 +44,7 @@ class Plan:
         self._allocator = allocator
         self._limit_bytes = limit_bytes
         self._launches: SelectionCache[Hashable, Launch] = SelectionCache(_MAX_LAUNCHES)
+        self._routes = Routes()
 
     @property
     def problem(self) -> str:
@@ -107,6 +109,12 @@ class Plan:
         alignment than planned is copied, which takes scratch beyond that.
         """
         arrays = x, w, bias, side_input, out
+        try:
+            result = self._routes.follow(self._kind, arrays, stream, None) if workspace is None else None
+        except Exception as error:
+            self._bind(arrays, identify(self._kind, arrays, None, None)[-1]).blame(error)
+        if result is not None:
+            return result
         given = stream is not None
         key, addresses, owners, handle = identify(
             self._kind, arrays, stream_handle(stream) if given else None, None
@@ -114,9 +122,12 @@ class Plan:
         launch = self._launches.recall(key)
         if launch is None:
             launch = self._launches.get_or_select(key, lambda: self._bind(arrays, handle))
+        if launch.may_have_route and not given and workspace is None:
+            self._routes.learn(key, handle, lambda: launch.route(arrays, handle, ()))
         return launch.run(arrays, addresses, owners, handle, given, workspace)
 
     def _bind(self, arrays: Sequence[Any], stream: int) -> Launch:
+        self._routes.clear()  # Another launch may have to make room.
         names, planned = argument_names(self._kind), self._request
         for name, array, spec in zip(names[2:4], arrays[2:4], planned.specs[2:4], strict=True):
             if (array is None) != (spec is None):

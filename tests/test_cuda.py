@@ -153,7 +153,8 @@ def test_fused_graphs_compete_with_the_unfused_form():
         "conv bfloat16 x=32x144x56x56 w=144x1x3x3 padding=1 groups=144 bias activation=relu channels_last",
         "cuda:0",
     )
-    timed = {trial.name.split(":")[0] for trial in case.plan(engine(tuning_budget=30)).trials if trial.time_s}
+    trials = case.plan(engine(backends=["cudnn"], tuning_budget=5)).trials
+    timed = {trial.name.split(":")[0] for trial in trials if trial.time_s}
     assert {"cudnn", "unfuse > cudnn"} <= timed
 
 

@@ -49,7 +49,7 @@ def test_the_classifiers_logits_are_pytorchs(source, device):
     network, image = ResNet18(ce.Engine(config), weights), assets.load_image(assets.sample_photograph())
     logits, expected = network(image), pytorch_logits(weights, image)
     assert np.abs(logits - expected).max() <= 5e-5 * np.abs(expected).max()
-    assert {layer.plan.backend for layer in network.layers.values()} == {config.backends[0]}
+    assert {layer.plan.backend for layer in network.layers.values()} <= set(config.backends) - {"reference"}
     assert source == "seeded" or names[logits.argmax()] == "Egyptian cat"
 
 

@@ -71,7 +71,7 @@ def test_a_lone_candidate_is_checked_but_not_timed():
 
 def test_the_reference_serves_only_what_no_other_backend_can(clock):
     backend = FakeBackend(clock=clock, slow=Algorithm(100, takes=lambda problem: problem.stride == (1, 1)))
-    own = engine([backend], backends=["reference", "fake"])
+    own = engine([backend], backends=["reference", "fake"], exclude=["fold*"])
     assert own.plan("conv", X, W).backend == "fake"
     plan = own.plan("conv", X, W, stride=2)
     assert plan.backend == "reference"
@@ -80,7 +80,9 @@ def test_the_reference_serves_only_what_no_other_backend_can(clock):
 
 def test_fallbacks_are_tried_only_when_nothing_else_works_and_warn_once(clock):
     first = Algorithm(5, takes=lambda problem: problem.stride == (1, 1))
-    own = fake_engine(FakeBackend(clock=clock, first=first, spare=Algorithm(1, tier=Tier.FALLBACK)))
+    own = fake_engine(
+        FakeBackend(clock=clock, first=first, spare=Algorithm(1, tier=Tier.FALLBACK)), exclude=["fold*"]
+    )
     assert own.plan("conv", X, W).algorithm == "first"
     with pytest.warns(ce.ConvEngineWarning, match="none of fake's first choices") as caught:
         assert [own.plan("conv", X, W, stride=stride).algorithm for stride in (2, 3)] == ["spare"] * 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -28,10 +29,10 @@ class Inspected(NamedTuple):
 
 
 class Shortcut(NamedTuple):
-    """How _identity.c reads one type of array, in place of `locate`."""
+    """How _warm.c reads one type of array, in place of `locate`."""
 
-    # A number or string for what the access does not show, or None if only `locate` can read this array.
-    label: Callable[[Any], int | str | None]
+    # Numbers or strings for what the access does not show, or None if only `locate` can read this array.
+    label: Callable[[Any], object]
     # The capsule of DLPack's exchange API, None for the buffer protocol, or the attribute with the address.
     access: object
 
@@ -92,6 +93,10 @@ class ArrayAdapter(ABC):
 
     def _shortcut(self, array_type: type) -> Shortcut | None:
         return None
+
+    def _maker(self, spec: TensorSpec, stream: int, private: bool = False) -> Callable[[], Any]:
+        """A route's `factory`, for the library's current stream."""
+        return functools.partial(self.factory(spec, private), stream)
 
 
 def stream_handle(stream: Any) -> int:

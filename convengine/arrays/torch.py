@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -39,6 +40,11 @@ def _label(tensor: torch.Tensor) -> int | None:
     ):
         return None
     return 0
+
+
+def _public_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:
+    dtype, device = getattr(torch, spec.dtype), torch.device(spec.device)
+    return functools.partial(torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=device)
 
 
 class TorchAdapter(ArrayAdapter):
@@ -81,11 +87,7 @@ class TorchAdapter(ArrayAdapter):
     def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
         device = torch.device(spec.device)
         index = device.index
-        dtype = getattr(torch, spec.dtype)
-        arguments = spec.shape, spec.strides, dtype
-        empty = functools.partial(torch.empty_strided, *arguments[:2], dtype=dtype, device=device)
-        direct = getattr(_DIRECT, f"_empty_strided_{device.type}", None)
-        quick = functools.partial(direct, *arguments) if direct else empty
+        empty, quick = _public_empty(spec), self._maker(spec, 0)
 
         def make(stream: int) -> tuple[Any, int]:
             try:
@@ -93,7 +95,7 @@ class TorchAdapter(ArrayAdapter):
                     tensor = quick()
                 elif stream == _current_stream(index):
                     tensor = quick()
-                    if tensor.get_device() != index:  # It takes PyTorch's current device.
+                    if tensor.get_device() != index:
                         tensor = empty()
                 else:
                     # The allocator reuses a block in the order of the stream that it was taken on.
@@ -110,6 +112,12 @@ class TorchAdapter(ArrayAdapter):
     def mark_written(self, array: torch.Tensor, stream: int) -> None:
         # So that autograd refuses a backward pass that needs the old values.
         torch.autograd.graph.increment_version(array)
+
+    def _maker(self, spec: TensorSpec, stream: int, private: bool = False) -> Callable[[], Any]:
+        """On a GPU it may take PyTorch's current device in place of the spec's."""
+        if direct := getattr(_DIRECT, f"_empty_strided_{spec.device.partition(':')[0]}", None):
+            return functools.partial(direct, spec.shape, spec.strides, getattr(torch, spec.dtype))
+        return _public_empty(spec)
 
     def _shortcut(self, array_type: type) -> Shortcut | None:
         exchange = getattr(array_type, "__dlpack_c_exchange_api__", None)

@@ -9,6 +9,7 @@ import platform
 from typing import Any
 
 import convengine
+from convengine import identity
 from convengine.cli.output import Output
 from convengine.config import Config
 from convengine.errors import ConvEngineError, StoreError
@@ -76,10 +77,20 @@ def _store(config: Config) -> dict[str, Any]:
     return {"name": str(archive.file.path)} | state
 
 
+def _warm_path() -> dict[str, object]:
+    detail = "built" if identity.native else "not built, so calls cost more; install again with a C compiler"
+    return {"name": "warm path in C", "usable": identity.native is not None, "detail": detail}
+
+
 def doctor(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     versions = {"convengine": convengine.__version__, "python": platform.python_version()}
     packages = versions | {package: _version(package) for package in _PACKAGES}
-    parts = {"devices": _devices(), "backends": _backends(), "stores": [_store(config)]}
+    parts = {
+        "devices": _devices(),
+        "backends": _backends(),
+        "stores": [_store(config)],
+        "modules": [_warm_path()],
+    }
     output.data(parts | {"packages": packages})
     for title, rows in parts.items():
         cells = ((row["name"], "yes" if row["usable"] else "no", row["detail"]) for row in rows)

@@ -133,7 +133,7 @@ class Contest:
         else:
             try:
                 if self._copies_lose(offer):
-                    entry.lose(Outcome.SLOWER, "its copies alone take most of the leader's time")
+                    entry.reason = "its copies alone take most of the leader's time"
                 else:
                     self._try(offer, entry, self._schedule.scope_for(offer))
             except Exception as error:

@@ -24,7 +24,7 @@ _DAUNTING_BUILD_S = 2.0  # and one that takes this long also loses its rank.
 
 
 class Schedule:
-    """`queue` competes, and `rescues` are for when nothing in it works but gambles. `natives` go by backend."""
+    """`queue` competes, and `rescues` are for when only gambles in it work. `natives` go by backend."""
 
     def __init__(self, problem: Problem, scope: Scope, natives: list[list[Offer]], timed: bool) -> None:
         self._scope = scope

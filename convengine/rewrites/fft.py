@@ -27,7 +27,7 @@ def _length(axis: Axis) -> int:
 
 
 class Fft:
-    """It leaves no inner problem, and computes in the accumulator's type. Constant weights keep their spectra."""
+    """It leaves no inner problem, and never computes in 16 bits. Constant weights keep their spectra."""
 
     name = "fft"
 

@@ -16,7 +16,7 @@ _FEW_CHANNELS = 8
 
 
 def _flipped(axis: Axis) -> Axis:
-    """The conv's axis. Its output `q` holds, for each phase `p`, wide index `q * stride + p - before % stride`."""
+    """The conv's axis. Phase `p` of its output `q` is wide index `q * stride + p - before % stride`."""
     taps, skipped = -(-axis.taps // axis.stride), axis.before // axis.stride
     places = -(-(axis.wide + axis.before % axis.stride) // axis.stride)
     before, after = (taps - 1) * axis.dilation - skipped, places + skipped - axis.narrow

@@ -100,7 +100,7 @@ class Lowering:
         self.add(Transform(operation, (result, source, bias, side_input)))
 
     def finish(self, sums: View, arrange: Callable[[View], View], scale: float = 1) -> None:
-        """Adds the step from `sums` to the result, with the epilogue. `arrange` gives the result their shape."""
+        """Adds the step from `sums` to the result, with the epilogue. `arrange` gives it their shape."""
         operands, epilogue = self.operands, self.problem.epilogue
         side_input = arrange(operands["side_input"]) if epilogue.side_input else None
         epilogue = replace(epilogue, conv_scale=epilogue.conv_scale * scale)
@@ -115,7 +115,7 @@ class Lowering:
     def compute_with_weights(
         self, views: Mapping[str, View], w: View, spec: TensorSpec, like: Problem
     ) -> None:
-        """Adds an inner problem that reads or writes `w`, a view of the outer weights, as `converted` would."""
+        """Adds an inner problem that reads or writes `w`, a view of the weights, as a tensor like `spec`."""
         if self.problem.kind.result != "w" or w.lies_as(spec):
             self.compute({**views, "w": self.converted(w, spec)}, like)
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -74,6 +75,11 @@ class SelectionCache(Generic[K, V]):
         except KeyError:  # It is being added or evicted.
             pass
         return entry.value
+
+    def _touches(self, key: K) -> tuple[Callable[[], None], ...]:
+        """What `recall` does to the order of use, without the lookup. It raises once the value has left."""
+        entry = self._entries.get(key)
+        return (functools.partial(self._by_use.move_to_end, entry),) if entry else ()
 
     def get(self, key: K, accept: Callable[[V], bool] = _always) -> V | None:
         """The value in memory, else the stored one. One that `accept` refuses is a miss."""

@@ -16,7 +16,8 @@ from convengine.runtimes.cpu import CpuRuntime
 from convengine.runtimes.cuda import elementwise
 
 HERE = Path(__file__).parent
-FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fno-gnu-unique -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
+FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fno-gnu-unique"
+FLAGS += " -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Protocol, Self
 
 from convengine.backend import (
@@ -24,7 +24,8 @@ from convengine_nvrtc.mma_filter import MmaFilter
 from convengine_nvrtc.recipe import Recipe, cook
 
 _REVISION = 1  # Of this plugin's kernels and candidates: raising it makes stored selections stale.
-_OFFERED = 4  # Tilings of each kernel. Each costs a compilation.
+_OFFERED = 6  # Each costs a compilation. The best of four tilings averaged within 5% of the best of twenty.
+_OFFERED_ON_TENSOR_CORES = 4
 _COMPILE_S = 0.3
 _MAX_INDEX = 2**30  # Leaves an int room for the patches and tiles that overhang a tensor.
 
@@ -36,11 +37,8 @@ class Tiling(Protocol):
     def notes(geometry: Geometry) -> frozenset[Note]: ...
 
     @classmethod
-    def tilings(cls, geometry: Geometry, gpu: Gpu) -> Iterator[Self]:
-        """All that can run."""
-
-    def estimate(self, geometry: Geometry, gpu: Gpu) -> float:
-        """Cycles, roughly: good for ranking the tilings of one kernel."""
+    def tilings(cls, geometry: Geometry, gpu: Gpu) -> Mapping[Self, float]:
+        """All that can run, each with a guess at its cycles that is good for ranking them."""
 
     def recipe(self, geometry: Geometry, gpu: Gpu) -> Recipe: ...
 
@@ -77,14 +75,15 @@ class NvrtcBackend:
 @functools.lru_cache(64)
 def _offers(problem: Problem) -> list[tuple[Candidate, Recipe]]:
     geometry, gpu = Geometry(problem), gpu_for(problem.device)
-    offers = []
+    offers: list[tuple[Candidate, Recipe]] = []
     for name, kernel in KERNELS.items():
-        ranked = sorted(kernel.tilings(geometry, gpu), key=lambda tiling: tiling.estimate(geometry, gpu))
+        cycles = kernel.tilings(geometry, gpu)
+        count = _OFFERED - len(offers) if kernel is Direct else _OFFERED_ON_TENSOR_CORES
         notes = kernel.notes(geometry) | {Note.LEAKS}  # A loaded kernel is never unloaded.
-        offers += [
-            (Candidate(name, t._asdict(), notes, _COMPILE_S), t.recipe(geometry, gpu))
-            for t in ranked[:_OFFERED]
-        ]
+        for tiling in sorted(cycles, key=cycles.__getitem__)[:count]:
+            offers.append(
+                (Candidate(name, tiling._asdict(), notes, _COMPILE_S), tiling.recipe(geometry, gpu))
+            )
     return offers
 
 

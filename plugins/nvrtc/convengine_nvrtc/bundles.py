@@ -5,7 +5,8 @@ from __future__ import annotations
 from convengine.backend import Gpu, Note
 from convengine_nvrtc.geometry import Geometry, divisors
 
-_MAX_NARROWER_CHANNELS = 64  # In a group. With more on both sides, cuDNN's tiles are full.
+_MAX_NARROWER_CHANNELS = 32  # In a group. With more on both sides, cuDNN's tiles are full,
+_SMALL_FLOPS = 2**29  # but twice as many pay in a problem so small that our cheaper launch decides.
 _MAX_TAPS = 128
 _MIN_ROWS = 4  # A product spans two rows or more.
 _PRODUCT_CHANNELS = 16
@@ -14,9 +15,10 @@ _BLOCK_BYTES = 128  # Of each pixel: one cache line.
 
 def suits_tensor_cores(geometry: Geometry, gpu: Gpu) -> bool:
     is_depthwise = geometry.inputs == geometry.outputs == 1
+    is_small = geometry.problem.flops <= _SMALL_FLOPS and not geometry.sums_filter
     return (
         gpu.capability >= 80
-        and min(geometry.inputs, geometry.outputs) <= _MAX_NARROWER_CHANNELS
+        and min(geometry.inputs, geometry.outputs) <= _MAX_NARROWER_CHANNELS * (1 + is_small)
         and geometry.taps <= _MAX_TAPS
         and geometry.height.narrow >= _MIN_ROWS
         and not is_depthwise

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Iterator
+from collections import Counter
 from typing import NamedTuple
 
 from convengine.backend import Axis, Gpu, Note
 from convengine_nvrtc.geometry import VECTOR_BYTES, Geometry, ceil_div, divisors
-from convengine_nvrtc.recipe import ADDERS, Recipe
+from convengine_nvrtc.recipe import ADDERS, Recipe, wall_cycles
 
 _MAX_NARROWER_CHANNELS = 8  # In a group. With more on both sides, only the tensor cores can keep up.
+_MAX_DENSE_PRODUCTS = 256  # For each element of a dense layer's other side, likewise.
 _MAX_SPAN = 96  # Of a patch, on each axis.
 _MAX_REGISTERS = 200
-_MAX_UNROLLED_PRODUCTS = 4096
+_KEPT_WEIGHTS = 48  # About how many the compiler leaves in registers.
+_MAX_UNROLLED_PRODUCTS = 2000
+_MAX_COMPILE_S = 1.35
 _STATIC_SHARED_BYTES = 48 * 2**10
 
 
@@ -27,35 +29,38 @@ class Direct(NamedTuple):
     inputs: int
     outputs: int
     tap_rows: int
-    threads: int
 
     @staticmethod
     def notes(geometry: Geometry) -> frozenset[Note]:
         return frozenset()
 
     @classmethod
-    def tilings(cls, geometry: Geometry, gpu: Gpu) -> Iterator[Direct]:
-        if min(geometry.inputs, geometry.outputs) > _MAX_NARROWER_CHANNELS:
-            return
+    def tilings(cls, geometry: Geometry, gpu: Gpu) -> dict[Direct, float]:
+        channels = min(geometry.inputs, geometry.outputs)
+        is_heavy = geometry.groups == 1 and channels > 1 and channels * geometry.taps > _MAX_DENSE_PRODUCTS
+        if channels > _MAX_NARROWER_CHANNELS or is_heavy:
+            return {}
         taps = geometry.height.taps
         bands = (
             sorted({ceil_div(taps, count) for count in range(1, taps + 1)})
             if geometry.sums_filter
             else [taps]
         )
-        for rows, columns, channels, tap_rows, threads in itertools.product(
-            _sizes(geometry, geometry.height, (1, 2, 4, 7, 8)),
-            _sizes(geometry, geometry.width, (1, 2, 4, 7, 8, 14, 16)),
-            _channel_sets(geometry),
-            bands,
-            (128, 256),
-        ):
-            tiling = cls(rows, columns, *channels, tap_rows, threads)
-            if _Work(geometry, tiling).fits:
-                yield tiling
-
-    def estimate(self, geometry: Geometry, gpu: Gpu) -> float:
-        return _Work(geometry, self).cycles(gpu)
+        works = (
+            _Work(geometry, cls(rows, columns, *channels, tap_rows))
+            for rows in _sizes(geometry, geometry.height, (1, 2, 4, 7, 8))
+            for columns in _sizes(geometry, geometry.width, (1, 2, 4, 7, 8, 14, 16))
+            for channels in _channel_sets(geometry)
+            for tap_rows in bands
+        )
+        cycles = {work.tiling: work.cycles(gpu) for work in works if work.fits}
+        # The guess is weakest between sets of channels, so each set's best should get its turn.
+        seen: Counter[tuple[int, int, int]] = Counter()
+        for tiling in sorted(cycles, key=cycles.__getitem__):
+            own = tiling.groups, tiling.inputs, tiling.outputs
+            cycles[tiling] *= 1.08 ** seen[own]
+            seen[own] += 1
+        return cycles
 
     def recipe(self, geometry: Geometry, gpu: Gpu) -> Recipe:
         work = _Work(geometry, self)
@@ -106,7 +111,7 @@ class _Work:
     """What follows from a tiling."""
 
     def __init__(self, geometry: Geometry, tiling: Direct) -> None:
-        self._geometry, self._tiling = g, t = geometry, tiling
+        self._geometry, self.tiling = g, t = geometry, tiling
         self.reads, self.writes = t.groups * t.inputs, t.groups * t.outputs
         self._patch_rows = self._span(g.height, t.rows, t.tap_rows)
         self._patch_columns = self._span(g.width, t.columns, g.width.taps)
@@ -131,7 +136,7 @@ class _Work:
             self._registers += t.tap_rows * self._row_weights
             self._unit_bytes = 0
         else:
-            self._registers += min(self._row_weights * (t.tap_rows if self.is_unrolled else 1), 48)
+            self._registers += min(self._row_weights * (t.tap_rows if self.is_unrolled else 1), _KEPT_WEIGHTS)
             self._unit_bytes = (
                 g.inputs // t.inputs * g.depth.taps * t.tap_rows * ceil_div(self._row_weights, 4) * 16
             )
@@ -153,7 +158,7 @@ class _Work:
 
     def _block(self) -> tuple[int, int]:
         """Units and lanes."""
-        threads = self._tiling.threads
+        threads = 256 if self._geometry.channels_innermost else 128
         most = max(_STATIC_SHARED_BYTES // max(self._unit_bytes, 1) - 1, 1)
         if self._geometry.channels_innermost:
             # Enough neighbours to fill the cache lines, and few enough to share their weights.
@@ -174,8 +179,18 @@ class _Work:
             and self._registers <= _MAX_REGISTERS
             and self._unit_bytes * (self.units_in_block | 1) <= _STATIC_SHARED_BYTES
             and (self.is_unrolled or not self._geometry.sums_filter)
-            and self._products // self._tiling.tap_rows <= _MAX_UNROLLED_PRODUCTS
+            and self._compile_s <= _MAX_COMPILE_S
         )
+
+    @property
+    def _compile_s(self) -> float:
+        t = self.tiling
+        products, rows = (
+            (self._products, self._patch_rows) if self.is_unrolled else (self._products / t.tap_rows, 1)
+        )
+        pairs = rows * self._patch_columns * t.rows * t.columns  # That the compiler looks for a tap between.
+        gradients = t.tap_rows * self._row_weights * self._geometry.sums_filter
+        return 0.15 + products / 2200 + pairs / 40_000 + gradients / 150
 
     def _traffic(self, role: str, channels: int, step: int, rows: int, columns: int) -> tuple[float, float]:
         """One thread's instructions to move a patch or a tile, and one warp's cycles of the L1 cache."""
@@ -185,54 +200,29 @@ class _Work:
         accesses = rows * channels // along * (ceil_div(columns, across) + (across > 1 and columns > step))
         apart_bytes = (channels if g.channels_innermost else step) * g.itemsize
         conversions = rows * columns * channels * (g.itemsize == 2)
-        return 2 * accesses + conversions, accesses * max(min(apart_bytes, 128) / 4, 1)
+        return 2 * accesses + conversions, accesses * max(min(apart_bytes, 128) / 4, 2)
 
-    def features(self, gpu: Gpu) -> dict[str, float]:
-        g, t = self._geometry, self._tiling
-        loads, load_cycles = self._traffic(
-            g.source, self.reads, self.patch_step, self._patch_rows, self._patch_columns
-        )
+    def cycles(self, gpu: Gpu) -> float:
+        g, t = self._geometry, self.tiling
+        patch = self._patch_rows, self._patch_columns
+        loads, load_cycles = self._traffic(g.source, self.reads, self.patch_step, *patch)
         stores, store_cycles = self._traffic(g.target, self.writes, self.tile_step, t.rows, t.columns)
-        threads = self.units_in_block * self.lanes
-        resident = max(min(65536 // (self._registers * ceil_div(threads, 32) * 32), 2048 // threads), 1)
+        warps = ceil_div(self.units_in_block * self.lanes, 32)
+        resident = max(2048 // (max(self._registers, 32) * warps), 1)
         blocks = self.unit_blocks * ceil_div(self.tiles, self.lanes)
-        if g.sums_filter:
+        unit_weights = t.tap_rows * self._row_weights
+        if g.sums_filter:  # It loads its tile in each round, and adds up its sums at the end.
             rounds = ceil_div(
                 blocks, max(resident * gpu.processors // self.unit_blocks, 1) * self.unit_blocks
             )
-            blocks = ceil_div(blocks, rounds)
-            weights, setup = 0.0, 12.0 * t.tap_rows * self._row_weights
-            stores, store_cycles = stores * rounds, store_cycles * rounds
+            blocks, stores, store_cycles = ceil_div(blocks, rounds), rounds * stores, rounds * store_cycles
+            weight_loads, setup = 0.0, 12.0 * unit_weights
         else:
             rounds = g.inputs // t.inputs * g.depth.taps
-            weights = (
-                t.tap_rows
-                * ceil_div(self._row_weights, 4)
-                * (1 if self._row_weights * t.tap_rows <= 48 else t.rows)
-            )
-            setup = 24.0 * self._unit_bytes / 4 / self.lanes
-        return {
-            "products": rounds * self._products,
-            "loads": rounds * loads,
-            "stores": stores,
-            "weights": rounds * weights,
-            "load_cycles": rounds * load_cycles,
-            "store_cycles": store_cycles,
-            "setup": setup,
-            "rounds": rounds,
-            "blocks": blocks / gpu.processors,
-            "warps": ceil_div(threads, 32),
-            "resident": resident,
-            "patch_rows": rounds * self._patch_rows,
-            "registers": self._registers,
-            "unrolled": self.is_unrolled,
-        }
-
-    def cycles(self, gpu: Gpu) -> float:
-        f = self.features(gpu)
-        instructions = f["products"] + f["loads"] + f["stores"] + f["weights"] + f["setup"] + 60 * f["rounds"]
-        busy = max(instructions / 4, f["load_cycles"] + f["store_cycles"] + 2 * f["weights"])
-        alone = 1500 + 2 * instructions + 100 * f["patch_rows"]
-        return math.hypot(
-            math.ceil(f["blocks"]) * f["warps"] * busy, math.ceil(f["blocks"] / f["resident"]) * alone
-        )
+            weight_loads = unit_weights / 4 * (1 if unit_weights <= _KEPT_WEIGHTS else t.rows)
+            setup = 6 * self._unit_bytes / self.lanes
+        instructions = rounds * (self._products + loads + weight_loads + 60) + stores + setup
+        cache = rounds * (1.5 * load_cycles + 2 * weight_loads) + 3 * store_cycles
+        alone = 1500 + 2 * instructions + 100 * rounds * self._patch_rows
+        crowding = 1 + self._sums / 256  # Large tiles leave few registers for loads in flight.
+        return crowding * wall_cycles(gpu, blocks, resident, warps * max(instructions / 4, cache), alone)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from convengine.backend import Axis, Gpu, Note
 from convengine_nvrtc.bundles import mergings, suits_tensor_cores, tensor_core_notes
 from convengine_nvrtc.geometry import Geometry, ceil_div, divisors, round_up
-from convengine_nvrtc.recipe import Recipe
+from convengine_nvrtc.recipe import Recipe, shares_of, wall_cycles
 
 _MAX_REGISTERS = 232
 
@@ -31,26 +30,23 @@ class Mma(NamedTuple):
         return tensor_core_notes(geometry)
 
     @classmethod
-    def tilings(cls, geometry: Geometry, gpu: Gpu) -> Iterator[Mma]:
+    def tilings(cls, geometry: Geometry, gpu: Gpu) -> dict[Mma, float]:
         phased_and_dilated = geometry.transposed and any(
             a.stride > 1 and a.dilation > 1 for a in geometry.axes
         )
         if geometry.sums_filter or phased_and_dilated or not suits_tensor_cores(geometry, gpu):
-            return
+            return {}
         down, across = (_walk(geometry, axis).places for axis in geometry.axes[1:])
-        phases = math.prod(axis.stride for axis in geometry.axes) if geometry.transposed else 1
-        for (merged, bundles), warp_rows, stack, columns, warps in itertools.product(
-            mergings(geometry), (1, 2, 4, 7), (1, 2), (8, 16, 32, 56), (4, 8)
-        ):
-            octets = ceil_div(phases * merged * geometry.outputs, 8)
-            rows = 2 * warp_rows * stack
-            for warp_octets in {min(2 ** (octets - 1).bit_length(), most) for most in (4, 8)}:
-                tiling = cls(rows, columns, merged, bundles, warp_rows, warp_octets, warps)
-                if rows < 2 * down and columns < across + 8 and _Work(geometry, tiling, gpu).fits:
-                    yield tiling
-
-    def estimate(self, geometry: Geometry, gpu: Gpu) -> float:
-        return _Work(geometry, self, gpu).cycles()
+        works = (
+            _Work(geometry, cls(rows, columns, merged, bundles, warp_rows, warp_octets, warps), gpu)
+            for merged, bundles in mergings(geometry)
+            for warp_octets in (1, 2, 4, 8)
+            if min(_octets(geometry, merged), 4) <= warp_octets < 2 * _octets(geometry, merged)
+            for warp_rows, warps in itertools.product((1, 2, 4, 7), (4, 8))
+            for rows, columns in itertools.product((2 * warp_rows, 4 * warp_rows), (8, 16, 32, 56))
+            if rows < 2 * down and columns < across + 8
+        )
+        return {work.tiling: work.cycles() for work in works if work.fits}
 
     def recipe(self, geometry: Geometry, gpu: Gpu) -> Recipe:
         work, problem = _Work(geometry, self, gpu), geometry.problem
@@ -103,11 +99,17 @@ def _walk(geometry: Geometry, axis: Axis) -> _Walk:
     return min(shifted(0), shifted(axis.before % axis.stride), key=lambda walk: walk.steps)
 
 
+def _octets(geometry: Geometry, merged: int) -> int:
+    """Of a bundle's outputs at one place."""
+    phases = math.prod(axis.stride for axis in geometry.axes) if geometry.transposed else 1
+    return ceil_div(phases * merged * geometry.outputs, 8)
+
+
 class _Work:
     """What follows from a tiling."""
 
     def __init__(self, geometry: Geometry, tiling: Mma, gpu: Gpu) -> None:
-        self._geometry, self._tiling, self._gpu = g, t, _ = geometry, tiling, gpu
+        self._geometry, self.tiling, self._gpu = g, t, _ = geometry, tiling, gpu
         self.walks = depth, height, width = [_walk(g, axis) for axis in g.axes]
         down, across = (1, 1) if g.transposed else (g.height.stride, g.width.stride)
         self.words = self.pitch = ceil_div(t.merged * g.inputs * g.itemsize, 4)
@@ -117,8 +119,7 @@ class _Work:
             self.pitch = t.bundles * self.words
             self.pitch += next((pad for pad in (0, 4, 2) if (self.pitch + pad) * across % 8 == 4), 4)
         self._slices = depth.steps * ceil_div(width.steps * self.words, 8)
-        phases = math.prod(axis.stride for axis in g.axes) if g.transposed else 1
-        all_chunks = ceil_div(phases * t.merged * g.outputs, 8 * t.warp_octets)
+        all_chunks = ceil_div(_octets(g, t.merged), t.warp_octets)
         job_bytes = self._slices * height.steps * t.warp_octets * 256
         self.chunks = divisors(all_chunks, max(2**16 // (job_bytes * t.bundles), 1))[-1]
         self.slabs = g.groups // t.merged // t.bundles * (all_chunks // self.chunks)
@@ -145,41 +146,20 @@ class _Work:
         return (
             self.shared_bytes <= self._gpu.shared_bytes
             and self._registers <= _MAX_REGISTERS
-            and (2 * self._tasks > self._tiling.warps or self._tiling.warps == 4)
+            and (2 * self._tasks > self.tiling.warps or self.tiling.warps == 4)
         )
-
-    def features(self) -> dict[str, float]:
-        g, t, steps = self._geometry, self._tiling, self.walks[1].steps
-        slots = self.resident * self._gpu.processors
-        rounds = ceil_div(self.tiles, max(slots // self.slabs, 1))
-        blocks = ceil_div(self.tiles, rounds) * self.slabs / self._gpu.processors
-        vector = g.along(g.source, t.merged * g.inputs)
-        tasks = round_up(self._tasks, t.warps)
-        return {
-            "rounds": rounds,
-            "blocks": blocks,
-            "resident": self.resident,
-            "warps": t.warps,
-            "tasks": tasks,
-            "products": self._slices * steps * t.warp_octets * t.warp_rows,
-            "reads": self._slices * (4 * self._fragment_rows + 2 * steps * t.warp_octets),
-            "stores": 2 * t.warp_rows * ceil_div(2 * t.warp_octets, g.along(g.target, t.merged * g.outputs)),
-            "loads": self._pixels * t.bundles * self.words * 4 / g.itemsize / vector / 32,
-            "box": self._pixels * t.bundles * self.words * 4,
-            "filter": self.filter_bytes,
-            "packed": g.problem.prepacked,
-            "line": t.bundles * t.merged * g.inputs * g.itemsize
-            if g.channels_innermost
-            else t.columns * g.itemsize,
-        }
 
     def cycles(self) -> float:
-        f = self.features()
-        compute = f["tasks"] * (max(1.6 * f["products"], f["reads"]) + 4 * f["stores"] + 30)
-        fill = 6 * f["loads"] + f["box"] / 40
-        setup = f["filter"] * (0.03 if f["packed"] else 0.15)
-        busy = math.ceil(f["blocks"]) * (f["rounds"] * (compute + fill) + setup)
-        alone = (
-            math.ceil(f["blocks"] / f["resident"]) * f["rounds"] * (1500 + (compute + fill) * 8 / f["warps"])
-        )
-        return math.hypot(busy, alone)
+        g, t = self._geometry, self.tiling
+        fragments = self._slices * self.walks[1].steps * t.warp_octets
+        reads = 4 * self._slices * self._fragment_rows + 2 * fragments
+        stores = 2 * t.warp_rows * ceil_div(2 * t.warp_octets, g.along(g.target, t.merged * g.outputs))
+        task = max(1.6 * fragments * t.warp_rows, 1.15 * reads) + 3.4 * stores + 17
+        box_bytes = 4 * self._pixels * t.bundles * self.words
+        loads = box_bytes / g.itemsize / g.along(g.source, t.merged * g.inputs)
+        tile = round_up(self._tasks, t.warps) * task + loads / 9 + box_bytes / 75
+        setup = self.filter_bytes / (7 if g.problem.prepacked else 3)
+        shares = shares_of(self.tiles, self.slabs, self.resident * self._gpu.processors)
+        rounds = ceil_div(self.tiles, shares)
+        alone = rounds * (1250 + 15 * tile / t.warps)
+        return wall_cycles(self._gpu, shares * self.slabs, self.resident, rounds * tile + setup, alone)

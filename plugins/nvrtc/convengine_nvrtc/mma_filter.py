@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from convengine.backend import Gpu, Note
 from convengine_nvrtc.bundles import mergings, suits_tensor_cores, tensor_core_notes
-from convengine_nvrtc.geometry import Geometry, ceil_div, round_up
-from convengine_nvrtc.recipe import ADDERS, Recipe
+from convengine_nvrtc.geometry import Geometry, ceil_div, divisors, round_up
+from convengine_nvrtc.recipe import ADDERS, Recipe, shares_of, wall_cycles
 
 _MAX_WARPS = 18
 _MAX_REGISTERS = 232
@@ -32,29 +31,18 @@ class MmaFilter(NamedTuple):
         return tensor_core_notes(geometry)
 
     @classmethod
-    def tilings(cls, geometry: Geometry, gpu: Gpu) -> Iterator[MmaFilter]:
+    def tilings(cls, geometry: Geometry, gpu: Gpu) -> dict[MmaFilter, float]:
         if not geometry.sums_filter or not suits_tensor_cores(geometry, gpu):
-            return
-        for rows, columns, (merged, bundles), pairs, tap_rows, teams in itertools.product(
-            (4, 8, 16),
-            (8, 16, 32, 56),
-            mergings(geometry),
-            (1, 2, 3, 4),
-            {1, geometry.height.taps},
-            (1, 2, 4, 8),
-        ):
-            tiling = cls(rows, columns, merged, bundles, pairs, tap_rows, teams)
-            if (
-                rows < 2 * geometry.height.narrow
-                and columns < geometry.width.narrow + 8
-                and 2 * teams <= rows
-                and ceil_div(merged * geometry.outputs, 16) % pairs == 0
-                and _Work(geometry, tiling, gpu).fits
-            ):
-                yield tiling
-
-    def estimate(self, geometry: Geometry, gpu: Gpu) -> float:
-        return _Work(geometry, self, gpu).cycles()
+            return {}
+        works = (
+            _Work(geometry, cls(rows, columns, merged, bundles, pairs, tap_rows, teams), gpu)
+            for merged, bundles in mergings(geometry)
+            for pairs in divisors(ceil_div(merged * geometry.outputs, 16), 4)
+            for tap_rows in sorted({1, geometry.height.taps})
+            for rows, columns, teams in itertools.product((4, 8, 16), (8, 16, 32, 56), (1, 2, 4, 8))
+            if 2 * teams <= rows < 2 * geometry.height.narrow and columns < geometry.width.narrow + 8
+        )
+        return {work.tiling: work.cycles() for work in works if work.fits}
 
     def recipe(self, geometry: Geometry, gpu: Gpu) -> Recipe:
         work = _Work(geometry, self, gpu)
@@ -90,7 +78,7 @@ class _Work:
     """What follows from a tiling."""
 
     def __init__(self, geometry: Geometry, tiling: MmaFilter, gpu: Gpu) -> None:
-        self._geometry, self._tiling, self._gpu = g, t, _ = geometry, tiling, gpu
+        self._geometry, self.tiling, self._gpu = g, t, _ = geometry, tiling, gpu
         height, width, octet_words = g.height, g.width, 2 * g.itemsize
         self.words = ceil_div(t.merged * g.inputs * g.itemsize, 4)
         while g.itemsize == 2 and self.words * width.stride % 4:  # ldmatrix reads aligned rows.
@@ -126,11 +114,13 @@ class _Work:
             and self.warps <= _MAX_WARPS
         )
 
-    def features(self) -> dict[str, float]:
-        g, t = self._geometry, self._tiling
-        rounds = ceil_div(self.tiles, max(self.resident * self._gpu.processors // self.slabs, 1))
-        shares = ceil_div(self.tiles, rounds)
+    def cycles(self) -> float:
+        g, t = self._geometry, self.tiling
         steps = t.rows * t.columns * g.itemsize // 32 * self.warps / t.teams
+        step = max(
+            1.6 * t.tap_rows * self._octets * t.warp_pairs,
+            1.6 * t.warp_pairs + 0.8 * t.tap_rows * self._octets,
+        )
         wide, narrow = (
             4 * self._wide_pixels * t.bundles * self.words,
             4 * t.rows * t.columns * self._narrow_words,
@@ -138,24 +128,9 @@ class _Work:
         loads = wide / g.along(g.source, t.merged * g.inputs) + narrow / g.along(
             g.target, t.merged * g.outputs
         )
-        return {
-            "rounds": rounds,
-            "blocks": shares * self.slabs / self._gpu.processors,
-            "resident": self.resident,
-            "warps": self.warps,
-            "products": steps * t.tap_rows * self._octets * t.warp_pairs,
-            "reads": steps * (4 * t.warp_pairs + 2 * t.tap_rows * self._octets),
-            "loads": loads / g.itemsize / 32,
-            "box": wide + narrow,
-            "parts": shares * t.teams * g.problem.w.size / self._gpu.processors,
-            "line": t.bundles * t.merged * g.inputs * g.itemsize
-            if g.channels_innermost
-            else t.columns * g.itemsize,
-        }
-
-    def cycles(self) -> float:
-        f = self.features()
-        tile = max(1.6 * f["products"], f["reads"]) + 6 * f["loads"] + f["box"] / 40
-        busy = math.ceil(f["blocks"]) * f["rounds"] * tile
-        alone = math.ceil(f["blocks"] / f["resident"]) * f["rounds"] * (1500 + tile * 8 / min(f["warps"], 8))
-        return math.hypot(busy, alone) + 0.5 * f["parts"]
+        tile = steps * step + loads / g.itemsize / 9 + (wide + narrow) / 50
+        shares = shares_of(self.tiles, self.slabs, self.resident * self._gpu.processors)
+        rounds = ceil_div(self.tiles, shares)
+        alone = rounds * (6000 + 25 * tile / min(self.warps, 8))
+        adding = 2.2 * shares * t.teams * g.problem.w.size / self._gpu.processors
+        return wall_cycles(self._gpu, shares * self.slabs, self.resident, rounds * tile, alone) + adding

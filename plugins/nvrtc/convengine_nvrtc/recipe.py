@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +17,7 @@ _pack_addresses = struct.Struct("7Q").pack
 
 
 class Recipe(NamedTuple):
-    """The grid is `blocks` times a number of shares, which is as many as stay resident, up to `most_shares`."""
+    """The grid is `blocks` for each share of the work. There are at most `most_shares`."""
 
     source: Source
     threads: int
@@ -27,11 +28,24 @@ class Recipe(NamedTuple):
     packed_bytes: int = 0
 
 
+def shares_of(tiles: int, blocks: int, resident_blocks: int) -> int:
+    """The fewest that take the tiles in as few rounds as all that stay resident would."""
+    return ceil_div(tiles, ceil_div(tiles, max(resident_blocks // blocks, 1)))
+
+
+def wall_cycles(gpu: Gpu, blocks: int, resident: int, busy_cycles: float, alone_cycles: float) -> float:
+    """A block keeps its processor's busiest unit busy for so long, and takes so long with nothing beside it.
+
+    The kernels' constants for both come from timing some twenty tilings each of 130 problems on an H200.
+    """
+    each = ceil_div(blocks, gpu.processors)
+    return math.hypot(each * busy_cycles, ceil_div(each, resident) * alone_cycles)
+
+
 def cook(recipe: Recipe, problem: Problem, gpu: Gpu, rivals: Sequence[Recipe] = ()) -> Kernel:
     source, epilogue = recipe.source, problem.epilogue
     function = gpu.load(source, "convolve", recipe.threads, recipe.shared_bytes, [r.source for r in rivals])
-    rounds = ceil_div(recipe.most_shares, max(function.resident_blocks // recipe.blocks, 1))
-    shares = ceil_div(recipe.most_shares, rounds)
+    shares = shares_of(recipe.most_shares, recipe.blocks, function.resident_blocks)
     scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
     constants = struct.pack("2i3f4x", problem.x.shape[0], shares, *scalars)
     convolve = function.launcher(recipe.blocks * shares)
