@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Where there is an NVIDIA driver, the CUDA libraries are installed too.
 CUDA := $(if $(shell command -v nvidia-smi),.[cuda])
-C_SOURCES := $(wildcard convengine/*.c)
+NATIVE_SOURCES := $(shell find convengine plugins tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: run test bench clean
 
@@ -15,6 +15,7 @@ run: $(VENV)/examples.stamp
 test: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
 	$(BIN)/pytest $(ARGS)
 
@@ -27,7 +28,7 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/%.stamp: pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
+$(VENV)/%.stamp: pyproject.toml setup.py $(filter-out tests/%,$(filter %.c %.h,$(NATIVE_SOURCES))) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	$(if $(CUDA),$(BIN)/python -m pip install --quiet --editable "$(CUDA)")
 	@touch $@

@@ -12,8 +12,21 @@
 
 enum { MAX_ALIGNMENT = 16, SCRATCH_ALIGNMENT = 256, DLPACK_CPU = 1, DLPACK_CUDA = 2 };
 enum { FIRST, SECOND, BIAS, SIDE_INPUT, OUT, ARRAYS, PACKED = ARRAYS, OPERANDS };
-// The fields of a Route, and the arguments of both functions. The extra one is the fallback, or the routes.
-enum { TOUCHES, IS_READY, NEW_RESULT, NEW_SCRATCH, ACCESS, BOUNDS, MARK_WRITTEN, PACKING, ORDER, NEW_OPERANDS, RUN };
+// The fields of a Route.
+enum {
+    TOUCHES,
+    IS_READY,
+    NEW_RESULT,
+    NEW_SCRATCH,
+    ACCESS,
+    BOUNDS,
+    MARK_WRITTEN,
+    PACKING,
+    ORDER,
+    NEW_OPERANDS,
+    RUN
+};
+// The arguments of both functions. The extra one is `identify`'s fallback, or `follow`'s routes.
 enum { SHORTCUTS, THREAD_COUNT, EXTRA, KIND, ARRAY_TUPLE, STREAM, OPTIONS, ARGUMENTS };
 
 // DLPack's DLTensor and DLPackExchangeAPI, of major version 1.
@@ -96,9 +109,11 @@ static bool read_exchanged(Key* key, PyObject* array, PyObject* capsule, Place* 
     place->on_gpu = t.device_type == DLPACK_CUDA;
     place->device_index = t.device_index;
     if (!t.data || !t.strides || !(place->on_gpu || t.device_type == DLPACK_CPU)) return false;
-    if (wants_stream && place->on_gpu && exchange->current_stream(t.device_type, t.device_index, &place->stream))
+    if (wants_stream && place->on_gpu &&
+        exchange->current_stream(t.device_type, t.device_index, &place->stream))
         return false;
-    const int32_t facts[] = {t.device_type, t.device_index, t.rank, t.dtype, (uintptr_t)place->address % MAX_ALIGNMENT};
+    const int32_t facts[] = {t.device_type, t.device_index, t.rank, t.dtype,
+                             (uintptr_t)place->address % MAX_ALIGNMENT};
     const size_t length = t.rank * sizeof(int64_t);
     return put(key, facts, sizeof facts) && put(key, t.shape, length) && put(key, t.strides, length);
 }
@@ -119,8 +134,10 @@ static bool read_buffer(Key* key, PyObject* array, Place* place) {
 static bool read_array(Key* key, PyObject* shortcuts, PyObject* array, Place* place, bool wants_stream) {
     PyObject* shortcut = PyObject_GetItem(shortcuts, (PyObject*)Py_TYPE(array));
     PyObject* label = shortcut && PyTuple_Check(shortcut)
-        ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(shortcut, 0), array, NULL) : NULL;
-    bool going = label && label != Py_None && put_tagged(key, 'a', (intptr_t)Py_TYPE(array)) && put_value(key, label);
+                          ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(shortcut, 0), array, NULL)
+                          : NULL;
+    bool going =
+        label && label != Py_None && put_tagged(key, 'a', (intptr_t)Py_TYPE(array)) && put_value(key, label);
     if (going) {
         PyObject* access = PyTuple_GetItem(shortcut, 1);
         if (access == Py_None) {
@@ -146,8 +163,9 @@ static bool read_call(Call* call, PyObject* const* arguments) {
     for (int i = 0; going && i < ARRAYS; ++i) {
         PyObject* array = PyTuple_GetItem(arguments[ARRAY_TUPLE], i);
         const bool wants_stream = i == FIRST && arguments[STREAM] == Py_None;
-        going = array == Py_None ? i > SECOND && put(key, "n", 1)
-                                 : array && read_array(key, arguments[SHORTCUTS], array, &call->places[i], wants_stream);
+        going = array == Py_None
+                    ? i > SECOND && put(key, "n", 1)
+                    : array && read_array(key, arguments[SHORTCUTS], array, &call->places[i], wants_stream);
     }
     if (!going || call->places[FIRST].on_gpu) return going;
     PyObject* count = PyObject_CallNoArgs(arguments[THREAD_COUNT]);
@@ -178,7 +196,8 @@ static PyObject* identify(PyObject* module, PyObject* const* arguments, Py_ssize
     Call call;
     if (!read_call(&call, arguments)) {
         if (!may_retry()) return NULL;
-        return PyObject_CallFunctionObjArgs(arguments[EXTRA], arguments[KIND], arrays, stream, arguments[OPTIONS], NULL);
+        return PyObject_CallFunctionObjArgs(arguments[EXTRA], arguments[KIND], arrays, stream,
+                                            arguments[OPTIONS], NULL);
     }
     char* addresses[ARRAYS];
     for (int i = 0; i < ARRAYS; ++i) addresses[i] = call.places[i].address;
@@ -199,7 +218,9 @@ static bool succeeded(PyObject* outcome) {
     return outcome;
 }
 
-static long long number_at(PyObject* tuple, int index) { return PyLong_AsLongLong(PyTuple_GetItem(tuple, index)); }
+static long long number_at(PyObject* tuple, int index) {
+    return PyLong_AsLongLong(PyTuple_GetItem(tuple, index));
+}
 
 // `maker` gives an array with its address, or a bare one, which must be on the device of `first`.
 static PyObject* make(PyObject* maker, PyObject* access, const Place* first, char** address) {
@@ -213,7 +234,8 @@ static PyObject* make(PyObject* maker, PyObject* access, const Place* first, cha
     Key unused;
     unused.length = 0;
     Place place = {0};
-    if (made && !(read_exchanged(&unused, made, access, &place, false) && place.device_index == first->device_index))
+    if (made &&
+        !(read_exchanged(&unused, made, access, &place, false) && place.device_index == first->device_index))
         Py_CLEAR(made);
     *address = place.address;
     return made;
@@ -246,11 +268,14 @@ static bool run(PyObject* route, char* const* addresses, const char* workspace, 
     char* by_role[OPERANDS];
     for (int i = 0; i < OPERANDS; ++i) by_role[i] = addresses[number_at(PyTuple_GetItem(route, ORDER), i)];
     PyObject* plain = tuple_of(by_role, OPERANDS);
-    PyObject* operands = plain ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(route, NEW_OPERANDS), plain, NULL) : NULL;
-    PyObject* start = PyLong_FromSize_t(((size_t)workspace + SCRATCH_ALIGNMENT - 1) & -(size_t)SCRATCH_ALIGNMENT);
+    PyObject* operands =
+        plain ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(route, NEW_OPERANDS), plain, NULL) : NULL;
+    PyObject* start =
+        PyLong_FromSize_t(((size_t)workspace + SCRATCH_ALIGNMENT - 1) & -(size_t)SCRATCH_ALIGNMENT);
     PyObject* handle = PyLong_FromVoidPtr(stream);
-    const bool going = operands && start && handle &&
-                       succeeded(PyObject_CallFunctionObjArgs(PyTuple_GetItem(route, RUN), operands, start, handle, NULL));
+    const bool going =
+        operands && start && handle &&
+        succeeded(PyObject_CallFunctionObjArgs(PyTuple_GetItem(route, RUN), operands, start, handle, NULL));
     Py_XDECREF(plain);
     Py_XDECREF(operands);
     Py_XDECREF(start);
@@ -281,7 +306,8 @@ static PyObject* take(PyObject* route, const Call* call, PyObject* arrays) {
     PyObject* result = has_out ? Py_NewRef(PyTuple_GetItem(arrays, OUT))
                                : make(PyTuple_GetItem(route, NEW_RESULT), access, first, &addresses[OUT]);
     if (!result) return declined();
-    PyObject* scratch = new_scratch == Py_None ? Py_NewRef(Py_None) : make(new_scratch, access, first, &workspace);
+    PyObject* scratch =
+        new_scratch == Py_None ? Py_NewRef(Py_None) : make(new_scratch, access, first, &workspace);
     if (!scratch) {
         Py_DECREF(result);
         return declined();

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import convengine as ce
+from convengine.kernel import Note
 from convengine.notation import parse_problem
 
 ROOT = Path(__file__).parent.parent
@@ -42,6 +43,10 @@ def passes(line):
     """A forward pass's line, and those of its two backward passes."""
     kind, rest = line.split(" ", 1)
     return [f"{kind}{suffix} {rest}" for suffix in ("", "_backward_data", "_backward_filter")]
+
+
+def tightest_precision(notes):
+    return "tf32" if Note.TF32 in notes else "standard" if Note.INDIRECT in notes else "strict"
 
 
 def normal(*shape, dtype=np.float32, seed=0):

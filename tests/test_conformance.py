@@ -7,12 +7,18 @@ import random
 import pytest
 
 import convengine as ce
+from convengine.arrays.foreign import ForeignAdapter
 from convengine.cli.workloads import PASSES, read_workload
+from convengine.kernel import Tier
 from convengine.notation import parse_problem
+from convengine.planning.bench import Bench
 from convengine.planning.records import flatten
+from convengine.runtimes import runtime_for
+from convengine.scratch import site_for
 from convengine.tensor import Layout
+from convengine_nvrtc.backend import NvrtcBackend
 from tests.fakes import Algorithm, FakeBackend
-from tests.support import ROOT, Case, engine, passes, run_python
+from tests.support import ROOT, Case, engine, passes, run_python, tightest_precision
 
 VENDORS = {"cpu": "onednn", "cuda:0": "cudnn"}
 SUITE = [str(problem) for problem in ce.testing.problems("cuda:0")]
@@ -65,13 +71,24 @@ def test_every_vendor_candidate_matches_float64(line, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("line", [*SUITE, *(p for trap in KNOWN_TRAPS for p in passes(trap))])
 def test_every_candidate_of_our_cuda_kernels_matches_float64(line):
-    problem = parse_problem(line, "cuda")
-    trials = ce.testing.check_problem("nvrtc", problem, "tf32")
-    assert [trial for trial in trials if trial.outcome in ("wrong", "failed")] == []
-    checked = [trial for trial in trials if trial.error is not None]
-    assert bool(checked) == (problem.dtype != "float64") or problem.w.shape[1] > 8
-    for trial in checked:  # Only the tensor cores may use up the bound of TF32.
-        assert "mma" in trial.name or trial.error <= ce.testing.tolerance(problem.dtype, "standard")
+    """Each within the tightest bound that lets it run."""
+    problem, runtime, backend = parse_problem(line, "cuda"), runtime_for("cuda:0"), NvrtcBackend()
+    try:
+        candidates = backend.candidates(problem, Tier.FIRST)
+    except ce.UnsupportedError:
+        assert problem.dtype == "float64" or min(problem.w.shape[0] // problem.groups, problem.w.shape[1]) > 1
+        return
+    site = site_for(runtime, ForeignAdapter(), None, 0)
+    with runtime.activate():
+        for candidate in candidates:
+            bench = Bench(problem, site, tightest_precision(candidate.notes), exhaustive=True)
+            bench.verify(backend.build(problem, candidate))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("line", [line for line in SUITE if "float64" not in line][::25])
+def test_our_cuda_kernels_conform_inside_rewrites(line):
+    ce.testing.assert_conforms("nvrtc", [parse_problem(line, "cuda")], "tf32")
 
 
 def test_the_reference_conforms(device):

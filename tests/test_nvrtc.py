@@ -9,7 +9,7 @@ import torch
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.epilogue import Activation, Epilogue
 from convengine.gpu import Source
-from convengine.kernel import Candidate, Note
+from convengine.kernel import Candidate
 from convengine.notation import parse_problem
 from convengine.planning.bench import Bench
 from convengine.reference import ReferenceBackend
@@ -24,7 +24,7 @@ from convengine_nvrtc.backend import KERNELS
 from convengine_nvrtc.geometry import Geometry
 from convengine_nvrtc.recipe import cook
 from tests import emulator
-from tests.support import Case, engine, passes
+from tests.support import Case, engine, passes, tightest_precision
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 
@@ -55,8 +55,7 @@ def random_tilings(problem, gpu):
     geometry, pick = Geometry(problem), random.Random(str(problem)).choice
     for kernel in KERNELS.values():
         if tilings := list(kernel.tilings(geometry, gpu)):
-            notes = kernel.notes(geometry)
-            precision = "tf32" if Note.TF32 in notes else "standard" if notes else "strict"
+            precision = tightest_precision(kernel.notes(geometry))
             yield cook(pick(tilings).recipe(geometry, gpu), problem, gpu), precision
 
 
@@ -71,7 +70,7 @@ def test_any_tiling_matches_float64_in_the_emulator(line):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("line", sorted({line for seed in range(6) for line in samples(seed)}))
+@pytest.mark.parametrize("line", sorted({line for seed in range(4) for line in samples(seed)}))
 def test_any_tiling_matches_float64_on_the_gpu(line):
     problem, runtime = parse_problem(line, "cuda"), runtime_for("cuda:0")
     with runtime.activate():

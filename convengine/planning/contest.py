@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any
 
 from convengine.errors import DeviceError, UnsupportedError
@@ -20,7 +19,7 @@ from convengine.planning.offers import (
     scratch_bytes,
 )
 from convengine.planning.records import Outcome, Trial, flatten
-from convengine.planning.schedule import Schedule
+from convengine.planning.schedule import Mode, Schedule
 from convengine.problem import Problem
 from convengine.registry import describe_error
 from convengine.rewrites.split import Split
@@ -32,12 +31,6 @@ NO_INNER_KERNEL = "nothing computes its inner problem"
 _LARGE_BYTES = 2**31  # Past this, backends may decline a tensor whose pieces they would take.
 _COPIES_SHARE = 0.7  # Of the leader's time. No inner kernel does its work in the rest.
 _CRAMPED = (Outcome.OVER_LIMIT, Outcome.OUT_OF_MEMORY)
-
-
-class Mode(Enum):
-    TIMED = auto()
-    RANKED = auto()  # The first candidate that passes wins.
-    EXHAUSTIVE = auto()  # Likewise, but all are checked, on every element.
 
 
 @dataclass
@@ -83,7 +76,7 @@ class Contest:
         self._bench: Bench | None = None
         self._benchless = False
         natives = [self._native_offers(backend) for backend in scope.backends]
-        self._schedule = Schedule(problem, scope, natives, timed=meet.mode is Mode.TIMED)
+        self._schedule = Schedule(problem, scope, natives, meet.mode)
 
     def run(self) -> tuple[Built | None, tuple[Trial, ...]]:
         for offer in self._schedule.queue:

@@ -26,12 +26,12 @@ from convengine.errors import (
 from convengine.notation import parse_problem
 from convengine.planning.archive import Archive
 from convengine.planning.bench import Site
-from convengine.planning.contest import Mode
 from convengine.planning.keys import Key, unscaled_line
 from convengine.planning.offers import Built
 from convengine.planning.policy import Policy
 from convengine.planning.profiling import nvtx_range
 from convengine.planning.records import Choice, Selection
+from convengine.planning.schedule import Mode
 from convengine.planning.search import Search
 from convengine.problem import Problem
 from convengine.registry import Registry

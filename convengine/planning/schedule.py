@@ -6,6 +6,7 @@ import itertools
 import time
 from collections import Counter
 from dataclasses import replace
+from enum import Enum, auto
 
 from convengine.planning.offers import Offer, Scope, rewrite_offers
 from convengine.problem import Problem
@@ -23,10 +24,17 @@ _LONG_BUILD_S = 1.0  # A candidate that takes this long to compile is timed last
 _DAUNTING_BUILD_S = 2.0  # and one that takes this long also loses its rank.
 
 
+class Mode(Enum):
+    TIMED = auto()
+    RANKED = auto()  # The first candidate that passes wins.
+    EXHAUSTIVE = auto()  # Likewise, but all are checked, on every element.
+
+
 class Schedule:
     """`queue` competes, and `rescues` are for when only gambles in it work. `natives` go by backend."""
 
-    def __init__(self, problem: Problem, scope: Scope, natives: list[list[Offer]], timed: bool) -> None:
+    def __init__(self, problem: Problem, scope: Scope, natives: list[list[Offer]], mode: Mode) -> None:
+        timed = mode is Mode.TIMED
         self._scope = scope
         self._splits: list[Offer] = []
         self.rescues: list[Offer] = []
@@ -37,7 +45,7 @@ class Schedule:
                 self._splits = offers
                 continue
             rivals = [offer for offer in offers if rewrite.competes(problem, offer.candidate, fast_copies)]
-            rivals = [offer for offer in rivals if timed or not offer.is_gamble]
+            rivals = [offer for offer in rivals if not (offer.is_gamble and mode is Mode.RANKED)]
             sources += [[offer] for offer in rivals]
             self.rescues[:0] = [offer for offer in offers if offer not in rivals]  # The mildest first.
         self.rescues.sort(key=lambda offer: offer.is_gamble)

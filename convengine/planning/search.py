@@ -11,10 +11,11 @@ from dataclasses import replace
 from convengine.errors import ConvEngineWarning, DeviceError, OutOfMemoryError, UnsupportedError
 from convengine.kernel import Tier
 from convengine.planning.bench import Bench, Site
-from convengine.planning.contest import NO_INNER_KERNEL, Contest, Meet, Mode
+from convengine.planning.contest import NO_INNER_KERNEL, Contest, Meet
 from convengine.planning.offers import Built, Scope, restore
 from convengine.planning.policy import Policy
 from convengine.planning.records import Outcome, Selection, Trial, flatten
+from convengine.planning.schedule import Mode
 from convengine.problem import Problem
 from convengine.registry import REFERENCE, Roster
 from convengine.rewrites import REWRITES

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.kernel import Backend, Tier
-from convengine.planning.contest import Contest, Meet, Mode
+from convengine.planning.contest import Contest, Meet
 from convengine.planning.offers import Scope
 from convengine.planning.policy import Policy
 from convengine.planning.records import Outcome, Trial, flatten
+from convengine.planning.schedule import Mode
 from convengine.precision import Precision
 from convengine.problem import Problem
 from convengine.registry import Registry, home_device

@@ -12,7 +12,9 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 
-static struct { unsigned x; } threadIdx, blockIdx, blockDim;
+static struct {
+    unsigned x;
+} threadIdx, blockIdx, blockDim;
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
@@ -89,17 +91,17 @@ inline float __shfl_xor_sync(unsigned, float value, int mask) {
 }
 
 // After a kernel's source, this defines the function that launches its kernels.
-#define DEFINE_LAUNCH                                                                                      \
-    extern "C" bool launch(void (*kernel)(Arguments), unsigned blocks, unsigned threads,                   \
-                           unsigned shared_bytes, const char* bytes, unsigned count) {                     \
-        static Arguments arguments;                                                                        \
-        static void (*chosen)(Arguments);                                                                  \
-        if (count != sizeof arguments) return false;                                                       \
-        memcpy(&arguments, bytes, count);                                                                  \
-        chosen = kernel;                                                                                   \
-        emulator::body = [] { chosen(arguments); };                                                        \
-        blockDim.x = threads;                                                                              \
-        for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)                                            \
-            if (!emulator::run_block(shared_bytes)) return false;                                          \
-        return true;                                                                                       \
+#define DEFINE_LAUNCH                                                                    \
+    extern "C" bool launch(void (*kernel)(Arguments), unsigned blocks, unsigned threads, \
+                           unsigned shared_bytes, const char* bytes, unsigned count) {   \
+        static Arguments arguments;                                                      \
+        static void (*chosen)(Arguments);                                                \
+        if (count != sizeof arguments) return false;                                     \
+        memcpy(&arguments, bytes, count);                                                \
+        chosen = kernel;                                                                 \
+        emulator::body = [] { chosen(arguments); };                                      \
+        blockDim.x = threads;                                                            \
+        for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)                          \
+            if (!emulator::run_block(shared_bytes)) return false;                        \
+        return true;                                                                     \
     }

@@ -4,7 +4,9 @@
 inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 
 inline unsigned round_to_halves(float low, float high) {
-    const auto round = [](float value) { return unsigned(__builtin_bit_cast(unsigned short, _Float16(value))); };
+    const auto round = [](float value) {
+        return unsigned(__builtin_bit_cast(unsigned short, _Float16(value)));
+    };
     return round(low) | round(high) << 16;
 }
 
@@ -21,7 +23,9 @@ inline unsigned round_to_tf32(float value) {
 }
 
 template <typename T>
-T* dynamic_shared() { return reinterpret_cast<T*>(emulator::shared); }
+T* dynamic_shared() {
+    return reinterpret_cast<T*>(emulator::shared);
+}
 
 inline void await_earlier_kernels() {}
 inline void finish_copies() {}
@@ -33,7 +37,9 @@ inline void start_copy(void* to, const void* from, bool inside) {
 
 template <typename Dot>
 void emulate_mma(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2], Dot dot) {
-    struct Words { unsigned a[4], b[2]; };
+    struct Words {
+        unsigned a[4], b[2];
+    };
     const Words* lanes = emulator::exchange(Words{{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
     for (int i = 0; i < 4; ++i) {
         const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
@@ -64,5 +70,6 @@ void load_transposed(unsigned (&words)[N], const void* row) {
     if (size_t(row) % 16) __builtin_trap();
     const auto* rows = emulator::exchange(static_cast<const unsigned short*>(row));
     const int column = threadIdx.x % 32 / 4, first = threadIdx.x % 4 * 2;
-    for (int m = 0; m < N; ++m) words[m] = rows[8 * m + first][column] | unsigned(rows[8 * m + first + 1][column]) << 16;
+    for (int m = 0; m < N; ++m)
+        words[m] = rows[8 * m + first][column] | unsigned(rows[8 * m + first + 1][column]) << 16;
 }

@@ -27,7 +27,7 @@ enum Reading { kVector, kBroadcast, kGather };
 struct Arguments {
     void* address[kFirstLimit];
     double conv_scale, side_scale, alpha;
-    long long count;             // Of threads, or of tiles.
+    long long count;  // Of threads, or of tiles.
     long long tiled_extent[2];
     long long places[RANK];      // On each axis: threads, elements or tiles.
     long long reciprocal[RANK];  // Times 2 ** shift: dividing by multiplying is exact below 2 ** 31.
@@ -41,10 +41,11 @@ struct Place {
     Index at[RANK];
 
     __device__ Place(const Arguments& a, Unsigned number) {
-#pragma unroll
-        for (int axis = 0; axis < RANK - 1; ++axis) {
-            const Unsigned rest = sizeof(Index) > 4 ? number / a.places[axis]
-                : (unsigned long long)number * unsigned(a.reciprocal[axis]) >> unsigned(a.shift[axis]);
+        UNROLL (axis, RANK - 1) {
+            const Unsigned rest =
+                sizeof(Index) > 4
+                    ? number / a.places[axis]
+                    : (unsigned long long)number * unsigned(a.reciprocal[axis]) >> unsigned(a.shift[axis]);
             at[axis] = number - rest * Unsigned(a.places[axis]);
             number = rest;
         }
@@ -53,8 +54,7 @@ struct Place {
 
     __device__ Index sum(const Arguments& a, int row) const {
         Index total = 0;
-#pragma unroll
-        for (int axis = 0; axis < RANK; ++axis) total += at[axis] * Index(a.step[row][axis]);
+        UNROLL (axis, RANK) total += at[axis] * Index(a.step[row][axis]);
         return total;
     }
 
@@ -79,8 +79,7 @@ struct Operand {
         if constexpr (reading == kVector) {
             load<LANES>(values, first, inside(0));
         } else {
-#pragma unroll
-            for (int i = 0; i < LANES; ++i) {
+            UNROLL (i, LANES) {
                 if (reading == kBroadcast && i) values[i] = values[0];
                 else load<1>(values + i, first + Index(a.lane[row][i]), inside(i));
             }
@@ -97,8 +96,7 @@ __device__ void finish(const Arguments& a, const Place& place, MATH (&values)[LA
     MATH bias[LANES];
     Operand<kBias, BIAS>::read(bias, a, place);
 #endif
-#pragma unroll
-    for (int i = 0; i < LANES; ++i) {
+    UNROLL (i, LANES) {
         values[i] *= MATH(a.conv_scale);
 #ifdef SIDE
         values[i] += MATH(a.side_scale) * side[i];
@@ -126,20 +124,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Argument
         return place.at[0] < Index(a.tiled_extent[0]) && place.at[1] < Index(a.tiled_extent[1]);
     };
     await_earlier_kernels();
-#pragma unroll
-    for (int round = 0; round < TILE * TILE / ACROSS / THREADS; ++round) {
+    UNROLL (round, TILE * TILE / ACROSS / THREADS) {
         const int first = (round * THREADS + threadIdx.x) * ACROSS;
         const Place place = within(first / TILE, first % TILE);
-        load<ACROSS>(&square[first / TILE][first % TILE], Operand<kSource, SOURCE>::at(a, place), exists(place));
+        load<ACROSS>(&square[first / TILE][first % TILE], Operand<kSource, SOURCE>::at(a, place),
+                     exists(place));
     }
     __syncthreads();
-#pragma unroll
-    for (int round = 0; round < TILE * TILE / LANES / THREADS; ++round) {
+    UNROLL (round, TILE * TILE / LANES / THREADS) {
         const int first = (round * THREADS + threadIdx.x) * LANES;
         const Place place = within(first % TILE, first / TILE);
         MATH values[LANES];
-#pragma unroll
-        for (int i = 0; i < LANES; ++i) values[i] = square[first % TILE + i][first / TILE];
+        UNROLL (i, LANES) values[i] = square[first % TILE + i][first / TILE];
         if (exists(place)) finish(a, place, values);
     }
 }

@@ -3,6 +3,9 @@
 
 #include <ptx.cuh>
 
+// A loop over a constant range, which so indexes arrays that stay in registers.
+#define UNROLL(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
 using float64 = double;
 using float32 = float;
 
@@ -33,15 +36,13 @@ __device__ inline void load(Math* values, const T* from, bool inside = true) {
     if constexpr (sizeof(T) > 2) {
         Packet<T, N> packet = {};
         if (inside) packet = *reinterpret_cast<const Packet<T, N>*>(from);
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = packet.lane[i];
+        UNROLL (i, N) values[i] = packet.lane[i];
     } else if constexpr (N == 1) {
         values[0] = T::low(inside ? from->bits : 0);
     } else {
         Packet<unsigned, N / 2> words = {};
         if (inside) words = *reinterpret_cast<const Packet<unsigned, N / 2>*>(from);
-#pragma unroll
-        for (int i = 0; i < N / 2; ++i) {
+        UNROLL (i, N / 2) {
             values[2 * i] = T::low(words.lane[i]);
             values[2 * i + 1] = T::high(words.lane[i]);
         }
@@ -52,15 +53,13 @@ template <int N, typename Math, typename T>
 __device__ inline void store(T* to, const Math* values) {
     if constexpr (sizeof(T) > 2) {
         Packet<T, N> packet;
-#pragma unroll
-        for (int i = 0; i < N; ++i) packet.lane[i] = values[i];
+        UNROLL (i, N) packet.lane[i] = values[i];
         *reinterpret_cast<Packet<T, N>*>(to) = packet;
     } else if constexpr (N == 1) {
         to->bits = T::pair(values[0], 0);
     } else {
         Packet<unsigned, N / 2> words;
-#pragma unroll
-        for (int i = 0; i < N / 2; ++i) words.lane[i] = T::pair(values[2 * i], values[2 * i + 1]);
+        UNROLL (i, N / 2) words.lane[i] = T::pair(values[2 * i], values[2 * i + 1]);
         *reinterpret_cast<Packet<unsigned, N / 2>*>(to) = words;
     }
 }

@@ -29,17 +29,17 @@ __device__ void write(void* memory, Count i, Count itemsize, Count value) {
     for (Count i = blockIdx.x * THREADS + threadIdx.x; i < a.count; i += gridDim.x * THREADS)
 
 extern "C" __global__ void fill(const Arguments a) {
-    FOR_EACH(i) write(a.memory, i, a.itemsize, read(a.table, i % a.period, a.itemsize));
+    FOR_EACH (i) write(a.memory, i, a.itemsize, read(a.table, i % a.period, a.itemsize));
 }
 
 extern "C" __global__ void count_matches(const Arguments a) {
     Count matches = 0;
-    FOR_EACH(i) matches += read(a.memory, i, a.itemsize) == read(a.table, i % a.period, a.itemsize);
+    FOR_EACH (i) matches += read(a.memory, i, a.itemsize) == read(a.table, i % a.period, a.itemsize);
     for (int lanes = 16; lanes; lanes /= 2) matches += __shfl_down_sync(~0u, matches, lanes);
     if (threadIdx.x % 32 == 0) atomicAdd(static_cast<Count*>(a.result), matches);
 }
 
 extern "C" __global__ void gather(const Arguments a) {
     const auto offsets = static_cast<const long long*>(a.table);
-    FOR_EACH(i) write(a.result, i, a.itemsize, read(a.memory, offsets[i], a.itemsize));
+    FOR_EACH (i) write(a.result, i, a.itemsize, read(a.memory, offsets[i], a.itemsize));
 }

@@ -13,7 +13,8 @@ __device__ inline unsigned round_to_halves(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
 #else
     asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
-        : "=r"(word) : "f"(low), "f"(high));
+        : "=r"(word)
+        : "f"(low), "f"(high));
 #endif
     return word;
 }
@@ -56,19 +57,22 @@ __device__ inline unsigned round_to_tf32(float value) {
 
 // Starts to copy 16 bytes from global to shared memory, or to zero them if not `inside`.
 __device__ inline void start_copy(void* to, const void* from, bool inside) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(unsigned(__cvta_generic_to_shared(to))), "l"(from), "r"(inside ? 16 : 0) : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(to))),
+        "l"(from), "r"(inside ? 16 : 0)
+        : "memory");
 }
 
 __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // One warp's `sums += a * b`, with 16 rows, 8 columns and 8 words between them.
-#define DEFINE_MMA(name, shape, type)                                                                  \
-    __device__ inline void name(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {    \
-        asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32"                             \
-            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                       \
+#define DEFINE_MMA(name, shape, type)                                                               \
+    __device__ inline void name(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) { \
+        asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                 \
+            ".f32"                                                                                  \
+            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                            \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                    \
     }
 DEFINE_MMA(mma_halves, "m16n8k16", "f16")
 DEFINE_MMA(mma_bfloats, "m16n8k16", "bf16")
@@ -77,7 +81,8 @@ DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
 // One warp loads 8 x 8 matrices of 16-bit elements, transposed. Lane 8 * m + r points at row r of matrix m.
 __device__ inline void load_transposed(unsigned (&words)[2], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(words[0]), "=r"(words[1]) : "r"(unsigned(__cvta_generic_to_shared(row))));
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(unsigned(__cvta_generic_to_shared(row))));
 }
 
 __device__ inline void load_transposed(unsigned (&words)[4], const void* row) {

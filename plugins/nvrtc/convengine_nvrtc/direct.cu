@@ -46,12 +46,14 @@ __device__ void stage_weights(Filter (&filters)[kRounds][Depth::taps], const Arg
     const auto fetch = [&](int index) {
         const Weight w(index);
         const unsigned unit = first_unit + w.unit;
-        const int group = unit / kParts * OWN_GROUPS + w.group, output = unit % kParts * OWN_OUTPUTS + w.output;
+        const int group = unit / kParts * OWN_GROUPS + w.group,
+                  output = unit % kParts * OWN_OUTPUTS + w.output;
         return value_of(Weights<WEIGHTS>::at(a, group, output, w.input, w.z, w.y, w.x));
     };
     const auto place = [&](int index, float value) {
         const Weight w(index);
-        const int slot = w.x * kPerTap + (w.group * OWN_INPUTS + w.input % OWN_INPUTS) * OWN_OUTPUTS + w.output;
+        const int slot =
+            w.x * kPerTap + (w.group * OWN_INPUTS + w.input % OWN_INPUTS) * OWN_OUTPUTS + w.output;
         filters[w.input / OWN_INPUTS][w.z][w.y][slot / 4][w.unit].lane[slot % 4] = value;
     };
     const int units = kUnits % UNITS ? smaller(UNITS, kUnits - first_unit) : UNITS;
@@ -59,20 +61,22 @@ __device__ void stage_weights(Filter (&filters)[kRounds][Depth::taps], const Arg
 }
 
 // Adds one row of the patch, times one row of the filter, to one row of the tile.
-__device__ void accumulate(float (&sums)[COLUMNS][kWrites], const float (&values)[Columns::Patch::count][kReads],
+__device__ void accumulate(float (&sums)[COLUMNS][kWrites],
+                           const float (&values)[Columns::Patch::count][kReads],
                            const Quad (&row)[kQuads][UNITS | 1], int unit) {
     Quad quads[kQuads];
-    UNROLL for (int q = 0; q < kQuads; ++q) quads[q] = row[q][unit];
-    UNROLL for (int i = 0; i < Columns::Patch::count; ++i)
-    UNROLL for (int x = 0; x < COLUMNS; ++x) {
-        const int tap = Columns::tap(i, x);
-        if (tap < 0) continue;
-        UNROLL for (int read = 0; read < kReads; ++read)
-        UNROLL for (int o = 0; o < OWN_OUTPUTS; ++o) {
-            const int slot = tap * kPerTap + read * OWN_OUTPUTS + o;
-            sums[x][read / OWN_INPUTS * OWN_OUTPUTS + o] += values[i][read] * quads[slot / 4].lane[slot % 4];
+    UNROLL (q, kQuads) quads[q] = row[q][unit];
+    UNROLL (i, Columns::Patch::count)
+        UNROLL (x, COLUMNS) {
+            const int tap = Columns::tap(i, x);
+            if (tap < 0) continue;
+            UNROLL (read, kReads)
+                UNROLL (o, OWN_OUTPUTS) {
+                    const int slot = tap * kPerTap + read * OWN_OUTPUTS + o;
+                    sums[x][read / OWN_INPUTS * OWN_OUTPUTS + o] +=
+                        values[i][read] * quads[slot / 4].lane[slot % 4];
+                }
         }
-    }
 }
 
 // The input's plane that `tap` joins to the output's, or -1.
@@ -93,7 +97,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
 
     const unsigned unit = first_unit + unit_in_block();
     Digits tile{block.rest * LANES + lane_in_block()};
-    const int left = Columns::tile_origin(tile.take(Columns::tiles)), top = Rows::tile_origin(tile.take(Rows::tiles));
+    const int left = Columns::tile_origin(tile.take(Columns::tiles)),
+              top = Rows::tile_origin(tile.take(Rows::tiles));
     const int plane = tile.take(kPlanes), sample = tile.rest;
     if (unit >= kUnits || sample >= a.batch) return;
     const int patch_left = Columns::patch_origin(left), patch_top = Rows::patch_origin(top);
@@ -111,8 +116,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
             const bool inside = Rows::Patch::holds(patch_top, Rows::Patch::at(i));
             if (!UNROLLED && !inside) continue;
             float values[Columns::Patch::count][kReads];
-            read_row<Input, Columns::Patch>(values, patch + Rows::Patch::at(i) * Input::row, patch_left, inside);
-            UNROLL for (int y = 0; y < ROWS; ++y)
+            read_row<Input, Columns::Patch>(values, patch + Rows::Patch::at(i) * Input::row, patch_left,
+                                            inside);
+            UNROLL (y, ROWS)
                 if (const int tap = Rows::tap(i, y); tap >= 0)
                     accumulate(sums[y], values, filters[round][z][tap], unit_in_block());
         }
@@ -120,16 +126,17 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
 
     const int channel = unit * kWrites;
     float bias[kWrites];
-    UNROLL for (int c = 0; c < kWrites; ++c) bias[c] = bias_of(a, channel + c);
-    UNROLL for (int y = 0; y < ROWS; ++y) {
+    UNROLL (c, kWrites) bias[c] = bias_of(a, channel + c);
+    UNROLL (y, ROWS) {
         if (!Rows::Tile::holds(top, Rows::Tile::at(y))) break;
         const int row = top + Rows::Tile::at(y);
         float side[COLUMNS][kWrites] = {};
 #ifdef SIDE
-        read_row<Tensor<SIDE>, Columns::Tile>(side, Tensor<SIDE>::at(a, sample, channel, plane, row, left), left, true);
+        read_row<Tensor<SIDE>, Columns::Tile>(side, Tensor<SIDE>::at(a, sample, channel, plane, row, left),
+                                              left, true);
 #endif
-        UNROLL for (int x = 0; x < COLUMNS; ++x)
-        UNROLL for (int c = 0; c < kWrites; ++c) sums[y][x][c] = finished(a, sums[y][x][c], bias[c], side[x][c]);
+        UNROLL (x, COLUMNS)
+            UNROLL (c, kWrites) sums[y][x][c] = finished(a, sums[y][x][c], bias[c], side[x][c]);
         write_row<Output, Columns::Tile>(Output::at(a, sample, channel, plane, row, left), sums[y], left);
     }
 }

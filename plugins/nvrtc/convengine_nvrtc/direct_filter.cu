@@ -35,7 +35,8 @@ struct Channels {
 
 __device__ void accumulate(float (&sums)[kSums], const Arguments& a, const Channels& own, int tap_plane,
                            int tap_row, Digits tile) {
-    const int left = Columns::tile_origin(tile.take(Columns::tiles)), top = Rows::tile_origin(tile.take(Rows::tiles));
+    const int left = Columns::tile_origin(tile.take(Columns::tiles)),
+              top = Rows::tile_origin(tile.take(Rows::tiles));
     const int plane = tile.take(Depth::narrow), sample = tile.rest;
     const int under = plane * Depth::stride + tap_plane * Depth::dilation - Depth::before;
     const int patch_left = Columns::patch_origin(left), patch_top = Rows::patch_origin(top);
@@ -45,27 +46,29 @@ __device__ void accumulate(float (&sums)[kSums], const Arguments& a, const Chann
 
     float gradients[ROWS][COLUMNS][kWrites];
     const auto* narrow = Narrow::at(a, sample, own.output, plane, top, left);
-    UNROLL for (int y = 0; y < ROWS; ++y)
+    UNROLL (y, ROWS)
         read_row<Narrow, Columns::Tile>(gradients[y], narrow + Rows::Tile::at(y) * Narrow::row, left,
                                         Rows::Tile::holds(top, Rows::Tile::at(y)));
-    const auto* patch = Wide::at(a, sample, own.group * INPUTS + own.input, under, patch_top + shift, patch_left);
-    UNROLL for (int i = 0; i < Rows::Patch::count; ++i) {
+    const auto* patch =
+        Wide::at(a, sample, own.group * INPUTS + own.input, under, patch_top + shift, patch_left);
+    UNROLL (i, Rows::Patch::count) {
         float values[Columns::Patch::count][kReads];
         read_row<Wide, Columns::Patch>(values, patch + Rows::Patch::at(i) * Wide::row, patch_left,
                                        Rows::Patch::holds(patch_top, Rows::Patch::at(i) + shift));
-        UNROLL for (int y = 0; y < ROWS; ++y)
-        UNROLL for (int j = 0; j < Columns::Patch::count; ++j)
-        UNROLL for (int x = 0; x < COLUMNS; ++x) {
-            const int row = Rows::tap(i, y), column = Columns::tap(j, x);
-            if (row < 0 || column < 0) continue;
-            // The zeros past the narrow tensor's end must not meet the wide one's NaNs.
-            if (!Rows::Tile::holds(top, Rows::Tile::at(y)) || !Columns::Tile::holds(left, Columns::Tile::at(x)))
-                continue;
-            UNROLL for (int o = 0; o < kWrites; ++o)
-            UNROLL for (int c = 0; c < OWN_INPUTS; ++c)
-                sums[((row * Width::taps + column) * kWrites + o) * OWN_INPUTS + c] +=
-                    gradients[y][x][o] * values[j][o / OWN_OUTPUTS * OWN_INPUTS + c];
-        }
+        UNROLL (y, ROWS)
+            UNROLL (j, Columns::Patch::count)
+                UNROLL (x, COLUMNS) {
+                    const int row = Rows::tap(i, y), column = Columns::tap(j, x);
+                    if (row < 0 || column < 0) continue;
+                    // The zeros past the narrow tensor's end must not meet the wide one's NaNs.
+                    if (!Rows::Tile::holds(top, Rows::Tile::at(y)) ||
+                        !Columns::Tile::holds(left, Columns::Tile::at(x)))
+                        continue;
+                    UNROLL (o, kWrites)
+                        UNROLL (c, OWN_INPUTS)
+                            sums[((row * Width::taps + column) * kWrites + o) * OWN_INPUTS + c] +=
+                                gradients[y][x][o] * values[j][o / OWN_OUTPUTS * OWN_INPUTS + c];
+                }
     }
 }
 
@@ -87,10 +90,12 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
     constexpr int kMates = !CHANNELS_INNERMOST && LANES % 32 == 0 ? 32 : 1;
     constexpr int kBatch = smaller(kSums, 16 * kMates);
     __shared__ float staged[LANES / kMates][kBatch][UNITS];
-    UNROLL for (int first = 0; first < kSums; first += kBatch) {
-        UNROLL for (int k = 0; k < smaller(kBatch, kSums - first); ++k) {
+#pragma unroll
+    for (int first = 0; first < kSums; first += kBatch) {
+        UNROLL (k, smaller(kBatch, kSums - first)) {
             float sum = sums[first + k];
-            UNROLL for (int mates = kMates / 2; mates; mates /= 2) sum += __shfl_xor_sync(~0u, sum, mates);
+#pragma unroll
+            for (int mates = kMates / 2; mates; mates /= 2) sum += __shfl_xor_sync(~0u, sum, mates);
             if (lane_in_block() % kMates == 0) staged[lane_in_block() / kMates][k][unit_in_block()] = sum;
         }
         __syncthreads();

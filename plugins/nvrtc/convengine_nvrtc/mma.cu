@@ -21,11 +21,14 @@ template <typename A, int Places, int Steps, int Lead, int Shift>
 struct Walk {
     static constexpr int places = Places, steps = Steps, gap = A::dilation;
     static constexpr int stride = TRANSPOSED ? 1 : A::stride, phases = TRANSPOSED ? A::stride : 1;
-    static constexpr int inputs = TRANSPOSED ? A::narrow : A::wide, outputs = TRANSPOSED ? A::wide : A::narrow;
+    static constexpr int inputs = TRANSPOSED ? A::narrow : A::wide,
+                         outputs = TRANSPOSED ? A::wide : A::narrow;
 
     __device__ static int input(int place) { return place * stride - Lead; }
     __device__ static int output(int place, int phase) { return place * phases + phase - Shift; }
-    __device__ static constexpr int span(int places, int steps) { return (places - 1) * stride + (steps - 1) * gap + 1; }
+    __device__ static constexpr int span(int places, int steps) {
+        return (places - 1) * stride + (steps - 1) * gap + 1;
+    }
 
     // The filter's tap, or -1.
     __device__ static int tap(int step, int phase) {
@@ -42,7 +45,7 @@ constexpr int kInputs = MERGED * INPUTS, kOutputs = MERGED * OUTPUTS;  // Of a b
 constexpr int kChunk = 8 * WARP_OCTETS;
 constexpr int kChunks = ceil_div(Z::phases * Y::phases * X::phases * kOutputs, kChunk);
 constexpr int kJobs = BUNDLES * CHUNKS;
-constexpr int kSlices = ceil_div(X::steps * WORDS, 8);  // Products along one filter row.
+constexpr int kSlices = ceil_div(X::steps * WORDS, 8);        // Products along one filter row.
 constexpr int kRun = smaller(2 * WARP_OCTETS, 4 * kPerWord);  // Neighbouring outputs that one thread holds.
 constexpr int kVector = smaller(kRun, Output::along);
 
@@ -58,7 +61,8 @@ struct Slab {
     int first_bundle, first_chunk;
 
     __device__ explicit Slab(int number)
-        : first_bundle(number / (kChunks / CHUNKS) * BUNDLES), first_chunk(number % (kChunks / CHUNKS) * CHUNKS) {}
+        : first_bundle(number / (kChunks / CHUNKS) * BUNDLES),
+          first_chunk(number % (kChunks / CHUNKS) * CHUNKS) {}
 };
 
 // One of a chunk's outputs. The columns of the products are dealt out so that threads can store vectors.
@@ -67,7 +71,8 @@ struct Target {
 
     __device__ Target(int chunk, int quarter, int held) {
         Digits digits{unsigned(chunk * kChunk + held / kRun * 4 * kRun + quarter * kRun + held % kRun)};
-        channel = digits.take(kOutputs), x = digits.take(X::phases), y = digits.take(Y::phases), z = digits.rest;
+        channel = digits.take(kOutputs), x = digits.take(X::phases), y = digits.take(Y::phases),
+        z = digits.rest;
     }
 };
 
@@ -79,13 +84,13 @@ __device__ Fragment fragment_of(const Arguments& a, const Slab& slab, unsigned i
     const int group = (slab.first_bundle + digits.rest) * MERGED + to.channel / OUTPUTS;
     const int z = to.z < Z::phases ? Z::tap(plane, to.z) : -1, y = Y::tap(row, to.y);
     Fragment fragment = {};
-    UNROLL for (int half = 0; half < 2; ++half)
-    UNROLL for (int part = 0; part < kPerWord; ++part) {
-        const int word = 8 * slice + 4 * half + quarter, x = X::tap(word / WORDS, to.x);
-        const int input = word % WORDS * kPerWord + part - to.channel / OUTPUTS * INPUTS;
-        const auto* weight = Weights<WEIGHTS>::at(a, group, to.channel % OUTPUTS, input, z, y, x);
-        fragment.lane[half] |= bits_of(weight, (z | y | x) >= 0 && within(input, INPUTS)) << 16 * part;
-    }
+    UNROLL (half, 2)
+        UNROLL (part, kPerWord) {
+            const int word = 8 * slice + 4 * half + quarter, x = X::tap(word / WORDS, to.x);
+            const int input = word % WORDS * kPerWord + part - to.channel / OUTPUTS * INPUTS;
+            const auto* weight = Weights<WEIGHTS>::at(a, group, to.channel % OUTPUTS, input, z, y, x);
+            fragment.lane[half] |= bits_of(weight, (z | y | x) >= 0 && within(input, INPUTS)) << 16 * part;
+        }
     return {rounded(fragment.lane[0]), rounded(fragment.lane[1])};
 }
 
@@ -94,7 +99,8 @@ extern "C" __global__ void pack(const Arguments a) {
     const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
     await_earlier_kernels();
     if (index < Slab::count * kFragments)
-        static_cast<Fragment*>(a.operand[5])[index] = fragment_of(a, Slab(index / kFragments), index % kFragments);
+        static_cast<Fragment*>(a.operand[5])[index] =
+            fragment_of(a, Slab(index / kFragments), index % kFragments);
 }
 
 using Sums = float[WARP_ROWS][WARP_OCTETS][4];
@@ -108,42 +114,45 @@ __device__ void accumulate(Sums& sums, const unsigned* corner, const Filter& fil
 #pragma unroll 1
     for (int plane = 0; plane < Z::steps; ++plane)
 #pragma unroll kSliceUnroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-        unsigned inputs[kSpan][4];
-        UNROLL for (int i = 0; i < kSpan; ++i)
-        UNROLL for (int part = 0; part < 4; ++part) {
-            const int word = 8 * slice + part / 2 * 4, row = i + part % 2 * WARP_ROWS * Y::stride;
-            inputs[i][part] = corner[plane * Staged::plane + row * Staged::row + word / WORDS * X::gap * PITCH + word % WORDS];
+        for (int slice = 0; slice < kSlices; ++slice) {
+            unsigned inputs[kSpan][4];
+            UNROLL (i, kSpan)
+                UNROLL (part, 4) {
+                    const int word = 8 * slice + part / 2 * 4, row = i + part % 2 * WARP_ROWS * Y::stride;
+                    inputs[i][part] = corner[plane * Staged::plane + row * Staged::row +
+                                             word / WORDS * X::gap * PITCH + word % WORDS];
+                }
+            UNROLL (step, Y::steps)
+                UNROLL (octet, WARP_OCTETS) {
+                    const Fragment weights = filter[plane][slice][step][octet][lane];
+                    UNROLL (row, WARP_ROWS)
+                        multiply(sums[row][octet], inputs[row * Y::stride + step * Y::gap], weights.lane);
+                }
         }
-        UNROLL for (int step = 0; step < Y::steps; ++step)
-        UNROLL for (int octet = 0; octet < WARP_OCTETS; ++octet) {
-            const Fragment weights = filter[plane][slice][step][octet][lane];
-            UNROLL for (int row = 0; row < WARP_ROWS; ++row)
-                multiply(sums[row][octet], inputs[row * Y::stride + step * Y::gap], weights.lane);
-        }
-    }
 }
 
-__device__ void write(const Sums& sums, const Arguments& a, int bundle, int chunk, int sample, int plane, int top,
-                      int left) {
+__device__ void write(const Sums& sums, const Arguments& a, int bundle, int chunk, int sample, int plane,
+                      int top, int left) {
     const int lane = threadIdx.x % 32;
-    UNROLL for (int held = 0; held < 2 * WARP_OCTETS; held += kVector) {
+#pragma unroll
+    for (int held = 0; held < 2 * WARP_OCTETS; held += kVector) {
         const Target to(chunk, lane % 4, held);
         const int channel = bundle * kOutputs + to.channel;
         const int z = Z::output(plane, to.z), x = X::output(left + lane / 4, to.x);
         if (to.z >= Z::phases || !within(z, Z::outputs) || !within(x, X::outputs)) continue;
         float bias[kVector];
-        UNROLL for (int c = 0; c < kVector; ++c) bias[c] = bias_of(a, channel + c);
-        UNROLL for (int row = 0; row < 2 * WARP_ROWS; ++row) {
+        UNROLL (c, kVector) bias[c] = bias_of(a, channel + c);
+        UNROLL (row, 2 * WARP_ROWS) {
             const int y = Y::output(top + row, to.y);
             if (!within(y, Y::outputs)) continue;
             float values[kVector] = {};
 #ifdef SIDE
             constexpr int kSide = smaller(kVector, Tensor<SIDE>::along);
-            UNROLL for (int c = 0; c < kVector; c += kSide)
+#pragma unroll
+            for (int c = 0; c < kVector; c += kSide)
                 load<kSide>(values + c, Tensor<SIDE>::at(a, sample, channel + c, z, y, x));
 #endif
-            UNROLL for (int c = 0; c < kVector; ++c) {
+            UNROLL (c, kVector) {
                 const float sum = sums[row % WARP_ROWS][(held + c) / 2][row / WARP_ROWS * 2 + (held + c) % 2];
                 values[c] = finished(a, sum, bias[c], values[c]);
             }
@@ -160,10 +169,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
     await_earlier_kernels();
     if constexpr (PACKED) {
         const Fragment* packed = static_cast<const Fragment*>(a.operand[5]) + number * kFragments;
-        for (int i = 2 * threadIdx.x; i < kFragments; i += 2 * kThreads) start_copy(fragments + i, packed + i, true);
+        for (int i = 2 * threadIdx.x; i < kFragments; i += 2 * kThreads)
+            start_copy(fragments + i, packed + i, true);
     } else {
         move_in_batches<kThreads, batch_for(kFragments, kThreads, 6)>(
-            kFragments, [&](int i) { return fragment_of(a, slab, i); }, [&](int i, Fragment f) { fragments[i] = f; });
+            kFragments, [&](int i) { return fragment_of(a, slab, i); },
+            [&](int i, Fragment f) { fragments[i] = f; });
     }
 
     constexpr int kAcross = ceil_div(X::places, COLUMNS), kDown = ceil_div(Y::places, ROWS);
@@ -175,9 +186,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
                                                       Z::input(plane), Y::input(top), X::input(left), Z::gap);
         await_boxes();
 #pragma unroll 1
-        for (int task = threadIdx.x / 32; task < kJobs * (ROWS / 2 / WARP_ROWS) * (COLUMNS / 8); task += WARPS) {
+        for (int task = threadIdx.x / 32; task < kJobs * (ROWS / 2 / WARP_ROWS) * (COLUMNS / 8);
+             task += WARPS) {
             Digits parts{unsigned(task)};
-            const int job = parts.take(kJobs), x = parts.take(COLUMNS / 8) * 8, y = parts.rest * 2 * WARP_ROWS;
+            const int job = parts.take(kJobs), x = parts.take(COLUMNS / 8) * 8,
+                      y = parts.rest * 2 * WARP_ROWS;
             if (left + x >= X::places || top + y >= Y::places) continue;
             Sums sums = {};
             accumulate(sums, box + y * Y::stride * Staged::row + x * X::stride * PITCH + job / CHUNKS * WORDS,

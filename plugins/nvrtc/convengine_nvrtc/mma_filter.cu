@@ -18,9 +18,11 @@ constexpr int kJobs = BUNDLES * kChunks * kBands * Depth::taps, kTeams = WARPS /
 constexpr int kPixel = WORDS * kPerWord;  // Wide channels in the box, zeros included.
 constexpr int kOctets = ceil_div(Width::taps * kPixel, 8), kOctetWords = 8 / kPerWord;
 
-using Wide = Box<Tensor<INPUT>, Depth::taps, (ROWS - 1) * Height::stride + (Height::taps - 1) * Height::dilation + 1,
-                 WIDE_COLUMNS, BUNDLES, kInputs, WORDS, PITCH>;
-using Narrow = Box<Tensor<OUTPUT>, 1, ROWS, COLUMNS, BUNDLES, kOutputs, kChunks * kChunk / kPerWord, NARROW_PITCH>;
+using Wide =
+    Box<Tensor<INPUT>, Depth::taps, (ROWS - 1) * Height::stride + (Height::taps - 1) * Height::dilation + 1,
+        WIDE_COLUMNS, BUNDLES, kInputs, WORDS, PITCH>;
+using Narrow =
+    Box<Tensor<OUTPUT>, 1, ROWS, COLUMNS, BUNDLES, kOutputs, kChunks * kChunk / kPerWord, NARROW_PITCH>;
 
 // The fragment of N / 2 octets at the places of one product: 8 columns of as many rows as a word has
 // channels. `Across` and `Down` are the words from one place to the next.
@@ -29,9 +31,11 @@ __device__ void load_fragment(unsigned (&fragment)[N], const unsigned* corner) {
     const int lane = threadIdx.x % 32;
     if constexpr (kPerWord == 2) {
         const int matrix = lane / 8 % N;
-        load_transposed(fragment, corner + lane % 8 * Across + matrix / (N / 2) * Down + matrix % (N / 2) * 4);
+        load_transposed(fragment,
+                        corner + lane % 8 * Across + matrix / (N / 2) * Down + matrix % (N / 2) * 4);
     } else {
-        UNROLL for (int i = 0; i < N; ++i) fragment[i] = corner[(lane % 4 + i / (N / 2) * 4) * Across + i % (N / 2) * 8 + lane / 4];
+        UNROLL (i, N)
+            fragment[i] = corner[(lane % 4 + i / (N / 2) * 4) * Across + i % (N / 2) * 8 + lane / 4];
     }
 }
 
@@ -39,16 +43,17 @@ using Sums = float[OWN_TAP_ROWS][kOctets][WARP_PAIRS][4];
 
 __device__ void accumulate(Sums& sums, const unsigned* narrow, const unsigned* wide) {
     unsigned gradients[WARP_PAIRS][4];
-    UNROLL for (int pair = 0; pair < WARP_PAIRS; ++pair)
+    UNROLL (pair, WARP_PAIRS)
         load_fragment<Narrow::pitch, Narrow::row>(gradients[pair], narrow + 2 * pair * kOctetWords);
-    UNROLL for (int row = 0; row < OWN_TAP_ROWS; ++row)
-    UNROLL for (int octet = 0; octet < kOctets; ++octet) {
-        const int word = octet * kOctetWords;
-        unsigned values[2];
-        load_fragment<Width::stride * PITCH, Height::stride * Wide::row>(
-            values, wide + row * Height::dilation * Wide::row + word / WORDS * Width::dilation * PITCH + word % WORDS);
-        UNROLL for (int pair = 0; pair < WARP_PAIRS; ++pair) multiply(sums[row][octet][pair], gradients[pair], values);
-    }
+    UNROLL (row, OWN_TAP_ROWS)
+        UNROLL (octet, kOctets) {
+            const int word = octet * kOctetWords;
+            unsigned values[2];
+            load_fragment<Width::stride * PITCH, Height::stride * Wide::row>(
+                values, wide + row * Height::dilation * Wide::row + word / WORDS * Width::dilation * PITCH +
+                            word % WORDS);
+            UNROLL (pair, WARP_PAIRS) multiply(sums[row][octet][pair], gradients[pair], values);
+        }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const Arguments a) {
@@ -56,10 +61,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
     unsigned* const narrow = wide + Wide::words;
     Digits block{blockIdx.x}, warp{threadIdx.x / 32};
     const int first_bundle = block.take(GROUPS / MERGED / BUNDLES) * BUNDLES, share = block.rest;
-    const int bundle = warp.take(BUNDLES), chunk = warp.take(kChunks), tap_row = warp.take(kBands) * OWN_TAP_ROWS;
+    const int bundle = warp.take(BUNDLES), chunk = warp.take(kChunks),
+              tap_row = warp.take(kBands) * OWN_TAP_ROWS;
     const int tap_plane = warp.take(Depth::taps), team = warp.rest;
     const unsigned* own_narrow = narrow + (bundle * kChunks + chunk) * kChunk / kPerWord;
-    const unsigned* own_wide = wide + tap_plane * Wide::plane + tap_row * Height::dilation * Wide::row + bundle * WORDS;
+    const unsigned* own_wide =
+        wide + tap_plane * Wide::plane + tap_row * Height::dilation * Wide::row + bundle * WORDS;
     await_earlier_kernels();
 
     Sums sums = {};
@@ -76,7 +83,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
         await_boxes();
 #pragma unroll 1
         for (int y = team * kPerWord; y < ROWS && top + y < Height::narrow; y += kTeams * kPerWord) {
-            UNROLL for (int x = 0; x < COLUMNS; x += 8)
+#pragma unroll
+            for (int x = 0; x < COLUMNS; x += 8)
                 accumulate(sums, own_narrow + y * Narrow::row + x * Narrow::pitch,
                            own_wide + y * Height::stride * Wide::row + x * Width::stride * PITCH);
         }
@@ -84,16 +92,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
     }
 
     const int lane = threadIdx.x % 32;
-    UNROLL for (int row = 0; row < OWN_TAP_ROWS; ++row)
-    UNROLL for (int octet = 0; octet < kOctets; ++octet)
-    UNROLL for (int pair = 0; pair < WARP_PAIRS; ++pair)
-    UNROLL for (int i = 0; i < 4; ++i) {
-        const int output = chunk * kChunk + 16 * pair + i / 2 * 8 + lane / 4, place = 8 * octet + lane % 4 * 2 + i % 2;
-        const int input = place % kPixel - output / OUTPUTS * INPUTS, x = place / kPixel;
-        if (output < kOutputs && within(input, INPUTS) && x < Width::taps)
-            leave_part(a, share * kTeams + team, (first_bundle + bundle) * kOutputs + output, input, tap_plane,
-                       tap_row + row, x, sums[row][octet][pair][i]);
-    }
+    UNROLL (row, OWN_TAP_ROWS)
+        UNROLL (octet, kOctets)
+            UNROLL (pair, WARP_PAIRS)
+                UNROLL (i, 4) {
+                    const int output = chunk * kChunk + 16 * pair + i / 2 * 8 + lane / 4,
+                              place = 8 * octet + lane % 4 * 2 + i % 2;
+                    const int input = place % kPixel - output / OUTPUTS * INPUTS, x = place / kPixel;
+                    if (output < kOutputs && within(input, INPUTS) && x < Width::taps)
+                        leave_part(a, share * kTeams + team, (first_bundle + bundle) * kOutputs + output,
+                                   input, tap_plane, tap_row + row, x, sums[row][octet][pair][i]);
+                }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * ADDERS) add_shares(const Arguments a) { add_parts<kTeams>(a); }
+extern "C" __global__ void __launch_bounds__(32 * ADDERS) add_shares(const Arguments a) {
+    add_parts<kTeams>(a);
+}

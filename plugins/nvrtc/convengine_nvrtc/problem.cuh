@@ -6,8 +6,6 @@
 
 #include <numbers.cuh>
 
-#define UNROLL _Pragma("unroll")
-
 __device__ constexpr int floor_div(int a, int b) { return a / b - (a % b < 0); }
 __device__ constexpr int ceil_div(int a, int b) { return floor_div(a + b - 1, b); }
 __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
@@ -32,8 +30,8 @@ struct Arguments {
 };
 
 // `Along` channels or `Across` columns are aligned neighbours in memory. At most one of the two exceeds 1.
-template <int Slot, typename T, long long Sample, int Channel, int Plane, int Row, int Column,
-          int Along, int Across>
+template <int Slot, typename T, long long Sample, int Channel, int Plane, int Row, int Column, int Along,
+          int Across>
 struct Tensor {
     using Element = T;
     static constexpr int channel = Channel, row = Row, column = Column, along = Along, across = Across;
@@ -83,8 +81,8 @@ __device__ inline void move_in_batches(int count, Fetch fetch, Place place) {
 #pragma unroll 1
     for (int first = threadIdx.x; first < count; first += Threads * Batch) {
         decltype(fetch(0)) values[Batch];
-        UNROLL for (int i = 0; i < Batch; ++i) values[i] = fetch(smaller(first + i * Threads, count - 1));
-        UNROLL for (int i = 0; i < Batch; ++i)
+        UNROLL (i, Batch) values[i] = fetch(smaller(first + i * Threads, count - 1));
+        UNROLL (i, Batch)
             if (first + i * Threads < count) place(first + i * Threads, values[i]);
     }
 }

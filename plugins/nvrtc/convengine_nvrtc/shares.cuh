@@ -33,7 +33,8 @@ __device__ inline void add_parts(const Arguments& a) {
     sums[warp][lane] = sum;
     __syncthreads();
     if (warp || index >= kGradients) return;
-    UNROLL for (int other = 1; other < ADDERS; ++other) sum += sums[other][lane];
+#pragma unroll
+    for (int other = 1; other < ADDERS; ++other) sum += sums[other][lane];
 
     Digits digits{unsigned(index)};
     const int input = digits.take(INPUTS), inner = digits.take(TAPS_OUTERMOST ? GROUPS * OUTPUTS : kTaps);

@@ -31,7 +31,9 @@ __device__ inline unsigned bits_of(const T* element, bool inside) {
 }
 
 // The tensor cores would truncate a float32.
-__device__ inline unsigned rounded(unsigned word) { return kPerWord == 1 ? round_to_tf32(__uint_as_float(word)) : word; }
+__device__ inline unsigned rounded(unsigned word) {
+    return kPerWord == 1 ? round_to_tf32(__uint_as_float(word)) : word;
+}
 
 // A box of a tensor in shared memory, pixel by pixel, with zeros where it lies outside. A pixel is `Pitch`
 // words. It begins with `Bundles` runs of `Words`, each of which is `Channels` channels and then zeros.
@@ -44,7 +46,8 @@ struct Box {
     template <int Depth, int Height, int Width>
     __device__ static void fill(unsigned* box, const Element* channel, int z, int y, int x, int plane_gap) {
         const auto address = [&](const Spot& s) {
-            return channel + T::offset(s.bundle * Channels + s.channel, z + s.z * plane_gap, y + s.y, x + s.x);
+            return channel +
+                   T::offset(s.bundle * Channels + s.channel, z + s.z * plane_gap, y + s.y, x + s.x);
         };
         const auto exists = [&](const Spot& s, int c) {
             return within(z + s.z * plane_gap, Depth) && within(y + s.y, Height) && within(x + s.x, Width) &&
@@ -63,17 +66,19 @@ struct Box {
                 if constexpr (kIsVector) {
                     if (exists(spot, 0)) piece = *reinterpret_cast<const Piece*>(address(spot));
                 } else {
-                    UNROLL for (int c = 0; c < kPiece * kPerWord; ++c)
+                    UNROLL (c, kPiece * kPerWord)
                         piece.lane[c / kPerWord] |= bits_of(address(spot) + c * T::channel, exists(spot, c))
                                                     << c % kPerWord * 16;
                 }
                 return piece;
             };
             const auto place = [&](int index, Piece piece) {
-                UNROLL for (unsigned& word : piece.lane) word = rounded(word);
+#pragma unroll
+                for (unsigned& word : piece.lane) word = rounded(word);
                 *reinterpret_cast<Piece*>(box + Spot(index).offset()) = piece;
             };
-            move_in_batches<kThreads, batch_for(kCount, kThreads, smaller(32 / kPiece / kPerWord, 12))>(kCount, fetch, place);
+            move_in_batches<kThreads, batch_for(kCount, kThreads, smaller(32 / kPiece / kPerWord, 12))>(
+                kCount, fetch, place);
         }
     }
 
@@ -91,12 +96,15 @@ struct Box {
         __device__ explicit Spot(unsigned index) {
             Digits digits{index};
             const int inner = T::channel == 1 ? digits.take(Bundles * Words / kPiece) : 0;
-            x = digits.take(Columns), y = digits.take(Rows), z = T::channel == 1 ? digits.rest : digits.take(Planes);
+            x = digits.take(Columns), y = digits.take(Rows),
+            z = T::channel == 1 ? digits.rest : digits.take(Planes);
             Digits piece{T::channel == 1 ? inner : digits.rest};
             channel = piece.take(Words / kPiece) * kPiece * kPerWord, bundle = Bundles > 1 ? piece.rest : 0;
         }
 
-        __device__ int offset() const { return z * plane + y * row + x * Pitch + bundle * Words + channel / kPerWord; }
+        __device__ int offset() const {
+            return z * plane + y * row + x * Pitch + bundle * Words + channel / kPerWord;
+        }
     };
 };
 

@@ -12,7 +12,8 @@ struct Span {
 
     // For a constant offset, the compiler drops each test that cannot fail.
     __device__ static bool holds(int origin, int offset) {
-        return (offset >= 0 || origin + offset >= 0) && (LastOrigin + offset < Extent || origin + offset < Extent);
+        return (offset >= 0 || origin + offset >= 0) &&
+               (LastOrigin + offset < Extent || origin + offset < Extent);
     }
 };
 
@@ -21,8 +22,9 @@ struct Span {
 template <typename A, int Size, bool Transposed, int Taps = A::taps>
 struct Sweep {
     static constexpr int size = Size, gap = A::stride == 1 ? A::dilation : 1;
-    static constexpr int inputs = Transposed ? A::narrow : A::wide, outputs = Transposed ? A::wide : A::narrow;
-    static constexpr int tiles = ceil_div(outputs, Size * gap) * gap;
+    static constexpr int inputs = Transposed ? A::narrow : A::wide,
+                         outputs = Transposed ? A::wide : A::narrow;
+    static constexpr int tiles = ceil_div(outputs, Size* gap) * gap;
 
     __device__ static constexpr int tile_origin(int tile) { return tile / gap * Size * gap + tile % gap; }
     __device__ static constexpr int patch_origin(int origin) {
@@ -40,48 +42,58 @@ struct Sweep {
     __device__ static constexpr int tap(int i, int o) {
         const int from = Patch::at(i), to = Tile::at(o);
         const int distance = A::before + (Transposed ? to - from * A::stride : from - to * A::stride);
-        return distance >= 0 && distance <= reach && distance % A::dilation == 0 ? distance / A::dilation : -1;
+        return distance >= 0 && distance <= reach && distance % A::dilation == 0 ? distance / A::dilation
+                                                                                 : -1;
     }
 };
 
 // Reads the columns `S` of one row, from a pointer to their origin. Zeros stand for what is outside.
 // Vectors across columns divide both the tensor's width and the origin.
 template <typename T, typename S, int Channels>
-__device__ inline void read_row(float (&values)[S::count][Channels], const typename T::Element* row, int origin,
-                                bool row_inside) {
+__device__ inline void read_row(float (&values)[S::count][Channels], const typename T::Element* row,
+                                int origin, bool row_inside) {
     if constexpr (T::across > 1) {
-        UNROLL for (int c = 0; c < Channels; ++c)
-        UNROLL for (int x = floor_div(S::first, T::across) * T::across; x <= S::last; x += T::across) {
-            float vector[T::across];
-            load<T::across>(vector, row + c * T::channel + x, row_inside && S::holds(origin, x));
-            UNROLL for (int j = 0; j < T::across; ++j)
-                if (x + j >= S::first && x + j <= S::last) values[x + j - S::first][c] = vector[j];
-        }
+        UNROLL (c, Channels)
+#pragma unroll
+            for (int x = floor_div(S::first, T::across) * T::across; x <= S::last; x += T::across) {
+                float vector[T::across];
+                load<T::across>(vector, row + c * T::channel + x, row_inside && S::holds(origin, x));
+                UNROLL (j, T::across)
+                    if (x + j >= S::first && x + j <= S::last) values[x + j - S::first][c] = vector[j];
+            }
     } else {
-        UNROLL for (int i = 0; i < S::count; ++i)
-        UNROLL for (int c = 0; c < Channels; c += T::along)
-            load<T::along>(&values[i][c], row + c * T::channel + S::at(i) * T::column,
-                           row_inside && S::holds(origin, S::at(i)));
+        UNROLL (i, S::count)
+#pragma unroll
+            for (int c = 0; c < Channels; c += T::along)
+                load<T::along>(&values[i][c], row + c * T::channel + S::at(i) * T::column,
+                               row_inside && S::holds(origin, S::at(i)));
     }
 }
 
 template <typename T, typename S, int Channels>
-__device__ inline void write_row(typename T::Element* row, const float (&values)[S::count][Channels], int origin) {
+__device__ inline void write_row(typename T::Element* row, const float (&values)[S::count][Channels],
+                                 int origin) {
     if constexpr (T::across > 1) {
-        UNROLL for (int c = 0; c < Channels; ++c)
-        UNROLL for (int x = 0; x < S::count; x += T::across) {
-            float vector[T::across];
-            UNROLL for (int j = 0; j < T::across; ++j) vector[j] = values[x + j][c];
-            if (S::holds(origin, x)) store<T::across>(row + c * T::channel + x, vector);
-        }
+        UNROLL (c, Channels)
+#pragma unroll
+            for (int x = 0; x < S::count; x += T::across) {
+                float vector[T::across];
+                UNROLL (j, T::across) vector[j] = values[x + j][c];
+                if (S::holds(origin, x)) store<T::across>(row + c * T::channel + x, vector);
+            }
     } else {
-        UNROLL for (int i = 0; i < S::count; ++i)
-        UNROLL for (int c = 0; c < Channels; c += T::along)
-            if (S::holds(origin, S::at(i)))
-                store<T::along>(row + c * T::channel + S::at(i) * T::column, &values[i][c]);
+        UNROLL (i, S::count)
+#pragma unroll
+            for (int c = 0; c < Channels; c += T::along)
+                if (S::holds(origin, S::at(i)))
+                    store<T::along>(row + c * T::channel + S::at(i) * T::column, &values[i][c]);
     }
 }
 
 // A block is UNITS sets of channels by LANES tiles. Neighbouring threads take what is nearer in memory.
-__device__ inline int unit_in_block() { return CHANNELS_INNERMOST ? threadIdx.x % UNITS : threadIdx.x / LANES; }
-__device__ inline int lane_in_block() { return CHANNELS_INNERMOST ? threadIdx.x / UNITS : threadIdx.x % LANES; }
+__device__ inline int unit_in_block() {
+    return CHANNELS_INNERMOST ? threadIdx.x % UNITS : threadIdx.x / LANES;
+}
+__device__ inline int lane_in_block() {
+    return CHANNELS_INNERMOST ? threadIdx.x / UNITS : threadIdx.x % LANES;
+}
