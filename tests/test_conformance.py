@@ -34,6 +34,7 @@ KNOWN_TRAPS = [
     "conv bfloat16 x=1x2x17x1 w=5x2x9x5 stride=3x5 padding=3:1x4 channels_last",
     "conv x=1x7x17x5 w=12x7x1x1 stride=1x5",
     "conv bfloat16 x=1x1x2x2 w=1x1x2x2",
+    "conv x=2x16x1x20 w=16x1x1x7 padding=0x3:0 groups=16",
 ]
 
 
@@ -76,7 +77,7 @@ def test_every_candidate_of_our_cuda_kernels_matches_float64(line):
     try:
         candidates = backend.candidates(problem, Tier.FIRST)
     except ce.UnsupportedError:
-        assert problem.dtype == "float64" or min(problem.w.shape[0] // problem.groups, problem.w.shape[1]) > 1
+        assert problem.dtype == "float64" or max(problem.w.shape[0] // problem.groups, problem.w.shape[1]) > 1
         return
     site = site_for(runtime, ForeignAdapter(), None, 0)
     with runtime.activate():

@@ -94,6 +94,8 @@ def _candidate(problem: Problem, config: Handle) -> Candidate | None:
         Note.DROPS_NAN: bool(problem.epilogue.activation) and NumericalNote.KEEPS_NAN not in theirs,
     }
     compiled = c.RUNTIME_COMPILATION in cudnn.numbers(engine, c.ENGINE_BEHAVIOUR_NOTES, _MAX_NOTES)
+    if compiled and problem.groups > 1 and _is_uneven(problem):
+        return None  # The compiled depthwise engine pads both ends alike, and writes past its result.
     knobs = sorted(
         (cudnn.numbers(knob, c.KNOB_TYPE)[0], cudnn.numbers(knob, c.KNOB_VALUE)[0])
         for knob in cudnn.descriptors(config, c.CONFIG_KNOBS, Descriptor.KNOB, _MAX_KNOBS)
@@ -115,11 +117,14 @@ def _require_support(problem: Problem) -> None:
         # Engines accept other orders of axes, and then read the weights as if they had one of these two.
         if not (spec.layout if role in ("w", "bias") else _has_named_order(spec)):
             raise UnsupportedError(f"{role} has strides {spec.strides}, which cuDNN cannot read")
-    uneven = any(axis.evenest_after != axis.before for axis in problem.axes)
-    if uneven and problem.kind.result != problem.kind.narrow:
+    if _is_uneven(problem) and problem.kind.result != problem.kind.narrow:
         raise UnsupportedError("some of cuDNN's backward engines go out of bounds when padding is uneven")
     if any(axis.evenest_after < 0 for axis in problem.axes):
         raise UnsupportedError("cuDNN has no output padding of a whole stride")
+
+
+def _is_uneven(problem: Problem) -> bool:
+    return any(axis.evenest_after != axis.before for axis in problem.axes)
 
 
 def _has_named_order(spec: TensorSpec) -> bool:
