@@ -1,0 +1,51 @@
+"""Chooses among the compiled modules, of which there is one for each instruction set and precision."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+from typing import Protocol, cast
+
+from convengine.backend import DType, Operands, UnavailableError
+
+INSTRUCTION_SETS = "avx512", "avx2", "portable"  # The fastest first.
+
+
+class Build(Protocol):
+    """module.c."""
+
+    LANES: int
+    MAX_VECTORS: int
+
+    def needs(self, job: bytes, /) -> tuple[int, int, int, int]: ...
+    def pack(self, job: bytes, w: int, packed: int, stream: int, /) -> None: ...
+    def run(self, job: bytes, operands: Operands, workspace: int, stream: int, /) -> None: ...
+    def threads(self) -> int: ...
+    def support(self) -> dict[str, bool]: ...
+
+
+def _name(instruction_set: str, dtype: DType) -> str:
+    return f"{__package__}._{instruction_set}_{8 * dtype.accumulator.itemsize}"
+
+
+@functools.cache
+def load(instruction_set: str, dtype: DType = DType.FLOAT32) -> Build:
+    try:
+        return cast(Build, importlib.import_module(_name(instruction_set, dtype)))
+    except ImportError as error:
+        raise UnavailableError(
+            f"its kernels cannot be loaded ({error}). Install convengine again where there is a C compiler "
+            "with OpenMP, such as gcc"
+        ) from error
+
+
+@functools.cache
+def usable_instruction_sets() -> list[str]:
+    """Those that were built and that this processor has. A module is loaded only once that is known."""
+    supported = load("portable").support()
+    return [
+        name
+        for name in INSTRUCTION_SETS
+        if supported.get(name, True) and all(importlib.util.find_spec(_name(name, dtype)) for dtype in DType)
+    ]

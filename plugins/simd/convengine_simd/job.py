@@ -1,0 +1,126 @@
+"""A Problem as job.h's Job."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import struct
+from enum import IntEnum
+from typing import NamedTuple
+
+from convengine.backend import Activation, Axis, DType, Problem, UnsupportedError
+
+_TYPES = {DType.FLOAT16: 1, DType.BFLOAT16: 2}  # 0 is the type that the sums have.
+_ACTIVATIONS = None, *Activation
+_SPATIAL_AXES = 3
+_MAX_STEP = 2**24  # Keeps the kernels' products of extents within 64 bits.
+
+
+class Method(IntEnum):
+    DIRECT = 0
+    WINOGRAD = 1
+    DEPTHWISE = 2
+
+
+class Pass(IntEnum):
+    TO_NARROW = 0
+    TO_WIDE = 1
+    TO_FILTER = 2
+
+
+class Tiling(NamedTuple):
+    """job.h explains the fields."""
+
+    threads: int = 1
+    vectors: int = 1
+    panels: int = 1
+    channels: int = 1
+    rows: int = 1
+    columns: int = 1
+    tiles: int = 1
+    shares: int = 1
+    merges: int = 0
+
+
+class _Dimension(NamedTuple):
+    axis: Axis
+    strides: tuple[int, ...]  # Of the wide tensor, the narrow one and the side input.
+
+    @property
+    def is_pointwise(self) -> bool:
+        axis = self.axis
+        return axis.taps == axis.stride == 1 and not axis.before and axis.wide == axis.narrow
+
+    def continues(self, inner: _Dimension) -> bool:
+        joined = tuple(stride * inner.axis.wide for stride in inner.strides)
+        return self.is_pointwise and inner.is_pointwise and self.strides == joined
+
+
+def _pointwise(extent: int) -> Axis:
+    return Axis(extent, extent, taps=1, stride=1, dilation=1, before=0, after=0)
+
+
+class Job:
+    """It has three spatial axes, of which the last is made as long as the strides allow."""
+
+    def __init__(self, problem: Problem) -> None:
+        _require_support(problem)
+        self.problem = problem
+        self.pass_ = Pass((problem.kind.narrow, problem.kind.wide, "w").index(problem.kind.result))
+        self.groups = problem.groups
+        self.wide_channels, self.narrow_channels = problem.w.shape[1], problem.w.shape[0] // problem.groups
+        self.inputs, self.outputs = self.wide_channels, self.narrow_channels
+        if self.pass_ is Pass.TO_WIDE:
+            self.inputs, self.outputs = self.outputs, self.inputs
+        self.taps = math.prod(problem.w.shape[2:])
+        self._tensors = problem.wide, problem.narrow, problem.epilogue.side_input or problem.narrow
+        self._dimensions = self._joined_dimensions()
+        self.batch = self._dimensions[0].axis.wide
+        self.axes = [dimension.axis for dimension in self._dimensions[1:]]
+        self.extents = [axis.wide if self.pass_ is Pass.TO_WIDE else axis.narrow for axis in self.axes]
+
+    def _joined_dimensions(self) -> list[_Dimension]:
+        """The batch, and the spatial axes."""
+        strides = list(zip(*(spec.strides for spec in self._tensors), strict=True))
+        samples = _Dimension(_pointwise(self.problem.x.shape[0]), strides[0])
+        axes = (axis._replace(dilation=1) if axis.taps == 1 else axis for axis in self.problem.axes)
+        unit = _Dimension(_pointwise(1), (0, 0, 0))
+        kept = [d for d in map(_Dimension, axes, strides[2:]) if d.axis.wide > 1 or not d.is_pointwise]
+        while len(kept) > 1 and kept[-2].continues(kept[-1]):
+            inner, outer = kept.pop(), kept.pop()
+            kept.append(_Dimension(_pointwise(outer.axis.wide * inner.axis.wide), inner.strides))
+        if not kept:
+            samples, kept = unit, [samples]
+        elif len(kept) == 1 and samples.continues(kept[0]):
+            samples, kept = unit, [kept[0]._replace(axis=_pointwise(samples.axis.wide * kept[0].axis.wide))]
+        return [samples, *[unit] * (_SPATIAL_AXES - len(kept)), *kept]
+
+    def encode(self, method: Method, tiling: Tiling) -> bytes:
+        problem, epilogue = self.problem, self.problem.epilogue
+        samples, *spatial = self._dimensions
+        numbers = [method, self.pass_, _TYPES.get(problem.dtype, 0), problem.kind.is_deconv, problem.prepacked]
+        numbers += self.batch, self.groups, self.wide_channels, self.narrow_channels
+        for axis in self.axes:
+            numbers += axis.wide, axis.narrow, axis.taps, axis.stride, axis.dilation, axis.before
+        for i, spec in enumerate(self._tensors):
+            numbers += samples.strides[i], spec.strides[1], *(dimension.strides[i] for dimension in spatial)
+        numbers += *problem.w.strides[:2], next((stride for _, stride in reversed(_taps(problem))), 1)
+        numbers += (_TYPES.get(epilogue.bias.dtype, 0), epilogue.bias.strides[0]) if epilogue.bias else (0, 0)
+        numbers.append(_ACTIVATIONS.index(epilogue.activation))
+        scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
+        return struct.pack(f"{len(numbers)}l3d{len(tiling)}l", *numbers, *scalars, *tiling)
+
+
+def _taps(problem: Problem) -> list[tuple[int, int]]:
+    """The extent and stride of each axis of the filter that has several taps."""
+    return [pair for pair in zip(problem.w.shape[2:], problem.w.strides[2:], strict=True) if pair[0] > 1]
+
+
+def _require_support(problem: Problem) -> None:
+    bias = problem.epilogue.bias
+    if bias and bias.dtype.accumulator is not problem.dtype.accumulator:
+        raise UnsupportedError(f"it takes no {bias.dtype} bias for {problem.dtype}")
+    if any(outer != extent * inner for (_, outer), (extent, inner) in itertools.pairwise(_taps(problem))):
+        raise UnsupportedError(f"w has strides {problem.w.strides}, whose taps are not evenly spaced")
+    if any(max(axis.stride, axis.window, abs(axis.before)) >= _MAX_STEP for axis in problem.axes):
+        raise UnsupportedError(f"stride, padding and the dilated filter must be below {_MAX_STEP}")

@@ -1,0 +1,163 @@
+#include "blocks.h"
+
+#include <stdlib.h>
+
+#include "halves.h"
+
+static vec load_apart(const char* from, Type type, long stride, long count) {
+    if (type == REAL && stride == 2) {
+        const long bytes = (2 * count - 1) * sizeof(real);
+        const vec second = bytes > VECTOR_BYTES ? load_bytes(from + VECTOR_BYTES, bytes - VECTOR_BYTES) : splat(0);
+        return pick(load_bytes(from, least(bytes, VECTOR_BYTES)), second, 2 * lane_numbers());
+    }
+    vec raw = {0};
+    for (long i = 0; i < count; ++i) {
+        if (type == REAL) raw[i] = ((const real*)from)[i * stride];
+        else memcpy((char*)&raw + 2 * i, from + 2 * i * stride, 2);
+    }
+    return decode(raw, type);
+}
+
+static void store_apart(char* to, vec value, Type type, long stride, long count) {
+    const vec raw = encode(value, type);
+    for (long i = 0; i < count; ++i) {
+        if (type == REAL) ((real*)to)[i * stride] = raw[i];
+        else memcpy(to + 2 * i * stride, (const char*)&raw + 2 * i, 2);
+    }
+}
+
+INLINE vec load_some(const char* from, Type type, long stride, long count) {
+    if (stride != 1) return load_apart(from, type, stride, count);
+    return count == LANES ? load_whole(from, type) : decode(load_bytes(from, count * size_of(type)), type);
+}
+
+INLINE void store_some(char* to, vec value, Type type, long stride, long count) {
+    if (stride != 1) store_apart(to, value, type, stride, count);
+    else if (count == LANES) store_whole(to, value, type);
+    else store_bytes(to, encode(value, type), count * size_of(type));
+}
+
+// Whether a tensor's neighbouring elements are in different columns, so that squares must be transposed.
+INLINE bool runs_across(const Place* place, const Block* block) {
+    return block->columns > 1 && labs(place->column_stride) < labs(place->lane_stride);
+}
+
+INLINE void gather_along(Type type, Block to, long filled, Place from, long stride) {
+    const long size = size_of(type), whole = to.lanes & -(long)LANES, rest = to.lanes - whole;
+    for (long column = 0; column < to.columns; ++column) {
+        const char* source = from.data + column * from.column_stride * size;
+        real* target = to.values + column * to.pitch;
+        for (long lane = 0; lane < whole; lane += LANES)
+            store(target + lane, load_some(source + lane * stride * size, type, stride, LANES));
+        if (rest)
+            store_first(target + whole, load_some(source + whole * stride * size, type, stride, rest),
+                        filled - whole);
+    }
+}
+
+INLINE void gather_square(Type type, Block to, long filled, Place from) {
+    vec square[LANES];
+    UNROLL(i, LANES) {
+        const char* source = from.data + i * from.lane_stride * size_of(type);
+        square[i] = i < to.lanes ? load_some(source, type, from.column_stride, to.columns) : splat(0);
+    }
+    transpose(square);
+    UNROLL(i, LANES) if (i < to.columns) store_first(to.values + i * to.pitch, square[i], filled);
+}
+
+INLINE void gather_across(Type type, Block to, long filled, Place from) {
+    for (long lane = 0; lane < to.lanes; lane += LANES) {
+        for (long column = 0; column < to.columns; column += LANES) {
+            real* target = to.values + column * to.pitch + lane;
+            char* source = from.data + (lane * from.lane_stride + column * from.column_stride) * size_of(type);
+            const long lanes = least(to.lanes - lane, LANES), columns = least(to.columns - column, LANES);
+            const Place dense = {source, type, from.lane_stride, 1};
+            if (from.column_stride != 1 || lanes < LANES)
+                gather_square(type, (Block){target, to.pitch, lanes, columns}, filled - lane,
+                              (Place){source, type, from.lane_stride, from.column_stride});
+            else if (columns < LANES)
+                gather_square(type, (Block){target, to.pitch, LANES, columns}, LANES, dense);
+            else gather_square(type, (Block){target, to.pitch, LANES, LANES}, LANES, dense);
+        }
+    }
+}
+
+INLINE void gather_as(Type type, Block to, long filled, Place from) {
+    if (from.lane_stride == 1) gather_along(type, to, filled, from, 1);
+    else if (runs_across(&from, &to)) gather_across(type, to, filled, from);
+    else gather_along(type, to, filled, from, from.lane_stride);
+}
+
+void gather(const Block* to, long filled, const Place* from) {
+    Block block = *to;
+    if (block.pitch == block.lanes && from->column_stride == block.lanes * from->lane_stride) {
+        block.lanes = filled = block.lanes * block.columns;  // They are one run on both sides.
+        block.columns = 1;
+    }
+    FOR_TYPE(from->type, gather_as, block, filled, *from);
+    const long written = whole_vectors(block.lanes);
+    if (filled > written) clear(block.values + written, block.pitch, filled - written, block.columns);
+}
+
+INLINE vec finished(vec value, long lane, const Finish* finish) {
+    if (!finish->bias) return value;
+    return clamp(finish->scale * value + load(finish->bias + lane), splat(finish->low), splat(finish->high));
+}
+
+INLINE void scatter_along(Type type, Place to, Block from, Finish finish, long stride) {
+    const long size = size_of(type), whole = from.lanes & -(long)LANES, rest = from.lanes - whole;
+    for (long column = 0; column < from.columns; ++column) {
+        char* target = to.data + column * to.column_stride * size;
+        const real* source = from.values + column * from.pitch;
+        for (long lane = 0; lane < whole; lane += LANES)
+            store_some(target + lane * stride * size, finished(load(source + lane), lane, &finish), type, stride,
+                       LANES);
+        if (rest)
+            store_some(target + whole * stride * size, finished(load(source + whole), whole, &finish), type,
+                       stride, rest);
+    }
+}
+
+INLINE void scatter_square(Type type, Place to, Block from, long lane, const Finish* finish) {
+    vec square[LANES];
+    UNROLL(i, LANES)
+    square[i] = i < from.columns ? finished(load(from.values + i * from.pitch), lane, finish) : splat(0);
+    transpose(square);
+    UNROLL(i, LANES) {
+        char* target = to.data + i * to.lane_stride * size_of(type);
+        if (i < from.lanes) store_some(target, square[i], type, to.column_stride, from.columns);
+    }
+}
+
+INLINE void scatter_across(Type type, Place to, Block from, Finish finish) {
+    for (long lane = 0; lane < from.lanes; lane += LANES) {
+        for (long column = 0; column < from.columns; column += LANES) {
+            real* source = from.values + column * from.pitch + lane;
+            char* target = to.data + (lane * to.lane_stride + column * to.column_stride) * size_of(type);
+            const long lanes = least(from.lanes - lane, LANES), columns = least(from.columns - column, LANES);
+            const Place dense = {target, type, to.lane_stride, 1};
+            if (to.column_stride != 1 || lanes < LANES)
+                scatter_square(type, (Place){target, type, to.lane_stride, to.column_stride},
+                               (Block){source, from.pitch, lanes, columns}, lane, &finish);
+            else if (columns < LANES)
+                scatter_square(type, dense, (Block){source, from.pitch, LANES, columns}, lane, &finish);
+            else scatter_square(type, dense, (Block){source, from.pitch, LANES, LANES}, lane, &finish);
+        }
+    }
+}
+
+INLINE void scatter_as(Type type, Place to, Block from, Finish finish) {
+    if (to.lane_stride == 1) scatter_along(type, to, from, finish, 1);
+    else if (runs_across(&to, &from)) scatter_across(type, to, from, finish);
+    else scatter_along(type, to, from, finish, to.lane_stride);
+}
+
+void scatter(const Place* to, const Block* from, const Finish* finish) {
+    FOR_TYPE(to->type, scatter_as, *to, *from, *finish);
+}
+
+void clear(real* values, long pitch, long lanes, long columns) {
+    for (long column = 0; column < columns; ++column)
+        for (long lane = 0; lane < lanes; lane += LANES)
+            store_first(values + column * pitch + lane, splat(0), lanes - lane);
+}

@@ -1,0 +1,39 @@
+#include "boxes.h"
+
+Patch take_patch(Arena* arena, const Strides* strides, long channels, const Span spans[AXES]) {
+    Patch patch = {.is_planar = is_planar(strides, channels), .channel_pitch = 1};
+    long size = patch.is_planar ? 1 : channels < 4 * LANES ? channels : odd_vectors(channels);
+    for (int axis = WIDTH; axis >= DEPTH; --axis) {
+        patch.spans[axis] = spans[axis];
+        patch.pitches[axis] = size;
+        size *= spans[axis].pieces * spans[axis].count;
+    }
+    if (patch.is_planar) {
+        patch.channel_pitch = odd_vectors(size);
+        size = channels * patch.channel_pitch;
+    }
+    patch.values = TAKE(arena, real, size);
+    return patch;
+}
+
+static void fill_axis(const Patch* patch, const Tensor* tensor, Spot spot, long channels,
+                      const long counts[AXES], int axis, real* values) {
+    const Span* span = &patch->spans[axis];
+    const long origin = spot.at[axis], pitch = patch->pitches[axis];
+    for (long piece = 0; piece < span->pieces; ++piece, values += span->count * pitch) {
+        spot.at[axis] = origin + piece * span->piece_gap;
+        if (axis < WIDTH) {
+            for (long i = 0; i < counts[axis]; ++i, spot.at[axis] += span->gap)
+                fill_axis(patch, tensor, spot, channels, counts, axis + 1, values + i * pitch);
+        } else if (patch->is_planar) {
+            read_planar_row(&(Block){values, patch->channel_pitch, counts[axis], channels}, tensor, &spot);
+        } else {
+            read_row(&(Block){values, pitch, channels, counts[axis]}, channels, tensor, &spot);
+        }
+    }
+}
+
+void fill_patch(const Patch* patch, const Tensor* tensor, Spot origin, long channels, const long counts[AXES]) {
+    origin.gap = patch->spans[WIDTH].gap;
+    fill_axis(patch, tensor, origin, channels, counts, DEPTH, patch->values);
+}

@@ -1,0 +1,73 @@
+#include "product.h"
+
+// Sums start afresh after MAX_TERMS, which keeps that much of b near and the rounding errors small.
+enum { ROWS = 6, MAX_TERMS = 256 };
+
+// For each term it fetches `ahead_step` more bytes from `ahead` into the second-level cache.
+INLINE void multiply_block(int rows, int vectors, const Product* p, long row, const char* ahead,
+                           long ahead_step) {
+    vec sums[ROWS][MAX_VECTORS];
+    const real *a[ROWS], *b = p->b;
+    UNROLL(i, rows) {
+        a[i] = p->a + p->a_rows[row + i];
+        __asm__("" : "+r"(a[i]));  // Or the compiler would add the three parts again for every term.
+        UNROLL(j, vectors) {
+            sums[i][j] = splat(0);
+            __builtin_prefetch(p->c + p->c_rows[row + i] + j * LANES, 1);
+        }
+    }
+    const long b_pitch = p->b_pitch;
+    const int *term = p->a_terms, *end = term + p->terms;
+    do {
+        const long offset = *term;
+        vec factors[MAX_VECTORS];
+        UNROLL(j, vectors) factors[j] = load(b + j * LANES);
+        __builtin_prefetch(ahead, 0, 2);
+        UNROLL(i, rows) {
+            const vec value = splat(a[i][offset]);
+            UNROLL(j, vectors) sums[i][j] += value * factors[j];
+        }
+        b += b_pitch;
+        ahead += ahead_step;
+    } while (++term < end);
+
+    const bool adds = p->adds;
+    UNROLL(i, rows) {
+        real* c = p->c + p->c_rows[row + i];
+        if (adds) UNROLL(j, vectors) sums[i][j] += load(c + j * LANES);
+        UNROLL(j, vectors) store(c + j * LANES, sums[i][j]);
+    }
+}
+
+// What follows this part of b is the next one to be needed, and each block fetches its share of that.
+INLINE void multiply_rows(int vectors, const Product* p) {
+    const long blocks = ceil_div(p->rows, ROWS);
+    const long ahead_step = least(ceil_div(p->b_pitch * sizeof(real), blocks), CACHE_LINE);
+    const char* ahead = (const char*)(p->b + p->terms * p->b_pitch);
+    for (long row = 0; row < p->rows; ahead += p->terms * ahead_step) {
+        // A block of one or two rows would wait for its own sums.
+        const long left = p->rows - row, rows = left > ROWS + 2 ? ROWS : left > ROWS ? 4 : left;
+        switch (rows) {
+            case 1: multiply_block(1, vectors, p, row, ahead, ahead_step); break;
+            case 2: multiply_block(2, vectors, p, row, ahead, ahead_step); break;
+            case 3: multiply_block(3, vectors, p, row, ahead, ahead_step); break;
+            case 4: multiply_block(4, vectors, p, row, ahead, ahead_step); break;
+            case 5: multiply_block(5, vectors, p, row, ahead, ahead_step); break;
+            default: multiply_block(ROWS, vectors, p, row, ahead, ahead_step);
+        }
+        row += rows;
+    }
+}
+
+void multiply(const Product* product) {
+    if (!product->rows) return;
+    const long step = ceil_div(product->terms, ceil_div(product->terms, MAX_TERMS));
+    Product part = *product;
+    for (long done = 0; done < product->terms; done += step) {
+        part.terms = least(product->terms - done, step);
+        UNROLL(i, MAX_VECTORS) if (part.vectors == i + 1) multiply_rows(i + 1, &part);
+        part.a_terms += step;
+        part.b += step * part.b_pitch;
+        part.adds = true;
+    }
+}

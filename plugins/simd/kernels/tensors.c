@@ -1,0 +1,109 @@
+#include "tensors.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "activations.h"
+
+typedef struct {
+    long first, count;
+} Range;
+
+// The columns of a row that lie inside the tensor.
+INLINE Range inside(const Tensor* tensor, const Spot* spot, long columns) {
+    for (int axis = DEPTH; axis < WIDTH; ++axis)
+        if (spot->at[axis] < 0 || spot->at[axis] >= tensor->extents[axis]) return (Range){0, 0};
+    const long first = least(most(ceil_div(-spot->at[WIDTH], spot->gap), 0), columns);
+    const long stop = least(ceil_div(tensor->extents[WIDTH] - spot->at[WIDTH], spot->gap), columns);
+    return (Range){first, most(stop - first, 0)};
+}
+
+INLINE Place place_of(const Tensor* tensor, const Spot* spot, long column) {
+    const Strides* s = tensor->strides;
+    const long offset = spot->sample * s->sample + spot->channel * s->channel +
+                        spot->at[DEPTH] * s->axes[DEPTH] + spot->at[HEIGHT] * s->axes[HEIGHT] +
+                        (spot->at[WIDTH] + column * spot->gap) * s->axes[WIDTH];
+    return (Place){tensor->data + offset * size_of(tensor->type), tensor->type, s->channel,
+                   spot->gap * s->axes[WIDTH]};
+}
+
+void read_row(const Block* to, long filled, const Tensor* from, const Spot* spot) {
+    const Range range = inside(from, spot, to->columns);
+    const long stop = range.first + range.count;
+    if (range.first) clear(to->values, to->pitch, filled, range.first);
+    if (range.count) {
+        const Place place = place_of(from, spot, range.first);
+        gather(&(Block){to->values + range.first * to->pitch, to->pitch, to->lanes, range.count}, filled, &place);
+    }
+    if (stop < to->columns) clear(to->values + stop * to->pitch, to->pitch, filled, to->columns - stop);
+}
+
+void read_planar_row(const Block* to, const Tensor* from, const Spot* spot) {
+    const Range range = inside(from, spot, to->lanes);
+    if (range.first) clear(to->values, to->pitch, range.first, to->columns);
+    if (!range.count) return clear(to->values, to->pitch, to->lanes, to->columns);
+    const Place place = place_of(from, spot, range.first);
+    gather(&(Block){to->values + range.first, to->pitch, range.count, to->columns}, to->lanes - range.first,
+           &(Place){place.data, place.type, place.column_stride, place.lane_stride});
+}
+
+// For what a Finish cannot say. It leaves the lanes past the block's own as they are.
+static void apply_epilogue(const Call* call, const Block* block, const Spot* spot) {
+    enum { COLUMNS = 2 * LANES };
+    const Job* job = call->job;
+    const real scale = job->conv_scale, side_scale = job->side_input_scale;
+    vec values[COLUMNS];
+    for (long lane = 0; lane < block->lanes; lane += LANES) {
+        const long lanes = least(block->lanes - lane, LANES);
+        const vec bias = load(call->bias + spot->channel + lane);
+        for (long column = 0; column < block->columns; column += COLUMNS) {
+            const long count = least(block->columns - column, COLUMNS);
+            real* sums = block->values + column * block->pitch + lane;
+            if (call->side_input.data) {
+                Spot side = *spot;
+                side.channel += lane;
+                const Place place = place_of(&call->side_input, &side, column);
+                gather(&(Block){(real*)values, LANES, lanes, count}, LANES, &place);
+                for (long i = 0; i < count; ++i)
+                    values[i] = scale * load(sums + i * block->pitch) + side_scale * values[i] + bias;
+            } else {
+                for (long i = 0; i < count; ++i) values[i] = scale * load(sums + i * block->pitch) + bias;
+            }
+            activate(values, count, job->activation, job->alpha);
+            for (long i = 0; i < count; ++i) store_first(sums + i * block->pitch, values[i], lanes);
+        }
+    }
+}
+
+void write_row(const Call* call, const Block* from, const Spot* spot) {
+    const Job* job = call->job;
+    const Tensor* result = target_of(call);
+    const Range range = inside(result, spot, from->columns);
+    if (!range.count) return;
+    const Block block = {from->values + range.first * from->pitch, from->pitch, from->lanes, range.count};
+    Spot start = *spot;
+    start.at[WIDTH] += range.first * spot->gap;
+
+    Finish finish = {0};
+    if (call->side_input.data || job->activation > RELU6) {
+        apply_epilogue(call, &block, &start);
+    } else if (call->bias) {
+        finish = (Finish){call->bias + spot->channel, job->conv_scale, job->activation ? 0 : -INFINITY,
+                          job->activation == RELU6 ? 6 : INFINITY};
+    }
+    const Place place = place_of(result, &start, 0);
+    scatter(&place, &block, &finish);
+}
+
+void move_weights(const Call* call, real* values, long start, Extent lanes, long filled, Extent a, Extent b) {
+    const bool a_is_inner = b.count == 1 || (a.count > 1 && labs(a.stride) < labs(b.stride));
+    const Extent inner = a_is_inner ? a : b, outer = a_is_inner ? b : a;
+    const Type type = call->job->type;
+    for (long i = 0; i < outer.count; ++i) {
+        const Block block = {values + i * outer.pitch, inner.pitch, lanes.count, inner.count};
+        const Place place = {call->filter + (start + i * outer.stride) * size_of(type), type, lanes.stride,
+                             inner.stride};
+        if (call->job->pass == TO_FILTER) scatter(&place, &block, &(Finish){0});
+        else gather(&block, filled, &place);
+    }
+}

@@ -1,0 +1,29 @@
+// Reads and writes a call's tensors: rows with their padding and epilogue, and parts of the filter.
+#pragma once
+
+#include "blocks.h"
+
+// Where a block starts, whose lanes are channels and whose columns are `gap` apart. It may overhang.
+typedef struct {
+    long sample, channel, at[AXES], gap;
+} Spot;
+
+// Fills `filled` lanes of each column. What lies outside the tensor reads as zeros.
+void read_row(const Block* to, long filled, const Tensor* from, const Spot* spot);
+// The same with the block transposed: its lanes are columns, and its columns are channels.
+void read_planar_row(const Block* to, const Tensor* from, const Spot* spot);
+// Applies the epilogue, which may overwrite the block, and writes what lies inside the result.
+void write_row(const Call* call, const Block* from, const Spot* spot);
+
+// One axis of a part of the filter, with its strides there and in a buffer.
+typedef struct {
+    long count, stride, pitch;
+} Extent;
+
+// Between the filter from element `start` on and `values`, in the pass's direction. The lanes' pitch is 1.
+void move_weights(const Call* call, real* values, long start, Extent lanes, long filled, Extent a, Extent b);
+
+// Says that a tensor's rows are nearer to contiguous than its channels are.
+INLINE bool is_planar(const Strides* strides, long channels) {
+    return channels == 1 || __builtin_labs(strides->axes[WIDTH]) < __builtin_labs(strides->channel);
+}

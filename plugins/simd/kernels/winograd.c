@@ -1,0 +1,277 @@
+// Winograd's algorithm, in all three passes. `rows` and `columns` are its points, and the depth has one.
+//
+// A task transforms a block of tiles, multiplies at each point, and transforms back, all within its own
+// scratch. The packed filter is [group][panel][target phase][point][source phase][source channel][lane].
+
+#include "product.h"
+#include "tiles.h"
+#include "transforms.h"
+
+enum { STRIP_COLUMNS = 64, FILTER_VECTORS = 512 };  // Which keep a transform within the first-level cache.
+
+typedef struct {
+    Cut cuts[AXES];
+    long points, source_phases, target_phases, tiles;
+    long width, panels, panel_sets;  // Of a panel, in a group, and of as many as a task takes.
+    long channels, channel_sets;     // Likewise of the source.
+    long point_size, panel_size;     // In the packed filter.
+    long strip_tiles, strip_pitch;
+    long source_pitch, target_pitch;  // From one point to the next.
+    real* strip;                      // Rows of vectors.
+    real* sources;                    // [point][phase][vector of channels][tile][lane]
+    real* targets;                    // [phase of the width][point][tile][lane]
+    int *source_tiles, *source_channels, *rows;
+} Plan;
+
+static Plan plan_of(const Job* job, Arena* arena) {
+    const Tiling* t = &job->tiling;
+    Plan p = {.cuts = {cut_of(job, DEPTH, 1), cut_of(job, HEIGHT, t->rows), cut_of(job, WIDTH, t->columns)},
+              .points = t->rows * t->columns,
+              .source_phases = 1,
+              .target_phases = 1,
+              .width = t->vectors * LANES};
+    UNROLL(i, AXES) {
+        p.source_phases *= p.cuts[i].source_phases;
+        p.target_phases *= p.cuts[i].target_phases;
+    }
+    p.tiles = count_tiles(job, p.cuts);
+    p.panels = ceil_div(outputs_of(job), p.width);
+    p.panel_sets = ceil_div(p.panels, t->panels);
+    p.channels = job->pass == TO_FILTER ? t->channels : inputs_of(job);
+    p.channel_sets = ceil_div(inputs_of(job), p.channels);
+    p.point_size = odd_vectors(p.source_phases * inputs_of(job) * p.width);
+    p.panel_size = p.target_phases * p.points * p.point_size;
+
+    const Cut* w = &p.cuts[WIDTH];
+    const long phases = w->source_phases * w->target_phases, terms = p.source_phases * p.channels;
+    p.strip_tiles = most(STRIP_COLUMNS / (w->size * phases), 1);
+    p.strip_pitch = odd_vectors((p.strip_tiles * w->size + w->points) * phases * LANES);
+    p.source_pitch = odd_vectors(p.source_phases * whole_vectors(p.channels) * t->tiles);
+    p.target_pitch = odd_vectors(t->tiles * p.width);
+    p.strip = TAKE(arena, real, t->rows * p.strip_pitch);
+    p.sources = TAKE(arena, real, p.points * p.source_pitch);
+    p.targets = TAKE(arena, real, w->target_phases * p.points * p.target_pitch);
+    p.source_tiles = TAKE(arena, int, t->tiles);
+    p.source_channels = TAKE(arena, int, terms);
+    p.rows = TAKE(arena, int, job->pass == TO_FILTER ? terms : t->tiles);
+    return p;
+}
+
+INLINE long filter_channels(const Job* job) { return least(FILTER_VECTORS / taps_of(job), LANES); }
+
+static Counts count(const Job* job, Arena* arena) {
+    const Plan p = plan_of(job, arena);
+    const long parts = job->pass == TO_FILTER ? job->tiling.shares : ceil_div(p.tiles, job->tiling.tiles);
+    const long panels = job->groups * p.panels;
+    return (Counts){parts * job->groups * p.channel_sets * p.panel_sets,
+                    panels * ceil_div(inputs_of(job), filter_channels(job)), panels * p.panel_size};
+}
+
+// Between `taps`, as [tap][channel], and the points of one pair of phases.
+static void transform_filter(const Job* job, const Plan* p, long phases, vec* taps, long channels, real* packed) {
+    long source[AXES], target[AXES];
+    for (int i = WIDTH; i >= DEPTH; --i) source[i] = digit(&phases, p->cuts[i].source_phases);
+    for (int i = WIDTH; i >= DEPTH; --i) target[i] = digit(&phases, p->cuts[i].target_phases);
+    const Cut *h = &p->cuts[HEIGHT], *w = &p->cuts[WIDTH];
+    const long depth = tap_of(&job->axes[DEPTH], &p->cuts[DEPTH], 0, source[DEPTH], target[DEPTH]);
+    const bool packs = job->pass != TO_FILTER;
+    vec tile[h->points][w->taps][channels];
+    const Lines columns = {(real*)tile, w->taps * channels * LANES, LANES};
+
+    for (long i = 0; !packs && i < h->points; ++i)
+        project(w->points, w->taps, channels, &(Lines){(real*)tile[i], channels * LANES, LANES},
+                &(Lines){packed + i * w->points * p->point_size, p->point_size, p->width});
+    if (!packs) project(h->points, h->taps, w->taps * channels, &columns, &columns);
+    for (long i = 0; i < h->taps; ++i) {
+        for (long j = 0; j < w->taps; ++j) {
+            const long row = tap_of(&job->axes[HEIGHT], h, i, source[HEIGHT], target[HEIGHT]);
+            const long column = tap_of(&job->axes[WIDTH], w, j, source[WIDTH], target[WIDTH]);
+            const long tap = (depth * job->axes[HEIGHT].taps + row) * job->axes[WIDTH].taps + column;
+            const bool exists = depth >= 0 && row >= 0 && column >= 0;
+            for (long c = 0; c < channels; ++c) {
+                if (packs) tile[i][j][c] = exists ? taps[tap * channels + c] : splat(0);
+                else if (exists) taps[tap * channels + c] = tile[i][j][c];
+            }
+        }
+    }
+    if (packs) evaluate(h->points, h->taps, w->taps * channels, &columns, &columns);
+    for (long i = 0; packs && i < h->points; ++i)
+        evaluate(w->points, w->taps, channels,
+                 &(Lines){packed + i * w->points * p->point_size, p->point_size, p->width},
+                 &(Lines){(real*)tile[i], channels * LANES, LANES});
+}
+
+static void move_filter(const Call* call, long task) {
+    const Job* job = call->job;
+    const Plan p = plan_of(job, &(Arena){0});
+    const long inputs = inputs_of(job), step = filter_channels(job);
+    const long channel = digit(&task, ceil_div(inputs, step)) * step, channels = least(inputs - channel, step);
+    real* panel = call->packed + task * p.panel_size + channel * p.width;
+    const long first = digit(&task, p.panels) * p.width, stop = least(first + p.width, outputs_of(job));
+    const long input_stride = job->pass == TO_WIDE ? job->filter_narrow : job->filter_wide;
+    const long output_stride = job->pass == TO_WIDE ? job->filter_wide : job->filter_narrow;
+    const Extent taps = {taps_of(job), job->filter_tap, channels * LANES}, across = {channels, input_stride, LANES};
+
+    vec buffer[FILTER_VECTORS];
+    for (long output = first; output < stop; output += LANES) {
+        const Extent lanes = {least(stop - output, LANES), output_stride};
+        const long start =
+            task * job->narrow_channels * job->filter_narrow + output * output_stride + channel * input_stride;
+        if (job->pass != TO_FILTER) move_weights(call, (real*)buffer, start, lanes, LANES, taps, across);
+        for (long target = 0; target < p.target_phases; ++target)
+            for (long source = 0; source < p.source_phases; ++source)
+                transform_filter(job, &p, target * p.source_phases + source, buffer, channels,
+                                 panel + target * p.points * p.point_size + source * inputs * p.width + output - first);
+        if (job->pass == TO_FILTER) move_weights(call, (real*)buffer, start, lanes, LANES, taps, across);
+    }
+}
+
+static void tabulate_sources(const Job* job, const Plan* p, long channels) {
+    tabulate(p->source_tiles, 0, 1, 0, job->tiling.tiles, LANES);
+    int* table = p->source_channels;
+    for (long phase = 0; phase < p->source_phases; ++phase)
+        for (long c = 0; c < channels; c += LANES)
+            table = tabulate(table, (phase * whole_vectors(p->channels) + c) * job->tiling.tiles, 1, 0,
+                             least(channels - c, LANES), 1);
+}
+
+// Some tiles, and some channels of one tensor.
+typedef struct {
+    long tile, tiles, channel, channels;
+} Part;
+
+static void read_sources(const Call* call, const Plan* p, Part part) {
+    const Cut *d = &p->cuts[DEPTH], *h = &p->cuts[HEIGHT], *w = &p->cuts[WIDTH];
+    const long tiles = call->job->tiling.tiles, phase_size = whole_vectors(p->channels) * tiles;
+    const long step = w->source_phases * LANES;
+    const Lines columns = {p->strip, p->strip_pitch, LANES};
+    for (long done = 0; done < part.tiles;) {
+        const Strip strip = strip_of(p->cuts, part.tile + done, least(part.tiles - done, p->strip_tiles));
+        const long count = (strip.tiles * w->size + w->taps - 1) * w->source_phases;
+        for (long plane = 0; plane < d->source_phases * h->source_phases; ++plane) {
+            for (long c = 0; c < part.channels; c += LANES) {
+                Spot spot = strip.source;
+                spot.channel = part.channel + c;
+                spot.at[DEPTH] += plane / h->source_phases * d->source_gap;
+                spot.at[HEIGHT] += plane % h->source_phases * h->source_gap;
+                for (long i = 0; i < h->points; ++i, spot.at[HEIGHT] += h->source_step)
+                    read_row(&(Block){p->strip + i * p->strip_pitch, LANES, least(part.channels - c, LANES), count},
+                             LANES, source_of(call), &spot);
+                expand(h->points, count, &columns, &columns);
+                real* to = p->sources + plane * w->source_phases * phase_size + c * tiles + done * LANES;
+                for (long phase = 0; phase < w->source_phases; ++phase, to += phase_size)
+                    for (long i = 0; i < h->points; ++i)
+                        expand(w->points, strip.tiles,
+                               &(Lines){to + i * w->points * p->source_pitch, p->source_pitch, LANES},
+                               &(Lines){p->strip + i * p->strip_pitch + phase * LANES, step, w->size * step});
+            }
+        }
+        done += strip.tiles;
+    }
+}
+
+// Writes a panel's results for one phase of the depth and the height, or reads its gradients.
+static void move_targets(const Call* call, const Plan* p, Part part, long plane) {
+    const Cut *h = &p->cuts[HEIGHT], *w = &p->cuts[WIDTH];
+    const bool reads = call->job->pass == TO_FILTER;
+    const long step = w->target_phases * LANES;
+    const Lines columns = {p->strip, p->strip_pitch, LANES};
+    for (long done = 0; done < part.tiles;) {
+        const Strip strip = strip_of(p->cuts, part.tile + done, least(part.tiles - done, p->strip_tiles));
+        const long count = strip.tiles * w->size * w->target_phases;
+        for (long c = 0; c < part.channels; c += LANES) {
+            Spot spot = strip.target;
+            spot.channel = part.channel + c;
+            spot.at[DEPTH] += plane / h->target_phases;
+            spot.at[HEIGHT] += plane % h->target_phases;
+            Block row = {p->strip, LANES, least(part.channels - c, LANES), count};
+            for (long i = 0; reads && i < h->size; ++i, row.values += p->strip_pitch, spot.at[HEIGHT] += h->target_step)
+                read_row(&row, LANES, target_of(call), &spot);
+            if (reads) evaluate(h->points, h->size, count, &columns, &columns);
+            for (long phase = 0; phase < w->target_phases; ++phase) {
+                for (long i = 0; i < h->points; ++i) {
+                    const long point = phase * p->points + i * w->points;
+                    const Lines places = {p->strip + i * p->strip_pitch + phase * LANES, step, w->size * step};
+                    const Lines points = {p->targets + point * p->target_pitch + done * p->width + c, p->target_pitch,
+                                          p->width};
+                    if (reads) evaluate(w->points, w->size, strip.tiles, &points, &places);
+                    else project(w->points, w->size, strip.tiles, &places, &points);
+                }
+            }
+            if (!reads) project(h->points, h->size, count, &columns, &columns);
+            for (long i = 0; !reads && i < h->size; ++i, row.values += p->strip_pitch, spot.at[HEIGHT] += h->target_step)
+                write_row(call, &row, &spot);
+        }
+        done += strip.tiles;
+    }
+}
+
+static void compute_data(const Call* call, long task, Arena arena) {
+    const Job* job = call->job;
+    const Tiling* t = &job->tiling;
+    const Plan p = plan_of(job, &arena);
+    const long group = digit(&task, job->groups), tile = digit(&task, ceil_div(p.tiles, t->tiles)) * t->tiles;
+    const long tiles = least(p.tiles - tile, t->tiles), first = task * t->panels;
+    const long width_phases = p.cuts[WIDTH].target_phases;
+
+    tabulate_sources(job, &p, p.channels);
+    tabulate(p.rows, 0, 1, 0, tiles, p.width);
+    read_sources(call, &p, (Part){tile, tiles, group * p.channels, p.channels});
+    for (long panel = first; panel < least(first + t->panels, p.panels); ++panel) {
+        const long lanes = least(outputs_of(job) - panel * p.width, p.width);
+        const real* weights = call->packed + (group * p.panels + panel) * p.panel_size;
+        for (long plane = 0; plane < p.target_phases / width_phases; ++plane) {
+            for (long point = 0; point < width_phases * p.points; ++point, weights += p.point_size) {
+                multiply(&(Product){.a = p.sources + point % p.points * p.source_pitch,
+                                    .b = weights,
+                                    .c = p.targets + point * p.target_pitch,
+                                    .a_rows = p.source_tiles,
+                                    .a_terms = p.source_channels,
+                                    .c_rows = p.rows,
+                                    .rows = tiles,
+                                    .terms = p.source_phases * p.channels,
+                                    .vectors = ceil_div(lanes, LANES),
+                                    .b_pitch = p.width});
+            }
+            move_targets(call, &p, (Part){tile, tiles, group * outputs_of(job) + panel * p.width, lanes}, plane);
+        }
+    }
+}
+
+static void compute_filter(const Call* call, long task, Arena arena) {
+    const Job* job = call->job;
+    const Tiling* t = &job->tiling;
+    const Plan p = plan_of(job, &arena);
+    const long first = digit(&task, p.panel_sets) * t->panels, channel = digit(&task, p.channel_sets) * p.channels;
+    const long group = digit(&task, job->groups), share = task;
+    const long channels = least(job->wide_channels - channel, p.channels);
+    const long start = share * p.tiles / t->shares, stop = (share + 1) * p.tiles / t->shares;
+    real* sums = call->packed + (share * job->groups + group) * p.panels * p.panel_size;
+
+    tabulate_sources(job, &p, channels);
+    tabulate(p.rows, channel * p.width, p.source_phases, job->wide_channels * p.width, channels, p.width);
+    for (long tile = start; tile < stop; tile += t->tiles) {
+        const long tiles = least(stop - tile, t->tiles);
+        read_sources(call, &p, (Part){tile, tiles, group * job->wide_channels + channel, channels});
+        for (long panel = first; panel < least(first + t->panels, p.panels); ++panel) {
+            const long lanes = least(job->narrow_channels - panel * p.width, p.width);
+            move_targets(call, &p, (Part){tile, tiles, group * job->narrow_channels + panel * p.width, lanes}, 0);
+            for (long point = 0; point < p.points; ++point) {
+                multiply(&(Product){.a = p.sources + point * p.source_pitch,
+                                    .b = p.targets + point * p.target_pitch,
+                                    .c = sums + panel * p.panel_size + point * p.point_size,
+                                    .a_rows = p.source_channels,
+                                    .a_terms = p.source_tiles,
+                                    .c_rows = p.rows,
+                                    .rows = p.source_phases * channels,
+                                    .terms = tiles,
+                                    .vectors = ceil_div(lanes, LANES),
+                                    .b_pitch = p.width,
+                                    .adds = tile > start});
+            }
+        }
+    }
+}
+
+const Method winograd_to_data = {count, compute_data, move_filter};
+const Method winograd_to_filter = {count, compute_filter, move_filter};
