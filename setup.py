@@ -8,7 +8,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("plugins/simd/kernels")
-FLAGS = ["-O2", "-g0", "-ffp-contract=fast", "-fopenmp", "-fvisibility=hidden", "-Wno-psabi"]
+FLAGS = ["-O2", "-g0", "-ffp-contract=fast", "-fno-tree-slp-vectorize", "-fopenmp", "-fvisibility=hidden", "-Wno-psabi"]
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]

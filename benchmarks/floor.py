@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -25,13 +26,17 @@ class Rates(NamedTuple):
 
 @functools.cache
 def measure_rates(device: str, dtype: str) -> Rates:
-    """PyTorch's best at a large matrix product and a copy. A CPU's copy stays within the last-level cache."""
+    """PyTorch's best at a large product and a copy. A CPU's copy stays within the last-level cache."""
     side, copied_bytes = (1024, 4 * 2**20) if device == "cpu" else (8192, 2**30)
     matrix = torch.randn(side, side, device=device).to(getattr(torch, dtype))
     source, target = torch.ones(2, copied_bytes, dtype=torch.uint8, device=device)
     torch.backends.cuda.matmul.allow_tf32 = True
-    product_s, copy_s = (
-        min(seconds(work, device, calls=3) for _ in range(10))
-        for work in (lambda: matrix @ matrix, lambda: target.copy_(source))
-    )
-    return Rates(2 * side**3 / product_s, 2 * copied_bytes / copy_s)
+
+    def best_s(work: Callable[[], object]) -> float:
+        return min(seconds(work, device, calls=3) for _ in range(10))
+
+    flops_per_s = 2 * side**3 / best_s(lambda: matrix @ matrix)
+    if device == "cpu":  # Where the BLAS is poor, a dense convolution comes nearer to the peak.
+        x, w = (torch.randn(n, 128, s, s).to(memory_format=torch.channels_last) for n, s in ((8, 50), (128, 3)))
+        flops_per_s = max(flops_per_s, 2 * 8 * 48**2 * w.numel() / best_s(lambda: torch.conv2d(x, w)))
+    return Rates(flops_per_s, 2 * copied_bytes / best_s(lambda: target.copy_(source)))

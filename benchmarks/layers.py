@@ -20,6 +20,7 @@ from convengine.tensor import Layout
 
 MODES = "training", "inference"
 PYTORCH = "PyTorch"
+BEST = "the best"
 
 
 class Suite(NamedTuple):
@@ -61,10 +62,13 @@ def _measure(
     for _, work in theirs:
         sides.require_agreement(ours, work, engine.config.precision)
     works = [ours, *(work for _, work in theirs)]
-    ours_s, *times_s = median_seconds(works, device, budget_s=(0.5 if device == "cpu" else 0.05) * len(works))
+    budget_s = (0.25 if device == "cpu" else 0.05) * len(works)
+    ours_s, *times_s = median_seconds(works, device, budget_s, many_pools=device == "cpu" and len(works) > 2)
     peers_s: dict[str, float] = {}
     for (name, _), time_s in zip(theirs, times_s, strict=True):
         peers_s[name] = min(time_s, peers_s.get(name, time_s))
+    if len(peers_s) > 2:
+        peers_s[BEST] = min(peers_s.values())
     winners = sides.our_winners(engine, suite.mode)
     return Result(layer.name, batch, ours_s, len(winners) * rates.floor_s(sides.problem), peers_s, winners)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from benchmarks import runtimes
 from benchmarks.sides import Sides, Work
 
 Peer = Callable[[Sides], list[Work]]
@@ -24,4 +25,7 @@ def compiled(sides: Sides) -> list[Work]:
     return works
 
 
-PEERS: dict[str, dict[str, Peer]] = {"cpu": {}, "cuda": {"torch.compile": compiled}}
+PEERS: dict[str, dict[str, Peer]] = {
+    "cpu": {"ONNX Runtime": runtimes.onnx_runtime, "OpenVINO": runtimes.openvino},
+    "cuda": {"torch.compile": compiled},
+}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 _SAMPLE_S = 0.004
+_MAX_NAPS = 50
 _ROUNDS = 5, 25  # The fewest and the most.
 
 
@@ -28,8 +29,25 @@ def seconds(work: Callable[[], object], device: str, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def median_seconds(sides: Sequence[Callable[[], object]], device: str, budget_s: float) -> list[float]:
-    """The sides take turns, and turns at going first, so that drift and noise fall on all alike."""
+def _take_over(work: Callable[[], object]) -> None:
+    """Waits until no other side's threads spin, and then wakes this side's and fills the caches."""
+    for _ in range(_MAX_NAPS):
+        busy_s = time.process_time()
+        time.sleep(_SAMPLE_S)
+        if time.process_time() - busy_s < _SAMPLE_S / 10:
+            break
+    deadline = time.perf_counter() + _SAMPLE_S
+    while time.perf_counter() < deadline:
+        work()
+
+
+def median_seconds(
+    sides: Sequence[Callable[[], object]], device: str, budget_s: float, many_pools: bool = False
+) -> list[float]:
+    """The sides take turns, and turns at going first, so that drift and noise fall on all alike.
+
+    `many_pools` says that they do not all share one pool of threads.
+    """
     calls = [math.ceil(_SAMPLE_S / seconds(side, device)) for side in sides]
     samples: list[list[float]] = [[] for _ in sides]
     deadline = time.perf_counter() + budget_s
@@ -38,5 +56,7 @@ def median_seconds(sides: Sequence[Callable[[], object]], device: str, budget_s:
             break
         for offset in range(len(sides)):
             index = (round_ + offset) % len(sides)
+            if many_pools:
+                _take_over(sides[index])
             samples[index].append(seconds(sides[index], device, calls[index]))
     return [statistics.median(each) for each in samples]

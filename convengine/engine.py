@@ -11,6 +11,7 @@ from typing import Any, Self
 from convengine.arguments import Options
 from convengine.arrays import adapters
 from convengine.arrays.adapter import stream_handle
+from convengine.arrays.recycling import forget_buffers
 from convengine.config import Config
 from convengine.errors import (
     ArgumentError,
@@ -110,6 +111,7 @@ class Engine(Passes):
         self._launches.clear()
         self._routes.clear()
         self._planner.close()
+        forget_buffers()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A copy of a model shares its engine.

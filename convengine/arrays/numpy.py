@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located, Shortcut
+from convengine.arrays.recycling import MIN_BYTES, Supply, recycler
 from convengine.errors import ArgumentTypeError, OutOfMemoryError
 from convengine.tensor import DType, TensorSpec
 
@@ -29,6 +31,17 @@ def _readable(array: NDArray[Any]) -> NDArray[Any]:
     if array.flags.aligned and array.dtype.isnative:
         return array
     return array.astype(array.dtype.newbyteorder("="))
+
+
+def _allocate(nbytes: int) -> tuple[NDArray[Any], int]:
+    try:
+        memory = np.empty(nbytes, np.uint8)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{nbytes} bytes do not fit in the host's memory") from error
+    return memory, _address(memory)
+
+
+_SUPPLY = Supply(_allocate, lambda memory, address, nbytes: memory.flags.writeable and memory.size == nbytes)
 
 
 class NumpyAdapter(ArrayAdapter):
@@ -66,14 +79,11 @@ class NumpyAdapter(ArrayAdapter):
     def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
         shape, dtype, nbytes = spec.shape, spec.dtype.numpy, spec.span_bytes + _CACHE_LINE
         strides = tuple(stride * dtype.itemsize for stride in spec.strides) if spec.size else None
+        allocate = recycler(_SUPPLY, nbytes) if nbytes >= MIN_BYTES else functools.partial(_allocate, nbytes)
 
         def make(stream: int) -> tuple[Any, int]:
-            try:
-                memory = np.empty(nbytes, np.uint8)
-            except MemoryError as error:
-                raise OutOfMemoryError(f"{nbytes} bytes do not fit in the host's memory") from error
+            memory, address = allocate()
             # NumPy aligns to 16 bytes, which would make vector stores straddle cache lines.
-            address = _address(memory)
             offset = -address % _CACHE_LINE
             return memory if private else np.ndarray(shape, dtype, memory, offset, strides), address + offset
 

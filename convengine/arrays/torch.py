@@ -11,6 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located, Shortcut
+from convengine.arrays.recycling import MIN_BYTES, Supply, recycler
 from convengine.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from convengine.tensor import MAX_ALIGNMENT, TensorSpec, alignment_of
 
@@ -45,6 +46,28 @@ def _label(tensor: torch.Tensor) -> int | None:
 def _public_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:
     dtype, device = getattr(torch, spec.dtype), torch.device(spec.device)
     return functools.partial(torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=device)
+
+
+def _allocate(nbytes: int) -> tuple[torch.UntypedStorage, int]:
+    try:
+        storage = torch.UntypedStorage(nbytes, device="cpu")
+    except RuntimeError as error:
+        raise OutOfMemoryError(f"{nbytes} bytes do not fit on cpu") from error
+    return storage, storage.data_ptr()
+
+
+def _is_free(storage: torch.UntypedStorage, address: int, nbytes: int) -> bool:
+    """A user may have resized it, or moved it to memory that another process shares."""
+    is_unused = torch._C._storage_Use_Count(storage._cdata) == 1
+    return is_unused and storage.data_ptr() == address and storage.nbytes() == nbytes and not storage.is_shared()
+
+
+_SUPPLY = Supply(_allocate, _is_free)
+
+
+def _recycled_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:
+    allocate, blank = recycler(_SUPPLY, spec.span_bytes), _public_empty(spec.dense(shape=(0,)))
+    return lambda: blank().set_(allocate()[0], 0, spec.shape, spec.strides)
 
 
 class TorchAdapter(ArrayAdapter):
@@ -115,6 +138,8 @@ class TorchAdapter(ArrayAdapter):
 
     def _maker(self, spec: TensorSpec, stream: int, private: bool = False) -> Callable[[], Any]:
         """On a GPU it may take PyTorch's current device in place of the spec's."""
+        if spec.device == "cpu" and spec.span_bytes >= MIN_BYTES:
+            return _recycled_empty(spec)
         if direct := getattr(_DIRECT, f"_empty_strided_{spec.device.partition(':')[0]}", None):
             return functools.partial(direct, spec.shape, spec.strides, getattr(torch, spec.dtype))
         return _public_empty(spec)

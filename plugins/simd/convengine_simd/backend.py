@@ -15,7 +15,7 @@ _REVISION = 1  # Of this plugin's kernels and candidates: raising it makes store
 _METHODS = {
     Method.DIRECT: (direct.guesses, 3),
     Method.WINOGRAD: (winograd.guesses, 5),
-    Method.DEPTHWISE: (depthwise.guesses, 5),
+    Method.DEPTHWISE: (depthwise.guesses, 7),
 }
 _HOPELESS = 1.6  # Times the best guess.
 _ALONE_CYCLES = 40_000  # Up to which one thread may beat a team.

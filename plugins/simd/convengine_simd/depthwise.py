@@ -26,15 +26,20 @@ def guesses(job: Job, m: Machine) -> Iterator[Guess]:
         m.splits(height),
         sorted({costs.even_size(width, limit, m.lanes) for limit in _COLUMNS}),
     )
-    for vectors, rows, columns in itertools.product(*choices):
+    # A source that can be read where it lies may still gain from a copy, if its strides crowd the cache.
+    source = job.problem.narrow if to_wide else job.problem.wide
+    may_stay = source.strides[1] == 1 and source.dtype.itemsize == m.itemsize
+    for vectors, rows, columns, copies in itertools.product(*choices, range(1 + may_stay)):
+        if copies and vectors not in (choices[0][0], choices[0][-1]):
+            continue
         count = job.batch * depth * ceil_div(height, rows) * ceil_div(width, columns)
         spans = [
             ceil_div(size + axis.window - 1, axis.stride) if to_wide else (size - 1) * axis.stride + axis.window
             for size, axis in zip((rows, columns), job.axes[1:], strict=True)
         ]
         rows_read = job.axes[0].taps * min(spans[0], job.axes[1].wide)
-        ring = job.axes[0].taps * job.axes[1].window * job.inputs * spans[1] * vectors * m.lanes
-        reading = rows_read * (spans[1] * vectors * (MOVE_CYCLES + 2 * job.inputs) + 2 * CALL_CYCLES)
+        ring = job.axes[0].taps * job.axes[1].window * spans[1] * vectors * m.lanes
+        reading = rows_read * (spans[1] * vectors * MOVE_CYCLES + 2 * CALL_CYCLES)
         sums = rows * (columns * vectors * (products + MOVE_CYCLES) + (2 + vectors) * CALL_CYCLES)
         box_cycles = (reading + sums) * (1 + m.spill(2 * ring))
         tasks = ceil_div(all_vectors, vectors)
@@ -42,6 +47,6 @@ def guesses(job: Job, m: Machine) -> Iterator[Guess]:
             packing = costs.filter_cycles(job, m, job.problem.w.size, shares)
             yield Guess(
                 m.wall_cycles(tasks * shares, box_cycles * ceil_div(count, shares), packing),
-                Tiling(m.threads, vectors, rows=rows, columns=columns, shares=shares if to_filter else 1),
-                vectors,
+                Tiling(m.threads, vectors, rows=rows, columns=columns, shares=shares if to_filter else 1, copies=copies),
+                (vectors, copies),
             )

@@ -39,6 +39,7 @@ class Tiling(NamedTuple):
     columns: int = 1
     tiles: int = 1
     shares: int = 1
+    copies: int = 0
     merges: int = 0
 
 

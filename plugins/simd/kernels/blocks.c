@@ -58,11 +58,16 @@ INLINE void gather_along(Type type, Block to, long filled, Place from, long stri
 INLINE void gather_square(Type type, Block to, long filled, Place from) {
     vec square[LANES];
     UNROLL(i, LANES) {
-        const char* source = from.data + i * from.lane_stride * size_of(type);
-        square[i] = i < to.lanes ? load_some(source, type, from.column_stride, to.columns) : splat(0);
+        square[i] = i < to.lanes ? load_some(from.data, type, from.column_stride, to.columns) : splat(0);
+        KEEP(square[i]);
+        ADVANCE(from.data, from.lane_stride * size_of(type));
     }
     transpose(square);
-    UNROLL(i, LANES) if (i < to.columns) store_first(to.values + i * to.pitch, square[i], filled);
+    UNROLL(i, LANES) {
+        if (i == to.columns) break;
+        store_first(to.values, square[i], filled);
+        ADVANCE(to.values, to.pitch);
+    }
 }
 
 INLINE void gather_across(Type type, Block to, long filled, Place from) {
@@ -99,11 +104,6 @@ void gather(const Block* to, long filled, const Place* from) {
     if (filled > written) clear(block.values + written, block.pitch, filled - written, block.columns);
 }
 
-INLINE vec finished(vec value, long lane, const Finish* finish) {
-    if (!finish->bias) return value;
-    return clamp(finish->scale * value + load(finish->bias + lane), splat(finish->low), splat(finish->high));
-}
-
 INLINE void scatter_along(Type type, Place to, Block from, Finish finish, long stride) {
     const long size = size_of(type), whole = from.lanes & -(long)LANES, rest = from.lanes - whole;
     for (long column = 0; column < from.columns; ++column) {
@@ -120,12 +120,17 @@ INLINE void scatter_along(Type type, Place to, Block from, Finish finish, long s
 
 INLINE void scatter_square(Type type, Place to, Block from, long lane, const Finish* finish) {
     vec square[LANES];
-    UNROLL(i, LANES)
-    square[i] = i < from.columns ? finished(load(from.values + i * from.pitch), lane, finish) : splat(0);
+    UNROLL(i, LANES) {
+        square[i] = i < from.columns ? load(from.values) : splat(0);
+        KEEP(square[i]);
+        ADVANCE(from.values, from.pitch);
+    }
+    if (finish->bias) UNROLL(i, LANES) square[i] = finished(square[i], lane, finish);
     transpose(square);
     UNROLL(i, LANES) {
-        char* target = to.data + i * to.lane_stride * size_of(type);
-        if (i < from.lanes) store_some(target, square[i], type, to.column_stride, from.columns);
+        if (i == from.lanes) break;
+        store_some(to.data, square[i], type, to.column_stride, from.columns);
+        ADVANCE(to.data, to.lane_stride * size_of(type));
     }
 }
 

@@ -23,6 +23,11 @@ typedef struct {
     real scale, low, high;
 } Finish;
 
+INLINE vec finished(vec value, long lane, const Finish* finish) {
+    if (!finish->bias) return value;
+    return clamp(finish->scale * value + load(finish->bias + lane), splat(finish->low), splat(finish->high));
+}
+
 INLINE long size_of(Type type) { return type == REAL ? sizeof(real) : 2; }
 
 // It writes `filled` lanes of each column, with zeros for those past the block's own.

@@ -27,6 +27,7 @@ typedef struct {
     long rows, columns;  // Of a box, or points of a transform.
     long tiles;          // That are transformed before they are multiplied.
     long shares;         // Of a backward-filter pass's terms, each with sums of its own.
+    long copies;         // Whether the source is copied even if it could be read where it lies.
     long merges;         // Whether a row of the filter counts as more channels.
 } Tiling;
 

@@ -9,8 +9,8 @@ INLINE void multiply_block(int rows, int vectors, const Product* p, long row, co
     vec sums[ROWS][MAX_VECTORS];
     const real *a[ROWS], *b = p->b;
     UNROLL(i, rows) {
-        a[i] = p->a + p->a_rows[row + i];
-        __asm__("" : "+r"(a[i]));  // Or the compiler would add the three parts again for every term.
+        a[i] = p->a;
+        ADVANCE(a[i], p->a_rows[row + i]);
         UNROLL(j, vectors) {
             sums[i][j] = splat(0);
             __builtin_prefetch(p->c + p->c_rows[row + i] + j * LANES, 1);

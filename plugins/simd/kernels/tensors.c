@@ -1,6 +1,5 @@
 #include "tensors.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "activations.h"
@@ -16,15 +15,6 @@ INLINE Range inside(const Tensor* tensor, const Spot* spot, long columns) {
     const long first = least(most(ceil_div(-spot->at[WIDTH], spot->gap), 0), columns);
     const long stop = least(ceil_div(tensor->extents[WIDTH] - spot->at[WIDTH], spot->gap), columns);
     return (Range){first, most(stop - first, 0)};
-}
-
-INLINE Place place_of(const Tensor* tensor, const Spot* spot, long column) {
-    const Strides* s = tensor->strides;
-    const long offset = spot->sample * s->sample + spot->channel * s->channel +
-                        spot->at[DEPTH] * s->axes[DEPTH] + spot->at[HEIGHT] * s->axes[HEIGHT] +
-                        (spot->at[WIDTH] + column * spot->gap) * s->axes[WIDTH];
-    return (Place){tensor->data + offset * size_of(tensor->type), tensor->type, s->channel,
-                   spot->gap * s->axes[WIDTH]};
 }
 
 void read_row(const Block* to, long filled, const Tensor* from, const Spot* spot) {
@@ -76,7 +66,6 @@ static void apply_epilogue(const Call* call, const Block* block, const Spot* spo
 }
 
 void write_row(const Call* call, const Block* from, const Spot* spot) {
-    const Job* job = call->job;
     const Tensor* result = target_of(call);
     const Range range = inside(result, spot, from->columns);
     if (!range.count) return;
@@ -84,13 +73,8 @@ void write_row(const Call* call, const Block* from, const Spot* spot) {
     Spot start = *spot;
     start.at[WIDTH] += range.first * spot->gap;
 
-    Finish finish = {0};
-    if (call->side_input.data || job->activation > RELU6) {
-        apply_epilogue(call, &block, &start);
-    } else if (call->bias) {
-        finish = (Finish){call->bias + spot->channel, job->conv_scale, job->activation ? 0 : -INFINITY,
-                          job->activation == RELU6 ? 6 : INFINITY};
-    }
+    const Finish finish = finish_of(call, spot->channel);
+    if (!has_plain_epilogue(call)) apply_epilogue(call, &block, &start);
     const Place place = place_of(result, &start, 0);
     scatter(&place, &block, &finish);
 }

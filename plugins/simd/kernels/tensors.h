@@ -1,12 +1,35 @@
 // Reads and writes a call's tensors: rows with their padding and epilogue, and parts of the filter.
 #pragma once
 
+#include <math.h>
+
 #include "blocks.h"
 
 // Where a block starts, whose lanes are channels and whose columns are `gap` apart. It may overhang.
 typedef struct {
     long sample, channel, at[AXES], gap;
 } Spot;
+
+INLINE Place place_of(const Tensor* tensor, const Spot* spot, long column) {
+    const Strides* s = tensor->strides;
+    const long offset = spot->sample * s->sample + spot->channel * s->channel +
+                        spot->at[DEPTH] * s->axes[DEPTH] + spot->at[HEIGHT] * s->axes[HEIGHT] +
+                        (spot->at[WIDTH] + column * spot->gap) * s->axes[WIDTH];
+    return (Place){tensor->data + offset * size_of(tensor->type), tensor->type, s->channel,
+                   spot->gap * s->axes[WIDTH]};
+}
+
+// Whether a Finish can say it.
+INLINE bool has_plain_epilogue(const Call* call) {
+    return !call->side_input.data && call->job->activation <= RELU6;
+}
+
+INLINE Finish finish_of(const Call* call, long channel) {
+    const Job* job = call->job;
+    if (!call->bias || !has_plain_epilogue(call)) return (Finish){0};
+    return (Finish){call->bias + channel, job->conv_scale, job->activation ? 0 : -INFINITY,
+                    job->activation == RELU6 ? 6 : INFINITY};
+}
 
 // Fills `filled` lanes of each column. What lies outside the tensor reads as zeros.
 void read_row(const Block* to, long filled, const Tensor* from, const Spot* spot);

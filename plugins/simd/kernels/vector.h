@@ -6,16 +6,22 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #if defined(__AVX512F__)
-#include <immintrin.h>
-enum { VECTOR_BYTES = 64, REGISTERS = 32 };
+enum { VECTOR_BYTES = 64 };
 #elif defined(__AVX2__)
-#include <immintrin.h>
-enum { VECTOR_BYTES = 32, REGISTERS = 16 };
-#elif defined(__aarch64__)
-enum { VECTOR_BYTES = 16, REGISTERS = 32 };
+enum { VECTOR_BYTES = 32 };
 #else
-enum { VECTOR_BYTES = 16, REGISTERS = 16 };
+enum { VECTOR_BYTES = 16 };
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
 #endif
 
 #if PRECISION == 64
@@ -135,7 +141,10 @@ INLINE void transpose(vec rows[LANES]) {
     }
 }
 
-// Holds a vector in a register.
+// The compiler would otherwise work out every multiple of a step ahead of a loop, and keep them on the stack.
+#define ADVANCE(position, step) __asm__ volatile("" : "=r"(position) : "0"((position) + (step)))
+
+// Holds a vector in a register, where it would be loaded again for each use.
 #ifdef __x86_64__
 #define KEEP(value) __asm__("" : "+v"(value))
 #else

@@ -1,0 +1,86 @@
+"""Reuses large host buffers whose arrays have gone.
+
+The C library gives such blocks back to the system, and faulting their pages in again can take longer than
+the convolution that fills them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+MIN_BYTES = 2**18
+_CAPACITY_BYTES = 2**29  # Of the buffers that are watched, whether or not they are in use.
+
+
+class Supply(NamedTuple):
+    """One library's buffers. `allocate(nbytes)` gives one with its address, or raises MemoryError."""
+
+    allocate: Callable[[int], tuple[Any, int]]
+    # For one that no Python object refers to: whether the library has no use of it, and left it as it was.
+    is_free: Callable[[Any, int, int], bool]
+
+
+def _references(entry: tuple[Any, int]) -> int:
+    return sys.getrefcount(entry[0])
+
+
+_UNSHARED = _references((object(), 0))
+_lock = threading.Lock()  # Never waited for, so neither a fork nor a signal's handler can deadlock on it.
+_watched: dict[tuple[Supply, int], list[tuple[Any, int]]] = {}  # At both levels, the last used is last.
+
+
+def recycler(supply: Supply, nbytes: int) -> Callable[[], tuple[Any, int]]:
+    """Its first buffer is never watched, since most buffers that are asked for once are not asked for again."""
+    uses = itertools.count()
+
+    def take() -> tuple[Any, int]:
+        if not (next(uses) and nbytes <= _CAPACITY_BYTES and _lock.acquire(blocking=False)):
+            return _allocate(supply, nbytes)
+        try:
+            return _take(supply, nbytes)
+        finally:
+            _lock.release()
+
+    return take
+
+
+def forget_buffers() -> None:
+    """Each is then freed with its last array."""
+    if _lock.acquire(blocking=False):
+        _watched.clear()
+        _lock.release()
+
+
+def _allocate(supply: Supply, nbytes: int) -> tuple[Any, int]:
+    try:
+        return supply.allocate(nbytes)
+    except MemoryError:
+        forget_buffers()
+        return supply.allocate(nbytes)
+
+
+def _take(supply: Supply, nbytes: int) -> tuple[Any, int]:
+    entries = _watched[supply, nbytes] = _watched.pop((supply, nbytes), [])
+    for index in reversed(range(len(entries))):
+        entry = entries[index]
+        if _references(entry) == _UNSHARED and supply.is_free(*entry, nbytes):
+            entries.append(entries.pop(index))
+            return entry[0], entry[1]  # A new pair, whose reference marks the buffer as taken.
+    try:
+        buffer, address = supply.allocate(nbytes)
+    except MemoryError:
+        _watched.clear()
+        return supply.allocate(nbytes)
+    entries.append((buffer, address))
+    excess = sum(size * len(each) for (_, size), each in _watched.items()) - _CAPACITY_BYTES
+    while excess > 0:
+        oldest = next(iter(_watched))
+        excess -= oldest[1] * len(_watched[oldest][:1])
+        del _watched[oldest][:1]
+        if not _watched[oldest]:
+            del _watched[oldest]
+    return buffer, address
