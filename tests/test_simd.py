@@ -53,6 +53,8 @@ def random_line(seed):
         ]
     )
     taps = [pick([1, 2, 3, 3, 3, 4, 5, 7, 9][: 12 - 2 * len(axes)]) for _ in axes]
+    if inputs == outputs == 1 and len(axes) < 3 and pick([0, 1]):
+        taps = [pick([[64, 75, 130], [8, 13, 21]][len(axes) - 1]) for _ in axes]
     stride, dilation = zip(*(pick([(1, 1)] * 4 + [(2, 1), (2, 1), (3, 1), (1, 2), (1, 3), (2, 3)]) for _ in axes), strict=True)
     slack = [[0, 30, 150, 700], [0, 3, 6, 13, 21], [0, 2, 5]][len(axes) - 1]
     extents = [(t - 1) * d + 1 + pick(slack) for t, d in zip(taps, dilation, strict=True)]

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from convengine.backend import Candidate, Kernel, Note, Packing, Problem, Tier, UnsupportedError
-from convengine_simd import builds, depthwise, direct, winograd
+from convengine_simd import builds, depthwise, direct, spectral, winograd
 from convengine_simd.builds import Build
-from convengine_simd.costs import Guess, Machine
+from convengine_simd.costs import Machine
 from convengine_simd.job import Job, Method, Tiling
 
 _REVISION = 1  # Of this plugin's kernels and candidates: raising it makes stored selections stale.
-_METHODS = {
+_METHODS = {  # With how many tilings of each are offered.
     Method.DIRECT: (direct.guesses, 3),
     Method.WINOGRAD: (winograd.guesses, 5),
     Method.DEPTHWISE: (depthwise.guesses, 7),
+    Method.FFT: (spectral.guesses, 2),
 }
-_HOPELESS = 1.6  # Times the best guess.
+_HOPELESS = 1.7  # Times the best guess.
 _ALONE_CYCLES = 40_000  # Up to which one thread may beat a team.
 _MAX_THREAD_BYTES = 2**28  # The kernels keep offsets in a thread's scratch in 32 bits,
 _MAX_FILTER_ROWS = 2**24  # and those in a panel of the filter.
@@ -44,8 +46,8 @@ class SimdBackend:
         if tier is Tier.FALLBACK:
             return []
         build = builds.load(self._instruction_set, problem.dtype)
-        if offers := _offers(problem, build, build.threads()):
-            return list(offers)
+        if candidates := _candidates(problem, build, build.threads()):
+            return list(candidates)
         raise UnsupportedError("its windows are too large for a thread's buffers")
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
@@ -64,40 +66,47 @@ def _packed_form(problem: Problem, method: Method, tiling: Tiling) -> tuple[obje
     """All that the packed weights depend on. Extents are no part of it, so that many shapes share a copy."""
     job = Job(problem)
     form = problem.w, job.groups, job.pass_.name, [(axis.taps, axis.stride) for axis in job.axes]
-    if method is Method.WINOGRAD:
-        return *form, tiling.vectors, tiling.rows, tiling.columns
-    return (*form, tiling.vectors, tiling.merges) if method is Method.DIRECT else form
+    if method is Method.DEPTHWISE:
+        return form
+    sizes = (tiling.merges,) if method is Method.DIRECT else (tiling.rows, tiling.columns)
+    return *form, tiling.vectors, *sizes
+
+
+class _Offer(NamedTuple):
+    cycles: float
+    method: Method
+    tiling: Tiling
+
+    @property
+    def is_direct(self) -> bool:
+        return self.method in (Method.DIRECT, Method.DEPTHWISE) and not self.tiling.merges
+
+    @property
+    def candidate(self) -> Candidate:
+        params = {k: v for k, v in self.tiling._asdict().items() if v != Tiling._field_defaults[k]}
+        return Candidate(self.method.name.lower(), params, frozenset([] if self.is_direct else [Note.INDIRECT]))
 
 
 @functools.lru_cache(64)
-def _offers(problem: Problem, build: Build, threads: int) -> list[Candidate]:
+def _candidates(problem: Problem, build: Build, threads: int) -> list[Candidate]:
     job = Job(problem)
     if job.taps * job.inputs > _MAX_FILTER_ROWS:
         return []
     machine = Machine(build.LANES, build.MAX_VECTORS, problem.dtype.accumulator.itemsize, threads)
-    found = _best_guesses(job, build, machine)
-    if threads > 1 and found and found[0][0].cycles < _ALONE_CYCLES:
-        found += _best_guesses(job, build, machine._replace(threads=1))[:2]
-    found.sort()
-    offers, best_cycles = [], {}
-    for guess, method in found:
-        notes = frozenset([Note.INDIRECT] if method is Method.WINOGRAD or guess.tiling.merges else [])
-        # A strict policy needs the best direct sum, however poor it is beside the others.
-        if notes not in best_cycles or guess.cycles < _HOPELESS * found[0][0].cycles:
-            best_cycles[notes] = guess.cycles
-            params = {k: v for k, v in guess.tiling._asdict().items() if v != Tiling._field_defaults[k]}
-            offers.append(Candidate(method.name.lower(), params, notes))
-    return offers
+    offers = sorted(_offers(job, build, machine))
+    if threads > 1 and offers and offers[0].cycles < _ALONE_CYCLES:
+        offers = sorted(offers + sorted(_offers(job, build, machine._replace(threads=1)))[:2])
+    # A strict policy needs the best direct sum, however poor it is beside the others.
+    strict = next((offer for offer in offers if offer.is_direct), None)
+    return [o.candidate for o in offers if o.cycles < _HOPELESS * offers[0].cycles or o is strict]
 
 
-def _best_guesses(job: Job, build: Build, machine: Machine) -> list[tuple[Guess, Method]]:
-    found = []
+def _offers(job: Job, build: Build, machine: Machine) -> Iterator[_Offer]:
     for method, (guesses, count) in _METHODS.items():
-        best: dict[Hashable, Guess] = {}
-        for guess in sorted(guesses(job, machine), key=lambda guess: guess[:2]):
-            wanted = len(best) < count or (not guess.tiling.merges and all(g.tiling.merges for g in best.values()))
-            if wanted and guess.kind not in best:
-                if build.needs(job.encode(method, guess.tiling))[2] <= _MAX_THREAD_BYTES:
-                    best[guess.kind] = guess
-        found += [(guess, method) for guess in best.values()]
-    return sorted(found)
+        best: dict[Hashable, _Offer] = {}
+        for cycles, tiling, kind in sorted(guesses(job, machine), key=lambda guess: guess[:2]):
+            offer = _Offer(cycles, method, tiling)
+            wanted = len(best) < count or (offer.is_direct and not any(o.is_direct for o in best.values()))
+            if wanted and kind not in best and build.needs(job.encode(method, tiling))[2] <= _MAX_THREAD_BYTES:
+                best[kind] = offer
+        yield from best.values()

@@ -12,6 +12,7 @@ from convengine_simd.job import Job, Pass, Tiling
 
 _VECTORS = 1, 2, 4, 8, 16
 _COLUMNS = 28, 112, 448
+_NEAR_TENSOR_BYTES = 5 * 2**20  # For each thread. They are then mostly in some cache.
 
 
 def guesses(job: Job, m: Machine) -> Iterator[Guess]:
@@ -21,6 +22,7 @@ def guesses(job: Job, m: Machine) -> Iterator[Guess]:
     all_vectors, (depth, height, width) = ceil_div(job.groups, m.lanes // widest), job.extents
     to_wide, to_filter = job.pass_ is Pass.TO_WIDE, job.pass_ is Pass.TO_FILTER
     products = job.inputs * job.taps / (math.prod(axis.stride for axis in job.axes) if to_wide else 1)
+    is_near = int(job.problem.x.span_bytes + job.problem.y.span_bytes < m.threads * _NEAR_TENSOR_BYTES)
     choices = (
         sorted({costs.even_size(all_vectors, limit) for limit in _VECTORS}),
         m.splits(height),
@@ -47,6 +49,6 @@ def guesses(job: Job, m: Machine) -> Iterator[Guess]:
             packing = costs.filter_cycles(job, m, job.problem.w.size, shares)
             yield Guess(
                 m.wall_cycles(tasks * shares, box_cycles * ceil_div(count, shares), packing),
-                Tiling(m.threads, vectors, rows=rows, columns=columns, shares=shares if to_filter else 1, copies=copies),
+                Tiling(m.threads, vectors, rows=rows, columns=columns, shares=shares if to_filter else 1, copies=copies, is_near=is_near),
                 (vectors, copies),
             )

@@ -20,6 +20,7 @@ class Method(IntEnum):
     DIRECT = 0
     WINOGRAD = 1
     DEPTHWISE = 2
+    FFT = 3
 
 
 class Pass(IntEnum):
@@ -40,6 +41,7 @@ class Tiling(NamedTuple):
     tiles: int = 1
     shares: int = 1
     copies: int = 0
+    is_near: int = 0
     merges: int = 0
 
 

@@ -54,7 +54,8 @@ def guesses(job: Job, machine: Machine) -> Iterator[Guess]:
         products = math.prod(c.tiles * c.points * c.source_phases * c.target_phases for c in cuts)
         terms = job.inputs * math.prod(cut.source_phases for cut in cuts)
         direct = job.taps * math.prod(axis.narrow for axis in job.axes)
-        if points[2] > 1 and terms >= _MIN_TERMS and products < _WORTH * direct:
+        is_accurate = min(points[1:]) < 8 or max(cut.size for cut in cuts) < 7  # Seven outputs err the most.
+        if points[2] > 1 and is_accurate and terms >= _MIN_TERMS and products < _WORTH * direct:
             yield from _guesses_on(job, machine, cuts)
 
 

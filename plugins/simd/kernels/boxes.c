@@ -33,7 +33,15 @@ static void fill_axis(const Patch* patch, const Tensor* tensor, Spot spot, long 
     }
 }
 
-void fill_patch(const Patch* patch, const Tensor* tensor, Spot origin, long channels, const long counts[AXES]) {
-    origin.gap = patch->spans[WIDTH].gap;
-    fill_axis(patch, tensor, origin, channels, counts, DEPTH, patch->values);
+void fill_patch(const Patch* patch, const Tensor* tensor, const Cover* cover) {
+    fill_axis(patch, tensor, cover->origin, cover->channels, cover->counts, DEPTH, patch->values);
+}
+
+// Only the last plane, since the others were mostly read for the depth before.
+void expect_patch(Errands* errands, const Patch* patch, const Tensor* tensor, const Cover* cover) {
+    Spot spot = cover->origin;
+    const Span* d = &patch->spans[DEPTH];
+    spot.at[DEPTH] += (d->pieces - 1) * d->piece_gap + (cover->counts[DEPTH] - 1) * d->gap;
+    expect_rows(errands, tensor, spot, cover->channels, cover->counts[WIDTH], cover->counts[HEIGHT],
+                patch->spans[HEIGHT].gap);
 }

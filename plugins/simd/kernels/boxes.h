@@ -29,6 +29,10 @@ INLINE Box box_of(const Job* job, long number) {
     return box;
 }
 
+INLINE Spot spot_of(const Box* box, long channel, long row) {
+    return (Spot){box->sample, channel, {box->at[DEPTH], box->at[HEIGHT] + row, box->at[WIDTH]}, 1};
+}
+
 // One axis of a copy: `pieces` runs, `piece_gap` apart in the tensor, of `count` places that are `gap` apart.
 typedef struct {
     long pieces, piece_gap, count, gap;
@@ -43,5 +47,15 @@ typedef struct {
 } Patch;
 
 Patch take_patch(Arena* arena, const Strides* strides, long channels, const Span spans[AXES]);
-// `counts` may be less than the spans' own.
-void fill_patch(const Patch* patch, const Tensor* tensor, Spot origin, long channels, const long counts[AXES]);
+INLINE void expect_box(Errands* errands, const Tensor* tensor, const Box* box, long channel, long channels) {
+    expect_rows(errands, tensor, spot_of(box, channel, 0), channels, box->counts[WIDTH], box->counts[HEIGHT], 1);
+}
+
+// A patch's place in its tensor. `counts` may be less than the spans' own.
+typedef struct {
+    Spot origin;
+    long channels, counts[AXES];
+} Cover;
+
+void fill_patch(const Patch* patch, const Tensor* tensor, const Cover* cover);
+void expect_patch(Errands* errands, const Patch* patch, const Tensor* tensor, const Cover* cover);

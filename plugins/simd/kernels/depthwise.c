@@ -147,6 +147,21 @@ static long meet_rows(const Call* call, const Plan* p, const Set* set, const Spo
     return count;
 }
 
+// The rows that the target's next one adds.
+static void expect_next_row(const Call* call, Sweep* s, const Block* row, Spot source, Spot target, long channels,
+                            long span) {
+    const Job* job = call->job;
+    const Axis* h = &job->axes[HEIGHT];
+    const long rows = job->pass == TO_WIDE ? 1 : least(h->stride, h->taps);
+    ++target.at[HEIGHT];
+    UNROLL(i, WIDTH) meets(job, i, target.at[i], job->pass == TO_WIDE ? 0 : job->axes[i].taps - 1, &source.at[i]);
+    source.at[HEIGHT] -= rows - 1;
+    forget_errands(s->errands);
+    expect_rows(s->errands, source_of(call), source, channels, span, rows, 1);
+    expect_rows(s->errands, target_of(call), target, row->lanes, row->columns, 1, 1);
+    s->lines = ceil_div(rows * span + row->columns, row->columns);
+}
+
 static void compute_box(const Call* call, const Plan* p, const Set* set, Box box, real* packed) {
     const Job* job = call->job;
     const Axis* w = &job->axes[WIDTH];
@@ -169,6 +184,7 @@ static void compute_box(const Call* call, const Plan* p, const Set* set, Box box
                .filter = packed + set->first * p->vector_size,
                .tap_step = p->tap_step * LANES,
                .target_step = p->phases * target_pitch,
+               .errands = call->errands,
                .vectors = set->count,
                .source_lanes = p->source_lanes,
                .target_lanes = p->target_lanes,
@@ -182,6 +198,7 @@ static void compute_box(const Call* call, const Plan* p, const Set* set, Box box
         s.meetings_end = s.meetings + meet_rows(call, p, set, &target, source, span);
         if (set->copies_target && to_filter) read_row(&row, set->count * LANES, target_of(call), &target);
         s.target = set->copies_target ? p->row : (real*)place_of(target_of(call), &target, 0).data;
+        if (!job->tiling.is_near) expect_next_row(call, &s, &row, source, target, set->groups * inputs_of(job), span);
         s.runs_end = p->runs;
         for (long phase = 0; phase < least(p->phases, columns); ++phase, s.target += target_pitch) {
             s.runs = s.runs_end;

@@ -71,22 +71,31 @@ static void tabulate_window(const Job* job, const Plan* p, long channels) {
                              channels, p->patch.channel_pitch);
 }
 
-static void read_patch(const Call* call, const Plan* p, const Box* box, long channel, long channels) {
-    Spot origin = {box->sample, channel};
-    long counts[AXES];
+static Cover cover_of(const Job* job, const Plan* p, const Box* box, long channel, long channels) {
+    Cover cover = {{box->sample, channel, .gap = p->patch.spans[WIDTH].gap}, channels};
     UNROLL(i, AXES) {
-        origin.at[i] = box->at[i] * call->job->axes[i].stride - call->job->axes[i].before;
-        counts[i] = p->patch.spans[i].count - (box_extent(call->job, i) - box->counts[i]) * p->place_steps[i];
+        cover.origin.at[i] = box->at[i] * job->axes[i].stride - job->axes[i].before;
+        cover.counts[i] = p->patch.spans[i].count - (box_extent(job, i) - box->counts[i]) * p->place_steps[i];
     }
-    fill_patch(&p->patch, &call->wide, origin, channels, counts);
+    return cover;
+}
+
+static void read_patch(const Call* call, const Plan* p, const Box* box, long channel, long channels) {
+    const Cover cover = cover_of(call->job, p, box, channel, channels);
+    fill_patch(&p->patch, &call->wide, &cover);
     tabulate(p->places, 0, box->counts[HEIGHT], p->place_steps[HEIGHT] * p->patch.pitches[HEIGHT],
              box->counts[WIDTH], p->place_steps[WIDTH] * p->patch.pitches[WIDTH]);
+}
+
+static void expect_patch_of(const Call* call, const Plan* p, const Box* box, long channel, long channels) {
+    const Cover cover = cover_of(call->job, p, box, channel, channels);
+    expect_patch(call->errands, &p->patch, &call->wide, &cover);
 }
 
 static void move_panel(const Call* call, const Plan* p, const Box* box, long channel, long lanes) {
     for (long row = 0; row < box->counts[HEIGHT]; ++row) {
         const Block block = {p->panel + row * box->counts[WIDTH] * p->width, p->width, lanes, box->counts[WIDTH]};
-        const Spot spot = {box->sample, channel, {box->at[DEPTH], box->at[HEIGHT] + row, box->at[WIDTH]}, 1};
+        const Spot spot = spot_of(box, channel, row);
         if (call->job->pass == TO_FILTER) read_row(&block, whole_vectors(lanes), &call->narrow, &spot);
         else write_row(call, &block, &spot);
     }
@@ -95,15 +104,20 @@ static void move_panel(const Call* call, const Plan* p, const Box* box, long cha
 static void compute_narrow(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &arena);
-    const long group = digit(&task, job->groups);
-    const Box box = box_of(job, digit(&task, count_boxes(job)));
-    const long first = task * job->tiling.panels, places = box.counts[HEIGHT] * box.counts[WIDTH];
+    const long group = digit(&task, job->groups), boxes = count_boxes(job), number = digit(&task, boxes);
+    const Box box = box_of(job, number), next = box_of(job, (number + 1) % boxes);
+    const long first = task * job->tiling.panels, last = least(first + job->tiling.panels, p.panels) - 1;
+    const long places = box.counts[HEIGHT] * box.counts[WIDTH];
 
     read_patch(call, &p, &box, group * p.channels, p.channels);
     tabulate_window(job, &p, p.channels);
     tabulate(p.rows, 0, 1, 0, places, p.width);
-    for (long panel = first; panel < least(first + job->tiling.panels, p.panels); ++panel) {
+    for (long panel = first; panel <= last; ++panel) {
+        const long channel = group * job->narrow_channels + panel * p.width;
         const long lanes = least(job->narrow_channels - panel * p.width, p.width);
+        forget_errands(call->errands);
+        expect_box(call->errands, &call->narrow, &box, channel, lanes);
+        if (panel == last) expect_patch_of(call, &p, &next, group * p.channels, p.channels);
         multiply(&(Product){.a = p.patch.values,
                             .b = call->packed + (group * p.panels + panel) * p.filter_rows * p.width,
                             .c = p.panel,
@@ -113,8 +127,10 @@ static void compute_narrow(const Call* call, long task, Arena arena) {
                             .rows = places,
                             .terms = p.filter_rows,
                             .vectors = ceil_div(lanes, LANES),
-                            .b_pitch = p.width});
-        move_panel(call, &p, &box, group * job->narrow_channels + panel * p.width, lanes);
+                            .b_pitch = p.width,
+                            .burst = LONG_BURST,
+                            .errands = call->errands});
+        move_panel(call, &p, &box, channel, lanes);
     }
 }
 
@@ -122,20 +138,27 @@ static void compute_filter(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &arena);
     const long first = digit(&task, p.panel_sets) * job->tiling.panels;
+    const long last = least(first + job->tiling.panels, p.panels) - 1;
     const long channel = digit(&task, p.channel_sets) * p.channels;
     const long group = digit(&task, job->groups), share = task;
     const long channels = least(job->wide_channels - channel, p.channels), boxes = count_boxes(job);
     const long start = share * boxes / job->tiling.shares, stop = (share + 1) * boxes / job->tiling.shares;
+    const long wide_start = group * job->wide_channels + channel, narrow_start = group * job->narrow_channels;
     real* sums = call->packed + (share * job->groups + group) * p.panels * p.filter_rows * p.width;
 
     tabulate_window(job, &p, channels);
     tabulate(p.rows, channel * p.width, taps_of(job), job->wide_channels * p.width, channels, p.width);
     for (long number = start; number < stop; ++number) {
-        const Box box = box_of(job, number);
-        read_patch(call, &p, &box, group * job->wide_channels + channel, channels);
-        for (long panel = first; panel < least(first + job->tiling.panels, p.panels); ++panel) {
+        const Box box = box_of(job, number), next = box_of(job, (number + 1) % boxes);
+        read_patch(call, &p, &box, wide_start, channels);
+        for (long panel = first; panel <= last; ++panel) {
             const long lanes = least(job->narrow_channels - panel * p.width, p.width);
-            move_panel(call, &p, &box, group * job->narrow_channels + panel * p.width, lanes);
+            const long following = (panel == last ? first : panel + 1) * p.width;
+            move_panel(call, &p, &box, narrow_start + panel * p.width, lanes);
+            forget_errands(call->errands);
+            expect_box(call->errands, &call->narrow, panel == last ? &next : &box, narrow_start + following,
+                       least(job->narrow_channels - following, p.width));
+            if (panel == last) expect_patch_of(call, &p, &next, wide_start, channels);
             multiply(&(Product){.a = p.patch.values,
                                 .b = p.panel,
                                 .c = sums + panel * p.filter_rows * p.width,
@@ -146,7 +169,9 @@ static void compute_filter(const Call* call, long task, Arena arena) {
                                 .terms = box.counts[HEIGHT] * box.counts[WIDTH],
                                 .vectors = ceil_div(lanes, LANES),
                                 .b_pitch = p.width,
-                                .adds = number > start});
+                                .adds = number > start,
+                                .burst = LONG_BURST,
+                                .errands = call->errands});
         }
     }
 }

@@ -12,6 +12,7 @@ typedef struct {
     long width, panels, panel_sets;  // Of a panel, in a group, and of as many as a task takes.
     long merged, runs, run_lanes;    // The taps in a run, the runs in the filter, and the lanes in one.
     long margin, row_pitch;          // Of the sums, which runs may overhang.
+    bool lands_once;  // Whether exactly one run lands on each place.
     Patch patch;
     int *places, *channels, *landings;  // Offsets in the patch, and in the sums.
     real* sums;
@@ -29,10 +30,13 @@ static Plan plan_of(const Job* job, Arena* arena) {
     p.row_pitch = whole_vectors((t->columns + 2 * p.margin) * p.width + t->merges * LANES);
 
     Span spans[AXES];
+    p.lands_once = !t->merges || p.merged * p.width == p.run_lanes;
     UNROLL(i, AXES) {
         const Axis* axis = &job->axes[i];
         const long count = ceil_div(box_extent(job, i) + window_of(axis) - 1, axis->stride);
         spans[i] = (Span){1, 0, least(count, axis->narrow), 1};
+        p.lands_once &= axis->taps == axis->stride && axis->dilation == 1 && axis->before >= 0 &&
+ axis->narrow * axis->stride >= axis->before + axis->wide;
     }
     p.patch = take_patch(arena, &job->narrow, job->narrow_channels, spans);
     p.places = TAKE(arena, int, spans[HEIGHT].count * spans[WIDTH].count);
@@ -80,8 +84,9 @@ INLINE Reach reach_of(const Job* job, const Box* box, int i, long tap, long taps
     return (Reach){first, most(stop - first, 0), first * axis->stride + shift};
 }
 
-static void add_run(const Job* job, const Plan* p, const Box* box, const Spot* origin, long run,
+static void add_run(const Call* call, const Plan* p, const Box* box, const Spot* origin, long run,
                     const real* weights, long lanes) {
+    const Job* job = call->job;
     const long column = digit(&run, job->axes[WIDTH].taps / p->merged), row = digit(&run, job->axes[HEIGHT].taps);
     const Reach reaches[] = {reach_of(job, box, DEPTH, run, 1), reach_of(job, box, HEIGHT, row, 1),
                              reach_of(job, box, WIDTH, column, p->merged)};
@@ -102,38 +107,47 @@ static void add_run(const Job* job, const Plan* p, const Box* box, const Spot* o
                             .terms = job->narrow_channels,
                             .vectors = least(ceil_div(lanes - lane, LANES), job->tiling.vectors),
                             .b_pitch = p->run_lanes,
-                            .adds = true});
+                            .adds = !p->lands_once,
+ .burst = LONG_BURST,
+ .errands = call->errands});
     }
+}
+
+static Cover cover_of(const Job* job, const Box* box, long group) {
+    Cover cover = {{box->sample, group * job->narrow_channels, .gap = 1}, job->narrow_channels};
+    UNROLL(i, AXES) {
+        const Reach reach = reach_of(job, box, i, 0, job->axes[i].taps);
+        cover.origin.at[i] = reach.first;
+        cover.counts[i] = reach.count;
+    }
+    return cover;
 }
 
 static void compute(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &arena);
-    const long group = digit(&task, job->groups);
-    const Box box = box_of(job, digit(&task, count_boxes(job)));
-    const long first = task * job->tiling.panels, run_size = job->narrow_channels * p.run_lanes;
+    const long group = digit(&task, job->groups), boxes = count_boxes(job), number = digit(&task, boxes);
+    const Box box = box_of(job, number), next = box_of(job, (number + 1) % boxes);
+    const Cover cover = cover_of(job, &box, group), next_cover = cover_of(job, &next, group);
+    const long first = task * job->tiling.panels, last = least(first + job->tiling.panels, p.panels) - 1;
+    const long run_size = job->narrow_channels * p.run_lanes;
 
-    Spot origin = {box.sample, group * job->narrow_channels};
-    long counts[AXES];
-    UNROLL(i, AXES) {
-        const Reach reach = reach_of(job, &box, i, 0, job->axes[i].taps);
-        origin.at[i] = reach.first;
-        counts[i] = reach.count;
-    }
-    fill_patch(&p.patch, &call->narrow, origin, job->narrow_channels, counts);
+    fill_patch(&p.patch, &call->narrow, &cover);
     tabulate(p.channels, 0, 1, 0, job->narrow_channels, p.patch.channel_pitch);
-
-    for (long panel = first; panel < least(first + job->tiling.panels, p.panels); ++panel) {
+    for (long panel = first; panel <= last; ++panel) {
+        const long channel = group * job->wide_channels + panel * p.width;
         const long lanes = least(job->wide_channels - panel * p.width, p.width);
         const real* weights = call->packed + (group * p.panels + panel) * p.runs * run_size;
-        clear(p.sums, 0, box.counts[HEIGHT] * p.row_pitch, 1);
+        forget_errands(call->errands);
+        expect_box(call->errands, &call->wide, &box, channel, lanes);
+        if (panel == last) expect_patch(call->errands, &p.patch, &call->narrow, &next_cover);
+        if (!p.lands_once) clear(p.sums, 0, box.counts[HEIGHT] * p.row_pitch, 1);
         for (long run = 0; run < p.runs; ++run)
-            add_run(job, &p, &box, &origin, run, weights + run * run_size, p.merged * lanes);
+            add_run(call, &p, &box, &cover.origin, run, weights + run * run_size, p.merged * lanes);
         for (long row = 0; row < box.counts[HEIGHT]; ++row) {
-            write_row(call,
-                      &(Block){p.sums + row * p.row_pitch + p.margin * p.width, p.width, lanes, box.counts[WIDTH]},
-                      &(Spot){box.sample, group * job->wide_channels + panel * p.width,
-                              {box.at[DEPTH], box.at[HEIGHT] + row, box.at[WIDTH]}, 1});
+            const Block block = {p.sums + row * p.row_pitch + p.margin * p.width, p.width, lanes, box.counts[WIDTH]};
+            const Spot spot = spot_of(&box, channel, row);
+            write_row(call, &block, &spot);
         }
     }
 }

@@ -1,7 +1,7 @@
 // What Python asks for, and what a method gives. job.py mirrors Job and its enums.
 #pragma once
 
-#include "vector.h"
+#include "errands.h"
 
 typedef enum { TO_NARROW, TO_WIDE, TO_FILTER } Pass;
 typedef enum { REAL, FLOAT16, BFLOAT16 } Type;
@@ -28,6 +28,7 @@ typedef struct {
     long tiles;          // That are transformed before they are multiplied.
     long shares;         // Of a backward-filter pass's terms, each with sums of its own.
     long copies;         // Whether the source is copied even if it could be read where it lies.
+    long is_near;        // Whether the tensors fit in the cores' own caches, so that fetching ahead is a waste.
     long merges;         // Whether a row of the filter counts as more channels.
 } Tiling;
 
@@ -54,6 +55,7 @@ typedef struct {
     Tensor wide, narrow, side_input;
     char* filter;
     real* packed;      // The filter in the method's own form: its weights, or each share's sums for them.
+    Errands* errands;  // The thread's own.
     const real* bias;  // For every channel of the result, and a vector more.
 } Call;
 
@@ -85,6 +87,7 @@ typedef struct {
 extern const Method direct_to_narrow, direct_to_wide, direct_to_filter;
 extern const Method winograd_to_data, winograd_to_filter;
 extern const Method depthwise_to_data, depthwise_to_filter;
+extern const Method spectral;
 
 // Takes the innermost digit off a task's number.
 INLINE long digit(long* number, long base) {

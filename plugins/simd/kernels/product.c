@@ -1,7 +1,6 @@
 #include "product.h"
 
-// Sums start afresh after MAX_TERMS, which keeps that much of b near and the rounding errors small.
-enum { ROWS = 6, MAX_TERMS = 256 };
+enum { ROWS = 6 };
 
 // For each term it fetches `ahead_step` more bytes from `ahead` into the second-level cache.
 INLINE void multiply_block(int rows, int vectors, const Product* p, long row, const char* ahead,
@@ -17,19 +16,24 @@ INLINE void multiply_block(int rows, int vectors, const Product* p, long row, co
         }
     }
     const long b_pitch = p->b_pitch;
-    const int *term = p->a_terms, *end = term + p->terms;
-    do {
-        const long offset = *term;
-        vec factors[MAX_VECTORS];
-        UNROLL(j, vectors) factors[j] = load(b + j * LANES);
-        __builtin_prefetch(ahead, 0, 2);
-        UNROLL(i, rows) {
-            const vec value = splat(a[i][offset]);
-            UNROLL(j, vectors) sums[i][j] += value * factors[j];
-        }
-        b += b_pitch;
-        ahead += ahead_step;
-    } while (++term < end);
+    for (const int* term = p->a_terms; term < p->a_terms + p->terms;) {
+        Errand errand = take_errand(p->errands, p->a_terms + p->terms - term);
+        const int* end = term + errand.lines;
+        do {
+            const long offset = *term;
+            vec factors[MAX_VECTORS];
+            UNROLL(j, vectors) factors[j] = load(b + j * LANES);
+            fetch(ahead);
+            fetch(errand.address);
+            UNROLL(i, rows) {
+                const vec value = splat(a[i][offset]);
+                UNROLL(j, vectors) sums[i][j] += value * factors[j];
+            }
+            b += b_pitch;
+            ahead += ahead_step;
+            errand.address += errand.step;
+        } while (++term < end);
+    }
 
     const bool adds = p->adds;
     UNROLL(i, rows) {
@@ -61,7 +65,7 @@ INLINE void multiply_rows(int vectors, const Product* p) {
 
 void multiply(const Product* product) {
     if (!product->rows) return;
-    const long step = ceil_div(product->terms, ceil_div(product->terms, MAX_TERMS));
+    const long step = ceil_div(product->terms, ceil_div(product->terms, product->burst));
     Product part = *product;
     for (long done = 0; done < product->terms; done += step) {
         part.terms = least(product->terms - done, step);

@@ -2,6 +2,14 @@
 
 enum { MAX_CHUNK = REGISTERS == 32 ? 14 : 8 };
 
+static void run_errands(Errands* errands, long lines) {
+    while (lines && errands->next < errands->count) {
+        const Errand errand = take_errand(errands, lines);
+        for (long i = 0; i < errand.lines; ++i) fetch(errand.address + i * errand.step);
+        lines -= errand.lines;
+    }
+}
+
 // Each element of the source is loaded once for all the taps of the run. In a backward-filter pass `chunk`
 // holds gradients, and otherwise it takes the sums.
 INLINE void slide(bool to_filter, bool permutes, int width, int taps, vec* chunk, const Sweep* s, long lane,
@@ -35,6 +43,7 @@ INLINE long sweep_chunk(bool to_filter, bool permutes, int width, const Sweep* s
     const long target_step = s->target_step;
     for (long v = 0; v < s->vectors; ++v) {
         real* target = s->target + column * target_step + v * s->target_lanes;
+        if (s->lines) run_errands(s->errands, s->lines * width);
         vec chunk[MAX_CHUNK];
         UNROLL(i, width) {
             chunk[i] = to_filter ? load(target) : splat(0);

@@ -27,6 +27,8 @@ typedef struct {
     long tap_step, target_step;
     long vectors, source_lanes, target_lanes, vector_size;  // The last three are from one vector to the next.
     Finish finish;
+    Errands* errands;
+    long lines;  // To fetch for each vector of the target.
 } Sweep;
 
 // Where a vector has idle lanes, the next one's results overwrite them.

@@ -11,6 +11,7 @@ static const Method* const METHODS[][3] = {
     {&direct_to_narrow, &direct_to_wide, &direct_to_filter},
     {&winograd_to_data, &winograd_to_data, &winograd_to_filter},
     {&depthwise_to_data, &depthwise_to_data, &depthwise_to_filter},
+    {&spectral, &spectral, &spectral},
 };
 
 typedef enum { MOVE_FILTER, COMPUTE, ADD_SHARES, STEPS } Step;
@@ -57,9 +58,11 @@ static void add_shares(const Call* call, long size, long task) {
 
 // A thread starts on a range of its own, whose data it may still hold from the layer before, and then helps the
 // others. So a team that is smaller than was asked for still does everything.
-static void work(const Call* call, const Layout* layout, Queue* queues, Step step, long thread) {
+static void work(Call call, const Layout* layout, Queue* queues, Step step, long thread) {
+    Errands errands;
+    forget_errands(call.errands = &errands);
     const Counts* counts = &layout->counts;
-    const long threads = call->job->tiling.threads;
+    const long threads = call.job->tiling.threads;
     const long tasks = step == COMPUTE       ? counts->tasks
                        : step == MOVE_FILTER ? counts->filter_tasks
                                              : ceil_div(counts->packed, ADDED_AT_ONCE);
@@ -69,9 +72,9 @@ static void work(const Call* call, const Layout* layout, Queue* queues, Step ste
         const long start = owner * tasks / threads, count = (owner + 1) * tasks / threads - start;
         atomic_long* next = &queues[owner].next[step];
         for (long i; *next < count && (i = atomic_fetch_add_explicit(next, 1, memory_order_relaxed)) < count;) {
-            if (step == COMPUTE) layout->method->compute(call, start + i, arena);
-            else if (step == MOVE_FILTER) layout->method->move_filter(call, start + i);
-            else add_shares(call, counts->packed, start + i);
+            if (step == COMPUTE) layout->method->compute(&call, start + i, arena);
+            else if (step == MOVE_FILTER) layout->method->move_filter(&call, start + i);
+            else add_shares(&call, counts->packed, start + i);
         }
     }
 }
@@ -81,7 +84,7 @@ static void run_steps(const Call* call, const Layout* layout, const Step* steps,
     Queue queues[threads];
     memset(queues, 0, sizeof queues);
     if (threads == 1) {
-        for (int i = 0; i < count; ++i) work(call, layout, queues, steps[i], 0);
+        for (int i = 0; i < count; ++i) work(*call, layout, queues, steps[i], 0);
         return;
     }
     // A team of another size than the host's would make the runtime end workers, and start them again later.
@@ -90,7 +93,7 @@ static void run_steps(const Call* call, const Layout* layout, const Step* steps,
         if (i) {
 #pragma omp barrier
         }
-        if (thread < threads) work(call, layout, queues, steps[i], thread);
+        if (thread < threads) work(*call, layout, queues, steps[i], thread);
     }
 }
 

@@ -37,6 +37,33 @@ void read_planar_row(const Block* to, const Tensor* from, const Spot* spot) {
            &(Place){place.data, place.type, place.column_stride, place.lane_stride});
 }
 
+void expect_rows(Errands* errands, const Tensor* tensor, Spot spot, long channels, long columns, long rows,
+                 long row_gap) {
+    const long size = size_of(tensor->type);
+    const bool planar = is_planar(tensor->strides, channels);
+    for (long row = 0; row < rows; ++row, spot.at[HEIGHT] += row_gap) {
+        Range range = inside(tensor, &spot, columns);
+        if (!range.count) continue;
+        const Place place = place_of(tensor, &spot, range.first);
+        if (range.count * place.column_stride == row_gap * tensor->strides->axes[HEIGHT]) {  // The rest follow.
+            range.count *= least(rows - row, ceil_div(tensor->extents[HEIGHT] - spot.at[HEIGHT], row_gap));
+            row = rows;
+        }
+        // As `count` stretches of `bytes`, `step` apart.
+        const long bytes = (planar ? range.count * place.column_stride : channels * place.lane_stride) * size;
+        const long count = planar ? channels : range.count, step = (planar ? place.lane_stride : place.column_stride) * size;
+        const long lines = ceil_div(bytes + (uintptr_t)place.data % CACHE_LINE, CACHE_LINE);
+        if (bytes <= 0 || step <= 0) return;
+        if (step <= bytes + CACHE_LINE) {
+            add_errand(errands, (Errand){place.data, CACHE_LINE, ceil_div(count * step, CACHE_LINE)});
+        } else if (lines >= least(count, 16)) {
+            for (long i = 0; i < count; ++i) add_errand(errands, (Errand){place.data + i * step, CACHE_LINE, lines});
+        } else {
+            for (long i = 0; i < lines; ++i) add_errand(errands, (Errand){place.data + i * CACHE_LINE, step, count});
+        }
+    }
+}
+
 // For what a Finish cannot say. It leaves the lanes past the block's own as they are.
 static void apply_epilogue(const Call* call, const Block* block, const Spot* spot) {
     enum { COLUMNS = 2 * LANES };

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "blocks.h"
+#include "errands.h"
 
 // Where a block starts, whose lanes are channels and whose columns are `gap` apart. It may overhang.
 typedef struct {
@@ -37,6 +38,10 @@ void read_row(const Block* to, long filled, const Tensor* from, const Spot* spot
 void read_planar_row(const Block* to, const Tensor* from, const Spot* spot);
 // Applies the epilogue, which may overwrite the block, and writes what lies inside the result.
 void write_row(const Call* call, const Block* from, const Spot* spot);
+
+// Adds the errands for `rows` rows that are `row_gap` apart.
+void expect_rows(Errands* errands, const Tensor* tensor, Spot spot, long channels, long columns, long rows,
+                 long row_gap);
 
 // One axis of a part of the filter, with its strides there and in a buffer.
 typedef struct {

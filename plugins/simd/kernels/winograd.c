@@ -140,6 +140,32 @@ typedef struct {
     long tile, tiles, channel, channels;
 } Part;
 
+INLINE Part panel_part(const Job* job, const Plan* p, long tile, long tiles, long group, long panel) {
+    const long first = panel * p->width;
+    return (Part){tile, tiles, group * outputs_of(job) + first, least(outputs_of(job) - first, p->width)};
+}
+
+// Of the source's depth, only the last plane: the others were mostly read for the depth before.
+static void expect_tiles(const Call* call, const Plan* p, Part part, bool in_source, long plane) {
+    const Cut *d = &p->cuts[DEPTH], *h = &p->cuts[HEIGHT], *w = &p->cuts[WIDTH];
+    for (long done = 0; done < part.tiles;) {
+        const Strip strip = strip_of(p->cuts, part.tile + done, part.tiles - done);
+        Spot spot = in_source ? strip.source : strip.target;
+        spot.channel = part.channel;
+        if (in_source) {
+            spot.at[DEPTH] += (d->source_phases - 1) * d->source_gap;
+            expect_rows(call->errands, source_of(call), spot, part.channels,
+                        (strip.tiles * w->size + w->taps - 1) * w->source_phases, h->points * h->source_phases, h->lattices);
+        } else {
+            spot.at[DEPTH] += plane / h->target_phases;
+            spot.at[HEIGHT] += plane % h->target_phases;
+            expect_rows(call->errands, target_of(call), spot, part.channels, strip.tiles * w->size * w->target_phases,
+                        h->size, h->target_step);
+        }
+        done += strip.tiles;
+    }
+}
+
 static void read_sources(const Call* call, const Plan* p, Part part) {
     const Cut *d = &p->cuts[DEPTH], *h = &p->cuts[HEIGHT], *w = &p->cuts[WIDTH];
     const long tiles = call->job->tiling.tiles, phase_size = whole_vectors(p->channels) * tiles;
@@ -212,15 +238,21 @@ static void compute_data(const Call* call, long task, Arena arena) {
     const Plan p = plan_of(job, &arena);
     const long group = digit(&task, job->groups), tile = digit(&task, ceil_div(p.tiles, t->tiles)) * t->tiles;
     const long tiles = least(p.tiles - tile, t->tiles), first = task * t->panels;
-    const long width_phases = p.cuts[WIDTH].target_phases;
+    const long last = least(first + t->panels, p.panels) - 1;
+    const long width_phases = p.cuts[WIDTH].target_phases, planes = p.target_phases / width_phases;
+    const Part next = {tile + tiles, least(p.tiles - tile - tiles, tiles), group * p.channels, p.channels};
 
     tabulate_sources(job, &p, p.channels);
     tabulate(p.rows, 0, 1, 0, tiles, p.width);
     read_sources(call, &p, (Part){tile, tiles, group * p.channels, p.channels});
-    for (long panel = first; panel < least(first + t->panels, p.panels); ++panel) {
-        const long lanes = least(outputs_of(job) - panel * p.width, p.width);
+    for (long panel = first; panel <= last; ++panel) {
+        const Part results = panel_part(job, &p, tile, tiles, group, panel);
+        const long lanes = results.channels;
         const real* weights = call->packed + (group * p.panels + panel) * p.panel_size;
-        for (long plane = 0; plane < p.target_phases / width_phases; ++plane) {
+        for (long plane = 0; plane < planes; ++plane) {
+            forget_errands(call->errands);
+            expect_tiles(call, &p, results, false, plane);
+            if (panel == last && plane == planes - 1) expect_tiles(call, &p, next, true, 0);
             for (long point = 0; point < width_phases * p.points; ++point, weights += p.point_size) {
                 multiply(&(Product){.a = p.sources + point % p.points * p.source_pitch,
                                     .b = weights,
@@ -231,9 +263,11 @@ static void compute_data(const Call* call, long task, Arena arena) {
                                     .rows = tiles,
                                     .terms = p.source_phases * p.channels,
                                     .vectors = ceil_div(lanes, LANES),
-                                    .b_pitch = p.width});
+                                    .b_pitch = p.width,
+.burst = SHORT_BURST,
+.errands = call->errands});
             }
-            move_targets(call, &p, (Part){tile, tiles, group * outputs_of(job) + panel * p.width, lanes}, plane);
+            move_targets(call, &p, results, plane);
         }
     }
 }
@@ -244,7 +278,7 @@ static void compute_filter(const Call* call, long task, Arena arena) {
     const Plan p = plan_of(job, &arena);
     const long first = digit(&task, p.panel_sets) * t->panels, channel = digit(&task, p.channel_sets) * p.channels;
     const long group = digit(&task, job->groups), share = task;
-    const long channels = least(job->wide_channels - channel, p.channels);
+    const long last = least(first + t->panels, p.panels) - 1, channels = least(job->wide_channels - channel, p.channels);
     const long start = share * p.tiles / t->shares, stop = (share + 1) * p.tiles / t->shares;
     real* sums = call->packed + (share * job->groups + group) * p.panels * p.panel_size;
 
@@ -253,9 +287,17 @@ static void compute_filter(const Call* call, long task, Arena arena) {
     for (long tile = start; tile < stop; tile += t->tiles) {
         const long tiles = least(stop - tile, t->tiles);
         read_sources(call, &p, (Part){tile, tiles, group * job->wide_channels + channel, channels});
-        for (long panel = first; panel < least(first + t->panels, p.panels); ++panel) {
-            const long lanes = least(job->narrow_channels - panel * p.width, p.width);
-            move_targets(call, &p, (Part){tile, tiles, group * job->narrow_channels + panel * p.width, lanes}, 0);
+        for (long panel = first; panel <= last; ++panel) {
+            const Part gradients = panel_part(job, &p, tile, tiles, group, panel);
+            const long lanes = gradients.channels, next = least(stop - tile - tiles, t->tiles);
+            move_targets(call, &p, gradients, 0);
+            forget_errands(call->errands);
+            if (panel < last) {
+                expect_tiles(call, &p, panel_part(job, &p, tile, tiles, group, panel + 1), false, 0);
+            } else {
+                expect_tiles(call, &p, (Part){tile + tiles, next, group * job->wide_channels + channel, channels}, true, 0);
+                expect_tiles(call, &p, panel_part(job, &p, tile + tiles, next, group, first), false, 0);
+            }
             for (long point = 0; point < p.points; ++point) {
                 multiply(&(Product){.a = p.sources + point * p.source_pitch,
                                     .b = p.targets + point * p.target_pitch,
@@ -267,7 +309,9 @@ static void compute_filter(const Call* call, long task, Arena arena) {
                                     .terms = tiles,
                                     .vectors = ceil_div(lanes, LANES),
                                     .b_pitch = p.width,
-                                    .adds = tile > start});
+                                    .adds = tile > start,
+.burst = SHORT_BURST,
+.errands = call->errands});
             }
         }
     }

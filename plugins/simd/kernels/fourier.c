@@ -1,0 +1,76 @@
+#include "fourier.h"
+
+#include <math.h>
+
+enum { MAX_RADIX = 5 };
+
+void find_roots(Roots* roots, long length) {
+    const double cosine = cos(2 * M_PI / length), sine = -sin(2 * M_PI / length);
+    double re = 1, im = 0;
+    roots->length = length;
+    for (long i = 0; i < length; ++i) {
+        roots->cosines[i] = re;
+        roots->sines[i] = im;
+        const double next = re * cosine - im * sine;
+        im = re * sine + im * cosine;
+        re = next;
+    }
+}
+
+INLINE void butterfly(int radix, Complex* x) {
+    const Complex first = x[0];
+    if (radix == 2) {
+        x[0] = plus(first, x[1]);
+        x[1] = minus(first, x[1]);
+    } else if (radix == 4) {
+        const Complex sum = plus(first, x[2]), gap = minus(first, x[2]);
+        const Complex odd_sum = plus(x[1], x[3]), odd_gap = times_i(minus(x[1], x[3]));
+        x[0] = plus(sum, odd_sum), x[1] = minus(gap, odd_gap), x[2] = minus(sum, odd_sum), x[3] = plus(gap, odd_gap);
+    } else {  // Opposite roots share a cosine and a sine.
+        Complex sums[MAX_RADIX / 2], gaps[MAX_RADIX / 2];
+        UNROLL(j, radix / 2) {
+            sums[j] = plus(x[j + 1], x[radix - 1 - j]);
+            gaps[j] = times_i(minus(x[j + 1], x[radix - 1 - j]));
+            x[0] = plus(x[0], sums[j]);
+        }
+        UNROLL(k, radix / 2) {
+            const double angle = 2 * M_PI * (k + 1) / radix;
+            Complex even = first, odd = scaled(gaps[0], sin(angle));
+            UNROLL(j, radix / 2) even = plus(even, scaled(sums[j], cos((j + 1) * angle)));
+            if (radix == 5) odd = plus(odd, scaled(gaps[1], sin(2 * angle)));
+            x[k + 1] = minus(even, odd);
+            x[radix - 1 - k] = plus(even, odd);
+        }
+    }
+}
+
+// There are `done` interleaved signals, each of which becomes `radix` shorter ones.
+INLINE long divide(int radix, const Roots* roots, long done, Complex* to, const Complex* from) {
+    const long gap = roots->length / radix;
+    for (long start = 0; start < gap; start += done) {
+        Complex turns[MAX_RADIX];
+        UNROLL(k, radix) turns[k] = (Complex){splat(roots->cosines[k * start]), splat(roots->sines[k * start])};
+        for (long signal = 0; signal < done; ++signal) {
+            Complex x[MAX_RADIX];
+            UNROLL(k, radix) x[k] = from[start + signal + k * gap];
+            butterfly(radix, x);
+            if (start) UNROLL(k, radix - 1) x[k + 1] = times(x[k + 1], turns[k + 1]);
+            UNROLL(k, radix) to[radix * start + signal + k * done] = x[k];
+        }
+    }
+    return done * radix;
+}
+
+Complex* fourier(const Roots* roots, Complex* line, Complex* spare) {
+    for (long done = 1; done < roots->length;) {
+        const long left = roots->length / done;
+        if (left % 4 == 0) done = divide(4, roots, done, spare, line);
+        else if (left % 2 == 0) done = divide(2, roots, done, spare, line);
+        else if (left % 3 == 0) done = divide(3, roots, done, spare, line);
+        else done = divide(5, roots, done, spare, line);
+        Complex* result = spare;
+        spare = line;
+        line = result;
+    }
+    return line;
+}
