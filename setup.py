@@ -8,11 +8,22 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("plugins/simd/kernels")
-FLAGS = ["-O2", "-g0", "-ffp-contract=fast", "-fno-tree-slp-vectorize", "-fopenmp", "-fvisibility=hidden", "-Wno-psabi"]
+FLAGS = [
+    "-O2",
+    "-g0",
+    "-ffp-contract=fast",
+    "-fno-tree-slp-vectorize",
+    "-fopenmp",
+    "-fvisibility=hidden",
+    "-Wno-psabi",
+]
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], *(f"-mavx512{s}" for s in ("f", "bw", "dq", "vl"))]
+    INSTRUCTION_SETS["avx512"] = [
+        *INSTRUCTION_SETS["avx2"],
+        *(f"-mavx512{s}" for s in ("f", "bw", "dq", "vl")),
+    ]
 
 
 def kernels(instruction_set: str, precision: int) -> Extension:

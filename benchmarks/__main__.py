@@ -2,18 +2,19 @@
 
 import argparse
 import fnmatch
+import itertools
 from pathlib import Path
 
 import torch
 
-from benchmarks import layers, start
+from benchmarks import layers, start, variants
 from benchmarks.peers import PEERS
-from convengine.backend import Layout, device_model
+from convengine.backend import DType, Layout, device_model
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer, read_workload
 
 WORKLOADS = Path(__file__).parent.parent / "configs" / "workloads"
-DTYPES = "float32", "bfloat16"
+PARTS = *layers.MODES, "variants", "start"
 
 
 def _read(path: Path) -> list[Layer]:
@@ -25,11 +26,9 @@ def main() -> None:
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--workload", type=Path, default=WORKLOADS / "layers.json")
     parser.add_argument("--layers", default="*", help="a pattern of layer names")
-    parser.add_argument(
-        "--parts", nargs="+", choices=[*layers.MODES, "start"], default=[*layers.MODES, "start"]
-    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--layouts", nargs="+", type=Layout, default=[Layout.CHANNELS_LAST, Layout.ROW_MAJOR])
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--dtypes", nargs="+", choices=list(DType), help="by default float32, and bfloat16 on a GPU")
     parser.add_argument("--no-peers", action="store_true", help="compare with eager PyTorch alone")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
@@ -40,17 +39,20 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     device, output = arguments.device, Output(arguments.json)
     dtype = "float32" if device == "cpu" else "bfloat16"
-    suites = [layers.Suite(mode, dtype, layout) for layout in arguments.layouts for mode in layers.MODES]
-    if device != "cpu" and Layout.ROW_MAJOR in arguments.layouts:
+    choices = itertools.product(arguments.dtypes or [dtype], arguments.layouts, layers.MODES)
+    suites = [layers.Suite(mode, each, layout) for each, layout, mode in choices]
+    if device != "cpu" and not arguments.dtypes and Layout.ROW_MAJOR in arguments.layouts:
         suites.append(layers.Suite("training", "float32", Layout.ROW_MAJOR))
     peers = {} if arguments.no_peers else PEERS[device.partition(":")[0]]
     output.line(f"{device_model(device)}; PyTorch {torch.__version__}")
     results: dict[str, object] = {"device": device_model(device), "torch": torch.__version__, "dtype": dtype}
     results["layers"] = [
-        layers.run(chosen, suite, device, peers, output)
+        layers.run(chosen, suite, device, peers if suite.dtype == dtype else {}, output)
         for suite in suites
-        if suite.mode in arguments.parts and suite.dtype in arguments.dtypes
+        if suite.mode in arguments.parts
     ]
+    if "variants" in arguments.parts and device == "cpu":
+        results["variants"] = variants.run(chosen, arguments.layouts[0], output)
     if "start" in arguments.parts:
         results["start"] = start.run(_read(WORKLOADS / "resnet50.json"), device, dtype, output)
     output.data(results)

@@ -34,6 +34,7 @@ class Suite(NamedTuple):
 
 class Result(NamedTuple):
     layer: str
+    group: str
     batch: int
     ours_s: float
     floor_s: float
@@ -70,7 +71,7 @@ def _measure(
     if len(peers_s) > 2:
         peers_s[BEST] = min(peers_s.values())
     winners = sides.our_winners(engine, suite.mode)
-    return Result(layer.name, batch, ours_s, len(winners) * rates.floor_s(sides.problem), peers_s, winners)
+    return Result(layer.name, layer.group, batch, ours_s, len(winners) * rates.floor_s(sides.problem), peers_s, winners)
 
 
 @torch.inference_mode()
@@ -110,4 +111,8 @@ def run(
         output.line(
             f"against {name}: geometric mean {mean:.2f}x; lowest {lowest:.2f}x ({layer}, batch {batch})"
         )
+    groups = sorted({r.group for r in results if r.group})
+    for group in groups * (len(groups) > 1):
+        mean = statistics.geometric_mean(r.speedup(names[-1]) for r in results if r.group == group)
+        output.line(f"  {group} layers against {names[-1]}: {mean:.2f}x")
     return suite._asdict() | {"geometric_means": means, "layers": [r._asdict() for r in results]}

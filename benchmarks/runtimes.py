@@ -32,7 +32,9 @@ def _model(sides: Sides, order: list[int], x: torch.Tensor, y: torch.Tensor) -> 
         helper.make_node("Relu", ["sums"], ["output"]),
         helper.make_node("Transpose", ["output"], ["y"], perm=order),
     ]
-    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, t.shape)] for name, t in (("x", x), ("y", y)))
+    ends = (
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, t.shape)] for name, t in (("x", x), ("y", y))
+    )
     constants = [numpy_helper.from_array(getattr(sides, name).numpy(), name) for name in ("w", "bias")]
     graph = helper.make_graph(nodes, "layer", next(ends), next(ends), constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)

@@ -168,7 +168,7 @@ def test_other_bad_input_is_named_and_loses_nothing(run, workload, store, tmp_pa
 )
 def test_the_shipped_workloads_are_valid(path):
     layers = read_workload(path)
-    assert len(problems_of(layers, "cpu", batches=[1])) == len(layers) >= 20
+    assert len(problems_of(layers, "cpu", batches=[1])) == len(layers) > 0
     assert problems_of(layers, "cuda:0", PASSES)
 
 

@@ -121,12 +121,13 @@ def test_every_candidate_keeps_the_adjoint_identity(kind, layout, device):
 @pytest.mark.parametrize(
     "layer", read_workload(ROOT / "configs/workloads/layers.json"), ids=lambda layer: layer.name
 )
-def test_no_real_layer_ends_on_a_reference_kernel(layer, dtype, monkeypatch):
+@pytest.mark.parametrize("backend", ["onednn", "simd"])
+def test_no_real_layer_ends_on_a_reference_kernel(layer, dtype, backend, monkeypatch):
     # Only who takes the layer is asked here, so it need not be run. Falling back would also warn.
     monkeypatch.setattr(
         "convengine.planning.contest.Contest._open_bench", lambda self: setattr(self, "_benchless", True)
     )
-    ranked = engine(selection="heuristic")
+    ranked = engine(selection="heuristic", backends=[backend, "reference"])
     for which, layout in zip(PASSES * 2, [*Layout] * 3, strict=True):
         problem = layer.problem(which, layer.cpu_batches[-1], "cpu", layout, dtype)
         geometry = {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups")}
@@ -134,7 +135,7 @@ def test_no_real_layer_ends_on_a_reference_kernel(layer, dtype, monkeypatch):
         plan = ranked.plan(
             problem.kind, *(problem.tensors[role] for role in problem.kind.inputs), **geometry, **shape
         )
-        assert plan.backend == "onednn"
+        assert plan.backend == backend
         assert "ref" not in plan.algorithm
 
 

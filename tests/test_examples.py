@@ -113,6 +113,7 @@ def test_the_benchmark_reports_each_mode_and_layout(tmp_path):
         "--parts",
         "training",
         "inference",
+        "--no-peers",
         "--json",
     )
     report = json.loads(run_python("from benchmarks.__main__ import main; main()", *arguments))

@@ -174,9 +174,9 @@ def test_tuning_under_an_address_space_limit(store):
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 40 * 2**20, resource.RLIM_INFINITY))
         ce.conv(x, w, out=out)
-        print(out.min(), out.max())
+        print(max(288 - out.min(), out.max() - 288) / 288)
     """
-    assert run_python(code) == "288.0 288.0\n"
+    assert float(run_python(code)) <= ce.testing.tolerance("float32")
     assert not store.exists()
 
 

@@ -1,19 +1,37 @@
 """Our CPU kernels, in every instruction set that this processor has."""
 
+import itertools
+import json
 import random
+import threading
 
+import ml_dtypes
+import numpy as np
 import pytest
+import torch
 
 import convengine as ce
 from convengine.arrays.foreign import ForeignAdapter
-from convengine.kernel import Tier
+from convengine.backend import Layout, Note, Operands, Tier
+from convengine.cli.workloads import read_workload
 from convengine.notation import parse_problem
 from convengine.planning.bench import Bench
 from convengine.runtimes.cpu import cpu_runtime
 from convengine.scratch import site_for
 from convengine_simd import builds
 from convengine_simd.backend import SimdBackend
-from tests.support import passes, tightest_precision
+from convengine_simd.job import Job, Method, Tiling
+from tests.support import (
+    ACTIVATIONS,
+    ROOT,
+    Case,
+    assert_conv,
+    engine,
+    normal,
+    passes,
+    run_python,
+    tightest_precision,
+)
 
 
 @pytest.fixture(params=builds.INSTRUCTION_SETS)
@@ -21,6 +39,10 @@ def backend(request):
     if request.param not in builds.usable_instruction_sets():
         pytest.skip(f"this processor has no {request.param}")
     return SimdBackend(request.param)
+
+
+def simd_engine(backend, **fields):
+    return engine([backend], backends=["simd"], **fields)
 
 
 def verify_all(backend, problem, threads=2):
@@ -55,7 +77,9 @@ def random_line(seed):
     taps = [pick([1, 2, 3, 3, 3, 4, 5, 7, 9][: 12 - 2 * len(axes)]) for _ in axes]
     if inputs == outputs == 1 and len(axes) < 3 and pick([0, 1]):
         taps = [pick([[64, 75, 130], [8, 13, 21]][len(axes) - 1]) for _ in axes]
-    stride, dilation = zip(*(pick([(1, 1)] * 4 + [(2, 1), (2, 1), (3, 1), (1, 2), (1, 3), (2, 3)]) for _ in axes), strict=True)
+    stride, dilation = zip(
+        *(pick([(1, 1)] * 4 + [(2, 1), (2, 1), (3, 1), (1, 2), (1, 3), (2, 3)]) for _ in axes), strict=True
+    )
     slack = [[0, 30, 150, 700], [0, 3, 6, 13, 21], [0, 2, 5]][len(axes) - 1]
     extents = [(t - 1) * d + 1 + pick(slack) for t, d in zip(taps, dilation, strict=True)]
     if kind == "deconv":
@@ -65,10 +89,17 @@ def random_line(seed):
         "w": ([groups * inputs, outputs] if kind == "deconv" else [groups * outputs, inputs]) + taps,
         "stride": stride,
         "dilation": dilation,
-        "padding": [f"{pick(range(t + 1))}:{pick(range(t))}" if kind == "conv" else pick(range(t // 2 + 1)) for t in taps],
+        "padding": [
+            f"{pick(range(t + 1))}:{pick(range(t))}" if kind == "conv" else pick(range(t // 2 + 1))
+            for t in taps
+        ],
     }
     words = [kind, *(f"{name}={'x'.join(map(str, values))}" for name, values in fields.items())]
-    words += f"groups={groups}", pick(["", "channels_last"]), pick(["", "", "", "float64", "float16", "bfloat16"])
+    words += (
+        f"groups={groups}",
+        pick(["", "channels_last"]),
+        pick(["", "", "", "float64", "float16", "bfloat16"]),
+    )
     forward, *backward = passes(" ".join(words))
     extras = pick(["", "prepacked", "bias activation=relu prepacked", "bias side_input activation=silu"])
     return pick([f"{forward} {extras}", *backward])
@@ -76,5 +107,119 @@ def random_line(seed):
 
 def test_every_candidate_conforms(backend):
     for problem in ce.testing.problems():
-        if problem.dtype != "float64" or not problem.epilogue.bias:
+        if not (problem.dtype == "float64" and problem.epilogue.bias):  # Such a bias is widened first.
             assert verify_all(backend, problem)
+
+
+def test_every_method_is_right_on_odd_problems_with_any_number_of_threads(backend):
+    seen = set()
+    for seed in range(250):
+        problem = parse_problem(random_line(seed), "cpu")
+        candidates = verify_all(backend, problem, threads=(2, 1, 2, 3, 2, 64)[seed % 6])
+        assert any(Note.INDIRECT not in candidate.notes for candidate in candidates)
+        seen |= {(candidate.name, Job(problem).pass_) for candidate in candidates}
+    assert {name for name, _ in seen} == {method.name.lower() for method in Method}
+    assert len(seen) >= 3 * len(Method) - 3  # The next test has every pass of the rarest.
+
+
+@pytest.mark.parametrize(
+    ("line", "method"),
+    [
+        ("conv x=1x512x13x13 w=64x512x3x3 padding=1", "winograd"),
+        ("conv x=1x96x22x22 w=32x96x5x5 padding=2 channels_last", "winograd"),
+        ("conv x=2x96x28x28 w=32x96x3x3 stride=2 padding=1", "winograd"),
+        ("conv x=1x32x23x23 w=32x32x3x3 padding=4 dilation=4", "winograd"),
+        ("conv x=1x16x5x12x12 w=16x16x3x3x3 padding=1", "winograd"),
+        ("deconv x=1x64x9x9 w=64x32x4x4 stride=2 padding=1", "winograd"),
+        ("conv x=2x19x41x37 w=19x1x27x31 padding=13x15 groups=19", "fft"),
+        ("conv float64 x=1x5x300x23 w=5x1x19x16 padding=20:3x0 groups=5 channels_last", "fft"),
+    ],
+)
+def test_fast_algorithms_keep_the_bound_in_all_passes(backend, line, method):
+    for each in passes(line):
+        assert method in {candidate.name for candidate in verify_all(backend, parse_problem(each, "cpu"))}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name])
+def test_activations_hold_over_the_whole_range(backend, activation, dtype):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 500), np.linspace(0, 20, 500)])
+    x = np.concatenate([sizes, -sizes, [np.nan]]).astype(dtype).reshape(1, 1, -1)
+    y = simd_engine(backend).conv(x, np.ones((1, 1, 1), dtype), activation=activation)
+    expected = ACTIVATIONS[activation](torch.from_numpy(x).double(), {"leaky_relu": 0.01}.get(activation, 1))
+    epsilon = np.finfo(dtype).eps
+    np.testing.assert_allclose(
+        y, expected, rtol=8 * epsilon, atol=4 * epsilon if activation == "gelu" else 1e-35
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_value_is_read_exactly_and_rounded_to_the_nearest_even(backend, dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(1, 1, -1)
+    for factor in (1, 1.5, 0.375):
+        y = simd_engine(backend).conv(x, np.full((1, 1, 1), factor, dtype))
+        with np.errstate(all="ignore"):
+            expected = (x.astype(np.float32) * np.float32(factor)).astype(dtype)
+            np.testing.assert_array_equal(y.astype(np.float32), expected.astype(np.float32))
+
+
+def test_real_layers_at_batch_one_divide_among_64_threads():
+    build = builds.load(builds.usable_instruction_sets()[0])
+    for layer in read_workload(ROOT / "configs" / "workloads" / "layers.json"):
+        problem = layer.problem("forward", 1, "cpu", Layout.CHANNELS_LAST, "float32")
+        with cpu_runtime(64).activate():
+            candidates = SimdBackend().candidates(problem, Tier.FIRST)
+        jobs = (Job(problem).encode(Method[c.name.upper()], Tiling(**c.params)) for c in candidates)
+        tasks = [build.needs(job)[3] for job in jobs]
+        # Somewhat fewer tasks than threads can beat two rounds of smaller ones.
+        assert (tasks[0] > 32, max(tasks) >= 56) == (True, True), (layer.name, tasks)
+
+
+@pytest.mark.parametrize("line", passes("conv x=4x32x30x30 w=32x32x3x3 padding=1"))
+def test_the_bits_do_not_depend_on_the_team_that_turns_up(line):
+    case, backend, results = Case(line), SimdBackend(), []
+    with cpu_runtime(8).activate():
+        kernel = backend.build(case.problem, backend.candidates(case.problem, Tier.FIRST)[0])
+    tensors = case.tensors | {case.problem.kind.result: case.out}
+    workspace = torch.empty(kernel.workspace_bytes, dtype=torch.uint8)
+    for threads in (8, 1, 3, 11):
+        with cpu_runtime(threads).activate():
+            case.out.fill_(float("nan"))
+            kernel.run(Operands(*(tensors[role].data_ptr() for role in "xwy")), workspace.data_ptr(), 0)
+        results.append(case.out.clone())
+    case.check(results[0])
+    assert all(torch.equal(results[0], result) for result in results)
+
+
+def test_one_prepacked_filter_serves_every_geometry():
+    own, w = simd_engine(SimdBackend(), selection="heuristic"), normal(32, 32, 3, 3)
+    packed = own.prepack(w)
+    for extents, stride, dilation in itertools.product([(20, 20), (9, 40), (7, 7)], (1, 2), (1, 2)):
+        x = normal(2, 32, *extents)
+        assert_conv(
+            own.conv(x, packed, stride=stride, dilation=dilation), x, w, stride=stride, dilation=dilation
+        )
+        back = own.deconv(x, packed, stride=stride, dilation=dilation)
+        np.testing.assert_allclose(back, own.deconv(x, w, stride=stride, dilation=dilation), atol=1e-3)
+
+
+def test_other_threads_run_while_a_kernel_does():
+    x, w, out = np.ones((32, 64, 64, 64), "f"), np.ones((64, 64, 3, 3), "f"), np.zeros((32, 64, 62, 62), "f")
+    plan = simd_engine(SimdBackend(), selection="heuristic").plan("conv", x, w)
+    worker, written = threading.Thread(target=plan, args=(x, w), kwargs={"out": out}), set()
+    worker.start()
+    while worker.is_alive():
+        written.add(np.count_nonzero(out[:, 0, 0, 0]))
+    assert written - {0, 32}
+
+
+def test_without_its_compiled_kernels_the_engine_works_and_doctor_says_what_is_missing():
+    code = """
+        import sys, numpy as np, convengine as ce, convengine.cli
+        sys.modules["convengine_simd._portable_32"] = None
+        print(ce.conv(np.ones((1, 2, 3), "f"), np.ones((1, 2, 3), "f")).item())
+        convengine.cli.main(["doctor", "--json"])
+    """
+    result, report = run_python(code).split("\n", 1)
+    (row,) = (row for row in json.loads(report)["backends"] if row["name"] == "simd")
+    assert (result, row["usable"], "C compiler" in row["detail"]) == ("6.0", False, True)

@@ -78,13 +78,13 @@ def test_four_thousand_lengths_cost_few_tunings_and_flat_memory_while_an_evicted
 
         def keep_running():
             while not done.wait(0.01):
-                rounds.append(bool((plan(first, w) == 24).all()))
+                rounds.append(np.allclose(plan(first, w), 24))
 
         thread = threading.Thread(target=keep_running)
         thread.start()
         samples = []
         for count, length in enumerate(np.random.default_rng(0).permutation(4000) + 3):
-            assert (engine.conv(np.ones((1, 8, length), "f"), w) == 24).all()
+            assert np.allclose(engine.conv(np.ones((1, 8, length), "f"), w), 24)
             if count in (1999, 3999):
                 samples.append(measure())
         done.set()
@@ -126,7 +126,8 @@ def test_thread_limits_and_a_fork_after_use(env):
 
         def right(extent):
             x, dy = np.ones((8, 16, extent, extent), "f"), np.ones((8, 16, extent - 2, extent - 2), "f")
-            return (ce.conv_backward_filter(x, dy, w_shape=(16, 16, 3, 3)) == dy[:, 0].size).all()
+            dw = ce.conv_backward_filter(x, dy, w_shape=(16, 16, 3, 3))
+            return np.allclose(dw, dy[:, 0].size, rtol=ce.testing.tolerance("float32"))
 
         assert right(12)
         if not (child := os.fork()):

@@ -41,7 +41,10 @@ def _allocate(nbytes: int) -> tuple[NDArray[Any], int]:
     return memory, _address(memory)
 
 
-_SUPPLY = Supply(_allocate, lambda memory, address, nbytes: memory.flags.writeable and memory.size == nbytes)
+_SUPPLY = Supply(
+    _allocate,
+    is_unused=lambda memory: True,
+    is_intact=lambda memory, address, nbytes: memory.flags.writeable and _address(memory) == address and memory.nbytes == nbytes)
 
 
 class NumpyAdapter(ArrayAdapter):

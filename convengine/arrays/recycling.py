@@ -20,8 +20,8 @@ class Supply(NamedTuple):
     """One library's buffers. `allocate(nbytes)` gives one with its address, or raises MemoryError."""
 
     allocate: Callable[[int], tuple[Any, int]]
-    # For one that no Python object refers to: whether the library has no use of it, and left it as it was.
-    is_free: Callable[[Any, int, int], bool]
+    is_unused: Callable[[Any], bool]  # By the library, once no Python object refers to it.
+    is_intact: Callable[[Any, int, int], bool]  # Whether it is still as good as new, with that address and size.
 
 
 def _references(entry: tuple[Any, int]) -> int:
@@ -34,7 +34,7 @@ _watched: dict[tuple[Supply, int], list[tuple[Any, int]]] = {}  # At both levels
 
 
 def recycler(supply: Supply, nbytes: int) -> Callable[[], tuple[Any, int]]:
-    """Its first buffer is never watched, since most buffers that are asked for once are not asked for again."""
+    """Its first buffer is not watched, so that tuning and one-off shapes leave nothing behind."""
     uses = itertools.count()
 
     def take() -> tuple[Any, int]:
@@ -67,9 +67,11 @@ def _take(supply: Supply, nbytes: int) -> tuple[Any, int]:
     entries = _watched[supply, nbytes] = _watched.pop((supply, nbytes), [])
     for index in reversed(range(len(entries))):
         entry = entries[index]
-        if _references(entry) == _UNSHARED and supply.is_free(*entry, nbytes):
-            entries.append(entries.pop(index))
-            return entry[0], entry[1]  # A new pair, whose reference marks the buffer as taken.
+        if _references(entry) == _UNSHARED and supply.is_unused(entry[0]):
+            del entries[index]
+            if supply.is_intact(*entry, nbytes):
+                entries.append(entry)
+                return entry[0], entry[1]  # A new pair, whose reference marks the buffer as taken.
     try:
         buffer, address = supply.allocate(nbytes)
     except MemoryError:

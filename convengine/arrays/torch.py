@@ -56,13 +56,13 @@ def _allocate(nbytes: int) -> tuple[torch.UntypedStorage, int]:
     return storage, storage.data_ptr()
 
 
-def _is_free(storage: torch.UntypedStorage, address: int, nbytes: int) -> bool:
-    """A user may have resized it, or moved it to memory that another process shares."""
-    is_unused = torch._C._storage_Use_Count(storage._cdata) == 1
-    return is_unused and storage.data_ptr() == address and storage.nbytes() == nbytes and not storage.is_shared()
+def _is_intact(storage: torch.UntypedStorage, address: int, nbytes: int) -> bool:
+    """A user may have resized it, lent it to NumPy, or moved it to memory that another process shares."""
+    is_own = storage.resizable() and not storage.is_shared()
+    return is_own and storage.data_ptr() == address and storage.nbytes() == nbytes
 
 
-_SUPPLY = Supply(_allocate, _is_free)
+_SUPPLY = Supply(_allocate, lambda storage: torch._C._storage_Use_Count(storage._cdata) == 1, _is_intact)
 
 
 def _recycled_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:

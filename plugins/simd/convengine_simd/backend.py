@@ -84,7 +84,9 @@ class _Offer(NamedTuple):
     @property
     def candidate(self) -> Candidate:
         params = {k: v for k, v in self.tiling._asdict().items() if v != Tiling._field_defaults[k]}
-        return Candidate(self.method.name.lower(), params, frozenset([] if self.is_direct else [Note.INDIRECT]))
+        return Candidate(
+            self.method.name.lower(), params, frozenset([] if self.is_direct else [Note.INDIRECT])
+        )
 
 
 @functools.lru_cache(64)
@@ -107,6 +109,10 @@ def _offers(job: Job, build: Build, machine: Machine) -> Iterator[_Offer]:
         for cycles, tiling, kind in sorted(guesses(job, machine), key=lambda guess: guess[:2]):
             offer = _Offer(cycles, method, tiling)
             wanted = len(best) < count or (offer.is_direct and not any(o.is_direct for o in best.values()))
-            if wanted and kind not in best and build.needs(job.encode(method, tiling))[2] <= _MAX_THREAD_BYTES:
+            if (
+                wanted
+                and kind not in best
+                and build.needs(job.encode(method, tiling))[2] <= _MAX_THREAD_BYTES
+            ):
                 best[kind] = offer
         yield from best.values()

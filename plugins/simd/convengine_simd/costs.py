@@ -84,7 +84,8 @@ def boxes(job: Job, machine: Machine, sizes: tuple[int, ...]) -> Iterator[tuple[
     """Rows, columns and the count of boxes, for about each of `sizes` places in one."""
     depth, height, width = job.extents
     seen = set()
-    for places in sizes:
+    fair = ceil_div(job.batch * depth * height * width * 3 // 4, machine.threads)
+    for places in (*sizes, min(max(fair, sizes[0]), sizes[-1])):
         columns = even_size(width, places * 4 // 3, machine.lanes if places > 2 * machine.lanes else 1)
         rows = even_size(height, places * 4 // 3 // columns)
         if (rows, columns) not in seen:

@@ -36,7 +36,9 @@ def guesses(job: Job, m: Machine) -> Iterator[Guess]:
             continue
         count = job.batch * depth * ceil_div(height, rows) * ceil_div(width, columns)
         spans = [
-            ceil_div(size + axis.window - 1, axis.stride) if to_wide else (size - 1) * axis.stride + axis.window
+            ceil_div(size + axis.window - 1, axis.stride)
+            if to_wide
+            else (size - 1) * axis.stride + axis.window
             for size, axis in zip((rows, columns), job.axes[1:], strict=True)
         ]
         rows_read = job.axes[0].taps * min(spans[0], job.axes[1].wide)
@@ -49,6 +51,14 @@ def guesses(job: Job, m: Machine) -> Iterator[Guess]:
             packing = costs.filter_cycles(job, m, job.problem.w.size, shares)
             yield Guess(
                 m.wall_cycles(tasks * shares, box_cycles * ceil_div(count, shares), packing),
-                Tiling(m.threads, vectors, rows=rows, columns=columns, shares=shares if to_filter else 1, copies=copies, is_near=is_near),
+                Tiling(
+                    m.threads,
+                    vectors,
+                    rows=rows,
+                    columns=columns,
+                    shares=shares if to_filter else 1,
+                    copies=copies,
+                    is_near=is_near,
+                ),
                 (vectors, copies),
             )

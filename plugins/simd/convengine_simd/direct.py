@@ -37,7 +37,9 @@ def _from_wide(job: Job, m: Machine) -> Iterator[Guess]:
             sums = (places + 2) * (terms + 8) * m.row_cycles(own_vectors, vectors)
             moving = places * own_vectors * MOVE_CYCLES + panels * (rows + 1) * CALL_CYCLES
             moving += places * own_vectors * 2 * (panel * m.itemsize > _NEAREST_BYTES)
-            waiting = m.spill(weights + patch + panel) * m.far_cycles(weights * (1 + to_filter) + panels * patch)
+            waiting = m.spill(weights + patch + panel) * m.far_cycles(
+                weights * (1 + to_filter) + panels * patch
+            )
             box_cycles = reading + sums + moving + waiting / 2
             tasks = job.groups * ceil_div(all_panels, panels) * ceil_div(job.inputs, channels)
             for shares in m.shares(job, tasks, count):

@@ -101,7 +101,13 @@ class Job:
     def encode(self, method: Method, tiling: Tiling) -> bytes:
         problem, epilogue = self.problem, self.problem.epilogue
         samples, *spatial = self._dimensions
-        numbers = [method, self.pass_, _TYPES.get(problem.dtype, 0), problem.kind.is_deconv, problem.prepacked]
+        numbers = [
+            method,
+            self.pass_,
+            _TYPES.get(problem.dtype, 0),
+            problem.kind.is_deconv,
+            problem.prepacked,
+        ]
         numbers += self.batch, self.groups, self.wide_channels, self.narrow_channels
         for axis in self.axes:
             numbers += axis.wide, axis.narrow, axis.taps, axis.stride, axis.dilation, axis.before

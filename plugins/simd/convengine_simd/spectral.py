@@ -39,7 +39,9 @@ def guesses(job: Job, m: Machine) -> Iterator[Guess]:
     if not is_dense or max(job.inputs, job.outputs) > 1 or job.taps < _MIN_TAPS:
         return
     vectors, to_filter = ceil_div(job.groups, m.lanes), job.pass_ is Pass.TO_FILTER
-    for (rows, down), (columns, across) in itertools.product(*(_cuts(a, job.pass_ is Pass.TO_WIDE) for a in plane)):
+    for (rows, down), (columns, across) in itertools.product(
+        *(_cuts(a, job.pass_ is Pass.TO_WIDE) for a in plane)
+    ):
         tiles, halves = job.batch * job.extents[0] * down * across, columns // 2 + 1
         size = 2 * halves * rows * m.lanes
         one_way = ceil_div(min(rows, plane[0].wide), 2) * (_line_cycles(columns) + 2 * columns * MOVE_CYCLES)

@@ -68,7 +68,8 @@ def _guesses_on(job: Job, m: Machine, cuts: list[_Cut]) -> Iterator[Guess]:
     row_cycles = cuts[2].size * MOVE_CYCLES + CALL_CYCLES / min(cuts[2].tiles, 12)
     reading = points * _TRANSFORM_CYCLES + cuts[1].points * row_cycles
     writing = points * _TRANSFORM_CYCLES + cuts[1].size * row_cycles
-    sizes = sorted({costs.even_size(all_tiles, limit) for limit in _TILES})
+    fair = min(ceil_div(all_tiles, m.threads), _TILES[-1])
+    sizes = sorted({costs.even_size(all_tiles, limit) for limit in (*_TILES, fair)})
     choices = sizes, m.panel_vectors(job.outputs), costs.channel_blocks(job, m)
     for tiles, vectors, channels in itertools.product(*choices):
         all_panels, count = ceil_div(all_vectors, vectors), ceil_div(all_tiles, tiles)

@@ -12,7 +12,7 @@ INLINE vec split_exp(vec x, vec* rest) {
     const vec r = x - n * ln2_high - n * ln2_low;
     static const float taylor[] = {1 / 5040., 1 / 720., 1 / 120., 1 / 24., 1 / 6., 1 / 2., 1};
     vec sum = splat(taylor[0]);
-    UNROLL(i, 6) sum = sum * r + taylor[i + 1];
+    UNROLL (i, 6) sum = sum * r + taylor[i + 1];
     *rest = sum * r;
     return (vec)((((ivec)shifted + 127) & 0xff) << 23);
 }
@@ -34,14 +34,14 @@ INLINE vec erfc_of_positive(vec x) {
     static const float terms[] = {1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592};
     const vec t = 1 / (1 + 0.3275911f * x);
     vec sum = splat(terms[0]);
-    UNROLL(i, 4) sum = sum * t + terms[i + 1];
+    UNROLL (i, 4) sum = sum * t + terms[i + 1];
     return sum * t * exp_of_negative(-x * x);
 }
 
 #else
 
 INLINE vec each_lane(double function(double), vec x) {
-    UNROLL(i, LANES) x[i] = function(x[i]);
+    UNROLL (i, LANES) x[i] = function(x[i]);
     return x;
 }
 

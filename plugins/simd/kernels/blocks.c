@@ -7,7 +7,8 @@
 static vec load_apart(const char* from, Type type, long stride, long count) {
     if (type == REAL && stride == 2) {
         const long bytes = (2 * count - 1) * sizeof(real);
-        const vec second = bytes > VECTOR_BYTES ? load_bytes(from + VECTOR_BYTES, bytes - VECTOR_BYTES) : splat(0);
+        const vec second =
+            bytes > VECTOR_BYTES ? load_bytes(from + VECTOR_BYTES, bytes - VECTOR_BYTES) : splat(0);
         return pick(load_bytes(from, least(bytes, VECTOR_BYTES)), second, 2 * lane_numbers());
     }
     vec raw = {0};
@@ -57,13 +58,13 @@ INLINE void gather_along(Type type, Block to, long filled, Place from, long stri
 
 INLINE void gather_square(Type type, Block to, long filled, Place from) {
     vec square[LANES];
-    UNROLL(i, LANES) {
+    UNROLL (i, LANES) {
         square[i] = i < to.lanes ? load_some(from.data, type, from.column_stride, to.columns) : splat(0);
         KEEP(square[i]);
         ADVANCE(from.data, from.lane_stride * size_of(type));
     }
     transpose(square);
-    UNROLL(i, LANES) {
+    UNROLL (i, LANES) {
         if (i == to.columns) break;
         store_first(to.values, square[i], filled);
         ADVANCE(to.values, to.pitch);
@@ -74,7 +75,8 @@ INLINE void gather_across(Type type, Block to, long filled, Place from) {
     for (long lane = 0; lane < to.lanes; lane += LANES) {
         for (long column = 0; column < to.columns; column += LANES) {
             real* target = to.values + column * to.pitch + lane;
-            char* source = from.data + (lane * from.lane_stride + column * from.column_stride) * size_of(type);
+            char* source =
+                from.data + (lane * from.lane_stride + column * from.column_stride) * size_of(type);
             const long lanes = least(to.lanes - lane, LANES), columns = least(to.columns - column, LANES);
             const Place dense = {source, type, from.lane_stride, 1};
             if (from.column_stride != 1 || lanes < LANES)
@@ -110,8 +112,8 @@ INLINE void scatter_along(Type type, Place to, Block from, Finish finish, long s
         char* target = to.data + column * to.column_stride * size;
         const real* source = from.values + column * from.pitch;
         for (long lane = 0; lane < whole; lane += LANES)
-            store_some(target + lane * stride * size, finished(load(source + lane), lane, &finish), type, stride,
-                       LANES);
+            store_some(target + lane * stride * size, finished(load(source + lane), lane, &finish), type,
+                       stride, LANES);
         if (rest)
             store_some(target + whole * stride * size, finished(load(source + whole), whole, &finish), type,
                        stride, rest);
@@ -120,14 +122,15 @@ INLINE void scatter_along(Type type, Place to, Block from, Finish finish, long s
 
 INLINE void scatter_square(Type type, Place to, Block from, long lane, const Finish* finish) {
     vec square[LANES];
-    UNROLL(i, LANES) {
+    UNROLL (i, LANES) {
         square[i] = i < from.columns ? load(from.values) : splat(0);
         KEEP(square[i]);
         ADVANCE(from.values, from.pitch);
     }
-    if (finish->bias) UNROLL(i, LANES) square[i] = finished(square[i], lane, finish);
+    if (finish->bias)
+        UNROLL (i, LANES) square[i] = finished(square[i], lane, finish);
     transpose(square);
-    UNROLL(i, LANES) {
+    UNROLL (i, LANES) {
         if (i == from.lanes) break;
         store_some(to.data, square[i], type, to.column_stride, from.columns);
         ADVANCE(to.data, to.lane_stride * size_of(type));

@@ -14,7 +14,7 @@ INLINE long box_extent(const Job* job, int axis) {
 
 INLINE long count_boxes(const Job* job) {
     long count = job->batch;
-    UNROLL(axis, AXES) count *= ceil_div(target_extent(job, axis), box_extent(job, axis));
+    UNROLL (axis, AXES) count *= ceil_div(target_extent(job, axis), box_extent(job, axis));
     return count;
 }
 
@@ -48,7 +48,8 @@ typedef struct {
 
 Patch take_patch(Arena* arena, const Strides* strides, long channels, const Span spans[AXES]);
 INLINE void expect_box(Errands* errands, const Tensor* tensor, const Box* box, long channel, long channels) {
-    expect_rows(errands, tensor, spot_of(box, channel, 0), channels, box->counts[WIDTH], box->counts[HEIGHT], 1);
+    expect_rows(errands, tensor, spot_of(box, channel, 0), channels, box->counts[WIDTH], box->counts[HEIGHT],
+                1);
 }
 
 // A patch's place in its tensor. `counts` may be less than the spans' own.

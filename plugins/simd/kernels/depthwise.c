@@ -34,7 +34,8 @@ static Plan plan_of(const Job* job, Arena* arena) {
     p.phases = to_wide ? w->stride : 1;
     p.step = to_wide ? 1 : w->stride;
     p.tap_step = w->dilation > 1 ? 0 : to_wide ? -w->stride : w->stride;
-    p.span = to_wide ? (t->columns + window_of(w) - 2) / w->stride + 1 : (t->columns - 1) * w->stride + window_of(w);
+    p.span = to_wide ? (t->columns + window_of(w) - 2) / w->stride + 1
+                     : (t->columns - 1) * w->stride + window_of(w);
     p.span = least(p.span, to_wide ? w->narrow : w->wide);
     p.slots = least(window_of(h), to_wide ? h->narrow : h->wide);
     p.pitch = odd_vectors(t->vectors * LANES);
@@ -42,7 +43,7 @@ static Plan plan_of(const Job* job, Arena* arena) {
 
     p.ring = TAKE(arena, real, d->taps * p.slots * p.slot_size);
     p.row = TAKE(arena, real, t->columns * p.pitch);
-    p.held = TAKE(arena, long, d->taps * p.slots);
+    p.held = TAKE(arena, long, d->taps* p.slots);
     p.runs = TAKE(arena, Run, w->taps);
     p.phase_ends = TAKE(arena, int, p.phases);
     p.meetings = TAKE(arena, Meeting, d->taps * h->taps * inputs_of(job));
@@ -59,9 +60,11 @@ static void move_filter(const Call* call, long vector) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &(Arena){0});
     const long groups = least(job->groups - vector * p.groups, p.groups), outputs = outputs_of(job);
-    const long group_stride = job->narrow_channels * job->filter_narrow, start = vector * p.groups * group_stride;
+    const long group_stride = job->narrow_channels * job->filter_narrow,
+               start = vector * p.groups * group_stride;
     const Extent taps = {taps_of(job), job->filter_tap, LANES};
-    const Extent inputs = {inputs_of(job), job->pass == TO_WIDE ? job->filter_narrow : job->filter_wide, taps.count * LANES};
+    const Extent inputs = {inputs_of(job), job->pass == TO_WIDE ? job->filter_narrow : job->filter_wide,
+                           taps.count * LANES};
     real* values = call->packed + vector * p.vector_size;
     if (job->pass != TO_WIDE || outputs == 1) {
         const Extent lanes = {groups * outputs, outputs == 1 ? group_stride : job->filter_narrow};
@@ -69,8 +72,8 @@ static void move_filter(const Call* call, long vector) {
     }
     clear(values, 0, p.vector_size, 1);
     for (long g = 0; g < groups; ++g)
-        move_weights(call, values + g * outputs, start + g * group_stride, (Extent){outputs, job->filter_wide},
-                     outputs, taps, inputs);
+        move_weights(call, values + g * outputs, start + g * group_stride,
+                     (Extent){outputs, job->filter_wide}, outputs, taps, inputs);
 }
 
 // The source's index that a tap joins to the target's `index`. Returns false if a stride skips it.
@@ -120,7 +123,8 @@ INLINE Set set_of(const Call* call, const Plan* p, long number) {
 }
 
 // Lists what one row of the target meets, with padding left out. `spot` has the source's first column.
-static long meet_rows(const Call* call, const Plan* p, const Set* set, const Spot* target, Spot spot, long span) {
+static long meet_rows(const Call* call, const Plan* p, const Set* set, const Spot* target, Spot spot,
+                      long span) {
     const Job* job = call->job;
     const Tensor* source = source_of(call);
     const long rows = job->axes[HEIGHT].taps, columns = job->axes[WIDTH].taps;
@@ -136,25 +140,27 @@ static long meet_rows(const Call* call, const Plan* p, const Set* set, const Spo
                 const long slot = d * p->slots + spot.at[HEIGHT] % p->slots;
                 row = p->ring + slot * p->slot_size;
                 if (p->held[slot] != spot.at[HEIGHT])
-                    read_row(&(Block){row, p->pitch, set->groups * inputs_of(job), span}, set->count * LANES, source,
-                             &spot);
+                    read_row(&(Block){row, p->pitch, set->groups * inputs_of(job), span}, set->count * LANES,
+                             source, &spot);
                 p->held[slot] = spot.at[HEIGHT];
             }
             for (long input = 0; input < inputs_of(job); ++input)
-                p->meetings[count++] = (Meeting){row, (input * taps_of(job) + (d * rows + h) * columns) * LANES, input};
+                p->meetings[count++] =
+                    (Meeting){row, (input * taps_of(job) + (d * rows + h) * columns) * LANES, input};
         }
     }
     return count;
 }
 
 // The rows that the target's next one adds.
-static void expect_next_row(const Call* call, Sweep* s, const Block* row, Spot source, Spot target, long channels,
-                            long span) {
+static void expect_next_row(const Call* call, Sweep* s, const Block* row, Spot source, Spot target,
+                            long channels, long span) {
     const Job* job = call->job;
     const Axis* h = &job->axes[HEIGHT];
     const long rows = job->pass == TO_WIDE ? 1 : least(h->stride, h->taps);
     ++target.at[HEIGHT];
-    UNROLL(i, WIDTH) meets(job, i, target.at[i], job->pass == TO_WIDE ? 0 : job->axes[i].taps - 1, &source.at[i]);
+    UNROLL (i, WIDTH)
+        meets(job, i, target.at[i], job->pass == TO_WIDE ? 0 : job->axes[i].taps - 1, &source.at[i]);
     source.at[HEIGHT] -= rows - 1;
     forget_errands(s->errands);
     expect_rows(s->errands, source_of(call), source, channels, span, rows, 1);
@@ -168,7 +174,8 @@ static void compute_box(const Call* call, const Plan* p, const Set* set, Box box
     const bool to_filter = job->pass == TO_FILTER;
     const long first = box.at[WIDTH], columns = box.counts[WIDTH];
     const long origin = most(job->pass == TO_WIDE ? ceil_div(first + w->before - window_of(w) + 1, w->stride)
-                                                  : first * w->stride - w->before, 0);
+                                                  : first * w->stride - w->before,
+                             0);
     const long span = most(least(source_of(call)->extents[WIDTH] - origin, p->span), 0);
     const Spot source = {box.sample, set->first * p->source_lanes, {[WIDTH] = origin}, 1};
     Spot target = {box.sample, set->first * p->target_lanes, {box.at[DEPTH], box.at[HEIGHT], first}, 1};
@@ -190,7 +197,8 @@ static void compute_box(const Call* call, const Plan* p, const Set* set, Box box
                .target_lanes = p->target_lanes,
                .vector_size = p->vector_size};
     if (!set->copies_target) s.finish = finish_of(call, target.channel);
-    for (int i = 0; s.permutes && i < LANES; ++i) s.firsts[i] = least(i / outputs_of(job), p->groups - 1) * inputs_of(job);
+    for (int i = 0; s.permutes && i < LANES; ++i)
+        s.firsts[i] = least(i / outputs_of(job), p->groups - 1) * inputs_of(job);
     find_runs(job, p, first, origin);
     memset(p->held, -1, job->axes[DEPTH].taps * p->slots * sizeof(long));
 
@@ -198,7 +206,8 @@ static void compute_box(const Call* call, const Plan* p, const Set* set, Box box
         s.meetings_end = s.meetings + meet_rows(call, p, set, &target, source, span);
         if (set->copies_target && to_filter) read_row(&row, set->count * LANES, target_of(call), &target);
         s.target = set->copies_target ? p->row : (real*)place_of(target_of(call), &target, 0).data;
-        if (!job->tiling.is_near) expect_next_row(call, &s, &row, source, target, set->groups * inputs_of(job), span);
+        if (!job->tiling.is_near)
+            expect_next_row(call, &s, &row, source, target, set->groups * inputs_of(job), span);
         s.runs_end = p->runs;
         for (long phase = 0; phase < least(p->phases, columns); ++phase, s.target += target_pitch) {
             s.runs = s.runs_end;

@@ -26,11 +26,12 @@ static Plan plan_of(const Job* job, Arena* arena) {
     p.channel_sets = ceil_div(job->wide_channels, p.channels);
 
     Span spans[AXES];
-    UNROLL(i, AXES) {  // Everything that the windows cover, or else what each tap meets, if that is less.
+    UNROLL (i, AXES) {  // Everything that the windows cover, or else what each tap meets, if that is less.
         const Axis* axis = &job->axes[i];
         const long places = box_extent(job, i), covered = (places - 1) * axis->stride + window_of(axis);
         const bool by_tap = axis->taps * places < covered;
-        spans[i] = by_tap ? (Span){axis->taps, axis->dilation, places, axis->stride} : (Span){1, 0, covered, 1};
+        spans[i] =
+            by_tap ? (Span){axis->taps, axis->dilation, places, axis->stride} : (Span){1, 0, covered, 1};
         p.place_steps[i] = by_tap ? 1 : axis->stride;
         p.tap_steps[i] = by_tap ? places : axis->dilation;
     }
@@ -47,7 +48,8 @@ static Counts count(const Job* job, Arena* arena) {
     const Plan p = plan_of(job, arena);
     const long parts = job->pass == TO_FILTER ? job->tiling.shares : count_boxes(job);
     const long panels = job->groups * p.panels;
-    return (Counts){parts * job->groups * p.channel_sets * p.panel_sets, panels, panels * p.filter_rows * p.width};
+    return (Counts){parts * job->groups * p.channel_sets * p.panel_sets, panels,
+                    panels * p.filter_rows * p.width};
 }
 
 static void move_filter(const Call* call, long task) {
@@ -63,7 +65,7 @@ static void move_filter(const Call* call, long task) {
 
 static void tabulate_window(const Job* job, const Plan* p, long channels) {
     long steps[AXES];
-    UNROLL(i, AXES) steps[i] = p->tap_steps[i] * p->patch.pitches[i];
+    UNROLL (i, AXES) steps[i] = p->tap_steps[i] * p->patch.pitches[i];
     int* table = p->window;
     for (long d = 0; d < job->axes[DEPTH].taps; ++d)
         for (long h = 0; h < job->axes[HEIGHT].taps; ++h)
@@ -73,7 +75,7 @@ static void tabulate_window(const Job* job, const Plan* p, long channels) {
 
 static Cover cover_of(const Job* job, const Plan* p, const Box* box, long channel, long channels) {
     Cover cover = {{box->sample, channel, .gap = p->patch.spans[WIDTH].gap}, channels};
-    UNROLL(i, AXES) {
+    UNROLL (i, AXES) {
         cover.origin.at[i] = box->at[i] * job->axes[i].stride - job->axes[i].before;
         cover.counts[i] = p->patch.spans[i].count - (box_extent(job, i) - box->counts[i]) * p->place_steps[i];
     }
@@ -94,7 +96,8 @@ static void expect_patch_of(const Call* call, const Plan* p, const Box* box, lon
 
 static void move_panel(const Call* call, const Plan* p, const Box* box, long channel, long lanes) {
     for (long row = 0; row < box->counts[HEIGHT]; ++row) {
-        const Block block = {p->panel + row * box->counts[WIDTH] * p->width, p->width, lanes, box->counts[WIDTH]};
+        const Block block = {p->panel + row * box->counts[WIDTH] * p->width, p->width, lanes,
+                             box->counts[WIDTH]};
         const Spot spot = spot_of(box, channel, row);
         if (call->job->pass == TO_FILTER) read_row(&block, whole_vectors(lanes), &call->narrow, &spot);
         else write_row(call, &block, &spot);

@@ -1,8 +1,8 @@
 // Direct sums as matrix products, for the pass that writes the wide tensor.
 //
-// A task keeps sums for a box of the wide tensor. For each tap, it multiplies the narrow places that reach the
-// box and adds them where they land, so no stride inserts zeros. Few channels would leave most lanes idle:
-// with `merges`, a whole row of taps is one run of lanes, as it is in the sums. The packed filter is
+// A task keeps sums for a box of the wide tensor. For each tap, it multiplies the narrow places that reach
+// the box and adds them where they land, so no stride inserts zeros. Few channels would leave most lanes
+// idle: with `merges`, a whole row of taps is one run of lanes, as it is in the sums. The packed filter is
 // [group][panel][run][narrow channel][lane].
 
 #include "boxes.h"
@@ -12,7 +12,7 @@ typedef struct {
     long width, panels, panel_sets;  // Of a panel, in a group, and of as many as a task takes.
     long merged, runs, run_lanes;    // The taps in a run, the runs in the filter, and the lanes in one.
     long margin, row_pitch;          // Of the sums, which runs may overhang.
-    bool lands_once;  // Whether exactly one run lands on each place.
+    bool lands_once;                 // Whether exactly one run lands on each place.
     Patch patch;
     int *places, *channels, *landings;  // Offsets in the patch, and in the sums.
     real* sums;
@@ -31,16 +31,16 @@ static Plan plan_of(const Job* job, Arena* arena) {
 
     Span spans[AXES];
     p.lands_once = !t->merges || p.merged * p.width == p.run_lanes;
-    UNROLL(i, AXES) {
+    UNROLL (i, AXES) {
         const Axis* axis = &job->axes[i];
         const long count = ceil_div(box_extent(job, i) + window_of(axis) - 1, axis->stride);
         spans[i] = (Span){1, 0, least(count, axis->narrow), 1};
         p.lands_once &= axis->taps == axis->stride && axis->dilation == 1 && axis->before >= 0 &&
- axis->narrow * axis->stride >= axis->before + axis->wide;
+                        axis->narrow * axis->stride >= axis->before + axis->wide;
     }
     p.patch = take_patch(arena, &job->narrow, job->narrow_channels, spans);
-    p.places = TAKE(arena, int, spans[HEIGHT].count * spans[WIDTH].count);
-    p.landings = TAKE(arena, int, spans[HEIGHT].count * spans[WIDTH].count);
+    p.places = TAKE(arena, int, spans[HEIGHT].count* spans[WIDTH].count);
+    p.landings = TAKE(arena, int, spans[HEIGHT].count* spans[WIDTH].count);
     p.channels = TAKE(arena, int, job->narrow_channels);
     p.sums = TAKE(arena, real, t->rows * p.row_pitch);
     return p;
@@ -63,11 +63,12 @@ static void pack(const Call* call, long task) {
     const long tap = merges ? digit(&task, p.runs) * p.merged : 0;
     const long first = digit(&task, p.panels) * p.width, lanes = least(job->wide_channels - first, p.width);
     if (merges) clear(values, 0, size, 1);
-    move_weights(call, values,
-                 task * job->narrow_channels * job->filter_narrow + first * job->filter_wide + tap * job->filter_tap,
-                 (Extent){lanes, job->filter_wide}, merges ? lanes : whole_vectors(lanes),
-                 merges ? (Extent){p.merged, job->filter_tap, p.width} : (Extent){p.runs, job->filter_tap, run_size},
-                 (Extent){job->narrow_channels, job->filter_narrow, p.run_lanes});
+    move_weights(
+        call, values,
+        task * job->narrow_channels * job->filter_narrow + first * job->filter_wide + tap * job->filter_tap,
+        (Extent){lanes, job->filter_wide}, merges ? lanes : whole_vectors(lanes),
+        merges ? (Extent){p.merged, job->filter_tap, p.width} : (Extent){p.runs, job->filter_tap, run_size},
+        (Extent){job->narrow_channels, job->filter_narrow, p.run_lanes});
 }
 
 typedef struct {
@@ -87,15 +88,22 @@ INLINE Reach reach_of(const Job* job, const Box* box, int i, long tap, long taps
 static void add_run(const Call* call, const Plan* p, const Box* box, const Spot* origin, long run,
                     const real* weights, long lanes) {
     const Job* job = call->job;
-    const long column = digit(&run, job->axes[WIDTH].taps / p->merged), row = digit(&run, job->axes[HEIGHT].taps);
+    const long column = digit(&run, job->axes[WIDTH].taps / p->merged),
+               row = digit(&run, job->axes[HEIGHT].taps);
     const Reach reaches[] = {reach_of(job, box, DEPTH, run, 1), reach_of(job, box, HEIGHT, row, 1),
                              reach_of(job, box, WIDTH, column, p->merged)};
     const long rows = reaches[DEPTH].count * reaches[HEIGHT].count, columns = reaches[WIDTH].count;
     long start = 0;
-    UNROLL(i, AXES) start += (reaches[i].first - origin->at[i]) * p->patch.pitches[i];
-    tabulate(p->places, start, rows, p->patch.pitches[HEIGHT], columns, p->patch.pitches[WIDTH]);
-    tabulate(p->landings, reaches[HEIGHT].landing * p->row_pitch + (p->margin + reaches[WIDTH].landing) * p->width,
-             rows, job->axes[HEIGHT].stride * p->row_pitch, columns, job->axes[WIDTH].stride * p->width);
+    UNROLL (i, AXES) start += (reaches[i].first - origin->at[i]) * p->patch.pitches[i];
+    const long landing = reaches[HEIGHT].landing * p->row_pitch + (p->margin + reaches[WIDTH].landing) * p->width;
+    const long down = job->axes[HEIGHT].stride * p->row_pitch, across = job->axes[WIDTH].stride * p->width;
+    if (p->merged > job->axes[WIDTH].stride) {  // A sum would wait for its neighbour's, which it overlaps.
+        tabulate(p->places, start, columns, p->patch.pitches[WIDTH], rows, p->patch.pitches[HEIGHT]);
+        tabulate(p->landings, landing, columns, across, rows, down);
+    } else {
+        tabulate(p->places, start, rows, p->patch.pitches[HEIGHT], columns, p->patch.pitches[WIDTH]);
+        tabulate(p->landings, landing, rows, down, columns, across);
+    }
     for (long lane = 0; lane < lanes; lane += job->tiling.vectors * LANES) {
         multiply(&(Product){.a = p->patch.values,
                             .b = weights + lane,
@@ -108,14 +116,14 @@ static void add_run(const Call* call, const Plan* p, const Box* box, const Spot*
                             .vectors = least(ceil_div(lanes - lane, LANES), job->tiling.vectors),
                             .b_pitch = p->run_lanes,
                             .adds = !p->lands_once,
- .burst = LONG_BURST,
- .errands = call->errands});
+                            .burst = LONG_BURST,
+                            .errands = call->errands});
     }
 }
 
 static Cover cover_of(const Job* job, const Box* box, long group) {
     Cover cover = {{box->sample, group * job->narrow_channels, .gap = 1}, job->narrow_channels};
-    UNROLL(i, AXES) {
+    UNROLL (i, AXES) {
         const Reach reach = reach_of(job, box, i, 0, job->axes[i].taps);
         cover.origin.at[i] = reach.first;
         cover.counts[i] = reach.count;
@@ -145,7 +153,8 @@ static void compute(const Call* call, long task, Arena arena) {
         for (long run = 0; run < p.runs; ++run)
             add_run(call, &p, &box, &cover.origin, run, weights + run * run_size, p.merged * lanes);
         for (long row = 0; row < box.counts[HEIGHT]; ++row) {
-            const Block block = {p.sums + row * p.row_pitch + p.margin * p.width, p.width, lanes, box.counts[WIDTH]};
+            const Block block = {p.sums + row * p.row_pitch + p.margin * p.width, p.width, lanes,
+                                 box.counts[WIDTH]};
             const Spot spot = spot_of(&box, channel, row);
             write_row(call, &block, &spot);
         }

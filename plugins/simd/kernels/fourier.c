@@ -25,18 +25,19 @@ INLINE void butterfly(int radix, Complex* x) {
     } else if (radix == 4) {
         const Complex sum = plus(first, x[2]), gap = minus(first, x[2]);
         const Complex odd_sum = plus(x[1], x[3]), odd_gap = times_i(minus(x[1], x[3]));
-        x[0] = plus(sum, odd_sum), x[1] = minus(gap, odd_gap), x[2] = minus(sum, odd_sum), x[3] = plus(gap, odd_gap);
+        x[0] = plus(sum, odd_sum), x[1] = minus(gap, odd_gap), x[2] = minus(sum, odd_sum),
+        x[3] = plus(gap, odd_gap);
     } else {  // Opposite roots share a cosine and a sine.
         Complex sums[MAX_RADIX / 2], gaps[MAX_RADIX / 2];
-        UNROLL(j, radix / 2) {
+        UNROLL (j, radix / 2) {
             sums[j] = plus(x[j + 1], x[radix - 1 - j]);
             gaps[j] = times_i(minus(x[j + 1], x[radix - 1 - j]));
             x[0] = plus(x[0], sums[j]);
         }
-        UNROLL(k, radix / 2) {
+        UNROLL (k, radix / 2) {
             const double angle = 2 * M_PI * (k + 1) / radix;
             Complex even = first, odd = scaled(gaps[0], sin(angle));
-            UNROLL(j, radix / 2) even = plus(even, scaled(sums[j], cos((j + 1) * angle)));
+            UNROLL (j, radix / 2) even = plus(even, scaled(sums[j], cos((j + 1) * angle)));
             if (radix == 5) odd = plus(odd, scaled(gaps[1], sin(2 * angle)));
             x[k + 1] = minus(even, odd);
             x[radix - 1 - k] = plus(even, odd);
@@ -49,13 +50,15 @@ INLINE long divide(int radix, const Roots* roots, long done, Complex* to, const 
     const long gap = roots->length / radix;
     for (long start = 0; start < gap; start += done) {
         Complex turns[MAX_RADIX];
-        UNROLL(k, radix) turns[k] = (Complex){splat(roots->cosines[k * start]), splat(roots->sines[k * start])};
+        UNROLL (k, radix)
+            turns[k] = (Complex){splat(roots->cosines[k * start]), splat(roots->sines[k * start])};
         for (long signal = 0; signal < done; ++signal) {
             Complex x[MAX_RADIX];
-            UNROLL(k, radix) x[k] = from[start + signal + k * gap];
+            UNROLL (k, radix) x[k] = from[start + signal + k * gap];
             butterfly(radix, x);
-            if (start) UNROLL(k, radix - 1) x[k + 1] = times(x[k + 1], turns[k + 1]);
-            UNROLL(k, radix) to[radix * start + signal + k * done] = x[k];
+            if (start)
+                UNROLL (k, radix - 1) x[k + 1] = times(x[k + 1], turns[k + 1]);
+            UNROLL (k, radix) to[radix * start + signal + k * done] = x[k];
         }
     }
     return done * radix;

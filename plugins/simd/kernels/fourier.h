@@ -19,7 +19,9 @@ void find_roots(Roots* roots, long length);
 // It overwrites both lines, and returns the one that has the spectrum.
 Complex* fourier(const Roots* roots, Complex* line, Complex* spare);
 
-INLINE Complex times(Complex a, Complex b) { return (Complex){a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; }
+INLINE Complex times(Complex a, Complex b) {
+    return (Complex){a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+}
 INLINE Complex plus(Complex a, Complex b) { return (Complex){a.re + b.re, a.im + b.im}; }
 INLINE Complex minus(Complex a, Complex b) { return (Complex){a.re - b.re, a.im - b.im}; }
 INLINE Complex scaled(Complex a, real factor) { return (Complex){factor * a.re, factor * a.im}; }

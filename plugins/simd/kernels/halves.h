@@ -81,8 +81,8 @@ INLINE void store_whole(char* to, vec value, Type type) {
     memcpy(to, &bits, sizeof bits);
 }
 
-#define FOR_TYPE(type, function, ...)                       \
-    ((type) == REAL      ? function(REAL, __VA_ARGS__)      \
+#define FOR_TYPE(type, function, ...)                     \
+    ((type) == REAL      ? function(REAL, __VA_ARGS__)    \
      : (type) == FLOAT16 ? function(FLOAT16, __VA_ARGS__) \
                          : function(BFLOAT16, __VA_ARGS__))
 

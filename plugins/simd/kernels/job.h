@@ -28,8 +28,8 @@ typedef struct {
     long tiles;          // That are transformed before they are multiplied.
     long shares;         // Of a backward-filter pass's terms, each with sums of its own.
     long copies;         // Whether the source is copied even if it could be read where it lies.
-    long is_near;        // Whether the tensors fit in the cores' own caches, so that fetching ahead is a waste.
-    long merges;         // Whether a row of the filter counts as more channels.
+    long is_near;  // Whether the tensors fit in the cores' own caches, so that fetching ahead is a waste.
+    long merges;   // Whether a row of the filter counts as more channels.
 } Tiling;
 
 typedef struct {

@@ -7,27 +7,28 @@ INLINE void multiply_block(int rows, int vectors, const Product* p, long row, co
                            long ahead_step) {
     vec sums[ROWS][MAX_VECTORS];
     const real *a[ROWS], *b = p->b;
-    UNROLL(i, rows) {
+    UNROLL (i, rows) {
         a[i] = p->a;
         ADVANCE(a[i], p->a_rows[row + i]);
-        UNROLL(j, vectors) {
+        UNROLL (j, vectors) {
             sums[i][j] = splat(0);
             __builtin_prefetch(p->c + p->c_rows[row + i] + j * LANES, 1);
         }
     }
-    const long b_pitch = p->b_pitch;
+    // The loop is a register short, and the compiler would borrow a vector's at the cost of a multiplication.
+    const volatile long b_pitch = p->b_pitch;
     for (const int* term = p->a_terms; term < p->a_terms + p->terms;) {
         Errand errand = take_errand(p->errands, p->a_terms + p->terms - term);
         const int* end = term + errand.lines;
         do {
             const long offset = *term;
             vec factors[MAX_VECTORS];
-            UNROLL(j, vectors) factors[j] = load(b + j * LANES);
+            UNROLL (j, vectors) factors[j] = load(b + j * LANES);
             fetch(ahead);
             fetch(errand.address);
-            UNROLL(i, rows) {
+            UNROLL (i, rows) {
                 const vec value = splat(a[i][offset]);
-                UNROLL(j, vectors) sums[i][j] += value * factors[j];
+                UNROLL (j, vectors) sums[i][j] += value * factors[j];
             }
             b += b_pitch;
             ahead += ahead_step;
@@ -36,10 +37,11 @@ INLINE void multiply_block(int rows, int vectors, const Product* p, long row, co
     }
 
     const bool adds = p->adds;
-    UNROLL(i, rows) {
+    UNROLL (i, rows) {
         real* c = p->c + p->c_rows[row + i];
-        if (adds) UNROLL(j, vectors) sums[i][j] += load(c + j * LANES);
-        UNROLL(j, vectors) store(c + j * LANES, sums[i][j]);
+        if (adds)
+            UNROLL (j, vectors) sums[i][j] += load(c + j * LANES);
+        UNROLL (j, vectors) store(c + j * LANES, sums[i][j]);
     }
 }
 
@@ -69,7 +71,8 @@ void multiply(const Product* product) {
     Product part = *product;
     for (long done = 0; done < product->terms; done += step) {
         part.terms = least(product->terms - done, step);
-        UNROLL(i, MAX_VECTORS) if (part.vectors == i + 1) multiply_rows(i + 1, &part);
+        UNROLL (i, MAX_VECTORS)
+            if (part.vectors == i + 1) multiply_rows(i + 1, &part);
         part.a_terms += step;
         part.b += step * part.b_pitch;
         part.adds = true;

@@ -6,13 +6,14 @@
 
 enum { MAX_VECTORS = REGISTERS / 8, LONG_BURST = 256, SHORT_BURST = 64 };
 
-// c[c_rows[i] + j] = the sum over k of a[a_rows[i] + a_terms[k]] * b[k * b_pitch + j], for whole vectors of j.
+// c[c_rows[i] + j] = the sum over k of a[a_rows[i] + a_terms[k]] * b[k * b_pitch + j], for whole vectors of
+// j.
 typedef struct {
     const real *a, *b;
     real* c;
     const int *a_rows, *a_terms, *c_rows;
     long rows, terms, vectors, b_pitch;
-    bool adds;  // To c, whose rows may then overlap.
+    bool adds;   // To c, whose rows may then overlap.
     long burst;  // Sums start afresh after so many terms, which keeps their rounding errors small.
     Errands* errands;
 } Product;

@@ -1,15 +1,15 @@
 // Large depthwise filters as products of spectra, with a lane for each channel. `rows` and `columns` are the
 // transform's lengths. Stride and dilation are 1, and the filter has no depth.
 //
-// Two real rows make one complex line, and give half a spectrum each. Columns are then transformed, multiplied
-// and transformed back one at a time, in the first-level cache. The packed filter is
+// Two real rows make one complex line, and give half a spectrum each. Columns are then transformed,
+// multiplied and transformed back one at a time, in the first-level cache. The packed filter is
 // [vector][column][row][real or imaginary][lane].
 
 #include "fourier.h"
 #include "tensors.h"
 
 typedef struct {
-    long lead[AXES];  // The source's padding at the start.
+    long lead[AXES];                        // The source's padding at the start.
     long sizes[AXES], counts[AXES], tiles;  // Of the target.
     long vectors, columns, pitch, vector_size;
     Complex *source, *target;  // A tile's half spectra, as [column][row].
@@ -18,12 +18,13 @@ typedef struct {
 static Plan plan_of(const Job* job, Arena* arena) {
     const long lengths[] = {1, job->tiling.rows, job->tiling.columns};
     Plan p = {.tiles = job->batch, .vectors = ceil_div(job->groups, LANES)};
-    UNROLL(i, AXES) {
+    UNROLL (i, AXES) {
         const Axis* axis = &job->axes[i];
         const long extent = target_extent(job, i), source = job->pass == TO_WIDE ? axis->narrow : axis->wide;
         p.lead[i] = job->pass == TO_WIDE ? axis->taps - 1 - axis->before : axis->before;
         // One tile is enough if only padding wraps round, onto padding.
-        const long needed = most(most(p.lead[i] + source, extent + axis->taps - 1 - most(p.lead[i], 0)), extent);
+        const long needed =
+            most(most(p.lead[i] + source, extent + axis->taps - 1 - most(p.lead[i], 0)), extent);
         p.sizes[i] = lengths[i] >= needed ? extent : lengths[i] - axis->taps + 1;
         p.counts[i] = ceil_div(extent, p.sizes[i]);
         p.tiles *= p.counts[i];
@@ -65,15 +66,18 @@ INLINE void start_work(Work* work, const Call* call, const Plan* p, Complex* lin
 // Between one of the sheet's rows and either part of a line.
 static void move_row(const Call* call, const Sheet* sheet, long row, vec* part, bool writes) {
     const Job* job = call->job;
-    const Block block = {(real*)part, 2 * LANES, least(job->groups - sheet->spot.channel, LANES), sheet->columns};
+    const Block block = {(real*)part, 2 * LANES, least(job->groups - sheet->spot.channel, LANES),
+                         sheet->columns};
     Spot spot = sheet->spot;
     spot.at[HEIGHT] += row;
-    if (sheet->tensor) return writes ? write_row(call, &block, &spot) : read_row(&block, LANES, sheet->tensor, &spot);
+    if (sheet->tensor)
+        return writes ? write_row(call, &block, &spot) : read_row(&block, LANES, sheet->tensor, &spot);
     const bool reverses = job->pass == TO_WIDE;
     const long tap = reverses ? taps_of(job) - 1 - row * sheet->columns : row * sheet->columns;
     move_weights(call, block.values, spot.channel * job->filter_narrow + tap * job->filter_tap,
                  (Extent){block.lanes, job->filter_narrow}, LANES,
-                 (Extent){block.columns, reverses ? -job->filter_tap : job->filter_tap, block.pitch}, (Extent){1});
+                 (Extent){block.columns, reverses ? -job->filter_tap : job->filter_tap, block.pitch},
+                 (Extent){1});
 }
 
 // The half spectra come out doubled.
@@ -129,7 +133,8 @@ static void move_filter(const Call* call, long vector) {
     _Alignas(CACHE_LINE) Complex lines[2 * length];
     Work w;
     start_work(&w, call, &p, lines, length);
-    const Sheet filter = {NULL, {.channel = vector * LANES}, 0, job->axes[HEIGHT].taps, job->axes[WIDTH].taps};
+    const Sheet filter = {
+        NULL, {.channel = vector * LANES}, 0, job->axes[HEIGHT].taps, job->axes[WIDTH].taps};
     const real scale = 0.25 / (rows * job->tiling.columns);
     Complex* spectra = (Complex*)(call->packed + vector * p.vector_size);
 
@@ -170,7 +175,8 @@ static void compute_tile(const Work* w, long tile, long vector, Complex* packed)
             for (long row = 0; row < rows; ++row)
                 packed[at + row] = plus(packed[at + row], times(p->source[at + row], spectrum[row]));
         } else {
-            for (long row = 0; row < rows; ++row) spectrum[row] = times(conjugate(spectrum[row]), packed[at + row]);
+            for (long row = 0; row < rows; ++row)
+                spectrum[row] = times(conjugate(spectrum[row]), packed[at + row]);
             restore_column(w, &target, spectrum, p->target + at);
         }
     }

@@ -21,21 +21,22 @@ INLINE void slide(bool to_filter, bool permutes, int width, int taps, vec* chunk
         const ivec picks = s->firsts + m->input;
         real* w = filter + m->weights;
         vec weights[MAX_RUN];
-        UNROLL(t, taps) weights[t] = to_filter ? splat(0) : load(w + t * tap_step);
+        UNROLL (t, taps) weights[t] = to_filter ? splat(0) : load(w + t * tap_step);
         unsigned long offset = start;
-        UNROLL(column, width + taps - 1) {
+        UNROLL (column, width + taps - 1) {
             vec value = splat(0);
             if (__builtin_expect(offset < limit, true)) value = load(row + offset);
             if (permutes) value = permute(value, picks);
             KEEP(value);
             ADVANCE(offset, step);
-            UNROLL(t, taps) {
+            UNROLL (t, taps) {
                 if (column < t || column - t >= width) continue;
                 if (to_filter) weights[t] += chunk[column - t] * value;
                 else chunk[column - t] += weights[t] * value;
             }
         }
-        if (to_filter) UNROLL(t, taps) store(w + t * tap_step, load(w + t * tap_step) + weights[t]);
+        if (to_filter)
+            UNROLL (t, taps) store(w + t * tap_step, load(w + t * tap_step) + weights[t]);
     }
 }
 
@@ -45,7 +46,7 @@ INLINE long sweep_chunk(bool to_filter, bool permutes, int width, const Sweep* s
         real* target = s->target + column * target_step + v * s->target_lanes;
         if (s->lines) run_errands(s->errands, s->lines * width);
         vec chunk[MAX_CHUNK];
-        UNROLL(i, width) {
+        UNROLL (i, width) {
             chunk[i] = to_filter ? load(target) : splat(0);
             if (to_filter) ADVANCE(target, target_step);
         }
@@ -68,8 +69,9 @@ INLINE long sweep_chunk(bool to_filter, bool permutes, int width, const Sweep* s
             }
         }
         if (to_filter) continue;
-        if (s->finish.bias) UNROLL(i, width) chunk[i] = finished(chunk[i], v * LANES, &s->finish);
-        UNROLL(i, width) {
+        if (s->finish.bias)
+            UNROLL (i, width) chunk[i] = finished(chunk[i], v * LANES, &s->finish);
+        UNROLL (i, width) {
             store(target, chunk[i]);
             ADVANCE(target, target_step);
         }

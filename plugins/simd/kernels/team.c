@@ -39,25 +39,27 @@ static Layout lay_out(const Job* job, Arena* workspace) {
     const long copies = job->pass == TO_FILTER ? job->tiling.shares : !job->is_prepacked;
     layout.bias = TAKE(workspace, real, has_epilogue(job) ? job->groups * outputs_of(job) + LANES : 0);
     layout.packed = TAKE(workspace, real, copies * layout.counts.packed);
-    layout.scratch = TAKE(workspace, char, job->tiling.threads * layout.thread_bytes);
+    layout.scratch = TAKE(workspace, char, job->tiling.threads* layout.thread_bytes);
     return layout;
 }
 
 Needs needs_of(const Job* job) {
     Arena workspace = {0};
     const Layout layout = lay_out(job, &workspace);
-    return (Needs){workspace.next, layout.counts.packed * sizeof(real), layout.thread_bytes, layout.counts.tasks};
+    return (Needs){workspace.next, layout.counts.packed * sizeof(real), layout.thread_bytes,
+                   layout.counts.tasks};
 }
 
 static void add_shares(const Call* call, long size, long task) {
     const long start = task * ADDED_AT_ONCE, stop = least(start + ADDED_AT_ONCE, size);
     real* sums = call->packed;
     for (long share = 1; share < call->job->tiling.shares; ++share)
-        for (long i = start; i < stop; i += LANES) store(sums + i, load(sums + i) + load(sums + share * size + i));
+        for (long i = start; i < stop; i += LANES)
+            store(sums + i, load(sums + i) + load(sums + share * size + i));
 }
 
-// A thread starts on a range of its own, whose data it may still hold from the layer before, and then helps the
-// others. So a team that is smaller than was asked for still does everything.
+// A thread starts on a range of its own, whose data it may still hold from the layer before, and then helps
+// the others. So a team that is smaller than was asked for still does everything.
 static void work(Call call, const Layout* layout, Queue* queues, Step step, long thread) {
     Errands errands;
     forget_errands(call.errands = &errands);
@@ -71,7 +73,8 @@ static void work(Call call, const Layout* layout, Queue* queues, Step step, long
         const long owner = (thread + turn) % threads;
         const long start = owner * tasks / threads, count = (owner + 1) * tasks / threads - start;
         atomic_long* next = &queues[owner].next[step];
-        for (long i; *next < count && (i = atomic_fetch_add_explicit(next, 1, memory_order_relaxed)) < count;) {
+        for (long i;
+             *next < count && (i = atomic_fetch_add_explicit(next, 1, memory_order_relaxed)) < count;) {
             if (step == COMPUTE) layout->method->compute(&call, start + i, arena);
             else if (step == MOVE_FILTER) layout->method->move_filter(&call, start + i);
             else add_shares(&call, counts->packed, start + i);
@@ -107,7 +110,8 @@ static const real* read_bias(const Job* job, const Operands* operands, real* bia
     const long channels = job->groups * outputs_of(job);
     clear(bias, 0, channels + LANES, 1);
     if (operands->bias)
-        gather(&(Block){bias, 0, channels, 1}, channels, &(Place){operands->bias, job->bias_type, job->bias_stride});
+        gather(&(Block){bias, 0, channels, 1}, channels,
+               &(Place){operands->bias, job->bias_type, job->bias_stride});
     return bias;
 }
 
@@ -120,7 +124,7 @@ void run_job(const Job* job, const Operands* operands, char* workspace) {
                  .filter = operands->w,
                  .packed = job->is_prepacked ? (real*)operands->packed : layout.packed,
                  .bias = read_bias(job, operands, layout.bias)};
-    UNROLL(i, AXES) {
+    UNROLL (i, AXES) {
         call.wide.extents[i] = job->axes[i].wide;
         call.narrow.extents[i] = job->axes[i].narrow;
     }

@@ -23,7 +23,8 @@ void read_row(const Block* to, long filled, const Tensor* from, const Spot* spot
     if (range.first) clear(to->values, to->pitch, filled, range.first);
     if (range.count) {
         const Place place = place_of(from, spot, range.first);
-        gather(&(Block){to->values + range.first * to->pitch, to->pitch, to->lanes, range.count}, filled, &place);
+        gather(&(Block){to->values + range.first * to->pitch, to->pitch, to->lanes, range.count}, filled,
+               &place);
     }
     if (stop < to->columns) clear(to->values + stop * to->pitch, to->pitch, filled, to->columns - stop);
 }
@@ -45,21 +46,25 @@ void expect_rows(Errands* errands, const Tensor* tensor, Spot spot, long channel
         Range range = inside(tensor, &spot, columns);
         if (!range.count) continue;
         const Place place = place_of(tensor, &spot, range.first);
-        if (range.count * place.column_stride == row_gap * tensor->strides->axes[HEIGHT]) {  // The rest follow.
+        if (range.count * place.column_stride ==
+            row_gap * tensor->strides->axes[HEIGHT]) {  // The rest follow.
             range.count *= least(rows - row, ceil_div(tensor->extents[HEIGHT] - spot.at[HEIGHT], row_gap));
             row = rows;
         }
         // As `count` stretches of `bytes`, `step` apart.
         const long bytes = (planar ? range.count * place.column_stride : channels * place.lane_stride) * size;
-        const long count = planar ? channels : range.count, step = (planar ? place.lane_stride : place.column_stride) * size;
+        const long count = planar ? channels : range.count,
+                   step = (planar ? place.lane_stride : place.column_stride) * size;
         const long lines = ceil_div(bytes + (uintptr_t)place.data % CACHE_LINE, CACHE_LINE);
         if (bytes <= 0 || step <= 0) return;
         if (step <= bytes + CACHE_LINE) {
             add_errand(errands, (Errand){place.data, CACHE_LINE, ceil_div(count * step, CACHE_LINE)});
         } else if (lines >= least(count, 16)) {
-            for (long i = 0; i < count; ++i) add_errand(errands, (Errand){place.data + i * step, CACHE_LINE, lines});
+            for (long i = 0; i < count; ++i)
+                add_errand(errands, (Errand){place.data + i * step, CACHE_LINE, lines});
         } else {
-            for (long i = 0; i < lines; ++i) add_errand(errands, (Errand){place.data + i * CACHE_LINE, step, count});
+            for (long i = 0; i < lines; ++i)
+                add_errand(errands, (Errand){place.data + i * CACHE_LINE, step, count});
         }
     }
 }

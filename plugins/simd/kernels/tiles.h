@@ -1,8 +1,8 @@
 // A pass as stride-1 correlations on tiles, which is what fast algorithms need.
 //
-// A stride becomes phases of the wide tensor, which count as more channels. A dilation becomes lattices, which
-// count as more samples. A pass that writes the wide tensor reverses the filter. An axis on one point is not
-// transformed, and its taps are phases of the source.
+// A stride becomes phases of the wide tensor, which count as more channels. A dilation becomes lattices,
+// which count as more samples. A pass that writes the wide tensor reverses the filter. An axis on one point
+// is not transformed, and its taps are phases of the source.
 #pragma once
 
 #include "tensors.h"
@@ -46,7 +46,7 @@ INLINE Cut cut_of(const Job* job, int i, long points) {
 
 INLINE long count_tiles(const Job* job, const Cut cuts[AXES]) {
     long count = job->batch;
-    UNROLL(i, AXES) count *= cuts[i].lattices * cuts[i].tiles;
+    UNROLL (i, AXES) count *= cuts[i].lattices * cuts[i].tiles;
     return count;
 }
 

@@ -10,17 +10,17 @@ INLINE double point(int pairs, int pair) {
 
 INLINE double power(double base, int exponent) {
     double value = 1;
-    UNROLL(i, exponent) value *= base;
+    UNROLL (i, exponent) value *= base;
     return value;
 }
 
 // Of u^degree, in the product of (u - point^2) over all pairs but one. The compiler works it out.
 INLINE double coefficient(int pairs, int skipped, int degree) {
     double terms[MAX_PAIRS + 1] = {1};
-    UNROLL(pair, pairs) {
+    UNROLL (pair, pairs) {
         if (pair == skipped) continue;
         const double square = power(point(pairs, pair), 2);
-        UNROLL(i, MAX_PAIRS) terms[MAX_PAIRS - i] = terms[MAX_PAIRS - i - 1] - square * terms[MAX_PAIRS - i];
+        UNROLL (i, MAX_PAIRS) terms[MAX_PAIRS - i] = terms[MAX_PAIRS - i - 1] - square * terms[MAX_PAIRS - i];
         terms[0] *= -square;
     }
     return terms[degree];
@@ -30,7 +30,8 @@ INLINE double coefficient(int pairs, int skipped, int degree) {
 INLINE double scale(int pairs, int pair) {
     const double square = pair == NONE ? 0 : power(point(pairs, pair), 2);
     double product = pair == NONE ? 1 : 2 * square;
-    UNROLL(other, pairs) if (other != pair) product *= square - power(point(pairs, other), 2);
+    UNROLL (other, pairs)
+        if (other != pair) product *= square - power(point(pairs, other), 2);
     return 1 / product;
 }
 
@@ -38,15 +39,15 @@ INLINE double scale(int pairs, int pair) {
 INLINE vec combine(int pairs, int skipped, const vec* x) {
     const int degree = pairs - (skipped != NONE);
     vec sum = x[2 * degree];
-    UNROLL(k, degree) sum += (real)coefficient(pairs, skipped, k) * x[2 * k];
+    UNROLL (k, degree) sum += (real)coefficient(pairs, skipped, k) * x[2 * k];
     return sum;
 }
 
 INLINE void expand_line(int pairs, long size, real* to, long to_step, const real* from, long from_step) {
     vec x[MAX_POINTS];
-    UNROLL(i, 2 * pairs + 2) x[i] = load(from + i * from_step);
+    UNROLL (i, 2 * pairs + 2) x[i] = load(from + i * from_step);
     store(to, combine(pairs, NONE, x));
-    UNROLL(pair, pairs) {
+    UNROLL (pair, pairs) {
         const vec even = combine(pairs, pair, x + 2), odd = combine(pairs, pair, x + 1);
         store(to + (2 * pair + 1) * to_step, even + (real)point(pairs, pair) * odd);
         store(to + (2 * pair + 2) * to_step, even - (real)point(pairs, pair) * odd);
@@ -57,17 +58,17 @@ INLINE void expand_line(int pairs, long size, real* to, long to_step, const real
 INLINE void evaluate_line(int pairs, long size, real* to, long to_step, const real* from, long from_step) {
     const vec first = load(from), last = load(from + (size - 1) * from_step);
     vec halves[MAX_PAIRS][2];  // The sums of the even and of the odd powers.
-    UNROLL(i, 2 * pairs + 1) {
+    UNROLL (i, 2 * pairs + 1) {
         if (i >= 2 && i >= size) break;
         const vec x = load(from + i * from_step);
-        UNROLL(pair, pairs) {
+        UNROLL (pair, pairs) {
             const vec term = (real)(scale(pairs, pair) * power(point(pairs, pair), i)) * x;
             if (i < 2) halves[pair][i] = term;
             else halves[pair][i % 2] += term;
         }
     }
     store(to, (real)scale(pairs, NONE) * first);
-    UNROLL(pair, pairs) {
+    UNROLL (pair, pairs) {
         store(to + (2 * pair + 1) * to_step, halves[pair][0] + halves[pair][1]);
         store(to + (2 * pair + 2) * to_step, halves[pair][0] - halves[pair][1]);
     }
@@ -77,14 +78,16 @@ INLINE void evaluate_line(int pairs, long size, real* to, long to_step, const re
 INLINE void project_line(int pairs, long size, real* to, long to_step, const real* from, long from_step) {
     const vec zero = load(from), infinity = load(from + (2 * pairs + 1) * from_step);
     vec halves[MAX_PAIRS][2];  // What the even and the odd powers take.
-    UNROLL(pair, pairs) {
-        const vec plus = load(from + (2 * pair + 1) * from_step), minus = load(from + (2 * pair + 2) * from_step);
+    UNROLL (pair, pairs) {
+        const vec plus = load(from + (2 * pair + 1) * from_step),
+                  minus = load(from + (2 * pair + 2) * from_step);
         halves[pair][0] = plus + minus;
         halves[pair][1] = plus - minus;
     }
-    UNROLL(i, 2 * pairs + 1) {
+    UNROLL (i, 2 * pairs + 1) {
         vec sum = (real)power(point(pairs, 0), i) * halves[0][i % 2];
-        UNROLL(pair, pairs) if (pair) sum += (real)power(point(pairs, pair), i) * halves[pair][i % 2];
+        UNROLL (pair, pairs)
+            if (pair) sum += (real)power(point(pairs, pair), i) * halves[pair][i % 2];
         if (i == size - 1) return store(to + i * to_step, sum + infinity);
         if (i == 0) sum += zero;
         store(to + i * to_step, sum);
@@ -95,15 +98,16 @@ INLINE void copy_line(int pairs, long size, real* to, long to_step, const real* 
     store(to, load(from));
 }
 
-#define EACH_LINE(function, pairs)     \
-    for (long l = 0; l < lines; ++l) \
-    function(pairs, size, target.values + l * target.next, target.step, source.values + l * source.next, source.step)
+#define EACH_LINE(function, pairs)                                                                       \
+    for (long l = 0; l < lines; ++l)                                                                     \
+    function(pairs, size, target.values + l * target.next, target.step, source.values + l * source.next, \
+             source.step)
 
-#define TRANSFORM(function)                            \
-    const Lines target = *to, source = *from;          \
-    if (points == 8) EACH_LINE(function, 3);           \
-    else if (points == 6) EACH_LINE(function, 2);      \
-    else if (points == 4) EACH_LINE(function, 1);      \
+#define TRANSFORM(function)                       \
+    const Lines target = *to, source = *from;     \
+    if (points == 8) EACH_LINE(function, 3);      \
+    else if (points == 6) EACH_LINE(function, 2); \
+    else if (points == 4) EACH_LINE(function, 1); \
     else if (target.values != source.values) EACH_LINE(copy_line, 0)
 
 void expand(long points, long lines, const Lines* to, const Lines* from) {
@@ -111,6 +115,10 @@ void expand(long points, long lines, const Lines* to, const Lines* from) {
     TRANSFORM(expand_line);
 }
 
-void evaluate(long points, long size, long lines, const Lines* to, const Lines* from) { TRANSFORM(evaluate_line); }
+void evaluate(long points, long size, long lines, const Lines* to, const Lines* from) {
+    TRANSFORM(evaluate_line);
+}
 
-void project(long points, long size, long lines, const Lines* to, const Lines* from) { TRANSFORM(project_line); }
+void project(long points, long size, long lines, const Lines* to, const Lines* from) {
+    TRANSFORM(project_line);
+}

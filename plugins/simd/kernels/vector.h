@@ -92,7 +92,7 @@ INLINE void store_bytes(void* to, vec value, long bytes) {
 #else
     // AVX2's masked store is slower than these pieces on AMD's processors.
     const char* from = (const char*)&value;
-    UNROLL(halvings, __builtin_ctz(VECTOR_BYTES)) {
+    UNROLL (halvings, __builtin_ctz(VECTOR_BYTES)) {
         const int piece = VECTOR_BYTES >> halvings;
         if (!(bytes & piece)) continue;
         to = (char*)memcpy(to, from, piece) + piece;
@@ -110,7 +110,7 @@ INLINE void store_first(real* to, vec value, long count) {
 INLINE vec pick(vec a, vec b, ivec picks) {
 #ifdef __clang__
     vec value;
-    UNROLL(i, LANES) value[i] = picks[i] & LANES ? b[picks[i] % LANES] : a[picks[i] % LANES];
+    UNROLL (i, LANES) value[i] = picks[i] & LANES ? b[picks[i] % LANES] : a[picks[i] % LANES];
     return value;
 #else
     return __builtin_shuffle(a, b, picks);
@@ -125,16 +125,16 @@ INLINE void transpose(vec rows[LANES]) {
     const ivec lane = lane_numbers(), within = lane % QUAD, quad = lane / QUAD;
     const ivec zipped = quad * QUAD + within / 2 + within % 2 * LANES, evens = 2 * quad * QUAD + within;
     vec old[LANES];
-    UNROLL(step, __builtin_ctz(QUAD)) {
-        UNROLL(i, LANES) old[i] = rows[i];
-        UNROLL(i, LANES) {
+    UNROLL (step, __builtin_ctz(QUAD)) {
+        UNROLL (i, LANES) old[i] = rows[i];
+        UNROLL (i, LANES) {
             const int first = i / QUAD * QUAD + i % QUAD / 2;
             rows[i] = pick(old[first], old[first + QUAD / 2], zipped + i % 2 * QUAD / 2);
         }
     }
-    UNROLL(step, __builtin_ctz(QUADS)) {
-        UNROLL(i, LANES) old[i] = rows[i];
-        UNROLL(i, LANES) {
+    UNROLL (step, __builtin_ctz(QUADS)) {
+        UNROLL (i, LANES) old[i] = rows[i];
+        UNROLL (i, LANES) {
             const int twice = 2 * (i / QUAD), first = twice % QUADS * QUAD + i % QUAD;
             rows[i] = pick(old[first], old[first + QUAD], evens + twice / QUADS * QUAD);
         }

@@ -30,7 +30,7 @@ static Plan plan_of(const Job* job, Arena* arena) {
               .source_phases = 1,
               .target_phases = 1,
               .width = t->vectors * LANES};
-    UNROLL(i, AXES) {
+    UNROLL (i, AXES) {
         p.source_phases *= p.cuts[i].source_phases;
         p.target_phases *= p.cuts[i].target_phases;
     }
@@ -68,7 +68,8 @@ static Counts count(const Job* job, Arena* arena) {
 }
 
 // Between `taps`, as [tap][channel], and the points of one pair of phases.
-static void transform_filter(const Job* job, const Plan* p, long phases, vec* taps, long channels, real* packed) {
+static void transform_filter(const Job* job, const Plan* p, long phases, vec* taps, long channels,
+                             real* packed) {
     long source[AXES], target[AXES];
     for (int i = WIDTH; i >= DEPTH; --i) source[i] = digit(&phases, p->cuts[i].source_phases);
     for (int i = WIDTH; i >= DEPTH; --i) target[i] = digit(&phases, p->cuts[i].target_phases);
@@ -105,23 +106,26 @@ static void move_filter(const Call* call, long task) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &(Arena){0});
     const long inputs = inputs_of(job), step = filter_channels(job);
-    const long channel = digit(&task, ceil_div(inputs, step)) * step, channels = least(inputs - channel, step);
+    const long channel = digit(&task, ceil_div(inputs, step)) * step,
+               channels = least(inputs - channel, step);
     real* panel = call->packed + task * p.panel_size + channel * p.width;
     const long first = digit(&task, p.panels) * p.width, stop = least(first + p.width, outputs_of(job));
     const long input_stride = job->pass == TO_WIDE ? job->filter_narrow : job->filter_wide;
     const long output_stride = job->pass == TO_WIDE ? job->filter_wide : job->filter_narrow;
-    const Extent taps = {taps_of(job), job->filter_tap, channels * LANES}, across = {channels, input_stride, LANES};
+    const Extent taps = {taps_of(job), job->filter_tap, channels * LANES},
+                 across = {channels, input_stride, LANES};
 
     vec buffer[FILTER_VECTORS];
     for (long output = first; output < stop; output += LANES) {
         const Extent lanes = {least(stop - output, LANES), output_stride};
-        const long start =
-            task * job->narrow_channels * job->filter_narrow + output * output_stride + channel * input_stride;
+        const long start = task * job->narrow_channels * job->filter_narrow + output * output_stride +
+                           channel * input_stride;
         if (job->pass != TO_FILTER) move_weights(call, (real*)buffer, start, lanes, LANES, taps, across);
         for (long target = 0; target < p.target_phases; ++target)
             for (long source = 0; source < p.source_phases; ++source)
-                transform_filter(job, &p, target * p.source_phases + source, buffer, channels,
-                                 panel + target * p.points * p.point_size + source * inputs * p.width + output - first);
+                transform_filter(
+                    job, &p, target * p.source_phases + source, buffer, channels,
+                    panel + target * p.points * p.point_size + source * inputs * p.width + output - first);
         if (job->pass == TO_FILTER) move_weights(call, (real*)buffer, start, lanes, LANES, taps, across);
     }
 }
@@ -155,12 +159,13 @@ static void expect_tiles(const Call* call, const Plan* p, Part part, bool in_sou
         if (in_source) {
             spot.at[DEPTH] += (d->source_phases - 1) * d->source_gap;
             expect_rows(call->errands, source_of(call), spot, part.channels,
-                        (strip.tiles * w->size + w->taps - 1) * w->source_phases, h->points * h->source_phases, h->lattices);
+                        (strip.tiles * w->size + w->taps - 1) * w->source_phases,
+                        h->points * h->source_phases, h->lattices);
         } else {
             spot.at[DEPTH] += plane / h->target_phases;
             spot.at[HEIGHT] += plane % h->target_phases;
-            expect_rows(call->errands, target_of(call), spot, part.channels, strip.tiles * w->size * w->target_phases,
-                        h->size, h->target_step);
+            expect_rows(call->errands, target_of(call), spot, part.channels,
+                        strip.tiles * w->size * w->target_phases, h->size, h->target_step);
         }
         done += strip.tiles;
     }
@@ -181,7 +186,8 @@ static void read_sources(const Call* call, const Plan* p, Part part) {
                 spot.at[DEPTH] += plane / h->source_phases * d->source_gap;
                 spot.at[HEIGHT] += plane % h->source_phases * h->source_gap;
                 for (long i = 0; i < h->points; ++i, spot.at[HEIGHT] += h->source_step)
-                    read_row(&(Block){p->strip + i * p->strip_pitch, LANES, least(part.channels - c, LANES), count},
+                    read_row(&(Block){p->strip + i * p->strip_pitch, LANES, least(part.channels - c, LANES),
+                                      count},
                              LANES, source_of(call), &spot);
                 expand(h->points, count, &columns, &columns);
                 real* to = p->sources + plane * w->source_phases * phase_size + c * tiles + done * LANES;
@@ -211,21 +217,24 @@ static void move_targets(const Call* call, const Plan* p, Part part, long plane)
             spot.at[DEPTH] += plane / h->target_phases;
             spot.at[HEIGHT] += plane % h->target_phases;
             Block row = {p->strip, LANES, least(part.channels - c, LANES), count};
-            for (long i = 0; reads && i < h->size; ++i, row.values += p->strip_pitch, spot.at[HEIGHT] += h->target_step)
+            for (long i = 0; reads && i < h->size;
+                 ++i, row.values += p->strip_pitch, spot.at[HEIGHT] += h->target_step)
                 read_row(&row, LANES, target_of(call), &spot);
             if (reads) evaluate(h->points, h->size, count, &columns, &columns);
             for (long phase = 0; phase < w->target_phases; ++phase) {
                 for (long i = 0; i < h->points; ++i) {
                     const long point = phase * p->points + i * w->points;
-                    const Lines places = {p->strip + i * p->strip_pitch + phase * LANES, step, w->size * step};
-                    const Lines points = {p->targets + point * p->target_pitch + done * p->width + c, p->target_pitch,
-                                          p->width};
+                    const Lines places = {p->strip + i * p->strip_pitch + phase * LANES, step,
+                                          w->size * step};
+                    const Lines points = {p->targets + point * p->target_pitch + done * p->width + c,
+                                          p->target_pitch, p->width};
                     if (reads) evaluate(w->points, w->size, strip.tiles, &points, &places);
                     else project(w->points, w->size, strip.tiles, &places, &points);
                 }
             }
             if (!reads) project(h->points, h->size, count, &columns, &columns);
-            for (long i = 0; !reads && i < h->size; ++i, row.values += p->strip_pitch, spot.at[HEIGHT] += h->target_step)
+            for (long i = 0; !reads && i < h->size;
+                 ++i, row.values += p->strip_pitch, spot.at[HEIGHT] += h->target_step)
                 write_row(call, &row, &spot);
         }
         done += strip.tiles;
@@ -264,8 +273,8 @@ static void compute_data(const Call* call, long task, Arena arena) {
                                     .terms = p.source_phases * p.channels,
                                     .vectors = ceil_div(lanes, LANES),
                                     .b_pitch = p.width,
-.burst = SHORT_BURST,
-.errands = call->errands});
+                                    .burst = SHORT_BURST,
+                                    .errands = call->errands});
             }
             move_targets(call, &p, results, plane);
         }
@@ -276,9 +285,11 @@ static void compute_filter(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Tiling* t = &job->tiling;
     const Plan p = plan_of(job, &arena);
-    const long first = digit(&task, p.panel_sets) * t->panels, channel = digit(&task, p.channel_sets) * p.channels;
+    const long first = digit(&task, p.panel_sets) * t->panels,
+               channel = digit(&task, p.channel_sets) * p.channels;
     const long group = digit(&task, job->groups), share = task;
-    const long last = least(first + t->panels, p.panels) - 1, channels = least(job->wide_channels - channel, p.channels);
+    const long last = least(first + t->panels, p.panels) - 1,
+               channels = least(job->wide_channels - channel, p.channels);
     const long start = share * p.tiles / t->shares, stop = (share + 1) * p.tiles / t->shares;
     real* sums = call->packed + (share * job->groups + group) * p.panels * p.panel_size;
 
@@ -295,7 +306,9 @@ static void compute_filter(const Call* call, long task, Arena arena) {
             if (panel < last) {
                 expect_tiles(call, &p, panel_part(job, &p, tile, tiles, group, panel + 1), false, 0);
             } else {
-                expect_tiles(call, &p, (Part){tile + tiles, next, group * job->wide_channels + channel, channels}, true, 0);
+                expect_tiles(call, &p,
+                             (Part){tile + tiles, next, group * job->wide_channels + channel, channels}, true,
+                             0);
                 expect_tiles(call, &p, panel_part(job, &p, tile + tiles, next, group, first), false, 0);
             }
             for (long point = 0; point < p.points; ++point) {
@@ -310,8 +323,8 @@ static void compute_filter(const Call* call, long task, Arena arena) {
                                     .vectors = ceil_div(lanes, LANES),
                                     .b_pitch = p.width,
                                     .adds = tile > start,
-.burst = SHORT_BURST,
-.errands = call->errands});
+                                    .burst = SHORT_BURST,
+                                    .errands = call->errands});
             }
         }
     }
