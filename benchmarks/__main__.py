@@ -28,7 +28,9 @@ def main() -> None:
     parser.add_argument("--layers", default="*", help="a pattern of layer names")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--layouts", nargs="+", type=Layout, default=[Layout.CHANNELS_LAST, Layout.ROW_MAJOR])
-    parser.add_argument("--dtypes", nargs="+", choices=list(DType), help="by default float32, and bfloat16 on a GPU")
+    parser.add_argument(
+        "--dtypes", nargs="+", choices=list(DType), help="by default float32, and bfloat16 on a GPU"
+    )
     parser.add_argument("--no-peers", action="store_true", help="compare with eager PyTorch alone")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()

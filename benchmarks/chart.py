@@ -36,7 +36,9 @@ def draw(device: str, suites: list[dict[str, Any]]) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
     parser.add_argument("chart", type=Path)
-    parser.add_argument("runs", type=Path, nargs="+", help="what `make bench ARGS=--json` printed, on one device")
+    parser.add_argument(
+        "runs", type=Path, nargs="+", help="what `make bench ARGS=--json` printed, on one device"
+    )
     arguments = parser.parse_args()
     runs = [json.loads(path.read_text()) for path in arguments.runs]
     figure = draw(runs[0]["device"], [suite for run in runs for suite in run["layers"]])

@@ -37,8 +37,7 @@ def measure_rates(device: str, dtype: str) -> Rates:
 
     flops_per_s = 2 * side**3 / best_s(lambda: matrix @ matrix)
     if device == "cpu":  # Where the BLAS is poor, a dense convolution comes nearer to the peak.
-        x, w = (
-            torch.randn(n, 128, s, s).to(memory_format=torch.channels_last) for n, s in ((8, 50), (128, 3))
-        )
+        shapes = (8, 128, 50, 50), (128, 128, 3, 3)
+        x, w = (torch.randn(shape).to(matrix.dtype, memory_format=torch.channels_last) for shape in shapes)
         flops_per_s = max(flops_per_s, 2 * 8 * 48**2 * w.numel() / best_s(lambda: torch.conv2d(x, w)))
     return Rates(flops_per_s, 2 * copied_bytes / best_s(lambda: target.copy_(source)))

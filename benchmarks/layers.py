@@ -71,7 +71,9 @@ def _measure(
     if len(peers_s) > 2:
         peers_s[BEST] = min(peers_s.values())
     winners = sides.our_winners(engine, suite.mode)
-    return Result(layer.name, layer.group, batch, ours_s, len(winners) * rates.floor_s(sides.problem), peers_s, winners)
+    return Result(
+        layer.name, layer.group, batch, ours_s, len(winners) * rates.floor_s(sides.problem), peers_s, winners
+    )
 
 
 @torch.inference_mode()

@@ -39,7 +39,9 @@ def run(layers: Sequence[Layer], layout: Layout, output: Output) -> dict[str, di
     with ce.Engine(ce.Config(cache={"mode": "memory", "key": "exact"})) as engine:
         tracked = output.track(layers, "variants", lambda layer: layer.name)
         ratios = {layer.name: _measure(engine, layer, layout) for layer in tracked}
-    ratios["geometric mean"] = [statistics.geometric_mean(each) for each in zip(*ratios.values(), strict=True)]
+    ratios["geometric mean"] = [
+        statistics.geometric_mean(each) for each in zip(*ratios.values(), strict=True)
+    ]
     output.line(f"\ninference at the small batch, {layout}: time over that of float32 on all threads")
     rows = ((name, *(f"{ratio:.2f}x" for ratio in each)) for name, each in ratios.items())
     output.table(("layer", *_VARIANTS), rows, right=_VARIANTS)

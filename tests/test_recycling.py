@@ -60,7 +60,9 @@ def test_memory_that_anything_refers_to_is_left_alone(library, keep, read):
     assert (read(kept) == 2).all()
 
 
-@pytest.mark.parametrize("change", [torch.Tensor.share_memory_, torch.Tensor.numpy, lambda y: y.untyped_storage().resize_(16)])
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.share_memory_, torch.Tensor.numpy, lambda y: y.untyped_storage().resize_(16)]
+)
 def test_storage_that_a_user_has_changed_is_not_reused(change):
     own, x, w = plan_and_inputs("torch")
     change(own.conv(x, w))

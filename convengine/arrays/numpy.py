@@ -44,7 +44,10 @@ def _allocate(nbytes: int) -> tuple[NDArray[Any], int]:
 _SUPPLY = Supply(
     _allocate,
     is_unused=lambda memory: True,
-    is_intact=lambda memory, address, nbytes: memory.flags.writeable and _address(memory) == address and memory.nbytes == nbytes)
+    is_intact=lambda memory, address, nbytes: (
+        memory.flags.writeable and _address(memory) == address and memory.nbytes == nbytes
+    ),
+)
 
 
 class NumpyAdapter(ArrayAdapter):

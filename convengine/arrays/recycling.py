@@ -21,7 +21,9 @@ class Supply(NamedTuple):
 
     allocate: Callable[[int], tuple[Any, int]]
     is_unused: Callable[[Any], bool]  # By the library, once no Python object refers to it.
-    is_intact: Callable[[Any, int, int], bool]  # Whether it is still as good as new, with that address and size.
+    is_intact: Callable[
+        [Any, int, int], bool
+    ]  # Whether it is still as good as new, with that address and size.
 
 
 def _references(entry: tuple[Any, int]) -> int:

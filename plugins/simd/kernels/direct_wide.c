@@ -95,7 +95,8 @@ static void add_run(const Call* call, const Plan* p, const Box* box, const Spot*
     const long rows = reaches[DEPTH].count * reaches[HEIGHT].count, columns = reaches[WIDTH].count;
     long start = 0;
     UNROLL (i, AXES) start += (reaches[i].first - origin->at[i]) * p->patch.pitches[i];
-    const long landing = reaches[HEIGHT].landing * p->row_pitch + (p->margin + reaches[WIDTH].landing) * p->width;
+    const long landing =
+        reaches[HEIGHT].landing * p->row_pitch + (p->margin + reaches[WIDTH].landing) * p->width;
     const long down = job->axes[HEIGHT].stride * p->row_pitch, across = job->axes[WIDTH].stride * p->width;
     if (p->merged > job->axes[WIDTH].stride) {  // A sum would wait for its neighbour's, which it overlaps.
         tabulate(p->places, start, columns, p->patch.pitches[WIDTH], rows, p->patch.pitches[HEIGHT]);

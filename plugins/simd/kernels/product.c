@@ -23,7 +23,10 @@ INLINE void multiply_block(int rows, int vectors, const Product* p, long row, co
         do {
             const long offset = *term;
             vec factors[MAX_VECTORS];
-            UNROLL (j, vectors) factors[j] = load(b + j * LANES);
+            UNROLL (j, vectors) {
+                factors[j] = load(b + j * LANES);
+                KEEP(factors[j]);
+            }
             fetch(ahead);
             fetch(errand.address);
             UNROLL (i, rows) {
@@ -45,22 +48,33 @@ INLINE void multiply_block(int rows, int vectors, const Product* p, long row, co
     }
 }
 
+// Each shape is a function of its own, so that no other's needs take its registers.
+#define BLOCK(rows, vectors)                                                                               \
+    static void block_##rows##_##vectors(const Product* p, long row, const char* ahead, long ahead_step) { \
+        multiply_block(rows, vectors, p, row, ahead, ahead_step);                                          \
+    }
+#define NAME(rows, vectors) block_##rows##_##vectors,
+#define EACH_HEIGHT(of, vectors) \
+    of(1, vectors) of(2, vectors) of(3, vectors) of(4, vectors) of(5, vectors) of(6, vectors)
+#if REGISTERS == 32
+#define EACH_SHAPE(of) EACH_HEIGHT(of, 1) EACH_HEIGHT(of, 2) EACH_HEIGHT(of, 3) EACH_HEIGHT(of, 4)
+#else
+#define EACH_SHAPE(of) EACH_HEIGHT(of, 1) EACH_HEIGHT(of, 2)
+#endif
+
+EACH_SHAPE(BLOCK)
+
+static void (*const BLOCKS[])(const Product*, long, const char*, long) = {EACH_SHAPE(NAME)};
+
 // What follows this part of b is the next one to be needed, and each block fetches its share of that.
-INLINE void multiply_rows(int vectors, const Product* p) {
+static void multiply_rows(const Product* p) {
     const long blocks = ceil_div(p->rows, ROWS);
     const long ahead_step = least(ceil_div(p->b_pitch * sizeof(real), blocks), CACHE_LINE);
     const char* ahead = (const char*)(p->b + p->terms * p->b_pitch);
     for (long row = 0; row < p->rows; ahead += p->terms * ahead_step) {
         // A block of one or two rows would wait for its own sums.
         const long left = p->rows - row, rows = left > ROWS + 2 ? ROWS : left > ROWS ? 4 : left;
-        switch (rows) {
-            case 1: multiply_block(1, vectors, p, row, ahead, ahead_step); break;
-            case 2: multiply_block(2, vectors, p, row, ahead, ahead_step); break;
-            case 3: multiply_block(3, vectors, p, row, ahead, ahead_step); break;
-            case 4: multiply_block(4, vectors, p, row, ahead, ahead_step); break;
-            case 5: multiply_block(5, vectors, p, row, ahead, ahead_step); break;
-            default: multiply_block(ROWS, vectors, p, row, ahead, ahead_step);
-        }
+        BLOCKS[(p->vectors - 1) * ROWS + rows - 1](p, row, ahead, ahead_step);
         row += rows;
     }
 }
@@ -71,8 +85,7 @@ void multiply(const Product* product) {
     Product part = *product;
     for (long done = 0; done < product->terms; done += step) {
         part.terms = least(product->terms - done, step);
-        UNROLL (i, MAX_VECTORS)
-            if (part.vectors == i + 1) multiply_rows(i + 1, &part);
+        multiply_rows(&part);
         part.a_terms += step;
         part.b += step * part.b_pitch;
         part.adds = true;
