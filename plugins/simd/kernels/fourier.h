@@ -1,5 +1,5 @@
 // Stockham's fast Fourier transform of a line of vectors. Each lane is a signal of its own, so no step
-// shuffles: that is what makes it several times as fast as a library's transform of one short signal.
+// shuffles.
 #pragma once
 
 #include "vector.h"
