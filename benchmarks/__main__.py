@@ -7,14 +7,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import layers, start, variants
+from benchmarks import layers, models, start, variants
+from benchmarks.networks import NETWORKS
 from benchmarks.peers import PEERS
 from convengine.backend import DType, Layout, device_model
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer, read_workload
 
 WORKLOADS = Path(__file__).parent.parent / "configs" / "workloads"
-PARTS = *layers.MODES, "variants", "start"
+PARTS = *layers.MODES, "variants", "networks", "start"
 
 
 def _read(path: Path) -> list[Layer]:
@@ -31,6 +32,7 @@ def main() -> None:
     parser.add_argument(
         "--dtypes", nargs="+", choices=list(DType), help="by default float32, and bfloat16 on a GPU"
     )
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--no-peers", action="store_true", help="compare with eager PyTorch alone")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
@@ -55,6 +57,8 @@ def main() -> None:
     ]
     if "variants" in arguments.parts and device == "cpu":
         results["variants"] = variants.run(chosen, arguments.layouts[0], output)
+    if "networks" in arguments.parts:
+        results["networks"] = models.run(arguments.networks, device, bool(peers), output)
     if "start" in arguments.parts:
         results["start"] = start.run(_read(WORKLOADS / "resnet50.json"), device, dtype, output)
     output.data(results)

@@ -1,4 +1,4 @@
-"""Draws each layer's speed-up from the benchmark's JSON: `python -m benchmarks.chart CHART.svg RUN.json ...`"""
+"""Draws each layer's speed-up, from the benchmark's JSON."""
 
 from __future__ import annotations
 

@@ -38,6 +38,7 @@ class Options(NamedTuple):
     side_input_scale: Any = 1.0
     activation: Any = None
     alpha: Any = None
+    layout: str | None = None  # The result's, for frameworks that have a rule of their own.
 
 
 def argument_names(kind: Kind) -> tuple[str, ...]:
@@ -67,7 +68,7 @@ def describe(
         labels[kind.result] = f"{name}={shapes[kind.result]}"
     rank = len(first.shape)
     _check_ranks(rank, shapes, labels)
-    orders = _axis_orders(kind, options.dimension_numbers, rank)
+    orders = axis_orders(kind, options.dimension_numbers, rank)
 
     x_shape, w_shape = (tuple(shapes[role][axis] for axis in orders[role]) for role in "xw")
     geometry = _Geometry(kind, x_shape, w_shape, options, labels)
@@ -79,7 +80,7 @@ def describe(
         )
 
     layout = first.likely_layout if options.dimension_numbers is None else Layout.ROW_MAJOR
-    result = first.dense(layout, shape=shapes[kind.result])
+    result = first.dense(Layout(options.layout or layout), shape=shapes[kind.result])
     if result.span_bytes > MAX_BYTES:
         raise ArgumentError(f"the result would have shape {result.shape}, which no memory holds")
     for name, spec in (("side_input", side_input), ("out", out)):
@@ -124,7 +125,7 @@ def _check_ranks(rank: int, shapes: dict[str, Ints], labels: dict[str, str]) -> 
             raise ArgumentError(f"{labels[role]} has {len(shape)} axes; expected {rank}, like {first}")
 
 
-def _axis_orders(kind: Kind, names: object, rank: int) -> dict[str, list[int]]:
+def axis_orders(kind: Kind, names: object, rank: int) -> dict[str, list[int]]:
     """For each role, the caller's axis that holds each of ours."""
     if names is None:
         return {role: list(range(rank)) for role in "xwy"}

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
@@ -37,6 +39,10 @@ from convengine.runtimes import runtime_for
 from convengine.scratch import Allocator, site_for
 from convengine.selection import SelectionCache
 
+# Compiled graphs can hold only numbers.
+numbered_engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
+_numbers = itertools.count(1)
+
 
 class Engine(Passes):
     """The six passes under one Config, each tuned at its own first call. It is thread-safe.
@@ -56,12 +62,15 @@ class Engine(Passes):
             raise ArgumentTypeError(f"plugins is {plugins!r}; expected a list of plugins")
         self._config = config or Config()
         self._allocator = allocator
-        self._registry = Registry.for_config(self._config.backends, plugins)
+        self._plugins = tuple(plugins)
+        self._registry = Registry.for_config(self._config.backends, self._plugins)
         self._planner = Planner(self._config, self._registry)
         self._launches: SelectionCache[Hashable, Launch] = SelectionCache(self._config.cache.capacity)
         self._routes = Routes()
         self._follow = self._routes.follow
         self._closed = False
+        self._number = next(_numbers)
+        numbered_engines[self._number] = self
 
     @property
     def config(self) -> Config:
@@ -115,6 +124,9 @@ class Engine(Passes):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A copy of a model shares its engine.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._config, self._allocator, self._plugins)
 
     def __enter__(self) -> Self:
         return self

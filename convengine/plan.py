@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def backend(self) -> str:
-        """Who does the arithmetic: "none" for an empty problem."""
+        """Who does the arithmetic: "none" for an empty problem, or if a rewrite does it all."""
         return self._program.built.choice.leaf.backend or "none"
 
     @property

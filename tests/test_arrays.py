@@ -187,7 +187,8 @@ def test_importing_loads_no_native_library_and_cpu_work_needs_neither_cuda_nor_p
         import sys
         sys.modules["cuda"] = sys.modules["torch"] = None
         import numpy as np, convengine as ce
-        print([name for name in ("libdnnl", "libcud", "convengine_simd") if name in open("/proc/self/maps").read()])
+        maps = open("/proc/self/maps").read()
+        print([name for name in ("libdnnl", "libcud", "convengine_simd") if name in maps])
         print(ce.default_engine().plan("conv", np.ones((1, 1, 3), "f"), np.ones((1, 1, 3), "f")).backend)
         try:
             ce.Engine(ce.Config(backends=["cudnn"]))

@@ -25,6 +25,11 @@ class _Adapters(dict[type, ArrayAdapter]):
             from convengine.arrays.torch import TorchAdapter
 
             _registered[torch.Tensor] = TorchAdapter()
+        cupy = sys.modules.get("cupy")
+        if cupy and cupy.ndarray not in _registered and issubclass(array_type, cupy.ndarray):
+            from convengine.arrays.cupy import CupyAdapter
+
+            _registered[cupy.ndarray] = CupyAdapter()
         adapter = next((_registered[base] for base in array_type.__mro__ if base in _registered), _FOREIGN)
         self[array_type] = adapter
         return adapter

@@ -1,0 +1,118 @@
+"""`conv` and `deconv` on JAX's arrays. Arguments are checked while tracing, since a callback cannot raise."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from convengine.arguments import DimensionNumbers, Options, Padding, PerAxis, axis_orders, describe
+from convengine.engine import Engine
+from convengine.epilogue import Activation
+from convengine.jax.primitive import Convolution, run
+from convengine.operands import naming
+from convengine.problem import Kind
+from convengine.tensor import TensorSpec
+
+_ACTIVATIONS: dict[Activation | None, Callable[..., jax.Array]] = {
+    None: lambda values: values,
+    Activation.TANH: jnp.tanh,
+    Activation.GELU: functools.partial(jax.nn.gelu, approximate=False),
+}
+
+
+def _spec(name: str, array: jax.Array | None) -> TensorSpec | None:
+    with naming(name):
+        return None if array is None else TensorSpec(array.shape, array.dtype)
+
+
+def _forward(kind: Kind, arrays: tuple[Any, ...], options: Options, engine: Engine | None) -> jax.Array:
+    """XLA fuses the epilogue with what follows, and JAX differentiates it, by its scales too."""
+    x, w, bias, side_input = tensors = [None if array is None else jnp.asarray(array) for array in arrays]
+    specs = [
+        _spec(name, array) for name, array in zip(("x", "w", "bias", "side_input"), tensors, strict=True)
+    ]
+    scalars = {name: getattr(options, name) for name in ("conv_scale", "side_input_scale", "alpha")}
+    stand_ins: dict[str, Any] = {name: 1.0 for name, value in scalars.items() if isinstance(value, jax.Array)}
+    problem, result = describe(kind, [*specs, None], options._replace(**stand_ins))
+    assert x is not None
+    assert w is not None
+
+    ends = tuple((before, max(after, 0)) for before, after in problem.padding)
+    extra = tuple(max(-after, 0) for _, after in problem.padding)
+    names = options.dimension_numbers and tuple(options.dimension_numbers)
+    orders = axis_orders(kind, names, x.ndim)
+    convolution = Convolution(
+        kind.is_deconv,
+        Options(problem.stride, ends, extra, problem.dilation, problem.groups, names),
+        (x.shape, w.shape, result.shape),
+        (orders["x"][0], 0, orders["y"][0]),
+        (orders["x"][1], orders["w"][0], orders["y"][1]),
+        engine,
+    )
+    epilogue, scale = problem.epilogue, options.conv_scale
+    if not epilogue and not stand_ins:
+        return run(convolution, "y", {"x": x, "w": w})
+
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    # float16 would overflow on sums that the scale brings into range.
+    may_overflow = x.dtype == jnp.float16 and ("conv_scale" in stand_ins or abs(scale) < 1)
+    operands = {role: array.astype(wide) if may_overflow else array for role, array in (("x", x), ("w", w))}
+    values = scale * run(convolution, "y", operands).astype(wide)
+    if side_input is not None:
+        values += options.side_input_scale * side_input.astype(wide)
+    if bias is not None:
+        values += bias.astype(wide).reshape([-1 if axis == orders["y"][1] else 1 for axis in range(x.ndim)])
+    activate = _ACTIVATIONS.get(epilogue.activation) or getattr(jax.nn, str(epilogue.activation))
+    alpha = [options.alpha] if options.alpha is not None else []
+    return activate(values, *alpha).astype(x.dtype)
+
+
+def conv(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    side_input: Any = None,
+    conv_scale: Any = 1.0,
+    side_input_scale: Any = 1.0,
+    activation: str | None = None,
+    alpha: Any = None,
+    dimension_numbers: DimensionNumbers = None,
+    engine: Engine | None = None,
+) -> jax.Array:
+    """As `convengine.conv`, under `jit`, `grad`, `jvp` and `vmap`."""
+    geometry = stride, padding, 0, dilation, groups, dimension_numbers, None
+    options = Options(*geometry, conv_scale, side_input_scale, activation, alpha)
+    return _forward(Kind.CONV, (x, w, bias, side_input), options, engine)
+
+
+def deconv(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    side_input: Any = None,
+    conv_scale: Any = 1.0,
+    side_input_scale: Any = 1.0,
+    activation: str | None = None,
+    alpha: Any = None,
+    dimension_numbers: DimensionNumbers = None,
+    engine: Engine | None = None,
+) -> jax.Array:
+    """As `convengine.deconv`, under `jit`, `grad`, `jvp` and `vmap`."""
+    geometry = stride, padding, output_padding, dilation, groups, dimension_numbers, None
+    options = Options(*geometry, conv_scale, side_input_scale, activation, alpha)
+    return _forward(Kind.DECONV, (x, w, bias, side_input), options, engine)

@@ -1,0 +1,123 @@
+"""Points a model's convolutions at convengine.
+
+A module keeps its class, and gains an attribute that hides one method. So subclasses, parametrizations and
+checks of its type all work as before.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from convengine.engine import Engine
+from convengine.errors import ArgumentTypeError
+from convengine.torch import functional
+
+Model = TypeVar("Model", bound=nn.Module)
+
+CONVS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+DECONVS = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_OURS = {
+    getattr(torch, name): getattr(functional, name)
+    for name in (f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3))
+}
+
+
+def is_stock(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> bool:
+    """Whether it is one of those, and computes as they do."""
+    base = next((each for each in classes if isinstance(module, each)), None)
+    names = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
+    is_patched = any(not isinstance(vars(module).get(name), _Method | None) for name in names)
+    return (
+        base is not None
+        and not is_patched
+        and all(getattr(type(module), n) is getattr(base, n) for n in names)
+    )
+
+
+class _Method:
+    """Its module is held weakly, so that dropping a model frees its memory at once."""
+
+    def __init__(self, module: nn.Module, engine: Engine | None) -> None:
+        self.module: Any = weakref.ref(module)
+        self.engine = engine
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.module(), self.engine)
+
+
+class _ConvForward(_Method):
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        module = self.module()
+        padding = module.padding
+        if module.padding_mode != "zeros":
+            x, padding = nn.functional.pad(x, module._reversed_padding_repeated_twice, module.padding_mode), 0
+        steps = module.stride, padding, 0, module.dilation, module.groups
+        return functional.convolve(False, len(module.kernel_size), x, weight, bias, steps, self.engine)
+
+
+class _Redirection(TorchFunctionMode):
+    def __init__(self, engine: Engine | None) -> None:
+        super().__init__()
+        self.engine = engine
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _OURS:
+            return _OURS[func](*args, **(kwargs or {}), engine=self.engine)
+        return func(*args, **(kwargs or {}))
+
+
+class _Forward(_Method):
+    """The class's own, with its calls of PyTorch's six functions going to ours."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        with _Redirection(self.engine):
+            return type(module).forward(module, *args, **kwargs)
+
+
+def _obstacle(module: nn.Module) -> str:
+    """Why its calls would stay with PyTorch, as it now is."""
+    if any(not isinstance(vars(module).get(name), _Method | None) for name in ("forward", "_conv_forward")):
+        return "something else has replaced its forward method"
+    for weight in module.parameters():
+        if weight.dtype not in functional.DTYPES:
+            return f"its weights are {weight.dtype}"
+        if weight.device.type not in ("cpu", "cuda"):
+            return f"its weights are on {weight.device}"
+    return ""
+
+
+def require_model(model: object, engine: object) -> None:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise ArgumentTypeError(
+            f"model is a {type(model).__name__}; expected a torch.nn.Module that is not scripted"
+        )
+    if not isinstance(engine, Engine | None):
+        raise ArgumentTypeError(f"engine is {engine!r}; expected a convengine.Engine or None")
+
+
+def convert(
+    model: Model, engine: Engine | None = None, *, report: Callable[[str], object] | None = None
+) -> Model:
+    """Makes the model's Conv and ConvTranspose modules compute with convengine, in place, and returns it.
+
+    Without an engine, they follow PyTorch's switches for TF32 and determinism. `report`, such as `print`,
+    gets a line for each that stays with PyTorch for as long as it has its present type and device.
+    """
+    require_model(model, engine)
+    for name, module in model.named_modules():
+        if not isinstance(module, CONVS + DECONVS):
+            continue
+        if report and (obstacle := _obstacle(module)):
+            report(f"{name or type(module).__name__} stays with PyTorch: {obstacle}")
+        if is_stock(module, CONVS):
+            vars(module)["_conv_forward"] = _ConvForward(module, engine)
+        elif isinstance(vars(module).get("forward"), _Method | None):
+            vars(module)["forward"] = _Forward(module, engine)
+    return model

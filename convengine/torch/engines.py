@@ -1,0 +1,38 @@
+"""The engines that follow PyTorch's own switches for TF32 and determinism."""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+
+from convengine.api import default_engine
+from convengine.engine import Engine
+from convengine.precision import Precision
+
+_variants: weakref.WeakKeyDictionary[Engine, dict[tuple[Precision, bool], Engine]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def engine_for(tensor: torch.Tensor) -> Engine:
+    """The default engine, or one that differs from it only in those two. A strict one stays strict."""
+    default = default_engine()
+    config = default.config
+    precision, deterministic = (
+        config.precision,
+        config.deterministic or torch._C._get_deterministic_algorithms(),
+    )
+    if tensor.is_cuda:
+        deterministic = deterministic or torch._C._get_cudnn_deterministic()
+        if precision != "strict" and tensor.dtype is torch.float32:
+            precision = (
+                "tf32" if torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32" else "standard"
+            )
+    if precision == config.precision and deterministic == config.deterministic:
+        return default
+    variants, key = _variants.setdefault(default, {}), (precision, deterministic)
+    if key not in variants:
+        changed = config.model_copy(update={"precision": precision, "deterministic": deterministic})
+        variants.setdefault(key, Engine(changed))
+    return variants[key]

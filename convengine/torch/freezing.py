@@ -1,0 +1,137 @@
+"""Makes a model for inference alone, and checks it against the original."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+from convengine.engine import Engine
+from convengine.errors import ConvEngineError, ConvEngineWarning
+from convengine.torch import fusion
+from convengine.torch.conversion import convert, require_model
+from convengine.torch.frozen import FrozenConv
+from convengine.torch.functional import DTYPES
+
+# Of an output's largest magnitude. Rounding adds up through a network, and a wrong graph differs by far more.
+_AGREEMENT = {torch.float64: 1e-6, torch.float32: 1e-3}
+_ROUGH_AGREEMENT = 0.1  # For 16-bit types and TF32.
+
+
+def freeze(model: nn.Module, example_inputs: Any, engine: Engine | None = None) -> nn.Module:
+    """A copy of `model` in eval mode, with batch norms folded, epilogues fused and weights prepacked.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. The copy is tuned and
+    checked on them, and takes other shapes too.
+    """
+    require_model(model, engine)
+    original = copy.deepcopy(model).eval().requires_grad_(False)
+    with _watching(watched := copy.deepcopy(original)) as plain:  # A call may change a model's state.
+        expected = _outputs(watched, example_inputs)
+    # The model's own code may need row-major tensors, or reach into the modules that graphs replace.
+    troubles = []
+    for traces, channels_last in itertools.product((True, False), repeat=2):
+        frozen = _Freezer(plain, engine, traces, channels_last).visit(copy.deepcopy(original), "")
+        convert(frozen, engine)
+        try:
+            _require_agreement(_outputs(frozen, example_inputs), expected)
+        except (ConvEngineError, MemoryError):
+            raise
+        except Exception as error:
+            troubles.append(error)
+            continue
+        if not traces:
+            warnings.warn(
+                f"nothing is folded or fused, because then: {troubles[1]}", ConvEngineWarning, stacklevel=2
+            )
+        return frozen
+    raise ConvEngineError(f"the model cannot be frozen: {troubles[-1]}") from troubles[-1]
+
+
+@contextlib.contextmanager
+def _watching(model: nn.Module) -> Iterator[dict[str, bool]]:
+    """For each module that is called, by name: whether its arguments were always tensors, and positional."""
+    plain: dict[str, bool] = {}
+    names = {module: name for name, module in model.named_modules()}
+
+    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        is_plain = not kwargs and all(isinstance(arg, Tensor) for arg in args)
+        if isinstance(module, nn.modules.conv._ConvNd):
+            is_plain = is_plain and len(args) == 1 and args[0].dim() == len(module.kernel_size) + 2
+        plain[names[module]] = plain.get(names[module], True) and is_plain
+
+    with contextlib.ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+        yield plain
+
+
+class _Freezer:
+    def __init__(
+        self, plain: Mapping[str, bool], engine: Engine | None, traces: bool, channels_last: bool
+    ) -> None:
+        self._plain, self._engine, self._traces, self._channels_last = plain, engine, traces, channels_last
+
+    def visit(self, module: nn.Module, name: str) -> nn.Module:
+        """What is to take its place: a graph of all of it if there can be one, or else it with such parts."""
+        is_plain = self._plain.get(name, False) and not fusion.has_hooks(module)
+        if is_plain and fusion.is_freezable(module):
+            return self._frozen(module) if all(p.dtype in DTYPES for p in module.parameters()) else module
+        convs = [(inner, m) for inner, m in module.named_modules(prefix=name) if fusion.is_freezable(m)]
+        fits = all(
+            self._plain.get(inner, True) and all(p.dtype in DTYPES for p in m.parameters())
+            for inner, m in convs
+        )
+        if is_plain and self._traces and convs and fits and (traced := fusion.trace(module)):
+            fusion.fuse(traced, self._frozen)
+            for node in traced.graph.find_nodes(op="call_method", target="view"):
+                if self._channels_last and not any(isinstance(arg, torch.dtype) for arg in node.args):
+                    node.target = "reshape"
+            traced.recompile()
+            vars(traced).update(
+                {key: value for key, value in vars(module).items() if not hasattr(traced, key)}
+            )
+            return traced.eval()
+        for key, child in module.named_children():
+            setattr(module, key, self.visit(child, f"{name}.{key}" if name else key))
+        return module
+
+    def _frozen(self, conv: nn.Module) -> FrozenConv:
+        return FrozenConv(conv, self._engine, self._channels_last)
+
+
+def _outputs(model: nn.Module, inputs: Any) -> list[Tensor]:
+    """On copies of the inputs, with the same random numbers each time."""
+    inputs = _pytree.tree_map_only(
+        Tensor, Tensor.clone, dict(inputs) if isinstance(inputs, Mapping) else inputs
+    )
+    devices = {
+        leaf.get_device() for leaf in _pytree.tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.is_cuda
+    }
+    with torch.no_grad(), torch.random.fork_rng(devices):
+        if isinstance(inputs, dict):
+            outputs = model(**inputs)
+        else:
+            outputs = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    return [leaf for leaf in _pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)]
+
+
+def _require_agreement(outputs: list[Tensor], expected: list[Tensor]) -> None:
+    if [(t.shape, t.dtype) for t in outputs] != [(t.shape, t.dtype) for t in expected]:
+        raise ValueError("its outputs have other shapes or types than the original's")
+    for ours, theirs in zip(outputs, expected, strict=True):
+        if not theirs.is_floating_point() or not theirs.isfinite().any():
+            continue
+        is_rough = theirs.is_cuda and theirs.dtype is torch.float32
+        bound = _ROUGH_AGREEMENT if is_rough else _AGREEMENT.get(theirs.dtype, _ROUGH_AGREEMENT)
+        finite = theirs.isfinite()
+        gap, size = (float(values[finite].abs().max()) for values in (ours - theirs, theirs))
+        if not gap <= bound * size:
+            raise ValueError(f"an output of up to {size:.2g} differs from the original's by {gap:.2g}")

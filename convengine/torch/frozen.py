@@ -1,0 +1,125 @@
+"""A convolution with constant weights, and what has been fused into it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from convengine.engine import Engine
+from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.packed import PackedWeights
+from convengine.torch.engines import engine_for
+from convengine.torch.functional import convolve, find_geometry
+from convengine.torch.passes import Pass, is_channels_last
+
+_SETTINGS = (
+    "in_channels",
+    "out_channels",
+    "kernel_size",
+    "stride",
+    "padding",
+    "output_padding",
+    "dilation",
+    "groups",
+)
+
+
+class FrozenConv(nn.Module):
+    """`activation(conv(x) + side_input + bias)`. What the engine cannot take whole is done in steps."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, conv: Any, engine: Engine | None, channels_last: bool) -> None:
+        super().__init__()
+        vars(self).update({name: getattr(conv, name) for name in _SETTINGS})
+        self.register_buffer("weight", conv.weight.detach())
+        self.register_buffer("bias", None if conv.bias is None else conv.bias.detach())
+        self.activation: str | None = None
+        self.alpha: float | None = None
+        self._padding = None
+        if conv.padding_mode != "zeros":
+            self._padding = conv._reversed_padding_repeated_twice, conv.padding_mode
+        self._steps = (
+            conv.stride,
+            0 if self._padding else conv.padding,
+            conv.output_padding,
+            conv.dilation,
+            conv.groups,
+        )
+        geometry = find_geometry(conv.transposed, conv.kernel_size, *self._steps)
+        if geometry is None:
+            raise ArgumentError(f"{conv} has a stride, padding or dilation that PyTorch refuses")
+        self._pass = Pass(
+            geometry, engine, (channels_last or is_channels_last(self.weight)) and self.weight.dim() > 3
+        )
+        self._packed: PackedWeights | None = None
+        self.train(False)
+
+    def fold(
+        self, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> None:
+        """Takes in a batch norm that follows it."""
+        scale = (variance.double() + eps).rsqrt() * (1 if weight is None else weight.double())
+        shift = ((0 if self.bias is None else self.bias.double()) - mean.double()) * scale
+        geometry, spatial = self._pass.geometry, [1] * (self.weight.dim() - 2)
+        by_group = scale.view(geometry.groups, *((1, -1) if geometry.is_deconv else (-1, 1)), *spatial)
+        folded = self.weight.unflatten(0, (geometry.groups, -1)) * by_group
+        self.weight = torch.empty_like(self.weight).copy_(folded.flatten(0, 1))
+        self.bias = (shift if bias is None else shift + bias.double()).to(self.weight.dtype)
+
+    def forward(self, x: Tensor, side_input: Any = None) -> Tensor:
+        if self._padding:
+            x = nn.functional.pad(x, *self._padding)
+        if not torch.compiler.is_compiling() and _is_plain_call(x, side_input):
+            pass_, buffers = self._pass, self._buffers
+            if not pass_.channels_last and is_channels_last(x):
+                pass_ = pass_._replace(channels_last=True)
+            engine = pass_.engine or engine_for(x)
+            try:
+                packed = self._packed = self._packed or engine.prepack(self.weight)
+                arrays = x, packed, buffers["bias"], side_input, None
+                y: Tensor = engine._call(pass_.kind, arrays, None, pass_.options(self.activation, self.alpha))
+                return y
+            except (ArgumentError, ArgumentTypeError):
+                pass
+        return self._in_steps(x, side_input)
+
+    def _in_steps(self, x: Tensor, side_input: Any) -> Tensor:
+        geometry, engine = self._pass[:2]
+        y = convolve(geometry.is_deconv, len(geometry.stride), x, self.weight, self.bias, self._steps, engine)
+        y = y if side_input is None else y + side_input
+        if self.activation is None:
+            return y
+        activated: Tensor = getattr(nn.functional, self.activation)(
+            y, *([] if self.alpha is None else [self.alpha])
+        )
+        return activated
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in (*_SETTINGS, "activation"))
+
+    # The snapshot of the weights is taken again after anything that changes them through the module.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return nn.Module.__getstate__(self) | {"_packed": None}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._packed = None
+        nn.Module._apply(self, fn, recurse)
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._packed = None
+        super()._load_from_state_dict(*arguments)
+
+
+def _is_plain_call(x: Any, side_input: Any) -> bool:
+    if type(x) is not Tensor or not (side_input is None or type(side_input) is Tensor):
+        return False
+    return not (
+        torch._C._is_any_autocast_enabled() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
+    )

@@ -1,0 +1,227 @@
+"""PyTorch's six functions. Whatever is not plainly ours goes to PyTorch, which also words the errors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from convengine.engine import Engine
+from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.torch.autograd import is_transformed, run
+from convengine.torch.passes import Geometry, Pass, is_channels_last
+
+PerAxis: TypeAlias = int | Sequence[int]
+
+DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+_MAX_GEOMETRIES = 4096
+_geometries: dict[tuple[Any, ...], Geometry | None] = {}
+
+
+def _per_axis(value: Any, axes: int, least: int) -> tuple[int, ...]:
+    """Empty if PyTorch would refuse it, or it is not made of plain integers."""
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    is_valid = len(values) in (1, axes) and all(type(v) is int and v >= least for v in values)
+    return values * (axes // len(values)) if is_valid else ()
+
+
+def find_geometry(
+    is_deconv: bool,
+    taps: Sequence[int],
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+    groups: Any,
+) -> Geometry | None:
+    axes = len(taps)
+    stride, dilation, extra = (
+        _per_axis(stride, axes, 1),
+        _per_axis(dilation, axes, 1),
+        _per_axis(output_padding, axes, 0),
+    )
+    if not (stride and dilation and extra and type(groups) is int and groups > 0):
+        return None
+    if not isinstance(padding, str) or is_deconv:
+        pairs = tuple((size, size) for size in _per_axis(padding, axes, 0))
+    elif padding == "same" and max(stride) == 1:
+        totals = [(count - 1) * gap for count, gap in zip(taps, dilation, strict=True)]
+        pairs = tuple((total // 2, total - total // 2) for total in totals)
+    else:
+        pairs = ((0, 0),) * axes if padding == "valid" else ()
+    return Geometry(is_deconv, stride, pairs, extra, dilation, groups) if pairs else None
+
+
+def _recall_geometry(*key: Any) -> Geometry | None:
+    try:
+        return _geometries[key]
+    except TypeError:  # A list.
+        return find_geometry(*key)
+    except KeyError:
+        geometry = find_geometry(*key)
+        if geometry and len(_geometries) < _MAX_GEOMETRIES:
+            _geometries[key] = geometry
+        return geometry
+
+
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
+
+
+def _ours(
+    is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
+) -> Tensor | None:
+    is_plain = (
+        type(x) in _PLAIN_TYPES and type(w) in _PLAIN_TYPES and (bias is None or type(bias) in _PLAIN_TYPES)
+    )
+    if not (is_plain and (x.is_cuda or x.is_cpu) and x.layout is w.layout is torch.strided) or x.is_nested:
+        return None
+    is_compiling = torch.compiler.is_compiling()
+    # What is traced or exported must run where convengine is not.
+    if (torch.compiler.is_exporting() or is_transformed()) if is_compiling else torch._C._is_tracing():
+        return None
+    is_batched = x.dim() == axes + 2
+    if w.dim() != axes + 2 or not (is_batched or x.dim() == axes + 1):
+        return None
+    geometry = (find_geometry if is_compiling else _recall_geometry)(is_deconv, w.shape[2:], *steps)
+    device_type = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        x, w, bias = (
+            _autocast(x, dtype),
+            _autocast(w, dtype),
+            None if bias is None else _autocast(bias, dtype),
+        )
+    dtype = x.dtype
+    if (
+        geometry is None
+        or dtype not in DTYPES
+        or w.dtype != dtype
+        or (bias is not None and bias.dtype != dtype)
+    ):
+        return None
+    x = x if is_batched else x.unsqueeze(0)
+    if 0 in x.shape[1:] or 0 in w.shape:
+        return None
+    try:
+        y = run(Pass(geometry, engine, is_channels_last(x) or is_channels_last(w)), x, w, bias)
+    except (ArgumentError, ArgumentTypeError):
+        return None
+    return y if is_batched else y.squeeze(0)
+
+
+def convolve(
+    is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
+) -> Tensor:
+    """`steps` are stride, padding, output padding, dilation and groups."""
+    if engine is not None and not isinstance(engine, Engine):
+        raise ArgumentTypeError(f"engine is {engine!r}; expected a convengine.Engine or None")
+    y = _ours(is_deconv, axes, x, w, bias, steps, engine)
+    if y is not None:
+        return y
+    stride, padding, output_padding, dilation, groups = steps
+    arguments = (
+        (stride, padding, output_padding, groups, dilation)
+        if is_deconv
+        else (stride, padding, dilation, groups)
+    )
+    theirs: Tensor = getattr(torch, f"conv_transpose{axes}d" if is_deconv else f"conv{axes}d")(
+        x, w, bias, *arguments
+    )
+    return theirs
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    engine: Engine | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.conv1d`."""
+    return convolve(False, 1, input, weight, bias, (stride, padding, 0, dilation, groups), engine)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    engine: Engine | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.conv2d`."""
+    return convolve(False, 2, input, weight, bias, (stride, padding, 0, dilation, groups), engine)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    engine: Engine | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.conv3d`."""
+    return convolve(False, 3, input, weight, bias, (stride, padding, 0, dilation, groups), engine)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    engine: Engine | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.conv_transpose1d`."""
+    return convolve(True, 1, input, weight, bias, (stride, padding, output_padding, dilation, groups), engine)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    engine: Engine | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.conv_transpose2d`."""
+    return convolve(True, 2, input, weight, bias, (stride, padding, output_padding, dilation, groups), engine)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    engine: Engine | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.conv_transpose3d`."""
+    return convolve(True, 3, input, weight, bias, (stride, padding, output_padding, dilation, groups), engine)

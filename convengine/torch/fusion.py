@@ -1,0 +1,183 @@
+"""Traces a module, and joins each convolution with the batch norm, sum and activation that follow it."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn import functional as F
+
+from convengine.epilogue import DEFAULT_ALPHAS, Activation
+from convengine.torch.conversion import CONVS, DECONVS, is_stock
+from convengine.torch.frozen import FrozenConv
+
+_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_IDLE = nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
+_MODULES = nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.Sigmoid, nn.Tanh, nn.GELU, nn.SiLU
+_MODULE_ACTIVATIONS = dict(zip(_MODULES, Activation, strict=True))
+# By what a node calls: a function, or a method's name.
+_CALLED_ACTIVATIONS = {
+    target: activation
+    for activation in Activation
+    for name in (str(activation), f"{activation}_")
+    for target in (name, getattr(F, name, name), getattr(torch, name, name))
+}
+_SUMS = operator.add, torch.add, "add"
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_freezable(module: nn.Module) -> bool:
+    return is_stock(module, CONVS + DECONVS) and not has_hooks(module)
+
+
+class Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        is_opaque = has_hooks(m) or "forward" in vars(m) or isinstance(m, (*CONVS, *DECONVS, FrozenConv))
+        return is_opaque or super().is_leaf_module(m, module_qualified_name)
+
+
+def trace(module: nn.Module) -> fx.GraphModule | None:
+    """None if a graph could not stand for it: it has optional arguments, looks at values, or keeps state."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    if any(p.default is not p.empty or p.kind is not p.POSITIONAL_OR_KEYWORD for p in parameters):
+        return None
+    before = [(state, _snapshot(state)) for each in module.modules() for state in (vars(each), each._buffers)]
+    try:
+        traced: fx.GraphModule | None = fx.GraphModule(module, Tracer().trace(module), type(module).__name__)
+    except Exception:
+        traced = None
+    for state, (old, lengths) in before:
+        kept = {name: value for name, value in state.items() if not name.startswith("_tensor_constant")}
+        if kept.keys() != old.keys() or any(kept[name] is not old[name] for name in old):
+            traced = None
+        for name, length in lengths.items():
+            if len(old[name]) > length:
+                del old[name][length:]
+                traced = None
+        state.clear()
+        state.update(old)
+    return traced
+
+
+def _snapshot(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+    return dict(state), {name: len(value) for name, value in state.items() if type(value) is list}
+
+
+def fuse(traced: fx.GraphModule, freeze: Callable[[nn.Module], FrozenConv]) -> None:
+    _simplify(traced)
+    for node in list(traced.graph.nodes):
+        conv = _module_of(traced, node)
+        if conv is None or not is_freezable(conv) or len(node.args) != 1 or node.kwargs:
+            continue
+        frozen = freeze(conv)
+        node.target = f"{node.name}_frozen"
+        traced.add_submodule(node.target, frozen)
+        for absorb in (_absorb_norm, _absorb_sum, _absorb_activation):
+            user = _follower(node)
+            if user is not None and absorb(traced, node, user, frozen):
+                user.replace_all_uses_with(node)
+                traced.graph.erase_node(user)
+    _drop_unread(traced)
+    traced.delete_all_unused_submodules()
+    traced.recompile()
+
+
+def _module_of(traced: fx.GraphModule, node: fx.Node) -> Any:
+    module = traced.get_submodule(str(node.target)) if node.op == "call_module" else None
+    return None if module is None or has_hooks(module) else module
+
+
+def _simplify(traced: fx.GraphModule) -> None:
+    for node in list(traced.graph.nodes):
+        if type(_module_of(traced, node)) in _IDLE and node.args:
+            node.replace_all_uses_with(node.args[0])
+            traced.graph.erase_node(node)
+        elif node.target is torch._assert and _compares_rank(node.args[0]):
+            traced.graph.erase_node(node)
+    _drop_unread(traced)
+
+
+def _compares_rank(condition: Any) -> bool:
+    """As the batch norms of some libraries do."""
+    if not isinstance(condition, fx.Node) or condition.target is not operator.eq:
+        return False
+    return any(node.target is getattr and node.args[1] == "ndim" for node in condition.all_input_nodes)
+
+
+def _drop_unread(traced: fx.GraphModule) -> None:
+    """Only what is known to change nothing: to a graph, an unread call may be a write in place."""
+    for node in reversed(traced.graph.nodes):
+        if not node.users and (node.op == "get_attr" or node.target in (getattr, operator.eq)):
+            traced.graph.erase_node(node)
+
+
+def _follower(node: fx.Node) -> fx.Node | None:
+    """Its only user, if nothing runs between them that could change a tensor in place."""
+    following = node.next
+    while following.op == "get_attr":
+        following = following.next
+    return following if list(node.users) == [following] and following.op != "output" else None
+
+
+def _absorb_norm(traced: fx.GraphModule, node: fx.Node, user: fx.Node, frozen: FrozenConv) -> bool:
+    norm = _module_of(traced, user)
+    if norm is not None and is_stock(norm, _NORMS):
+        terms = [norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps]
+    elif user.target is F.batch_norm:
+        given = inspect.signature(F.batch_norm).bind(*user.args, **user.kwargs)
+        given.apply_defaults()
+        x, *terms, training, _, eps = given.args
+        if (
+            x is not node
+            or training is not False
+            or any(n.op != "get_attr" for n in user.all_input_nodes[1:])
+        ):
+            return False
+        terms = [
+            operator.attrgetter(str(t.target))(traced) if isinstance(t, fx.Node) else t for t in (*terms, eps)
+        ]
+    else:
+        return False
+    is_foldable = terms[0] is not None and terms[0].shape == (frozen.out_channels,)
+    if is_foldable:
+        frozen.fold(*terms)
+    return is_foldable
+
+
+def _absorb_sum(traced: fx.GraphModule, node: fx.Node, user: fx.Node, frozen: FrozenConv) -> bool:
+    is_sum = user.op != "call_module" and (
+        user.target in _SUMS or (user.target == "add_" and user.args[0] is node)
+    )
+    others = [
+        other for other in user.args if isinstance(other, fx.Node) and other is not node and other < node
+    ]
+    if not is_sum or user.kwargs or len(user.args) != 2 or not others:
+        return False
+    node.args = *node.args, *others
+    return True
+
+
+def _absorb_activation(traced: fx.GraphModule, node: fx.Node, user: fx.Node, frozen: FrozenConv) -> bool:
+    if user.op == "call_module":
+        module = _module_of(traced, user)
+        activation, settings = _MODULE_ACTIVATIONS.get(type(module)), vars(module) if module else {}
+    else:
+        activation, settings = _CALLED_ACTIVATIONS.get(user.target), user.kwargs
+    is_plain = user.args == (node,) and user.all_input_nodes == [node] and "forward" not in settings
+    if activation is None or not is_plain or settings.get("approximate", "none") != "none":
+        return False
+    frozen.activation = str(activation)
+    if activation in DEFAULT_ALPHAS:
+        frozen.alpha = float(
+            settings.get("negative_slope", settings.get("alpha", DEFAULT_ALPHAS[activation]))
+        )
+    return True
