@@ -16,8 +16,8 @@ from torch.utils import _pytree
 from convengine.engine import Engine
 from convengine.errors import ConvEngineError, ConvEngineWarning
 from convengine.torch import fusion
-from convengine.torch.conversion import convert, require_model
-from convengine.torch.frozen import FrozenConv
+from convengine.torch.conversion import CONVS, DECONVS, convert, is_stock, require_model
+from convengine.torch.frozen import FrozenConv, FrozenLinear
 from convengine.torch.functional import DTYPES
 
 # Of an output's largest magnitude. Rounding adds up through a network, and a wrong graph differs by far more.
@@ -57,14 +57,16 @@ def freeze(model: nn.Module, example_inputs: Any, engine: Engine | None = None) 
 
 @contextlib.contextmanager
 def _watching(model: nn.Module) -> Iterator[dict[str, bool]]:
-    """For each module that is called, by name: whether its arguments were always tensors, and positional."""
+    """For each module that is called, by name: whether it always got positional tensors that suit it."""
     plain: dict[str, bool] = {}
     names = {module: name for name, module in model.named_modules()}
 
     def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         is_plain = not kwargs and all(isinstance(arg, Tensor) for arg in args)
-        if isinstance(module, nn.modules.conv._ConvNd):
+        if isinstance(module, CONVS + DECONVS):
             is_plain = is_plain and len(args) == 1 and args[0].dim() == len(module.kernel_size) + 2
+        elif isinstance(module, nn.Linear):
+            is_plain = is_plain and len(args) == 1 and args[0].dim() == 4 and args[0].is_cpu
         plain[names[module]] = plain.get(names[module], True) and is_plain
 
     with contextlib.ExitStack() as hooks:
@@ -81,16 +83,13 @@ class _Freezer:
 
     def visit(self, module: nn.Module, name: str) -> nn.Module:
         """What is to take its place: a graph of all of it if there can be one, or else it with such parts."""
-        is_plain = self._plain.get(name, False) and not fusion.has_hooks(module)
-        if is_plain and fusion.is_freezable(module):
-            return self._frozen(module) if all(p.dtype in DTYPES for p in module.parameters()) else module
-        convs = [(inner, m) for inner, m in module.named_modules(prefix=name) if fusion.is_freezable(m)]
-        fits = all(
-            self._plain.get(inner, True) and all(p.dtype in DTYPES for p in m.parameters())
-            for inner, m in convs
-        )
-        if is_plain and self._traces and convs and fits and (traced := fusion.trace(module)):
-            fusion.fuse(traced, self._frozen)
+        if isinstance(module, CONVS + DECONVS):
+            return self._frozen(module, name) or module
+        prefix = f"{name}." if name else ""
+        may_trace = self._traces and self._plain.get(name) and not fusion.has_hooks(module)
+        has_convs = any(isinstance(each, CONVS + DECONVS) for each in module.modules())
+        if may_trace and has_convs and (traced := fusion.trace(module)):
+            fusion.fuse(traced, lambda inner: self._frozen(module.get_submodule(inner), prefix + inner))
             for node in traced.graph.find_nodes(op="call_method", target="view"):
                 if self._channels_last and not any(isinstance(arg, torch.dtype) for arg in node.args):
                     node.target = "reshape"
@@ -100,11 +99,18 @@ class _Freezer:
             )
             return traced.eval()
         for key, child in module.named_children():
-            setattr(module, key, self.visit(child, f"{name}.{key}" if name else key))
+            setattr(module, key, self.visit(child, prefix + key))
         return module
 
-    def _frozen(self, conv: nn.Module) -> FrozenConv:
-        return FrozenConv(conv, self._engine, self._channels_last)
+    def _frozen(self, module: Any, name: str) -> FrozenConv | None:
+        is_plain = self._plain.get(name) and not fusion.has_hooks(module)
+        if not (
+            is_plain and is_stock(module, (*CONVS, *DECONVS, nn.Linear)) and module.weight.dtype in DTYPES
+        ):
+            return None
+        if isinstance(module, nn.Linear):
+            return FrozenLinear(module, self._engine)
+        return FrozenConv(module, self._engine, self._channels_last)
 
 
 def _outputs(model: nn.Module, inputs: Any) -> list[Tensor]:

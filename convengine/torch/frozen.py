@@ -30,6 +30,7 @@ _SETTINGS = (
 class FrozenConv(nn.Module):
     """`activation(conv(x) + side_input + bias)`. What the engine cannot take whole is done in steps."""
 
+    out_channels: int
     weight: Tensor
     bias: Tensor | None
 
@@ -105,16 +106,32 @@ class FrozenConv(nn.Module):
     # The snapshot of the weights is taken again after anything that changes them through the module.
 
     def __getstate__(self) -> dict[str, Any]:
-        return nn.Module.__getstate__(self) | {"_packed": None}
+        return vars(self) | {"_packed": None, "_compiled_call_impl": None}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._packed = None
-        nn.Module._apply(self, fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         self._packed = None
         super()._load_from_state_dict(*arguments)
+
+
+class FrozenLinear(FrozenConv):
+    """A Linear layer as the 1x1 convolution that it is on the places of an image."""
+
+    def __init__(self, linear: nn.Linear, engine: Engine | None) -> None:
+        conv = nn.Conv2d(linear.in_features, linear.out_features, 1, device="meta")
+        conv.weight, conv.bias = (
+            nn.Parameter(linear.weight[..., None, None], requires_grad=False),
+            linear.bias,
+        )
+        super().__init__(conv, engine, channels_last=True)
+
+    def forward(self, x: Tensor, side_input: None = None) -> Tensor:
+        places = x.reshape(1, 1, -1, x.shape[-1]).movedim(-1, 1)
+        return super().forward(places).movedim(1, -1).reshape(*x.shape[:-1], self.out_channels)
 
 
 def _is_plain_call(x: Any, side_input: Any) -> bool:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from convengine.epilogue import DEFAULT_ALPHAS, Activation
 from convengine.torch.conversion import CONVS, DECONVS, is_stock
-from convengine.torch.frozen import FrozenConv
+from convengine.torch.frozen import FrozenConv, FrozenLinear
 
 _NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _IDLE = nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
@@ -31,10 +31,6 @@ _SUMS = operator.add, torch.add, "add"
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def is_freezable(module: nn.Module) -> bool:
-    return is_stock(module, CONVS + DECONVS) and not has_hooks(module)
 
 
 class Tracer(fx.Tracer):
@@ -72,16 +68,17 @@ def _snapshot(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
     return dict(state), {name: len(value) for name, value in state.items() if type(value) is list}
 
 
-def fuse(traced: fx.GraphModule, freeze: Callable[[nn.Module], FrozenConv]) -> None:
+def fuse(traced: fx.GraphModule, freeze: Callable[[str], FrozenConv | None]) -> None:
+    """`freeze` takes a submodule's name, and gives what is to stand for it, if anything."""
     _simplify(traced)
     for node in list(traced.graph.nodes):
-        conv = _module_of(traced, node)
-        if conv is None or not is_freezable(conv) or len(node.args) != 1 or node.kwargs:
+        is_call = node.op == "call_module" and len(node.args) == 1 and not node.kwargs
+        if not is_call or (frozen := freeze(node.target)) is None:
             continue
-        frozen = freeze(conv)
         node.target = f"{node.name}_frozen"
         traced.add_submodule(node.target, frozen)
-        for absorb in (_absorb_norm, _absorb_sum, _absorb_activation):
+        on_channels = () if isinstance(frozen, FrozenLinear) else (_absorb_norm, _absorb_sum)
+        for absorb in (*on_channels, _absorb_activation):
             user = _follower(node)
             if user is not None and absorb(traced, node, user, frozen):
                 user.replace_all_uses_with(node)
