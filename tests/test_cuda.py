@@ -154,8 +154,8 @@ def test_fused_graphs_compete_with_the_unfused_form():
         "cuda:0",
     )
     trials = case.plan(engine(backends=["cudnn"], tuning_budget=5)).trials
-    timed = {trial.name.split(":")[0] for trial in trials if trial.time_s}
-    assert {"cudnn", "unfuse > cudnn"} <= timed
+    timed = {trial.name.split(":")[0].split(" > ")[0] for trial in trials if trial.time_s}
+    assert {"cudnn", "unfuse"} <= timed
 
 
 @gpu

@@ -167,7 +167,6 @@ def test_dataloader_workers_convolve_after_the_parent_has():
 
 
 def test_training_on_digits_follows_pytorchs_loss_curve():
-    pytest.importorskip("sklearn")
     ours, theirs = (train_digits.train(epochs=3, converted=converted) for converted in (True, False))
     assert ours[-1] < ours[0] / 3
     assert ours == pytest.approx(theirs, rel=0.02)
@@ -175,7 +174,6 @@ def test_training_on_digits_follows_pytorchs_loss_curve():
 
 
 def test_two_ranks_share_one_store_and_tune_each_problem_once(monkeypatch):
-    pytest.importorskip("sklearn")
     monkeypatch.delenv("CONVENGINE_SELECTION")
     launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     command = [*launcher, "--nproc-per-node=2", "-m", "examples.train_digits", "--epochs=2", "--device=cpu"]

@@ -80,8 +80,9 @@ def _ours(
     if not (is_plain and (x.is_cuda or x.is_cpu) and x.layout is w.layout is torch.strided) or x.is_nested:
         return None
     is_compiling = torch.compiler.is_compiling()
-    # What is traced or exported must run where convengine is not.
-    if (torch.compiler.is_exporting() or is_transformed()) if is_compiling else torch._C._is_tracing():
+    # What is traced or exported must run where convengine is not. In PyTorch 2.11, `is_exporting()` is
+    # true under torch.compile as well.
+    if (torch.compiler._is_exporting_flag or is_transformed()) if is_compiling else torch._C._is_tracing():
         return None
     is_batched = x.dim() == axes + 2
     if w.dim() != axes + 2 or not (is_batched or x.dim() == axes + 1):
