@@ -12,17 +12,19 @@ NATIVE_SOURCES := $(shell find convengine plugins tests -name '*.[ch]' -o -name 
 run: $(VENV)/examples.stamp
 	@$(BIN)/python -m examples.classify $(if $(IMAGE),"$(IMAGE)") $(if $(CONFIG),--config "$(CONFIG)")
 
+# Two workers share the cores, so their idle threads must sleep.
 test: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 bench: $(VENV)/bench.stamp
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
+	find convengine plugins -name '*.so' -delete
 	rm -rf $(VENV) build *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:

@@ -3,6 +3,7 @@
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -48,7 +49,7 @@ class BuildSideBySide(build_ext):
         self.parallel = os.cpu_count()
         compile_sources = self.compiler.compile
 
-        def compile_apart(sources, output_dir, macros, **options):
+        def compile_apart(sources: list[str], output_dir: str, macros: Any, **options: Any) -> list[str]:
             folder = os.path.join(output_dir, dict(macros).get("MODULE_INIT", ""))
             return compile_sources(sources, output_dir=folder, macros=macros, **options)
 
