@@ -94,7 +94,7 @@ class Sides:
             self.x.dtype, precision, max(problem.terms for problem in self._passes)
         )
         for mine, other in zip(ours(), theirs(), strict=True):
-            error = float((mine.float() - other.float()).abs().max() / other.abs().max())
+            error = float((mine.double() - other.double()).abs().max() / other.abs().max())
             if not error <= bound:
                 raise AssertionError(
                     f"{self._layer.name}: the results differ by {error:.1e}, over {bound:.1e}"

@@ -119,7 +119,7 @@ def test_every_method_is_right_on_odd_problems_with_any_number_of_threads(backen
         assert any(Note.INDIRECT not in candidate.notes for candidate in candidates)
         seen |= {(candidate.name, Job(problem).pass_) for candidate in candidates}
     assert {name for name, _ in seen} == {method.name.lower() for method in Method}
-    assert len(seen) >= 3 * len(Method) - 3  # The next test has every pass of the rarest.
+    assert len(seen) >= 3 * len(Method) - 4  # The next tests have every pass of the rarest.
 
 
 @pytest.mark.parametrize(
@@ -138,6 +138,21 @@ def test_every_method_is_right_on_odd_problems_with_any_number_of_threads(backen
 def test_fast_algorithms_keep_the_bound_in_all_passes(backend, line, method):
     for each in passes(line):
         assert method in {candidate.name for candidate in verify_all(backend, parse_problem(each, "cpu"))}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "conv x=2x5x70x31 w=5x1x3x3 padding=1 groups=5 bias activation=relu6 prepacked",
+        "conv bfloat16 x=1x3x40x300 w=3x1x9x2 padding=11:0x0:3 groups=3 bias side_input activation=gelu",
+        "conv float64 x=1x3x41x62 w=3x1x5x5 stride=2 padding=2 groups=3 conv_scale=3",
+        "conv x=1x2x3x33x95 w=2x1x1x3x4 stride=2x1x3 dilation=1x2x2 padding=1x2x5 groups=2",
+        "conv_backward_data x=2x5x28x31 w=5x1x7x4 dilation=1x3 padding=3x1 groups=5",
+        "deconv x=1x4x26x28 w=4x1x3x5 padding=0x2 groups=4 bias",
+    ],
+)
+def test_row_major_depthwise_layers_need_no_transposition(backend, line):
+    assert "planar" in {candidate.name for candidate in verify_all(backend, parse_problem(line, "cpu"))}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from convengine.backend import Candidate, Kernel, Note, Packing, Problem, Tier, UnsupportedError
-from convengine_simd import builds, depthwise, direct, spectral, winograd
+from convengine_simd import builds, depthwise, direct, planar, spectral, winograd
 from convengine_simd.builds import Build
 from convengine_simd.costs import Machine
 from convengine_simd.job import Job, Method, Tiling
@@ -18,6 +18,7 @@ _METHODS = {  # With how many tilings of each are offered.
     Method.WINOGRAD: (winograd.guesses, 5),
     Method.DEPTHWISE: (depthwise.guesses, 7),
     Method.FFT: (spectral.guesses, 2),
+    Method.PLANAR: (planar.guesses, 2),
 }
 _HOPELESS = 1.7  # Times the best guess.
 _ALONE_CYCLES = 40_000  # Up to which one thread may beat a team.
@@ -66,7 +67,7 @@ def _packed_form(problem: Problem, method: Method, tiling: Tiling) -> tuple[obje
     """All that the packed weights depend on. Extents are no part of it, so that many shapes share a copy."""
     job = Job(problem)
     form = problem.w, job.groups, job.pass_.name, [(axis.taps, axis.stride) for axis in job.axes]
-    if method is Method.DEPTHWISE:
+    if method in (Method.DEPTHWISE, Method.PLANAR):
         return form
     sizes = (tiling.merges,) if method is Method.DIRECT else (tiling.rows, tiling.columns)
     return *form, tiling.vectors, *sizes
@@ -79,7 +80,7 @@ class _Offer(NamedTuple):
 
     @property
     def is_direct(self) -> bool:
-        return self.method in (Method.DIRECT, Method.DEPTHWISE) and not self.tiling.merges
+        return self.method not in (Method.WINOGRAD, Method.FFT) and not self.tiling.merges
 
     @property
     def candidate(self) -> Candidate:

@@ -16,6 +16,7 @@ CALL_CYCLES = 60  # For a row, or a matrix product.
 TASK_CYCLES = 600
 NEAR_BYTES = 512 * 2**10  # What a core can count on in its own cache.
 _FAR_BYTES_PER_CYCLE = 8
+_NEAR_TENSOR_BYTES = 4 * 2**20  # For each thread. They are then mostly in some cache.
 _TEAM_CYCLES = 6000  # To start the other threads, and to bring the result back from their caches.
 
 
@@ -98,6 +99,10 @@ def channel_blocks(job: Job, machine: Machine) -> list[int]:
     if job.pass_ is not Pass.TO_FILTER:
         return [job.inputs]
     return sorted({even_size(job.inputs, limit, machine.lanes) for limit in (16, 32, 64, 128, 256, 512)})
+
+
+def is_near(job: Job, machine: Machine) -> int:
+    return int(job.problem.x.span_bytes + job.problem.y.span_bytes < machine.threads * _NEAR_TENSOR_BYTES)
 
 
 def filter_cycles(job: Job, machine: Machine, elements: int, shares: int) -> float:

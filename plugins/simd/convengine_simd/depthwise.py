@@ -12,7 +12,6 @@ from convengine_simd.job import Job, Pass, Tiling
 
 _VECTORS = 1, 2, 4, 8, 16
 _COLUMNS = 28, 112, 448
-_NEAR_TENSOR_BYTES = 5 * 2**20  # For each thread. They are then mostly in some cache.
 
 
 def guesses(job: Job, m: Machine) -> Iterator[Guess]:
@@ -22,7 +21,7 @@ def guesses(job: Job, m: Machine) -> Iterator[Guess]:
     all_vectors, (depth, height, width) = ceil_div(job.groups, m.lanes // widest), job.extents
     to_wide, to_filter = job.pass_ is Pass.TO_WIDE, job.pass_ is Pass.TO_FILTER
     products = job.inputs * job.taps / (math.prod(axis.stride for axis in job.axes) if to_wide else 1)
-    is_near = int(job.problem.x.span_bytes + job.problem.y.span_bytes < m.threads * _NEAR_TENSOR_BYTES)
+    is_near = costs.is_near(job, m)
     choices = (
         sorted({costs.even_size(all_vectors, limit) for limit in _VECTORS}),
         m.splits(height),

@@ -21,6 +21,7 @@ class Method(IntEnum):
     WINOGRAD = 1
     DEPTHWISE = 2
     FFT = 3
+    PLANAR = 4
 
 
 class Pass(IntEnum):

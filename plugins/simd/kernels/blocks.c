@@ -4,13 +4,15 @@
 
 #include "halves.h"
 
+INLINE vec load_every_other(const char* from, long count) {
+    const long bytes = (2 * count - 1) * sizeof(real);
+    const vec second =
+        bytes > VECTOR_BYTES ? load_bytes(from + VECTOR_BYTES, bytes - VECTOR_BYTES) : splat(0);
+    return pick(load_bytes(from, least(bytes, VECTOR_BYTES)), second, 2 * lane_numbers());
+}
+
 static vec load_apart(const char* from, Type type, long stride, long count) {
-    if (type == REAL && stride == 2) {
-        const long bytes = (2 * count - 1) * sizeof(real);
-        const vec second =
-            bytes > VECTOR_BYTES ? load_bytes(from + VECTOR_BYTES, bytes - VECTOR_BYTES) : splat(0);
-        return pick(load_bytes(from, least(bytes, VECTOR_BYTES)), second, 2 * lane_numbers());
-    }
+    if (type == REAL && stride == 2) return load_every_other(from, count);
     vec raw = {0};
     for (long i = 0; i < count; ++i) {
         if (type == REAL) raw[i] = ((const real*)from)[i * stride];
@@ -28,6 +30,7 @@ static void store_apart(char* to, vec value, Type type, long stride, long count)
 }
 
 INLINE vec load_some(const char* from, Type type, long stride, long count) {
+    if (__builtin_constant_p(stride) && type == REAL && stride == 2) return load_every_other(from, count);
     if (stride != 1) return load_apart(from, type, stride, count);
     return count == LANES ? load_whole(from, type) : decode(load_bytes(from, count * size_of(type)), type);
 }
@@ -91,6 +94,8 @@ INLINE void gather_across(Type type, Block to, long filled, Place from) {
 
 INLINE void gather_as(Type type, Block to, long filled, Place from) {
     if (from.lane_stride == 1) gather_along(type, to, filled, from, 1);
+    else if (from.lane_stride == 2 && type == REAL && from.column_stride != 1)
+        gather_along(type, to, filled, from, 2);
     else if (runs_across(&from, &to)) gather_across(type, to, filled, from);
     else gather_along(type, to, filled, from, from.lane_stride);
 }

@@ -11,7 +11,7 @@
 typedef struct {
     long groups, vectors, vector_sets;  // `groups` are those in one vector.
     long source_lanes, target_lanes, vector_size;
-    long phases, step, tap_step;  // Columns a phase apart read `step` apart, and have the same runs.
+    long phases, step;            // Columns a phase apart read `step` apart, and have the same runs.
     long span, slots, slot_size;  // The ring's columns, and its rows for each tap of the depth.
     long pitch;                   // From one column to the next, in both buffers.
     real *ring, *row;
@@ -33,7 +33,6 @@ static Plan plan_of(const Job* job, Arena* arena) {
     p.vector_size = inputs_of(job) * taps_of(job) * LANES;
     p.phases = to_wide ? w->stride : 1;
     p.step = to_wide ? 1 : w->stride;
-    p.tap_step = w->dilation > 1 ? 0 : to_wide ? -w->stride : w->stride;
     p.span = to_wide ? (t->columns + window_of(w) - 2) / w->stride + 1
                      : (t->columns - 1) * w->stride + window_of(w);
     p.span = least(p.span, to_wide ? w->narrow : w->wide);
@@ -74,32 +73,6 @@ static void move_filter(const Call* call, long vector) {
     for (long g = 0; g < groups; ++g)
         move_weights(call, values + g * outputs, start + g * group_stride,
                      (Extent){outputs, job->filter_wide}, outputs, taps, inputs);
-}
-
-// The source's index that a tap joins to the target's `index`. Returns false if a stride skips it.
-INLINE bool meets(const Job* job, int i, long index, long tap, long* source) {
-    const Axis* axis = &job->axes[i];
-    const long shift = tap * axis->dilation - axis->before;
-    *source = job->pass == TO_WIDE ? floor_div(index - shift, axis->stride) : index * axis->stride + shift;
-    return job->pass != TO_WIDE || *source * axis->stride == index - shift;
-}
-
-// Their columns count from `origin`.
-static void find_runs(const Job* job, const Plan* p, long first, long origin) {
-    const Axis* w = &job->axes[WIDTH];
-    const long gap = p->tap_step ? w->stride : w->taps;
-    Run* run = p->runs;
-    for (long phase = 0; phase < p->phases; ++phase) {
-        for (long low = 0; low < least(gap, w->taps); ++low) {
-            const long taps = ceil_div(w->taps - low, gap), length = ceil_div(taps, ceil_div(taps, MAX_RUN));
-            for (long done = 0, column; done < taps; done += length) {
-                const long tap = low + (p->tap_step < 0 ? taps - 1 - done : done) * gap;
-                if (meets(job, WIDTH, first + phase, tap, &column))
-                    *run++ = (Run){column - origin, tap, least(taps - done, length)};
-            }
-        }
-        p->phase_ends[phase] = run - p->runs;
-    }
 }
 
 // The vectors of a task.
@@ -170,12 +143,9 @@ static void expect_next_row(const Call* call, Sweep* s, const Block* row, Spot s
 
 static void compute_box(const Call* call, const Plan* p, const Set* set, Box box, real* packed) {
     const Job* job = call->job;
-    const Axis* w = &job->axes[WIDTH];
     const bool to_filter = job->pass == TO_FILTER;
     const long first = box.at[WIDTH], columns = box.counts[WIDTH];
-    const long origin = most(job->pass == TO_WIDE ? ceil_div(first + w->before - window_of(w) + 1, w->stride)
-                                                  : first * w->stride - w->before,
-                             0);
+    const long origin = most(first_met(job, WIDTH, first), 0);
     const long span = most(least(source_of(call)->extents[WIDTH] - origin, p->span), 0);
     const Spot source = {box.sample, set->first * p->source_lanes, {[WIDTH] = origin}, 1};
     Spot target = {box.sample, set->first * p->target_lanes, {box.at[DEPTH], box.at[HEIGHT], first}, 1};
@@ -189,17 +159,17 @@ static void compute_box(const Call* call, const Plan* p, const Set* set, Box box
                .step = p->step * pitch,
                .limit = span * pitch,
                .filter = packed + set->first * p->vector_size,
-               .tap_step = p->tap_step * LANES,
+               .tap_step = tap_step_of(job, WIDTH) * LANES,
                .target_step = p->phases * target_pitch,
                .errands = call->errands,
                .vectors = set->count,
                .source_lanes = p->source_lanes,
                .target_lanes = p->target_lanes,
                .vector_size = p->vector_size};
-    if (!set->copies_target) s.finish = finish_of(call, target.channel);
+    if (!set->copies_target) s.finish = finish_of(call, call->bias + target.channel);
     for (int i = 0; s.permutes && i < LANES; ++i)
         s.firsts[i] = least(i / outputs_of(job), p->groups - 1) * inputs_of(job);
-    find_runs(job, p, first, origin);
+    find_runs(job, WIDTH, first, origin, p->runs, p->phase_ends);
     memset(p->held, -1, job->axes[DEPTH].taps * p->slots * sizeof(long));
 
     for (; target.at[HEIGHT] < box.at[HEIGHT] + box.counts[HEIGHT]; ++target.at[HEIGHT]) {

@@ -23,7 +23,7 @@ typedef struct {
     long threads;
     long vectors;        // Of channels, that are computed together: a panel.
     long panels;         // That one task takes.
-    long channels;       // On the other side, that one task of a backward-filter pass takes.
+    long channels;       // Of the source, that one task takes, where it does not take all.
     long rows, columns;  // Of a box, or points of a transform.
     long tiles;          // That are transformed before they are multiplied.
     long shares;         // Of a backward-filter pass's terms, each with sums of its own.
@@ -87,7 +87,7 @@ typedef struct {
 extern const Method direct_to_narrow, direct_to_wide, direct_to_filter;
 extern const Method winograd_to_data, winograd_to_filter;
 extern const Method depthwise_to_data, depthwise_to_filter;
-extern const Method spectral;
+extern const Method spectral, planar;
 
 // Takes the innermost digit off a task's number.
 INLINE long digit(long* number, long base) {

@@ -2,6 +2,24 @@
 
 enum { MAX_CHUNK = REGISTERS == 32 ? 14 : 8 };
 
+void find_runs(const Job* job, int i, long first, long origin, Run* runs, int* phase_ends) {
+    const Axis* axis = &job->axes[i];
+    const long tap_step = tap_step_of(job, i), gap = tap_step ? axis->stride : axis->taps;
+    Run* run = runs;
+    for (long phase = 0; phase < (job->pass == TO_WIDE ? axis->stride : 1); ++phase) {
+        for (long low = 0; low < least(gap, axis->taps); ++low) {
+            const long taps = ceil_div(axis->taps - low, gap),
+                       length = ceil_div(taps, ceil_div(taps, MAX_RUN));
+            for (long done = 0, column; done < taps; done += length) {
+                const long tap = low + (tap_step < 0 ? taps - 1 - done : done) * gap;
+                if (meets(job, i, first + phase, tap, &column))
+                    *run++ = (Run){column - origin, tap, least(taps - done, length)};
+            }
+        }
+        phase_ends[phase] = run - runs;
+    }
+}
+
 static void run_errands(Errands* errands, long lines) {
     while (lines && errands->next < errands->count) {
         const Errand errand = take_errand(errands, lines);

@@ -31,5 +31,28 @@ typedef struct {
     long lines;  // To fetch for each vector of the target.
 } Sweep;
 
+// The source's index that a tap joins to the target's `index`. Returns false if a stride skips it.
+INLINE bool meets(const Job* job, int i, long index, long tap, long* source) {
+    const Axis* axis = &job->axes[i];
+    const long shift = tap * axis->dilation - axis->before;
+    *source = job->pass == TO_WIDE ? floor_div(index - shift, axis->stride) : index * axis->stride + shift;
+    return job->pass != TO_WIDE || *source * axis->stride == index - shift;
+}
+
+// The source's first index that the target's `index`, or any later one, can meet.
+INLINE long first_met(const Job* job, int i, long index) {
+    const Axis* axis = &job->axes[i];
+    if (job->pass == TO_WIDE) return ceil_div(index + axis->before - window_of(axis) + 1, axis->stride);
+    return index * axis->stride - axis->before;
+}
+
+// From one tap of a run to the next. A dilation leaves one in each.
+INLINE long tap_step_of(const Job* job, int i) {
+    const Axis* axis = &job->axes[i];
+    return axis->dilation > 1 ? 0 : job->pass == TO_WIDE ? -axis->stride : axis->stride;
+}
+
+// For each phase of the target from index `first` on, with the source's columns counted from `origin`.
+void find_runs(const Job* job, int i, long first, long origin, Run* runs, int* phase_ends);
 // Where a vector has idle lanes, the next one's results overwrite them.
 void sweep(const Sweep* sweep, long columns);

@@ -12,6 +12,7 @@ static const Method* const METHODS[][3] = {
     {&winograd_to_data, &winograd_to_data, &winograd_to_filter},
     {&depthwise_to_data, &depthwise_to_data, &depthwise_to_filter},
     {&spectral, &spectral, &spectral},
+    {&planar, &planar, NULL},
 };
 
 typedef enum { MOVE_FILTER, COMPUTE, ADD_SHARES, STEPS } Step;

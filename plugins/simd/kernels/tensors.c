@@ -70,21 +70,20 @@ void expect_rows(Errands* errands, const Tensor* tensor, Spot spot, long channel
 }
 
 // For what a Finish cannot say. It leaves the lanes past the block's own as they are.
-static void apply_epilogue(const Call* call, const Block* block, const Spot* spot) {
+static void apply_epilogue(const Call* call, const Block* block, const real* biases, Place side) {
     enum { COLUMNS = 2 * LANES };
     const Job* job = call->job;
     const real scale = job->conv_scale, side_scale = job->side_input_scale;
     vec values[COLUMNS];
     for (long lane = 0; lane < block->lanes; lane += LANES) {
         const long lanes = least(block->lanes - lane, LANES);
-        const vec bias = load(call->bias + spot->channel + lane);
+        const vec bias = load(biases + lane);
         for (long column = 0; column < block->columns; column += COLUMNS) {
             const long count = least(block->columns - column, COLUMNS);
             real* sums = block->values + column * block->pitch + lane;
             if (call->side_input.data) {
-                Spot side = *spot;
-                side.channel += lane;
-                const Place place = place_of(&call->side_input, &side, column);
+                Place place = side;
+                place.data += (lane * side.lane_stride + column * side.column_stride) * size_of(side.type);
                 gather(&(Block){(real*)values, LANES, lanes, count}, LANES, &place);
                 for (long i = 0; i < count; ++i)
                     values[i] = scale * load(sums + i * block->pitch) + side_scale * values[i] + bias;
@@ -102,13 +101,31 @@ void write_row(const Call* call, const Block* from, const Spot* spot) {
     const Range range = inside(result, spot, from->columns);
     if (!range.count) return;
     const Block block = {from->values + range.first * from->pitch, from->pitch, from->lanes, range.count};
-    Spot start = *spot;
-    start.at[WIDTH] += range.first * spot->gap;
-
-    const Finish finish = finish_of(call, spot->channel);
-    if (!has_plain_epilogue(call)) apply_epilogue(call, &block, &start);
-    const Place place = place_of(result, &start, 0);
+    const real* bias = call->bias + spot->channel;
+    if (!has_plain_epilogue(call))
+        apply_epilogue(call, &block, bias, place_of(&call->side_input, spot, range.first));
+    const Finish finish = finish_of(call, bias);
+    const Place place = place_of(result, spot, range.first);
     scatter(&place, &block, &finish);
+}
+
+INLINE Place plane_of(const Tensor* tensor, const Spot* spot, long column) {
+    const Place row = place_of(tensor, spot, column);
+    return (Place){row.data, row.type, row.column_stride, tensor->strides->axes[HEIGHT]};
+}
+
+void read_plane(const Block* to, const Tensor* from, const Spot* spot) {
+    const Range range = inside(from, spot, to->lanes);
+    const Place place = plane_of(from, spot, range.first);
+    if (range.count)
+        gather(&(Block){to->values + range.first, to->pitch, range.count, to->columns}, range.count, &place);
+}
+
+void write_plane(const Call* call, const Block* from, const Spot* spot, const real* bias) {
+    if (!has_plain_epilogue(call)) apply_epilogue(call, from, bias, plane_of(&call->side_input, spot, 0));
+    const Finish finish = finish_of(call, bias);
+    const Place place = plane_of(target_of(call), spot, 0);
+    scatter(&place, from, &finish);
 }
 
 void move_weights(const Call* call, real* values, long start, Extent lanes, long filled, Extent a, Extent b) {

@@ -25,10 +25,10 @@ INLINE bool has_plain_epilogue(const Call* call) {
     return !call->side_input.data && call->job->activation <= RELU6;
 }
 
-INLINE Finish finish_of(const Call* call, long channel) {
+INLINE Finish finish_of(const Call* call, const real* bias) {
     const Job* job = call->job;
     if (!call->bias || !has_plain_epilogue(call)) return (Finish){0};
-    return (Finish){call->bias + channel, job->conv_scale, job->activation ? 0 : -INFINITY,
+    return (Finish){bias, job->conv_scale, job->activation ? 0 : -INFINITY,
                     job->activation == RELU6 ? 6 : INFINITY};
 }
 
@@ -38,6 +38,11 @@ void read_row(const Block* to, long filled, const Tensor* from, const Spot* spot
 void read_planar_row(const Block* to, const Tensor* from, const Spot* spot);
 // Applies the epilogue, which may overwrite the block, and writes what lies inside the result.
 void write_row(const Call* call, const Block* from, const Spot* spot);
+
+// These two take one channel, with a lane for each column and the block's columns for rows. Reading leaves
+// the lanes that are padding as they are. `bias` has the channel's for every lane.
+void read_plane(const Block* to, const Tensor* from, const Spot* spot);
+void write_plane(const Call* call, const Block* from, const Spot* spot, const real* bias);
 
 // Adds the errands for `rows` rows that are `row_gap` apart.
 void expect_rows(Errands* errands, const Tensor* tensor, Spot spot, long channels, long columns, long rows,
