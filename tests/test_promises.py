@@ -1,0 +1,92 @@
+"""What a release offered, and what users stored with it, still works. Files in released/ are never edited."""
+
+import argparse
+import importlib
+import inspect
+import shutil
+
+import pytest
+
+import convengine as ce
+from convengine.cli import main
+from convengine.runtimes.cpu import cpu_runtime
+from convengine_onednn.backend import OneDnnBackend
+from tests.support import ROOT, Case
+
+RELEASED = ROOT / "tests" / "released"
+STORED = {
+    "conv x=1x4x9x9 w=4x4x3x3 padding=1 bias activation=relu": ("unfuse",),
+    "deconv_backward_filter float16 x=2x4x9 w=4x2x3 stride=2 channels_last": ("as_2d", "widen"),
+}
+
+
+def parameters(function):
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return
+    for position, p in enumerate(signature.parameters.values()):
+        place = position if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) else "keyword"
+        yield f"{p.name} at {place}" + ("" if p.default is p.empty else ", optional")
+
+
+def flags(parser):
+    for action in parser._actions:
+        yield from (f"{parser.prog} {flag}" for flag in action.option_strings or [action.dest])
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from flags(command)
+
+
+def interface(modules):
+    """A line for each public name, member, parameter, config field and flag."""
+    lines = set(flags(ce.cli._parser())) | {f"config {name}" for name in ce.Config.model_fields}
+    lines |= {f"config cache.{name}" for name in type(ce.Config().cache).model_fields}
+    for module in map(importlib.import_module, modules):
+        for name in module.__all__:
+            value, members = getattr(module, name), {}
+            if inspect.isclass(value):
+                ours = (base for base in value.__mro__ if base.__module__.startswith("convengine"))
+                members = {f".{m}": getattr(value, m, None) for b in ours for m in vars(b) if m[0] != "_"}
+            for suffix, member in ({"": value} | members).items():
+                path = f"{module.__name__}.{name}{suffix}"
+                lines.add(path)
+                if inspect.isfunction(member) or (
+                    member is value and "__init__" in getattr(value, "__dict__", ())
+                ):
+                    lines |= {f"{path}({parameter})" for parameter in parameters(member)}
+    return lines
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("interface-*.txt")), ids=lambda path: path.name)
+def test_nothing_has_left_the_public_interface(path):
+    modules, *lines = path.read_text().splitlines()
+    assert sorted(set(lines) - interface(modules.split())) == []
+
+
+@pytest.mark.parametrize("source", ["store", "export"])
+def test_stored_selections_serve_without_tuning(source, tmp_path, monkeypatch):
+    runtime = cpu_runtime(1)
+    monkeypatch.setattr(runtime, "model", "Any processor, 1 thread")
+    monkeypatch.setattr(OneDnnBackend, "fingerprint", lambda self, device: "any oneDNN")
+    config = shutil.copy(RELEASED / "config-1.toml", tmp_path)
+    if source == "store":
+        shutil.copy(RELEASED / "selections-1.db", tmp_path)
+    else:
+        assert main(["cache", "import", str(RELEASED / "export-1.json"), "--config", config]) == 0
+    with runtime.activate(), ce.Engine(ce.Config.load(config)) as engine:
+        for line, rewrites in STORED.items():
+            case = Case(line)
+            assert case.plan(engine).rewrites[: len(rewrites)] == rewrites
+            case.run_and_check(engine)
+        assert (engine.stats().tunings, engine.stats().recalls) == (0, len(STORED))
+
+
+def test_a_config_keeps_its_meaning():
+    config = ce.Config.load(RELEASED / "config-1.toml")
+    assert (config.workspace_limit, config.cache.max_size, config.tuning_budget) == (
+        512 * 10**6,
+        8 * 2**20,
+        1.5,
+    )
+    assert config.cache.path == RELEASED / "selections-1.db"
