@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from benchmarks.layers import PYTORCH
 
 _MARKERS = "osD^v<"
-_TICKS = 0.5, 1, 2, 4, 8, 16, 32
+_TICKS = 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256
 
 
 def draw(device: str, suites: list[dict[str, Any]]) -> Figure:
@@ -25,7 +25,8 @@ def draw(device: str, suites: list[dict[str, Any]]) -> Figure:
         axes.plot(speedups, [row["layer"] for row in suite["layers"]], marker, alpha=0.7, label=label)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
-    axes.set_xticks(_TICKS, [f"{tick}x" for tick in _TICKS])
+    ticks = [tick for tick in _TICKS if tick < axes.get_xlim()[1]]
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set(title=device, xlabel="PyTorch's time over convengine's")
     axes.invert_yaxis()
     axes.grid(alpha=0.3)

@@ -7,16 +7,14 @@ X, W = normal(1, 4, 6, 6), normal(4, 4, 3, 3)
 
 
 @pytest.mark.parametrize(
-    ("name", "backend", "tunings"),
-    [("cpu", "onednn", 1), ("reference", "reference", 1), ("deterministic", "onednn", 0)],
+    ("name", "backends", "tunings"),
+    [("cpu", {"onednn", "simd"}, 1), ("reference", {"reference"}, 1), ("deterministic", {"onednn"}, 0)],
 )
-def test_a_ready_config_switches_the_backend_with_no_change_of_code(name, backend, tunings, monkeypatch):
+def test_a_ready_config_switches_the_backend_with_no_change_of_code(name, backends, tunings, monkeypatch):
     monkeypatch.setenv("CONVENGINE_CONFIG", str(ROOT / "configs" / f"{name}.toml"))
     assert_conv(ce.conv(X, W), X, W)
-    assert (ce.default_engine().plan("conv", X, W).backend, ce.default_engine().stats().tunings) == (
-        backend,
-        tunings,
-    )
+    assert ce.default_engine().plan("conv", X, W).backend in backends
+    assert ce.default_engine().stats().tunings == tunings
 
 
 def test_variables_override_the_file_and_an_explicit_config_ignores_both(tmp_path, monkeypatch):

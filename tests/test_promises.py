@@ -77,7 +77,8 @@ def test_stored_selections_serve_without_tuning(source, tmp_path, monkeypatch):
     with runtime.activate(), ce.Engine(ce.Config.load(config)) as engine:
         for line, rewrites in STORED.items():
             case = Case(line)
-            assert case.plan(engine).rewrites[: len(rewrites)] == rewrites
+            plan = case.plan(engine)
+            assert plan.rewrites[: len(rewrites)] == rewrites
             case.run_and_check(engine)
         assert (engine.stats().tunings, engine.stats().recalls) == (0, len(STORED))
 

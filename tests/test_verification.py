@@ -231,7 +231,8 @@ def test_an_interrupt_is_not_blamed_on_a_candidate(store):
 def test_a_winner_that_was_uninstalled_is_retuned(clock):
     assert stored_engine([FakeBackend(clock=clock, only=Algorithm(-1))]).plan("conv", X, W).backend == "fake"
     without = stored_engine()
-    assert (without.plan("conv", X, W).backend, without.stats().tunings) == ("onednn", 1)
+    assert without.plan("conv", X, W).backend in ("onednn", "simd")
+    assert without.stats().tunings == 1
 
 
 def install(folder, source):
