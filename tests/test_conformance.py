@@ -17,6 +17,7 @@ from convengine.runtimes import runtime_for
 from convengine.scratch import site_for
 from convengine.tensor import Layout
 from convengine_nvrtc.backend import NvrtcBackend
+from convengine_onednn.backend import OneDnnBackend
 from tests.fakes import Algorithm, FakeBackend
 from tests.support import ROOT, Case, engine, passes, run_python, tightest_precision
 
@@ -137,6 +138,13 @@ def test_no_real_layer_ends_on_a_reference_kernel(layer, dtype, backend, monkeyp
         )
         assert plan.backend == backend
         assert "ref" not in plan.algorithm
+
+
+def test_an_inverse_stft_is_not_offered_the_kernels_that_take_minutes_to_generate():
+    problem = parse_problem("deconv x=1x1026x1x224 w=1026x1x1x1024 stride=1x256", "cpu")
+    names = [candidate.name for candidate in OneDnnBackend().candidates(problem, Tier.FIRST)]
+    assert names
+    assert not any("brgconv_strided" in name for name in names)
 
 
 def test_kernels_that_crash_onednn_on_avx2_are_denied():

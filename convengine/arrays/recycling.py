@@ -21,9 +21,7 @@ class Supply(NamedTuple):
 
     allocate: Callable[[int], tuple[Any, int]]
     is_unused: Callable[[Any], bool]  # By the library, once no Python object refers to it.
-    is_intact: Callable[
-        [Any, int, int], bool
-    ]  # Whether it is still as good as new, with that address and size.
+    is_intact: Callable[[Any, int, int], bool]  # Whether it is as good as new, at that address and size.
 
 
 def _references(entry: tuple[Any, int]) -> int:

@@ -1,4 +1,4 @@
-"""Kernels that are not even tried, because they crash the process or are known to be wrong."""
+"""Kernels that are not even tried, because they crash or stall the process, or are known to be wrong."""
 
 from __future__ import annotations
 
@@ -43,6 +43,11 @@ DENIALS = (
         "*avx512*",
         lambda p: p.kind.result == "w" and p.dtype.itemsize == 2 and any(map(_has_rare_taps, p.axes)),
         "its 16-bit filter gradients leave taps unwritten that meet little but padding",
+    ),
+    Denial(
+        "*brgconv_strided*",
+        lambda p: any(axis.stride > 32 or axis.taps > 64 for axis in p.axes),
+        "its strided kernels can take minutes to generate for a long stride or filter",
     ),
     Denial(
         "*",
