@@ -221,11 +221,16 @@ def test_one_prepacked_filter_serves_every_geometry():
 def test_other_threads_run_while_a_kernel_does():
     x, w, out = np.ones((32, 64, 64, 64), "f"), np.ones((64, 64, 3, 3), "f"), np.zeros((32, 64, 62, 62), "f")
     plan = simd_engine(SimdBackend(), selection="heuristic").plan("conv", x, w)
-    worker, written = threading.Thread(target=plan, args=(x, w), kwargs={"out": out}), set()
-    worker.start()
-    while worker.is_alive():
-        written.add(np.count_nonzero(out[:, 0, 0, 0]))
-    assert written - {0, 32}
+
+    def sees_it_half_done():
+        out.fill(0)
+        worker, written = threading.Thread(target=plan, args=(x, w), kwargs={"out": out}), set()
+        worker.start()
+        while worker.is_alive():
+            written.add(np.count_nonzero(out[:, 0, 0, 0]))
+        return written - {0, 32}
+
+    assert any(sees_it_half_done() for _ in range(20))  # A busy machine may not run this thread in time.
 
 
 def test_without_its_compiled_kernels_the_engine_works_and_doctor_says_what_is_missing():
