@@ -47,6 +47,9 @@ class Kind(StrEnum):
         return "x" if self.is_deconv else "y"
 
 
+KINDS = {(kind.is_deconv, kind.result): kind for kind in Kind}
+
+
 class Axis(NamedTuple):
     """One spatial axis. Narrow index `i` and tap `t` meet wide index `i * stride + t * dilation - before`."""
 
@@ -171,11 +174,11 @@ class Problem:
         """The problem in one line, which `convengine explain` reads. The device is left out."""
         words = [self.kind, self.dtype, *(f"{role}={_spell(self.tensors[role])}" for role in "xwy")]
         epilogue = self.epilogue
-        ends = [(before, max(after, 0)) for before, after in self.padding]
+        ends, extra = split_padding(self)
         for name, values, default in (
             ("stride", self.stride, 1),
             ("padding", [before if before == after else f"{before}:{after}" for before, after in ends], 0),
-            ("output_padding", [max(-after, 0) for _, after in self.padding], 0),
+            ("output_padding", extra, 0),
             ("dilation", self.dilation, 1),
             ("groups", [self.groups], 1),
             ("conv_scale", [epilogue.conv_scale], 1),
@@ -192,6 +195,12 @@ class Problem:
         if self.prepacked:
             words.append("prepacked")
         return " ".join(words)
+
+
+def split_padding(problem: Problem) -> tuple[tuple[tuple[int, int], ...], Ints]:
+    """A `padding` and an `output_padding` that pose the problem."""
+    ends = tuple((before, max(after, 0)) for before, after in problem.padding)
+    return ends, tuple(max(-after, 0) for _, after in problem.padding)
 
 
 def spell_storage(spec: TensorSpec) -> str:

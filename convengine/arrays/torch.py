@@ -24,7 +24,7 @@ def _public_current_stream(index: int) -> int:
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
 # Inductor's generated code allocates through these, which skip the dispatcher and take half the time.
 _DIRECT = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter  # Other subclasses may hold their data elsewhere.
+PLAIN_TYPES = torch.Tensor, torch.nn.Parameter  # Other subclasses may hold their data elsewhere.
 
 
 def _needs_gradient(tensor: torch.Tensor) -> bool:
@@ -146,7 +146,7 @@ class TorchAdapter(ArrayAdapter):
 
     def _shortcut(self, array_type: type) -> Shortcut | None:
         exchange = getattr(array_type, "__dlpack_c_exchange_api__", None)
-        return Shortcut(_label, exchange) if exchange and array_type in _PLAIN_TYPES else None
+        return Shortcut(_label, exchange) if exchange and array_type in PLAIN_TYPES else None
 
 
 def _as_stream(handle: int, device: torch.device) -> torch.cuda.Stream:

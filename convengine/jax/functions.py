@@ -14,7 +14,8 @@ from convengine.engine import Engine
 from convengine.epilogue import Activation
 from convengine.jax.primitive import Convolution, run
 from convengine.operands import naming
-from convengine.problem import Kind
+from convengine.problem import Kind, split_padding
+from convengine.rewrites.lowering import may_defer_epilogue
 from convengine.tensor import TensorSpec
 
 _ACTIVATIONS: dict[Activation | None, Callable[..., jax.Array]] = {
@@ -36,18 +37,17 @@ def _forward(kind: Kind, arrays: tuple[Any, ...], options: Options, engine: Engi
         _spec(name, array) for name, array in zip(("x", "w", "bias", "side_input"), tensors, strict=True)
     ]
     scalars = {name: getattr(options, name) for name in ("conv_scale", "side_input_scale", "alpha")}
-    stand_ins: dict[str, Any] = {name: 1.0 for name, value in scalars.items() if isinstance(value, jax.Array)}
+    # A traced scale may turn out to be below 1, so its stand-in is.
+    stand_ins: dict[str, Any] = {name: 0.5 for name, value in scalars.items() if isinstance(value, jax.Array)}
     problem, result = describe(kind, [*specs, None], options._replace(**stand_ins))
     assert x is not None
     assert w is not None
 
-    ends = tuple((before, max(after, 0)) for before, after in problem.padding)
-    extra = tuple(max(-after, 0) for _, after in problem.padding)
     names = options.dimension_numbers and tuple(options.dimension_numbers)
     orders = axis_orders(kind, names, x.ndim)
     convolution = Convolution(
         kind.is_deconv,
-        Options(problem.stride, ends, extra, problem.dilation, problem.groups, names),
+        Options(problem.stride, *split_padding(problem), problem.dilation, problem.groups, names),
         (x.shape, w.shape, result.shape),
         (orders["x"][0], 0, orders["y"][0]),
         (orders["x"][1], orders["w"][0], orders["y"][1]),
@@ -58,10 +58,8 @@ def _forward(kind: Kind, arrays: tuple[Any, ...], options: Options, engine: Engi
         return run(convolution, "y", {"x": x, "w": w})
 
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    # float16 would overflow on sums that the scale brings into range.
-    may_overflow = x.dtype == jnp.float16 and ("conv_scale" in stand_ins or abs(scale) < 1)
-    operands = {role: array.astype(wide) if may_overflow else array for role, array in (("x", x), ("w", w))}
-    values = scale * run(convolution, "y", operands).astype(wide)
+    summed = x.dtype if may_defer_epilogue(problem) else wide
+    values = scale * run(convolution, "y", {"x": x.astype(summed), "w": w.astype(summed)}).astype(wide)
     if side_input is not None:
         values += options.side_input_scale * side_input.astype(wide)
     if bias is not None:

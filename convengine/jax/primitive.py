@@ -17,10 +17,8 @@ from convengine.arrays import protocols, register_array_adapter
 from convengine.arrays.adapter import Inspected, Located
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.engine import Engine
-from convengine.problem import Kind
+from convengine.problem import KINDS
 from convengine.tensor import Ints, TensorSpec, alignment_of
-
-_KINDS = {(kind.is_deconv, kind.result): kind for kind in Kind}
 
 
 class Convolution(NamedTuple):
@@ -42,7 +40,7 @@ primitive = Primitive("convengine_convolution")
 
 
 def run(convolution: Convolution, result: str, tensors: dict[str, Any]) -> jax.Array:
-    operands = (tensors[role] for role in _KINDS[False, result].inputs)
+    operands = (tensors[role] for role in KINDS[False, result].inputs)
     array: jax.Array = primitive.bind(*operands, convolution=convolution, result=result)
     return array
 
@@ -73,7 +71,7 @@ def _lend(buffer: Any, stream: int) -> _Lent:
 def _lower(
     on_gpu: bool, first: jax.Array, second: jax.Array, *, convolution: Convolution, result: str
 ) -> Any:
-    kind, shape = _KINDS[convolution.is_deconv, result], convolution.shapes[_index(result)]
+    kind, shape = KINDS[convolution.is_deconv, result], convolution.shapes[_index(result)]
     options = tuple(convolution.options._replace(result_shape=None if result == "y" else shape))
     if not (first.size and second.size and all(shape)):
         return jnp.zeros(shape, first.dtype)
@@ -88,7 +86,7 @@ def _lower(
 
 def _transposed(position: int) -> Any:
     def rule(cotangent: Any, *operands: Any, convolution: Convolution, result: str) -> jax.Array:
-        roles = _KINDS[False, result].inputs
+        roles = KINDS[False, result].inputs
         return run(
             convolution, roles[position], {result: cotangent, roles[1 - position]: operands[1 - position]}
         )
@@ -98,7 +96,7 @@ def _transposed(position: int) -> Any:
 
 def _batched(operands: Any, mapped: Any, *, convolution: Convolution, result: str) -> tuple[jax.Array, int]:
     """The mapped axis joins the samples if the weights are shared, and otherwise the groups."""
-    roles = _KINDS[False, result].inputs
+    roles = KINDS[False, result].inputs
     count = next(array.shape[axis] for array, axis in zip(operands, mapped, strict=True) if axis is not None)
     shares_weights = result != "w" and mapped[1] is None
     axes = convolution.sample_axes if shares_weights else convolution.group_axes

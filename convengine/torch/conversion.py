@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from convengine.engine import Engine
 from convengine.errors import ArgumentTypeError
 from convengine.torch import functional
+from convengine.torch.engines import require_engine
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,14 +29,18 @@ _OURS = {
 }
 
 
+def _is_patched(module: nn.Module, *names: str) -> bool:
+    """Whether something other than `convert` hides one of those methods."""
+    return any(not isinstance(vars(module).get(name), _Method | None) for name in names)
+
+
 def is_stock(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> bool:
     """Whether it is one of those, and computes as they do."""
     base = next((each for each in classes if isinstance(module, each)), None)
     names = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
-    is_patched = any(not isinstance(vars(module).get(name), _Method | None) for name in names)
     return (
         base is not None
-        and not is_patched
+        and not _is_patched(module, *names)
         and all(getattr(type(module), n) is getattr(base, n) for n in names)
     )
 
@@ -83,7 +88,7 @@ class _Forward(_Method):
 
 def _obstacle(module: nn.Module) -> str:
     """Why its calls would stay with PyTorch, as it now is."""
-    if any(not isinstance(vars(module).get(name), _Method | None) for name in ("forward", "_conv_forward")):
+    if _is_patched(module, "forward", "_conv_forward"):
         return "something else has replaced its forward method"
     for weight in module.parameters():
         if weight.dtype not in functional.DTYPES:
@@ -98,8 +103,7 @@ def require_model(model: object, engine: object) -> None:
         raise ArgumentTypeError(
             f"model is a {type(model).__name__}; expected a torch.nn.Module that is not scripted"
         )
-    if not isinstance(engine, Engine | None):
-        raise ArgumentTypeError(f"engine is {engine!r}; expected a convengine.Engine or None")
+    require_engine(engine)
 
 
 def convert(
@@ -118,6 +122,6 @@ def convert(
             report(f"{name or type(module).__name__} stays with PyTorch: {obstacle}")
         if is_stock(module, CONVS):
             vars(module)["_conv_forward"] = _ConvForward(module, engine)
-        elif isinstance(vars(module).get("forward"), _Method | None):
+        elif not _is_patched(module, "forward"):
             vars(module)["forward"] = _Forward(module, engine)
     return model

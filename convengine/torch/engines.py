@@ -8,11 +8,17 @@ import torch
 
 from convengine.api import default_engine
 from convengine.engine import Engine
+from convengine.errors import ArgumentTypeError
 from convengine.precision import Precision
 
 _variants: weakref.WeakKeyDictionary[Engine, dict[tuple[Precision, bool], Engine]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+def require_engine(engine: object) -> None:
+    if engine is not None and not isinstance(engine, Engine):
+        raise ArgumentTypeError(f"engine is {engine!r}; expected a convengine.Engine or None")
 
 
 def engine_for(tensor: torch.Tensor) -> Engine:

@@ -8,15 +8,16 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from convengine.arrays.torch import PLAIN_TYPES
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.torch.autograd import is_transformed, run
+from convengine.torch.engines import require_engine
 from convengine.torch.passes import Geometry, Pass, is_channels_last
 
 PerAxis: TypeAlias = int | Sequence[int]
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
-_PLAIN_TYPES = Tensor, torch.nn.Parameter
 _MAX_GEOMETRIES = 4096
 _geometries: dict[tuple[Any, ...], Geometry | None] = {}
 
@@ -75,7 +76,7 @@ def _ours(
     is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
 ) -> Tensor | None:
     is_plain = (
-        type(x) in _PLAIN_TYPES and type(w) in _PLAIN_TYPES and (bias is None or type(bias) in _PLAIN_TYPES)
+        type(x) in PLAIN_TYPES and type(w) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
     )
     if not (is_plain and (x.is_cuda or x.is_cpu) and x.layout is w.layout is torch.strided) or x.is_nested:
         return None
@@ -118,8 +119,7 @@ def convolve(
     is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
 ) -> Tensor:
     """`steps` are stride, padding, output padding, dilation and groups."""
-    if engine is not None and not isinstance(engine, Engine):
-        raise ArgumentTypeError(f"engine is {engine!r}; expected a convengine.Engine or None")
+    require_engine(engine)
     y = _ours(is_deconv, axes, x, w, bias, steps, engine)
     if y is not None:
         return y

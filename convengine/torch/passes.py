@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from convengine.engine import Engine
-from convengine.problem import Kind
+from convengine.problem import KINDS, Kind
 from convengine.torch.engines import engine_for
 
-_KINDS = {(kind.is_deconv, kind.result): kind for kind in Kind}
 INPUTS = {kind.result: kind.inputs for kind in Kind}
 
 
@@ -40,7 +39,7 @@ class Pass(NamedTuple):
 
     @property
     def kind(self) -> Kind:
-        return _KINDS[self.geometry.is_deconv, self.result]
+        return KINDS[self.geometry.is_deconv, self.result]
 
 
 Runner = Callable[[Pass, Tensor, Tensor, Tensor | None], Tensor]
