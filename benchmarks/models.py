@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import statistics
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ import convengine as ce
 import convengine.torch as cet
 from benchmarks import runtimes
 from benchmarks.networks import NETWORKS
-from benchmarks.timing import median_seconds
+from benchmarks.timing import in_new_process, median_seconds, seconds
 from convengine.cli.output import Output
 from convengine.report import format_seconds
 
@@ -34,6 +36,7 @@ CASES = {
         Case("inference", 64),
         Case("training", 8),
         Case("training in a graph", 128),
+        Case("first training step", 128),  # From the selections that the case before has stored.
     ],
 }
 
@@ -76,11 +79,25 @@ def _in_a_graph(step: Work) -> Work:
     return replay
 
 
-def _measure(name: str, case: Case, device: str, engine: ce.Engine, has_peers: bool) -> list[float]:
-    """Our seconds, PyTorch's, and those of each other peer."""
+def _network(name: str, batch: int, device: str) -> tuple[nn.Module, torch.Tensor]:
     torch.manual_seed(0)
     model = NETWORKS[name]().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    x = torch.randn(case.batch, 3, 224, 224, device=device).contiguous(memory_format=torch.channels_last)
+    return model, torch.randn(batch, 3, 224, 224, device=device).contiguous(memory_format=torch.channels_last)
+
+
+def _first_step(name: str, batch: int, device: str, config: ce.Config | None) -> float:
+    """Without a config, it is PyTorch's. Making the engine and converting the model count."""
+    torch.backends.cudnn.benchmark = True
+    model, x = _network(name, batch, device)
+    step = _training_step(model, x)
+    return seconds(lambda: (config and cet.convert(model, ce.Engine(config)), step()), device)
+
+
+def _measure(name: str, case: Case, device: str, engine: ce.Engine, has_peers: bool) -> list[float]:
+    """Our seconds, PyTorch's, and those of each other peer."""
+    if case.mode.startswith("first"):
+        return [in_new_process(_first_step, name, case.batch, device, each) for each in (engine.config, None)]
+    model, x = _network(name, case.batch, device)
     if case.mode == "inference":
         works = _inference(model, x, engine, has_peers)
     else:
@@ -98,7 +115,10 @@ def _measure(name: str, case: Case, device: str, engine: ce.Engine, has_peers: b
 
 def run(names: Sequence[str], device: str, has_peers: bool, output: Output) -> list[dict[str, object]]:
     results: list[dict[str, object]] = []
-    with ce.Engine(ce.Config(cache={"mode": "memory", "key": "exact"})) as engine:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ce.Engine(ce.Config(cache={"path": Path(folder, "selections.db"), "key": "exact"})) as engine,
+    ):
         for case in CASES[device.partition(":")[0]]:
             tracked = output.track(names, f"{case.mode}, batch {case.batch}", str)
             times_s = {

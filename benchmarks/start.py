@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
 import convengine as ce
 from benchmarks.sides import Sides
-from benchmarks.timing import seconds
+from benchmarks.timing import in_new_process, seconds
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer
 from convengine.report import format_seconds
@@ -34,13 +32,6 @@ def _first_pass(
     return seconds(first_pass, device)
 
 
-def _in_new_process(
-    layers: list[Layer], mode: str, batch: int, device: str, dtype: str, store: Path | None
-) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_first_pass, layers, mode, batch, device, dtype, store).result()
-
-
 def run(layers: list[Layer], device: str, dtype: str, output: Output) -> list[dict[str, object]]:
     cases = [("inference", 1), ("training", 1 if device == "cpu" else 64)]
     results: list[dict[str, object]] = []
@@ -50,7 +41,8 @@ def run(layers: list[Layer], device: str, dtype: str, output: Output) -> list[di
             store = Path(folder, "selections.db")
             # PyTorch goes twice, since the first process also pays for reading the libraries from disk.
             _, *times_s = (
-                _in_new_process(layers, mode, batch, device, dtype, s) for s in (None, store, store, None)
+                in_new_process(_first_pass, layers, mode, batch, device, dtype, s)
+                for s in (None, store, store, None)
             )
         results.append(
             {"mode": mode, "batch": batch}

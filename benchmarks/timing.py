@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -27,6 +29,11 @@ def seconds(work: Callable[[], object], device: str, calls: int = 1) -> float:
         work()
     synchronize(device)
     return (time.perf_counter() - start) / calls
+
+
+def in_new_process(measure: Callable[..., float], *arguments: object) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure, *arguments).result()
 
 
 def _take_over(work: Callable[[], object]) -> None:

@@ -1,4 +1,4 @@
-"""Runs a pass by the cheapest way that records what PyTorch now needs of it."""
+"""Runs any pass in the way that records what PyTorch now needs of it. eager.py has a shorter way."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from torch.autograd import forward_ad
 
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.torch.operator import dispatch
-from convengine.torch.passes import INPUTS, Pass, Runner, compute, gradients
+from convengine.torch.passes import INPUTS, Pass, compute, gradients
 
+_are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -20,15 +21,17 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def is_intercepted() -> bool:
+    """Whether a transform or a dispatch mode must see the call."""
+    return forward_ad._current_level >= 0 or _are_transforms_active() or _count_dispatch_modes() > 0
+
+
 def run(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     if torch.compiler.is_compiling():
         return dispatch(pass_, first, second, bias)
-    if is_transformed():
+    needs_gradient = any(tensor is not None and tensor.requires_grad for tensor in (first, second, bias))
+    if is_transformed() or (needs_gradient and torch.is_grad_enabled()):
         return _transformable(pass_, first, second, bias)
-    if torch.is_grad_enabled() and (
-        first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
-    ):
-        return _recorded(pass_, first, second, bias)
     return _unrecorded(pass_, first, second, bias)
 
 
@@ -39,20 +42,6 @@ def _unrecorded(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None)
         except (ArgumentError, ArgumentTypeError):
             pass  # The dispatcher can give data to tensors that have none, such as batches of gradients.
     return dispatch(pass_, first, second, bias)
-
-
-class Convolution(torch.autograd.Function):
-    """Without `setup_context`, whose binding of arguments would cost more than a launch does."""
-
-    @staticmethod
-    def forward(ctx: Any, pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.pass_ = pass_
-        ctx.save_for_backward(first, second)
-        return _unrecorded(pass_, first, second, bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *gradients(run, ctx.pass_, ctx.saved_tensors, gradient, ctx.needs_input_grad[1:])
 
 
 class _Opaque:
@@ -125,5 +114,3 @@ def _transformable(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | No
 
 
 _apply_transformable: Any = TransformableConvolution.apply
-# Past Function.apply's own Python, which is all for the transforms.
-_recorded: Runner = super(torch.autograd.Function, Convolution).apply

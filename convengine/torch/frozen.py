@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.packed import PackedWeights
+from convengine.problem import Kind
 from convengine.torch.engines import engine_for
 from convengine.torch.functional import convolve, find_geometry
 from convengine.torch.passes import Pass, is_channels_last
@@ -25,6 +26,15 @@ _SETTINGS = (
     "dilation",
     "groups",
 )
+
+
+class _Packed(NamedTuple):
+    """What every call gives the engine. The last two are its options for each layout of the result."""
+
+    weights: PackedWeights
+    kind: Kind
+    row_major: tuple[Any, ...]
+    channels_last: tuple[Any, ...]
 
 
 class FrozenConv(nn.Module):
@@ -57,7 +67,7 @@ class FrozenConv(nn.Module):
         self._pass = Pass(
             geometry, engine, (channels_last or is_channels_last(self.weight)) and self.weight.dim() > 3
         )
-        self._packed: PackedWeights | None = None
+        self._packed: _Packed | None = None
         self.train(False)
 
     def fold(
@@ -76,18 +86,25 @@ class FrozenConv(nn.Module):
         if self._padding:
             x = nn.functional.pad(x, *self._padding)
         if not torch.compiler.is_compiling() and _is_plain_call(x, side_input):
-            pass_, buffers = self._pass, self._buffers
-            if not pass_.channels_last and is_channels_last(x):
-                pass_ = pass_._replace(channels_last=True)
-            engine = pass_.engine or engine_for(x)
+            engine = self._pass.engine or engine_for(x)
             try:
-                packed = self._packed = self._packed or engine.prepack(self.weight)
-                arrays = x, packed, buffers["bias"], side_input, None
-                y: Tensor = engine._call(pass_.kind, arrays, None, pass_.options(self.activation, self.alpha))
+                packed, kind, row_major, channels_last = self._packed or self._pack(engine)
+                options = channels_last if self._pass.channels_last or is_channels_last(x) else row_major
+                y: Tensor = engine._call(
+                    kind, (x, packed, self._buffers["bias"], side_input, None), None, options
+                )
                 return y
             except (ArgumentError, ArgumentTypeError):
                 pass
         return self._in_steps(x, side_input)
+
+    def _pack(self, engine: Engine) -> _Packed:
+        row_major, channels_last = (
+            self._pass._replace(channels_last=each).options(self.activation, self.alpha)
+            for each in (False, True)
+        )
+        self._packed = _Packed(engine.prepack(self.weight), self._pass.kind, row_major, channels_last)
+        return self._packed
 
     def _in_steps(self, x: Tensor, side_input: Any) -> Tensor:
         geometry, engine = self._pass[:2]

@@ -12,14 +12,15 @@ from convengine.arrays.torch import PLAIN_TYPES
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.torch.autograd import is_transformed, run
+from convengine.torch.eager import Prepared
 from convengine.torch.engines import require_engine
 from convengine.torch.passes import Geometry, Pass, is_channels_last
 
 PerAxis: TypeAlias = int | Sequence[int]
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
-_MAX_GEOMETRIES = 4096
-_geometries: dict[tuple[Any, ...], Geometry | None] = {}
+_MAX_PREPARED = 4096
+_prepared: dict[tuple[Any, ...], Prepared] = {}
 
 
 def _per_axis(value: Any, axes: int, least: int) -> tuple[int, ...]:
@@ -56,20 +57,31 @@ def find_geometry(
     return Geometry(is_deconv, stride, pairs, extra, dilation, groups) if pairs else None
 
 
-def _recall_geometry(*key: Any) -> Geometry | None:
+def _find_pass(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Pass | None:
+    if x.dim() != axes + 2 or w.dim() != axes + 2 or 0 in x.shape[1:] or 0 in w.shape:
+        return None
+    geometry = find_geometry(is_deconv, w.shape[2:], *steps)
+    return None if geometry is None else Pass(geometry, None, is_channels_last(x) or is_channels_last(w))
+
+
+def _recall(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Prepared | None:
+    key = is_deconv, axes, steps, x.shape, x.stride(), w.shape, w.stride()
     try:
-        return _geometries[key]
-    except TypeError:  # A list.
-        return find_geometry(*key)
-    except KeyError:
-        geometry = find_geometry(*key)
-        if geometry and len(_geometries) < _MAX_GEOMETRIES:
-            _geometries[key] = geometry
-        return geometry
+        return _prepared[key]
+    except (KeyError, TypeError) as miss:  # A list or a symbolic extent has no hash.
+        is_hashable = isinstance(miss, KeyError)
+    pass_ = _find_pass(is_deconv, axes, x, w, steps)
+    prepared = pass_ and Prepared(pass_, x, w)
+    if prepared and is_hashable:
+        if len(_prepared) >= _MAX_PREPARED:
+            _prepared.clear()
+        _prepared[key] = prepared
+    return prepared
 
 
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
+    stays = tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point()
+    return tensor if stays else tensor.to(dtype=dtype)
 
 
 def _ours(
@@ -78,48 +90,42 @@ def _ours(
     is_plain = (
         type(x) in PLAIN_TYPES and type(w) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
     )
-    if not (is_plain and (x.is_cuda or x.is_cpu) and x.layout is w.layout is torch.strided) or x.is_nested:
+    device_type = is_plain and ("cuda" if x.is_cuda else x.is_cpu and "cpu")
+    if not (device_type and x.layout is w.layout is torch.strided) or x.is_nested or w.is_nested:
         return None
     is_compiling = torch.compiler.is_compiling()
     # What is traced or exported must run where convengine is not. In PyTorch 2.11, `is_exporting()` is
     # true under torch.compile as well.
     if (torch.compiler._is_exporting_flag or is_transformed()) if is_compiling else torch._C._is_tracing():
         return None
-    is_batched = x.dim() == axes + 2
-    if w.dim() != axes + 2 or not (is_batched or x.dim() == axes + 1):
-        return None
-    geometry = (find_geometry if is_compiling else _recall_geometry)(is_deconv, w.shape[2:], *steps)
-    device_type = "cuda" if x.is_cuda else "cpu"
+    if x.dim() == axes + 1:
+        y = _ours(is_deconv, axes, x.unsqueeze(0), w, bias, steps, engine)
+        return None if y is None else y.squeeze(0)
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
-        x, w, bias = (
-            _autocast(x, dtype),
-            _autocast(w, dtype),
-            None if bias is None else _autocast(bias, dtype),
-        )
+        x, w = _autocast(x, dtype), _autocast(w, dtype)
+        bias = None if bias is None else _autocast(bias, dtype)
     dtype = x.dtype
-    if (
-        geometry is None
-        or dtype not in DTYPES
-        or w.dtype != dtype
-        or (bias is not None and bias.dtype != dtype)
-    ):
-        return None
-    x = x if is_batched else x.unsqueeze(0)
-    if 0 in x.shape[1:] or 0 in w.shape:
+    if dtype not in DTYPES or w.dtype != dtype or (bias is not None and bias.dtype != dtype):
         return None
     try:
-        y = run(Pass(geometry, engine, is_channels_last(x) or is_channels_last(w)), x, w, bias)
+        if is_compiling:
+            pass_ = _find_pass(is_deconv, axes, x, w, steps)
+            return (
+                None if pass_ is None else run(Pass(pass_.geometry, engine, pass_.channels_last), x, w, bias)
+            )
+        prepared = _recall(is_deconv, axes, x, w, steps)
+        return None if prepared is None else prepared.run(engine, x, w, bias)
     except (ArgumentError, ArgumentTypeError):
         return None
-    return y if is_batched else y.squeeze(0)
 
 
 def convolve(
     is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
 ) -> Tensor:
     """`steps` are stride, padding, output padding, dilation and groups."""
-    require_engine(engine)
+    if engine is not None:
+        require_engine(engine)
     y = _ours(is_deconv, axes, x, w, bias, steps, engine)
     if y is not None:
         return y

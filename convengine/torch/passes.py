@@ -41,6 +41,12 @@ class Pass(NamedTuple):
     def kind(self) -> Kind:
         return KINDS[self.geometry.is_deconv, self.result]
 
+    def derivative(self, role: str, tensor: Tensor) -> Pass:
+        """The pass that gives the gradient of `tensor`, the input in that role."""
+        channels_last = is_channels_last(tensor) if role == "w" else self.channels_last
+        shape = None if role == "y" else tuple(tensor.shape)
+        return Pass(self.geometry, self.engine, channels_last, role, shape)
+
 
 Runner = Callable[[Pass, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -57,6 +63,10 @@ def compute(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> 
     return result
 
 
+def sum_by_channel(gradient: Tensor) -> Tensor:
+    return gradient.sum((0, *range(2, gradient.dim())))
+
+
 def gradients(
     run: Runner, pass_: Pass, inputs: Sequence[Tensor], gradient: Tensor, needed: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -65,18 +75,11 @@ def gradients(
     tensors = {roles[0]: inputs[0], roles[1]: inputs[1], pass_.result: gradient}
 
     def of(role: str) -> Tensor:
-        channels_last = is_channels_last(tensors["w"]) if role == "w" else pass_.channels_last
-        shape = None if role == "y" else tuple(tensors[role].shape)
         first, second = INPUTS[role]
-        return run(
-            Pass(pass_.geometry, pass_.engine, channels_last, role, shape),
-            tensors[first],
-            tensors[second],
-            None,
-        )
+        return run(pass_.derivative(role, tensors[role]), tensors[first], tensors[second], None)
 
     return (
         of(roles[0]) if needed[0] else None,
         of(roles[1]) if needed[1] else None,
-        gradient.sum((0, *range(2, gradient.dim()))) if needed[2] else None,
+        sum_by_channel(gradient) if needed[2] else None,
     )
