@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 from convengine.epilogue import DEFAULT_ALPHAS, Activation, Epilogue
 from convengine.errors import ArgumentError, ArgumentTypeError, nearest_known
+from convengine.limits import MAX_STEP, MAX_TENSOR_BYTES
 from convengine.problem import Kind, Problem
 from convengine.tensor import DType, Ints, Layout, TensorSpec
 
@@ -19,8 +21,6 @@ PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 DimensionNumbers: TypeAlias = Sequence[str] | None
 
-MAX_STEP = 2**31 - 1  # Vendor libraries keep strides, padding and dilation in 32 bits.
-MAX_BYTES = 2**48  # More than any machine addresses.
 _MAX_SCALAR = float(np.finfo(np.float32).max)
 
 
@@ -68,6 +68,11 @@ def describe(
         labels[kind.result] = f"{name}={shapes[kind.result]}"
     rank = len(first.shape)
     _check_ranks(rank, shapes, labels)
+    for name, spec in zip(names, specs, strict=True):
+        if spec and _is_too_large(spec):
+            raise ArgumentError(
+                f"{name} has shape {spec.shape} and strides {spec.strides}, which no memory holds"
+            )
     orders = axis_orders(kind, options.dimension_numbers, rank)
 
     x_shape, w_shape = (tuple(shapes[role][axis] for axis in orders[role]) for role in "xw")
@@ -81,7 +86,7 @@ def describe(
 
     layout = first.likely_layout if options.dimension_numbers is None else Layout.ROW_MAJOR
     result = first.dense(Layout(options.layout or layout), shape=shapes[kind.result])
-    if result.span_bytes > MAX_BYTES:
+    if _is_too_large(result):
         raise ArgumentError(f"the result would have shape {result.shape}, which no memory holds")
     for name, spec in (("side_input", side_input), ("out", out)):
         if spec and spec.shape != result.shape:
@@ -101,6 +106,12 @@ def describe(
     )
     steps = geometry.stride, geometry.padding, geometry.dilation
     return Problem(kind, x, w, y, *steps, geometry.groups, epilogue, prepacked), result
+
+
+def _is_too_large(spec: TensorSpec) -> bool:
+    """An empty or broadcast array takes little room, but kernels must still be able to count its extents."""
+    dense_bytes = math.prod(filter(None, spec.shape)) * spec.dtype.itemsize
+    return max(dense_bytes, spec.span_bytes) > MAX_TENSOR_BYTES
 
 
 def _check_types(names: Sequence[str], first: TensorSpec, specs: Sequence[TensorSpec | None]) -> None:
@@ -245,7 +256,7 @@ def _per_axis(name: str, value: object, count: int, least: int) -> Ints:
 def _shape(name: str, value: Any) -> Ints:
     if not _is_sequence(value):
         raise ArgumentTypeError(f"{name} is {value!r}; expected a sequence of integers")
-    return tuple(_integer(name, value, item, least=0, most=MAX_BYTES) for item in value)
+    return tuple(_integer(name, value, item, least=0, most=MAX_TENSOR_BYTES) for item in value)
 
 
 def _padding_pairs(padding: object, count: int) -> list[tuple[int, int]]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import difflib
-import json
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,8 +12,9 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from convengine.errors import ConfigError, nearest_known
-from convengine.files import explain_invalid, read_text
+from convengine.errors import ConfigError, brief, nearest_known
+from convengine.files import explain_invalid, parse_json, read_toml
+from convengine.limits import MAX_CONFIG_BYTES
 from convengine.precision import Precision
 
 _PREFIX = "CONVENGINE_"
@@ -67,7 +66,7 @@ class Fields(pydantic.BaseModel):
         for name in data if isinstance(data, Mapping) else ():
             if name not in cls.model_fields:
                 raise ValueError(
-                    f"the field {name!r} is unknown. {nearest_known(str(name), cls.model_fields)}"
+                    f"the field {brief(name)} is unknown. {nearest_known(str(name), cls.model_fields)}"
                 )
         return data
 
@@ -86,8 +85,8 @@ class CacheConfig(Fields):
 class Config(Fields):
     """An engine's settings; docs/configuration.md describes each. Bad ones raise ConfigError."""
 
-    backends: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    exclude: tuple[str, ...] = ()
+    backends: Annotated[tuple[str, ...], Field(min_length=1, fail_fast=True)] | None = None
+    exclude: Annotated[tuple[str, ...], Field(fail_fast=True)] = ()
     pin: dict[str, str] = Field(default_factory=dict)
     selection: Annotated[Literal["tune", "heuristic", "cached_only"], AnyCase] = "tune"
     tuning_budget: Seconds = 2.0
@@ -110,12 +109,9 @@ class Config(Fields):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a TOML file. A relative `cache.path` in it starts from the file's own folder."""
-        try:
-            fields = tomllib.loads(read_text(path))
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise ConfigError(f"{path}: not valid TOML: {error}") from error
+        fields = read_toml(path, MAX_CONFIG_BYTES)
         cache = fields.get("cache")
-        if isinstance(cache, dict) and isinstance(cache.get("path"), str):
+        if isinstance(cache, dict) and isinstance(cache.get("path"), str) and "\0" not in cache["path"]:
             cache["path"] = Path(path).absolute().parent / os.path.expanduser(cache["path"])
         return cls._from(str(path), fields)
 
@@ -158,7 +154,4 @@ def _variable_value(variable: str, name: str, text: str) -> object:
         return text
     if not text.lstrip().startswith(("[", "{")):
         return [item.strip() for item in re.split(r",(?![^(]*\))", text)]
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{variable} is {text!r}, which is not valid JSON: {error}") from error
+    return parse_json(variable, text)

@@ -1,7 +1,16 @@
-"""Every error and warning that convengine raises."""
+"""Every error and warning that convengine raises, and the wording that their messages share."""
 
 import difflib
+import re
+import reprlib
 from collections.abc import Iterable
+
+_MAX_QUOTED = 200
+_quoter = reprlib.Repr()
+_quoter.maxstring = _quoter.maxother = _MAX_QUOTED
+_quoter.maxlevel = 3
+# Controls but the newline, the marks that reorder text, and halves of characters, which cannot be encoded.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class ConvEngineError(Exception):
@@ -60,9 +69,19 @@ class ConvEngineWarning(UserWarning):
     """Something went wrong that costs time, but never a result."""
 
 
+def brief(value: object) -> str:
+    """Its repr, cut short: a value from a file may be as long as the file."""
+    return _quoter.repr(value)
+
+
+def printable(text: object) -> str:
+    """Text from a file, without what a terminal would obey."""
+    return _UNPRINTABLE.sub("?", str(text))
+
+
 def nearest_known(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the likeliest correction, then all the choices."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0)
+    nearest = difflib.get_close_matches(name[:_MAX_QUOTED].lower(), choices, n=1, cutoff=0)
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}Known: {', '.join(choices)}."

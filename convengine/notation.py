@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from convengine.arguments import Options, describe
-from convengine.errors import ArgumentError, nearest_known
+from convengine.errors import ArgumentError, brief, nearest_known
+from convengine.limits import MAX_LINE_LENGTH
 from convengine.problem import Kind, Problem
 from convengine.tensor import MAX_ALIGNMENT, DType, Ints, Layout, TensorSpec
 
@@ -26,7 +27,11 @@ def parse_kind(name: object) -> Kind:
 
 def parse_problem(line: str, device: str = "cpu") -> Problem:
     """Reads a line such as EXAMPLE. Tensors go by role, so a backward pass gives x and w too."""
-    name, *words = line.split() or [""]
+    if len(line) > MAX_LINE_LENGTH:
+        raise ArgumentError(
+            f"the problem {brief(line)} is longer than the limit of {MAX_LINE_LENGTH} characters"
+        )
+    name, *words = line.lower().split() or [""]
     kind = parse_kind(name)
     fields = _fields(words)
     dtypes = [dtype for dtype in DType if dtype in fields] or [DType.FLOAT32]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pluggy
 
 from convengine import hookspecs
-from convengine.errors import ConfigError, ConvEngineWarning, UnavailableError, nearest_known
+from convengine.errors import ConfigError, ConvEngineWarning, UnavailableError, brief, nearest_known
 from convengine.kernel import API_VERSION, Backend
 from convengine.selection.locks import KeyedLock
 
@@ -55,17 +55,13 @@ class Registry:
         given = list(self.backends)
         # A plugin that the config does not need stays unimported, so that one which kills the process
         # on import can be switched off. Entry points named like a wanted backend are tried first.
-        for point in sorted(_entry_points(), key=lambda point: point.name not in (allowed or ())):
-            if allowed is None or not set(allowed) <= self.backends.keys() | self.failures.keys():
+        wanted = {name.lower() for name in allowed or ()}
+        for point in sorted(_entry_points(), key=lambda point: point.name.lower() not in wanted):
+            if allowed is None or not wanted <= {name.lower() for name in (*self.backends, *self.failures)}:
                 self._load(point.name, point.load)
         if allowed is None:
             allowed = sorted(self.backends, key=lambda name: (name == REFERENCE, name in given))
-        for name in allowed:
-            if name in self.failures and name not in self.backends:
-                raise UnavailableError(f"the plugin {name!r} failed to load: {self.failures[name]}")
-            if name not in self.backends:
-                raise ConfigError(f"backends: {name!r} is unknown. {nearest_known(name, self.backends)}")
-        self.allowed = [self.backends[name] for name in allowed]
+        self.allowed = [self.backends[name] for name in dict.fromkeys(map(self._own_spelling, allowed))]
 
     @classmethod
     def for_config(cls, names: Sequence[str] | None, plugins: Iterable[object] = ()) -> Registry:
@@ -89,6 +85,16 @@ class Registry:
             if device not in self._rosters:
                 self._rosters[device] = self._muster(device)
             return self._rosters[device]
+
+    def _own_spelling(self, name: str) -> str:
+        """The name of the loaded backend that `name` stands for, in any letter case."""
+        known = [*self.backends, *self.failures]
+        found = name if name in known else next((n for n in known if n.lower() == name.lower()), None)
+        if found is None:
+            raise ConfigError(f"backends: {brief(name)} is unknown. {nearest_known(name, self.backends)}")
+        if found not in self.backends:
+            raise UnavailableError(f"the plugin {found!r} failed to load: {self.failures[found]}")
+        return found
 
     def _muster(self, device: str) -> Roster:
         fingerprints, absent = {}, {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from convengine.errors import printable
 from convengine.planning.planner import Origin, Program
 from convengine.planning.records import Outcome, Trial, flatten
 
@@ -69,4 +70,4 @@ def explain(program: Program) -> str:
     table = [
         "  ".join((row[0].ljust(widths[0]), *map(str.rjust, row[1:4], widths[1:]), row[4])) for row in rows
     ]
-    return "\n".join((*heading(program), "", *table))
+    return printable("\n".join((*heading(program), "", *table)))

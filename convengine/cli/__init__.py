@@ -11,10 +11,10 @@ from typing import Any
 
 import convengine
 from convengine.cli import cache, diagnosis, tuning
-from convengine.cli.output import Output, printable
+from convengine.cli.output import Output
 from convengine.cli.workloads import PASSES
 from convengine.config import Config
-from convengine.errors import ConvEngineError
+from convengine.errors import ConvEngineError, printable
 from convengine.notation import EXAMPLE
 from convengine.tensor import DType, Layout
 
@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _complain(kind: str, message: object) -> None:
-    print(f"convengine: {kind}: {printable(message).plain}", file=sys.stderr)
+    print(f"convengine: {kind}: {printable(message)}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

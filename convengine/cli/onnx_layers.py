@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections import ChainMap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
 from convengine.cli.workloads import Layer
-from convengine.errors import ConfigError, UnavailableError
-from convengine.files import explain_invalid
+from convengine.errors import ConfigError, UnavailableError, printable
+from convengine.files import explain_invalid, read_bytes
+from convengine.limits import MAX_NESTING, MAX_ONNX_BYTES, MAX_ONNX_NODES
 
 _DTYPES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # By TensorProto.DataType.
+_Tensors = ChainMap[
+    str, tuple[int, list[int]]
+]  # The type and shape of each value, with 0 for an open extent.
+
+
+class _Attributes(pydantic.BaseModel, strict=True):
+    auto_pad: Literal[b"", b"NOTSET", b"VALID", b"SAME_UPPER", b"SAME_LOWER"] = b""
+    group: int = 1
+    strides: list[pydantic.PositiveInt] = []
+    dilations: list[int] = []
+    pads: list[int] = []
+    output_padding: list[int] = []
+    output_shape: list[int] = []
 
 
 def read_onnx(path: str | os.PathLike[str]) -> list[Layer | str]:
@@ -22,8 +38,12 @@ def read_onnx(path: str | os.PathLike[str]) -> list[Layer | str]:
         import onnx.inliner
     except ImportError as error:
         raise UnavailableError('reading ONNX needs the onnx extra: pip install ".[onnx]"') from error
+    data = read_bytes(path, MAX_ONNX_BYTES)
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = onnx.load_model_from_string(data)
+        del data
+        if _count_nodes(model) > MAX_ONNX_NODES:
+            raise ValueError(f"it has more than the limit of {MAX_ONNX_NODES:,} nodes")
         for graph_input in model.graph.input:
             dims = graph_input.type.tensor_type.shape.dim
             if len(dims) and dims[0].dim_value < 1:
@@ -34,23 +54,47 @@ def read_onnx(path: str | os.PathLike[str]) -> list[Layer | str]:
         raise ConfigError(f"{path} cannot be read as an ONNX model: {error}") from error
 
     layers: list[Layer | str] = []
-    for node, tensors in _convolutions(graph, {}):
-        attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-        name = node.name or node.output[0]
+    for node, tensors in _convolutions(graph, ChainMap()):
+        name = str(node.name or next(iter(node.output), node.op_type))
         try:
-            layers.append(_layer(node, name, attributes, tensors))
-        except (ValueError, TypeError, IndexError) as error:
-            raise ConfigError(f"{path}, node {name}: {error}") from error
+            attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+            layers.append(_layer(node, name, _Attributes.model_validate(attributes), tensors))
+        except pydantic.ValidationError as error:
+            raise ConfigError(f"{path}, node {printable(name)}: {explain_invalid(error)}") from error
+        except ValueError as error:
+            raise ConfigError(f"{path}, node {printable(name)}: {error}") from error
     if not layers:
         raise ConfigError(f"{path} has no Conv or ConvTranspose node")
     return layers
 
 
-_Tensors = dict[str, tuple[int, list[int]]]  # The type and shape of each value, with 0 for an open extent.
+def _subgraphs(node: Any) -> Iterator[Any]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def _count_nodes(model: Any) -> int:
+    """As they would be once inlined: a few functions that each call the next twice can make billions."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+
+    @functools.cache
+    def in_function(key: tuple[str, str, str], depth: int) -> int:
+        return in_graph(functions[key], depth) if key in functions else 0
+
+    def in_graph(graph: Any, depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+        return sum(
+            1
+            + in_function((node.domain, node.op_type, node.overload), depth + 1)
+            + sum(in_graph(inner, depth + 1) for inner in _subgraphs(node))
+            for node in graph.node
+        )
+
+    return in_graph(model.graph, 0)
 
 
 def _convolutions(graph: Any, outer: _Tensors) -> Iterator[tuple[Any, _Tensors]]:
-    tensors = dict(outer)
+    tensors = outer.new_child()
     for value in (*graph.input, *graph.value_info, *graph.output):
         tensor = value.type.tensor_type
         tensors[value.name] = tensor.elem_type, [dim.dim_value for dim in tensor.shape.dim]
@@ -58,24 +102,27 @@ def _convolutions(graph: Any, outer: _Tensors) -> Iterator[tuple[Any, _Tensors]]
     for node in graph.node:
         if node.op_type in ("Conv", "ConvTranspose") and node.domain in ("", "ai.onnx"):
             yield node, tensors
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _convolutions(attribute.g, tensors)
+        for inner in _subgraphs(node):
+            yield from _convolutions(inner, tensors)
 
 
-def _layer(node: Any, name: str, attributes: dict[str, Any], tensors: _Tensors) -> Layer:
-    (dtype, x), (_, w) = (tensors.get(value, (0, [])) for value in node.input[:2])
+def _layer(node: Any, name: str, attributes: _Attributes, tensors: _Tensors) -> Layer:
+    (dtype, x), (_, w) = (tensors.get(value, (0, [])) for value in (*node.input, "", "")[:2])
     if not x or not w or min(x + w) < 1:
         raise ValueError(
             f"its input has shape {x} and its weights {w}, 0 being open; export it with fixed sizes"
         )
     count, deconv = len(x) - 2, node.op_type == "ConvTranspose"
-    stride, dilation = (attributes.get(key, [1] * count) for key in ("strides", "dilations"))
-    extra = attributes.get("output_padding", [0] * count)
-    pads = attributes.get("pads", [0] * 2 * count)
+    stride, dilation = attributes.strides or [1] * count, attributes.dilations or [1] * count
+    extra, pads = attributes.output_padding or [0] * count, attributes.pads or [0] * 2 * count
+    auto_pad, output_shape = attributes.auto_pad, attributes.output_shape
+    lengths = {len(w) - 2, len(stride), len(dilation), len(extra), len(pads) / 2}
+    if lengths != {count} or len(output_shape) not in (0, count, count + 2):
+        raise ValueError(
+            f"its input has {count} spatial axes; expected as many in its weights and attributes"
+        )
     padding = list(zip(pads[:count], pads[count:], strict=True))
 
-    auto_pad, output_shape = attributes.get("auto_pad", b"NOTSET"), attributes.get("output_shape")
     if auto_pad.startswith(b"SAME") or output_shape:
         for axis, (extent, step) in enumerate(zip(x[2:], stride, strict=True)):
             window = (w[2 + axis] - 1) * dilation[axis] + 1
@@ -96,8 +143,5 @@ def _layer(node: Any, name: str, attributes: dict[str, Any], tensors: _Tensors) 
         "bias": any(node.input[2:]),
     }
     fields |= {"stride": stride, "padding": padding, "output_padding": extra, "dilation": dilation}
-    fields |= {"groups": attributes.get("group", 1), "dtype": _DTYPES.get(dtype, f"ONNX type {dtype}")}
-    try:
-        return Layer.model_validate(fields | {"cpu_batches": x[:1], "gpu_batches": x[:1]})
-    except pydantic.ValidationError as error:
-        raise ValueError(explain_invalid(error)) from error
+    fields |= {"groups": attributes.group, "dtype": _DTYPES.get(dtype, f"ONNX type {dtype}")}
+    return Layer.model_validate(fields | {"cpu_batches": x[:1], "gpu_batches": x[:1]})

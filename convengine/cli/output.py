@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -12,14 +11,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from convengine.errors import printable
+
 T = TypeVar("T")
 
 _PIPE_WIDTH = 1000  # Lines that go to a file or a pipe are not folded.
 
 
-def printable(text: object) -> Text:
-    """Names come from files, so they are never read as markup, and control characters are replaced."""
-    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", str(text)))
+def _literal(text: object) -> Text:
+    """Names come from files, so they are never read as markup."""
+    return Text(printable(text))
 
 
 class Output:
@@ -36,7 +37,7 @@ class Output:
             print(json.dumps(value, indent=1))
 
     def line(self, text: str = "") -> None:
-        self._console.print(printable(text))
+        self._console.print(_literal(text))
 
     def table(
         self, columns: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
@@ -50,7 +51,7 @@ class Output:
                 no_wrap=column in right,
             )
         for row in rows:
-            table.add_row(*map(printable, row))
+            table.add_row(*map(_literal, row))
         with self._console.capture() as drawn:
             self._console.print(table)
         for row in drawn.get().splitlines():
@@ -72,5 +73,5 @@ class Output:
         with bar:
             task = bar.add_task("", total=len(items))
             for done, item in enumerate(items):
-                bar.update(task, completed=done, description=printable(label(item)).plain, refresh=True)
+                bar.update(task, completed=done, description=printable(label(item)), refresh=True)
                 yield item

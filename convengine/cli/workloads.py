@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import pydantic
@@ -12,14 +12,16 @@ from pydantic import Field, StrictInt
 from convengine.config import AnyCase, Fields
 from convengine.errors import ArgumentError, ArgumentTypeError, ConfigError
 from convengine.files import explain_invalid, read_json
+from convengine.limits import MAX_ENTRIES, MAX_WORKLOAD_BYTES
 from convengine.notation import parse_problem
 from convengine.problem import Problem
 from convengine.tensor import Layout
 
 PASSES = "forward", "backward_data", "backward_filter"
 
-_Ints = tuple[StrictInt, ...]
-_Batches = Annotated[tuple[Annotated[StrictInt, Field(ge=1)], ...], Field(min_length=1)]
+_Ints = Annotated[tuple[StrictInt, ...], Field(max_length=5)]
+_Ends = Annotated[tuple[StrictInt | tuple[StrictInt, StrictInt], ...], Field(max_length=3)]
+_Batches = Annotated[tuple[Annotated[StrictInt, Field(ge=1)], ...], Field(min_length=1, fail_fast=True)]
 
 
 class Layer(Fields):
@@ -31,7 +33,7 @@ class Layer(Fields):
     x: _Ints
     w: _Ints
     stride: StrictInt | _Ints = 1
-    padding: StrictInt | Literal["same", "valid"] | tuple[StrictInt | tuple[StrictInt, StrictInt], ...] = 0
+    padding: Annotated[StrictInt | Literal["same", "valid"] | _Ends, AnyCase] = 0
     output_padding: StrictInt | _Ints = 0
     dilation: StrictInt | _Ints = 1
     groups: StrictInt = 1
@@ -81,9 +83,11 @@ def _spell(value: object, separators: str = "x:") -> str:
 
 def read_workload(path: str | os.PathLike[str]) -> list[Layer | str]:
     """A JSON list, each item a layer or a problem's line."""
-    items = read_json(path)
+    items = read_json(path, MAX_WORKLOAD_BYTES)
     if not isinstance(items, list) or not items:
         raise ConfigError(f"{path}: expected a JSON list of one or more layers")
+    if len(items) > MAX_ENTRIES:
+        raise ConfigError(f"{path}: it has {len(items):,} layers, and the limit is {MAX_ENTRIES:,}")
     layers: list[Layer | str] = []
     for number, item in enumerate(items, start=1):
         try:
@@ -94,7 +98,7 @@ def read_workload(path: str | os.PathLike[str]) -> list[Layer | str]:
 
 
 def problems_of(
-    layers: Iterable[Layer | str],
+    layers: Sequence[Layer | str],
     device: str,
     passes: Sequence[str] = PASSES[:1],
     batches: Sequence[int] | None = None,
@@ -103,6 +107,13 @@ def problems_of(
     prepacked: bool = False,
 ) -> dict[Problem, str]:
     """Each different problem, with the name of the first layer that poses it. A line stands as it is."""
+    count = sum(
+        1 if isinstance(each, str) else len(batches or each.batches(device)) * len(passes) for each in layers
+    )
+    if count > MAX_ENTRIES:
+        raise ConfigError(
+            f"its layers, batches and passes make {count:,} problems, and the limit is {MAX_ENTRIES:,}"
+        )
     problems: dict[Problem, str] = {}
     for number, layer in enumerate(layers, start=1):
         name = getattr(layer, "name", "") or f"layer {number}"

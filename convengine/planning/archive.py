@@ -5,18 +5,22 @@ from __future__ import annotations
 import json
 import logging
 import os
+import platform
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 
 from convengine.config import Config
 from convengine.errors import ConfigError
 from convengine.files import cache_directory, explain_invalid, read_json
+from convengine.limits import MAX_EXPORT_BYTES, MAX_EXPORT_ENTRIES, MAX_SELECTION_BYTES
 from convengine.planning.keys import Key
 from convengine.planning.records import Record, Selection
 from convengine.selection import SqliteStore
+from convengine.selection.locks import is_locked
+from convengine.selection.store import claim_name, lock_path
 
 log = logging.getLogger("convengine")
 
@@ -53,6 +57,17 @@ class Archive:
     def claim(self, key: str) -> AbstractContextManager[object]:
         return self.file.claim(key)
 
+    def device_turn(self, unit: str) -> AbstractContextManager[bool]:
+        """Keeps other processes from timing on that hardware. Yields False if the wait was in vain."""
+        return self.file.lock(_device_lock(unit))
+
+    def is_tuned_elsewhere(self, key: str, unit: str) -> bool:
+        """Whether someone is at work on `key`, while nobody times on that hardware."""
+        is_claimed, is_timing = (
+            is_locked(lock_path(self.file.path, name)) for name in (claim_name(key), _device_lock(unit))
+        )
+        return is_claimed and not is_timing
+
     def selections(self) -> dict[Key, Selection]:
         rows = ((Key.parse(key), _decode(text)) for key, text in self.file.items().items())
         return {key: selection for key, selection in rows if key and selection}
@@ -61,11 +76,18 @@ class Archive:
         self.file.update({str(key): _encode(selection) for key, selection in selections.items()})
 
 
+def _device_lock(unit: str) -> str:
+    return f"{platform.node()}-{unit}"
+
+
 def _encode(selection: Selection) -> str:
     return selection.model_dump_json(exclude_defaults=True)
 
 
 def _decode(text: str) -> Selection | None:
+    if len(text) > MAX_SELECTION_BYTES:
+        log.info("a stored selection has over %d bytes, and is ignored", MAX_SELECTION_BYTES)
+        return None
     try:
         return Selection.model_validate_json(text)
     except pydantic.ValidationError as error:
@@ -88,7 +110,14 @@ class _Entry(Record):
 class _Export(Record):
     format: Literal["convengine-selections"]
     version: Literal[1]
-    entries: tuple[_Entry, ...]
+    entries: Annotated[tuple[_Entry, ...], pydantic.FailFast()]
+
+    @pydantic.field_validator("entries", mode="before")
+    @classmethod
+    def _few_enough(cls, entries: object) -> object:
+        if isinstance(entries, list) and len(entries) > MAX_EXPORT_ENTRIES:
+            raise ValueError(f"expected at most {MAX_EXPORT_ENTRIES:,}")
+        return entries
 
 
 def export_text(selections: dict[Key, Selection]) -> str:
@@ -101,7 +130,7 @@ def export_text(selections: dict[Key, Selection]) -> str:
 
 def read_export(path: str | os.PathLike[str]) -> dict[Key, Selection]:
     try:
-        export = _Export.model_validate(read_json(path))
+        export = _Export.model_validate(read_json(path, MAX_EXPORT_BYTES))
     except pydantic.ValidationError as error:
         raise ConfigError(
             f"{path} is not an export that this release reads: {explain_invalid(error)}"

@@ -96,6 +96,7 @@ class Bench:
         self._bound = tolerance(problem.dtype, precision, problem.terms)
         self._buffers: dict[str, _Buffer] = {}
         addresses = {}
+        site.runtime.require_free(sum(spec.span_bytes for spec in problem.tensors.values()))
         for role, spec in problem.tensors.items():
             # A CPU's problem does not tell alignments apart, and is timed on the usual, good one.
             shift = spec.alignment % MAX_ALIGNMENT if exhaustive or spec.device != "cpu" else 0
@@ -141,6 +142,7 @@ class Bench:
 
     def _prepare(self, kernel: Kernel) -> Operands:
         if kernel.workspace_bytes > self._workspace.nbytes:
+            self._site.runtime.require_free(kernel.workspace_bytes)
             self._workspace = _Buffer(self._site, kernel.workspace_bytes)
         packing = kernel.packing
         if packing is None:

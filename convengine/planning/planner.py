@@ -6,7 +6,6 @@ import contextlib
 import glob
 import itertools
 import logging
-import platform
 import threading
 import time
 import weakref
@@ -45,6 +44,7 @@ log = logging.getLogger("convengine")
 
 EXACT_SHAPES = 4  # With key = "auto", a layer's first shapes are tuned, and later ones borrow...
 CALLS_BEFORE_TUNING = 100  # ...until they have been called this often.
+_CALLS_BEFORE_WAITING = 2  # The second call takes what the other process has chosen.
 
 _timing: KeyedLock[str] = KeyedLock()  # By device, for all the engines of a process.
 _counting: threading.Lock = lock_across_fork()
@@ -112,7 +112,11 @@ class Planner:
         self._programs: weakref.WeakValueDictionary[tuple[Problem, Runtime], Program]
         self._programs = weakref.WeakValueDictionary()
         self._policy = Policy(
-            config.backends, config.precision, config.deterministic, config.workspace_limit, config.exclude
+            config.backends and tuple(backend.name for backend in registry.allowed),
+            config.precision,
+            config.deterministic,
+            config.workspace_limit,
+            config.exclude,
         )
         self._pins = {_pinned_line(line): name for line, name in config.pin.items()}
         self._failed: dict[Problem, tuple[str, ...]] = {}
@@ -197,6 +201,9 @@ class Planner:
         if program:
             return program
         if self._tunes:
+            if not settle and self._archive and self._archive.is_tuned_elsewhere(str(key), site.runtime.unit):
+                # Ranks meet the same problems in the same order. Going on to the next splits the work.
+                return replace(self._rank(search), calls_left=_CALLS_BEFORE_WAITING)
             with self._family_turn(key):  # Whoever held it may have tuned a relative.
                 return self._borrow(search, key, settle) or self._tune(search, key, settle)
         if self._config.selection == "cached_only":
@@ -284,7 +291,7 @@ class Planner:
         runtime = search.site.runtime
 
         def select() -> Selection:
-            others = self._archive.file.lock(f"{platform.node()}-{runtime.unit}") if self._archive else None
+            others = self._archive.device_turn(runtime.unit) if self._archive else None
             with (
                 _timing.hold(runtime.unit),
                 others or contextlib.nullcontext(True) as alone,

@@ -17,6 +17,10 @@ _FORBIDDEN_NOTES: dict[Precision, set[Note]] = {
 }
 
 
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name.lower(), pattern.lower())
+
+
 @dataclass(frozen=True)
 class Policy:
     backends: tuple[str, ...] | None = None
@@ -39,10 +43,10 @@ class Policy:
                 return f"it {note}"
         spellings = path[-1], str(candidate), CHAIN.join(path)
         for pattern in self.exclude:
-            if any(fnmatchcase(spelling, pattern) for spelling in spellings):
+            if any(_matches(spelling, pattern) for spelling in spellings):
                 return f"exclude has {pattern!r}"
         links = [link.strip() for link in self.pin.split(CHAIN.strip())] if self.pin else []
         ends_early = not is_rewrite and len(path) < len(links)
-        if ends_early or not all(map(fnmatchcase, path, links)):
+        if ends_early or not all(map(_matches, path, links)):
             return f"the problem is pinned to {self.pin!r}"
         return ""

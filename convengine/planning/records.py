@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from enum import StrEnum
+from typing import Annotated
 
 import pydantic
 
 CHAIN = " > "  # Joins a rewrite's name to that of the kernel inside it.
+_UP_TO_A_FAULT = pydantic.FailFast()  # A million findings would take far more memory than their file.
 
 
 class Record(pydantic.BaseModel):
@@ -21,7 +23,7 @@ class Choice(Record):
 
     candidate: str
     backend: str | None = None
-    inner: tuple[Choice, ...] = ()
+    inner: Annotated[tuple[Choice, ...], _UP_TO_A_FAULT] = ()
 
     @property
     def label(self) -> str:
@@ -66,9 +68,9 @@ class Trial(Record):
     outcome: Outcome
     reason: str = ""
     time_s: float | None = None
-    workspace_bytes: int | None = None
+    workspace_bytes: Annotated[int, pydantic.Field(ge=0, lt=2**128)] | None = None
     error: float | None = None
-    inner: tuple[Trial, ...] = ()
+    inner: Annotated[tuple[Trial, ...], _UP_TO_A_FAULT] = ()
 
 
 class Selection(Record):
@@ -78,7 +80,7 @@ class Selection(Record):
     leak_free: Choice | None = None  # What one-off shapes borrow, if not `choice`.
     fallback: bool = False  # No first-tier candidate worked.
     budget_s: float | None = None  # The tuning budget, if a larger one could try more.
-    trials: tuple[Trial, ...] = ()
+    trials: Annotated[tuple[Trial, ...], _UP_TO_A_FAULT] = ()
     # Made under pressure, so good enough for this engine but never stored.
     provisional: bool = pydantic.Field(default=False, exclude=True)
 

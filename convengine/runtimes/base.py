@@ -138,6 +138,9 @@ class Runtime(ABC):
     def gather(self, spec: TensorSpec, address: int, offsets: NDArray[np.int64], stream: int) -> NDArray[Any]:
         """The elements of a tensor at `offsets` from its first, on the host."""
 
+    def require_free(self, nbytes: int) -> None:  # noqa: B027
+        """Raises OutOfMemoryError if `allocate` could grant that much, and writing to it would then fail."""
+
     def synchronize(self, stream: int) -> None:  # noqa: B027
         """Waits for the work on `stream`."""
 

@@ -18,9 +18,11 @@ from numpy.typing import NDArray
 from convengine.errors import OutOfMemoryError
 from convengine.runtimes import cpu_steps
 from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, Runtime, SpectralProduct
+from convengine.runtimes.host_memory import free_bytes
 from convengine.runtimes.openmp import openmp
 from convengine.tensor import TensorSpec, host_array
 
+_MIN_CHECKED_BYTES = 1 << 25
 _COMPARE_BLOCK = 1 << 18
 _INSTRUCTION_SETS = re.compile(r"sse|ssse|avx|fma|f16c|amx|asimd|sve|bf16")
 
@@ -78,6 +80,10 @@ class CpuRuntime(Runtime):
         except MemoryError as error:
             raise OutOfMemoryError(f"{nbytes} bytes do not fit in the host's memory") from error
         return memory, (memory.ctypes.data + 63) & ~63
+
+    def require_free(self, nbytes: int) -> None:
+        if nbytes >= _MIN_CHECKED_BYTES and nbytes > (free := free_bytes()):
+            raise OutOfMemoryError(f"{nbytes} bytes do not fit in the {free} that the host has free")
 
     def elementwise(self, operation: Elementwise) -> ElementwiseKernel:
         return cpu_steps.elementwise(operation)

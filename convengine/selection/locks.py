@@ -69,6 +69,16 @@ def file_lock(path: Path, timeout_s: float) -> Iterator[bool]:
                 os.close(descriptor)
 
 
+def is_locked(path: Path) -> bool:
+    """Whether someone is inside `file_lock(path)` at this moment."""
+    try:
+        with _guard, path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def _wait_for(descriptor: int, timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
     while True:

@@ -19,10 +19,19 @@ FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"cvng")
 _CLAIM_FILES = 64
 _MAX_UNSAVED = 1000
+_TABLE = "CREATE TABLE selections (key TEXT PRIMARY KEY NOT NULL, value TEXT NOT NULL, written REAL NOT NULL)"
 _DAMAGE = "SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR"  # The last is a missing table or column.
 
 # A connection must not cross a fork, so each lives for one operation, under this lock.
 _connecting = lock_across_fork()
+
+
+def claim_name(key: str, level: str = "key") -> str:
+    return f"{level}-{zlib.crc32(key.encode()) % _CLAIM_FILES}"
+
+
+def lock_path(store: Path, name: str) -> Path:
+    return store.parent / f"{store.name}.locks" / name
 
 
 class SqliteStore:
@@ -81,13 +90,13 @@ class SqliteStore:
 
     def claim(self, key: str, level: str = "key") -> AbstractContextManager[bool]:
         """Keys share a few files, so claims that are held together must be of different levels."""
-        return self.lock(f"{level}-{zlib.crc32(key.encode()) % _CLAIM_FILES}")
+        return self.lock(claim_name(key, level))
 
     def lock(self, name: str) -> AbstractContextManager[bool]:
         """Excludes the other processes that write this file. Yields False if the wait was in vain."""
         if self._read_only:
             return contextlib.nullcontext(True)
-        return file_lock(self.path.parent / f"{self.path.name}.locks" / name, self._claim_timeout_s)
+        return file_lock(lock_path(self.path, name), self._claim_timeout_s)
 
     def items(self) -> dict[str, str]:
         query = "SELECT CAST(key AS TEXT), CAST(value AS TEXT) FROM selections ORDER BY written, key"
@@ -119,14 +128,11 @@ class SqliteStore:
             raise StoreError(f"{self.path} is opened read-only")
         with self._connection("rwc") as database:
             # Asked only of a new file: it makes the file shrink when entries leave.
-            if not database.execute("PRAGMA page_count").fetchone()[0]:
+            if not _pragma(database, "page_count"):
                 database.execute("PRAGMA auto_vacuum = FULL")
             database.execute("BEGIN IMMEDIATE")
             if not self._has_schema(database):
-                database.execute(
-                    "CREATE TABLE selections"
-                    " (key TEXT PRIMARY KEY NOT NULL, value TEXT NOT NULL, written REAL NOT NULL)"
-                )
+                database.execute(_TABLE)
                 database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             yield database
@@ -155,10 +161,9 @@ class SqliteStore:
 
     def _has_schema(self, database: sqlite3.Connection) -> bool:
         """False for a new file. Raises for one that is not ours to touch."""
-        application, version, tables = database.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if (application, version, tables) == (0, 0, 0):
+        application, version = (_pragma(database, name) for name in ("application_id", "user_version"))
+        schema = database.execute("SELECT lower(type), CAST(name AS TEXT), sql FROM sqlite_master").fetchall()
+        if not (application or version or schema):
             return False
         if application != _APPLICATION_ID:
             raise StoreError(f"{self.path} is another program's database, and is left untouched")
@@ -167,6 +172,14 @@ class SqliteStore:
                 f"{self.path} has format version {version}, but this release reads {FORMAT_VERSION}; "
                 "it is left untouched"
             )
+        # Views, triggers and a table's own expressions are SQL that would run inside our statements.
+        definitions = {
+            sql for kind, name, sql in schema if kind in ("view", "trigger") or name.lower() == "selections"
+        }
+        if definitions != {_TABLE}:
+            error = sqlite3.DatabaseError("its tables are not those of its format")
+            error.sqlite_errorname = "SQLITE_CORRUPT"
+            raise error
         return True
 
     @contextlib.contextmanager
@@ -185,12 +198,13 @@ class SqliteStore:
                 warnings.warn(f"The selection file {error}. {consequence}", ConvEngineWarning, stacklevel=4)
 
 
+def _pragma(database: sqlite3.Connection, name: str) -> int:
+    return int(database.execute(f"PRAGMA {name}").fetchone()[0])
+
+
 def _used_bytes(database: sqlite3.Connection) -> int:
-    query = (
-        "SELECT (page_count - freelist_count) * page_size"
-        " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-    )
-    return int(database.execute(query).fetchone()[0])
+    pages = _pragma(database, "page_count") - _pragma(database, "freelist_count")
+    return pages * _pragma(database, "page_size")
 
 
 def _evict_oldest(database: sqlite3.Connection) -> int:

@@ -1,0 +1,27 @@
+"""How much more memory the process can write to. Linux grants more than that, and then kills it."""
+
+import contextlib
+import re
+import sys
+from pathlib import Path
+
+_MEMINFO = Path("/proc/meminfo")
+_CGROUP = Path("/sys/fs/cgroup")  # In a container, its own.
+
+
+def _number(path: Path, label: str = "") -> int:
+    match = re.search(rf"^{label}\s*(\d+)", path.read_text(), re.MULTILINE)
+    if not match:
+        raise ValueError(f"{path} gives no number for {label!r}")
+    return int(match[1])
+
+
+def free_bytes() -> int:
+    """The least that the machine and the container have left. Cached files count as free."""
+    free = sys.maxsize
+    with contextlib.suppress(OSError, ValueError):
+        free = 1024 * _number(_MEMINFO, "MemAvailable:")
+    with contextlib.suppress(OSError, ValueError):
+        held = sum(_number(_CGROUP / "memory.stat", label) for label in ("anon", "shmem"))
+        free = min(free, _number(_CGROUP / "memory.max") - held)
+    return free
