@@ -8,6 +8,11 @@ from typing import Any
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+WARM_PATH = {
+    "convengine._warm": "convengine/_warm.c",
+    "convengine.runtimes.cuda._calls": "convengine/runtimes/cuda/_calls.c",
+    "convengine_cudnn._execute": "plugins/cudnn/convengine_cudnn/_execute.c",
+}
 KERNELS = Path("plugins/simd/kernels")
 FLAGS = [
     "-O2",
@@ -59,7 +64,10 @@ class BuildSideBySide(build_ext):
 
 setup(
     ext_modules=[
-        Extension("convengine._warm", ["convengine/_warm.c"], optional=True, py_limited_api=True),
+        *(
+            Extension(name, [source], optional=True, py_limited_api=True)
+            for name, source in WARM_PATH.items()
+        ),
         *(kernels(name, precision) for name in INSTRUCTION_SETS for precision in (32, 64)),
     ],
     cmdclass={"build_ext": BuildSideBySide},

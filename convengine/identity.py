@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable, Hashable, Sequence
 from pickle import dumps
-from types import ModuleType
 from typing import Any, TypeAlias
 
 from convengine.arguments import argument_names
 from convengine.arrays import adapters, shortcuts
 from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.handle import optional_extension
 from convengine.operands import naming
 from convengine.problem import Kind
 from convengine.runtimes import thread_count
@@ -48,14 +47,7 @@ def identify_in_python(kind: Kind, arrays: Sequence[Any], stream: int | None, op
     return key, (a[0], b[0], c[0], d[0], e[0]), (a, b, c, d, e), stream
 
 
-def _load_native() -> ModuleType | None:
-    try:
-        return importlib.import_module("convengine._warm")
-    except ImportError:  # It was installed without a C compiler.
-        return None
-
-
-native = _load_native()
+native = optional_extension("convengine._warm")
 identify: Callable[[Kind, Sequence[Any], int | None, object], Identity] = (
     functools.partial(native.identify, shortcuts, thread_count, identify_in_python)
     if native

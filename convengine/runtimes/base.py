@@ -96,10 +96,7 @@ class Runtime(ABC):
     unit: str  # Names the hardware itself, alike in every process of one machine.
     fast_copies: bool  # Whether a copy can be cheap beside a convolution.
     settled_s: float  # A kernel's first run that takes longer than this is like its later ones.
-
-    @abstractmethod
-    def is_current(self) -> bool:
-        """Whether this thread's work would go to this runtime."""
+    is_current: Callable[[], bool]  # Whether this thread's work would go to this runtime.
 
     @abstractmethod
     def activate(self) -> AbstractContextManager[None]:

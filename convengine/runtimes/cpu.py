@@ -66,8 +66,9 @@ class CpuRuntime(Runtime):
         self.model = f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
         self._threads = threads
         self._openmp = openmp()
+        self.is_current = self._has_its_threads
 
-    def is_current(self) -> bool:
+    def _has_its_threads(self) -> bool:
         library = self._openmp
         return library is None or (library.max_threads() == self._threads and not library.is_dynamic())
 

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import struct
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from convengine.gpu import Function, Launcher, Source
-from convengine.runtimes.cuda import compiler
+from convengine.gpu import Function, Source
+from convengine.runtimes.cuda import calls, compiler
 from convengine.runtimes.cuda.driver import attribute, check, cu
-
-# A CUlaunchAttribute that allows programmatic stream serialization: see await_earlier_kernels in ptx.cuh.
-_EARLY_START = ctypes.create_string_buffer(struct.pack("I4xi", 6, 1), 72)
-_pack_config = struct.Struct("7I4xQQI4x").pack  # A CUlaunchConfig.
 
 
 class Programs:
@@ -29,8 +23,6 @@ class Programs:
         self.shared_bytes = attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._architecture = f"sm_{self.capability}"
         self._modules: dict[Source, Any] = {}
-        # Through ctypes, and with arguments that need no conversion, a launch costs the host the least.
-        self._launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
     def load(
         self, source: Source, name: str, threads: int, shared_bytes: int = 0, rivals: Iterable[Source] = ()
@@ -44,7 +36,10 @@ class Programs:
             check(cu.cuFuncSetAttribute(function, most, shared_bytes))
         each = check(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
         return Function(
-            each * self.processors, lambda blocks: self._launcher(function, blocks, threads, shared_bytes)
+            each * self.processors,
+            lambda blocks: calls.launcher(
+                int(function), blocks, threads, shared_bytes, self.capability >= 90
+            ),
         )
 
     def _compile(self, source: Source, rivals: Iterable[Source]) -> bytes:
@@ -55,17 +50,3 @@ class Programs:
             for rival in missing[:idle_cores]:
                 pool.submit(compiler.compile_cubin, rival, self._architecture)  # A failure shows in its turn.
             return compiler.compile_cubin(source, self._architecture)
-
-    def _launcher(self, function: Any, blocks: int, threads: int, shared_bytes: int) -> Launcher:
-        launch, handle = self._launch, ctypes.c_void_p(int(function))
-        shape = blocks, 1, 1, threads, 1, 1, shared_bytes
-        attributes = ctypes.addressof(_EARLY_START), int(self.capability >= 90)
-        on_default_stream = _pack_config(*shape, 0, *attributes)
-        byref, pointer = ctypes.byref, ctypes.c_char_p
-
-        def run(arguments: bytes, stream: int) -> None:
-            config = _pack_config(*shape, stream, *attributes) if stream else on_default_stream
-            if status := launch(config, handle, byref(pointer(arguments)), None):
-                check((cu.CUresult(status),))
-
-        return run

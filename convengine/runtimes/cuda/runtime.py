@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from convengine.gpu import Source
 from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, Runtime, SpectralProduct
-from convengine.runtimes.cuda import elementwise, memory, spectra
+from convengine.runtimes.cuda import calls, elementwise, memory, spectra
 from convengine.runtimes.cuda.driver import check, cu, initialize
 from convengine.runtimes.cuda.programs import Programs
 from convengine.tensor import TensorSpec, align_scratch
@@ -34,13 +34,9 @@ class CudaRuntime(Runtime):
         self.model = f"{name}, sm_{gpu.capability}, {gpu.processors} SMs"
         self.unit = "gpu-" + bytes(check(cu.cuDeviceGetUuid(handle)).bytes).hex()
         self._context = check(cu.cuDevicePrimaryCtxRetain(handle))
-        self._context_address = int(self._context)
+        self.is_current = calls.currency_test(int(self._context))
         with self.activate():
             self._memory = memory.Memory(index, self._context)
-
-    def is_current(self) -> bool:
-        status, context = cu.cuCtxGetCurrent()
-        return not status and int(context) == self._context_address
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:

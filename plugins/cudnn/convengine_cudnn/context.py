@@ -5,10 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib
+import importlib.util
 import threading
 from collections.abc import Iterator
 
 from convengine_cudnn.library import library
+
+_NATIVE = f"{__package__}._execute"  # It is built only where there is a C compiler.
+native = importlib.import_module(_NATIVE) if importlib.util.find_spec(_NATIVE) else None
 
 
 def _new_handle() -> ctypes.c_void_p:
@@ -23,8 +28,9 @@ class Context:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        self.native_lock = native and native.new_lock()  # _execute.c takes this one in its place.
         self.handle = _new_handle()
-        self.stream = 0
+        self.stream = ctypes.c_void_p()  # The handle's.
         self._idle: list[ctypes.c_void_p] = []
 
     @contextlib.contextmanager

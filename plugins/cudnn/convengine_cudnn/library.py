@@ -19,13 +19,13 @@ _CHECKED = {
     "BackendSetAttribute": [_P, c_int, c_int, c_int64, _P],
     "BackendGetAttribute": [_P, c_int, c_int, c_int64, _P, _P],
     "BackendFinalize": [_P],
+    "BackendExecute": [_P, _P, _P],
 }
 _UNCHECKED: dict[str, tuple[Any, list[Any]]] = {
     "GetVersion": (ctypes.c_size_t, []),
     "GetErrorString": (ctypes.c_char_p, [c_int]),
     "GetLastErrorString": (None, [_P, ctypes.c_size_t]),
     "BackendDestroyDescriptor": (c_int, [_P]),
-    "BackendExecute": (c_int, [_P, _P, _P]),  # Its caller checks it, to spare each warm call a frame.
 }
 _ALLOCATION_FAILURES = 4003, 4004
 _COMPILATION_FAILED = 4001
@@ -40,7 +40,7 @@ class Library:
             function = getattr(native, f"cudnn{name}")
             function.restype, function.argtypes = result, arguments
             if name in _CHECKED:
-                function.errcheck = self._check
+                function.errcheck = self.check
             setattr(self, name, function)
         version = self.GetVersion()
         self.release = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
@@ -48,7 +48,7 @@ class Library:
     def __getattr__(self, name: str) -> Any:  # Tells type checkers that `__init__` sets the functions.
         raise AttributeError(name)
 
-    def error_for(self, status: int) -> Exception:
+    def _error_for(self, status: int) -> Exception:
         detail = ctypes.create_string_buffer(_MAX_MESSAGE)
         self.GetLastErrorString(detail, _MAX_MESSAGE)
         words = self.GetErrorString(status).decode(), *detail.value.decode(errors="replace").split()
@@ -58,9 +58,9 @@ class Library:
         declined = status // 1000 in (2, 3) or status == _COMPILATION_FAILED
         return (UnsupportedError if declined else BackendError)(" ".join(words))
 
-    def _check(self, status: int, _function: object, _arguments: object) -> int:
+    def check(self, status: int, *_call: object) -> int:
         if status:
-            raise self.error_for(status)
+            raise self._error_for(status)
         return status
 
     def blank(self, kind: Descriptor, *needs: object) -> Handle:
