@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,23 +51,44 @@ class Sides:
             self._geometry["output_padding"] = self._output_padding
         self._torch_forward = getattr(torch, f"conv{'_transpose' * self._deconv}{len(problem.axes)}d")
 
+    def our_passes(self, engine: ce.Engine) -> list[Work]:
+        x, w, dy, geometry = self.x, self.w, self.dy, self._geometry
+        forward, data, filter_ = self._our_methods(engine)
+        return [
+            lambda: (forward(x, w, **geometry),),
+            lambda: (data(dy, w, x_shape=x.shape, **geometry),),
+            lambda: (filter_(x, dy, w_shape=w.shape, **geometry),),
+        ]
+
     def our_training(self, engine: ce.Engine) -> Work:
         x, w, dy, geometry = self.x, self.w, self.dy, self._geometry
-        suffixes = "", "_backward_data", "_backward_filter"
-        forward, data, filter_ = (getattr(engine, self._layer.op + suffix) for suffix in suffixes)
+        forward, data, filter_ = self._our_methods(engine)
         return lambda: (
             forward(x, w, **geometry),
             data(dy, w, x_shape=x.shape, **geometry),
             filter_(x, dy, w_shape=w.shape, **geometry),
         )
 
+    def _our_methods(self, engine: ce.Engine) -> list[Any]:
+        return [getattr(engine, self._layer.op + end) for end in ("", "_backward_data", "_backward_filter")]
+
+    def torch_passes(self) -> list[Work]:
+        x, w, geometry, forward = self.x, self.w, self._geometry, self._torch_forward
+        data, filter_ = self._torch_backward(True, False), self._torch_backward(False, True)
+        return [lambda: (forward(x, w, **geometry),), lambda: data()[:1], lambda: filter_()[1:2]]
+
     def torch_training(self) -> Work:
         """Both gradients come from one call, without autograd's own cost."""
-        x, w, dy, geometry, forward = self.x, self.w, self.dy, self._geometry, self._torch_forward
-        backward = torch.ops.aten.convolution_backward.default
-        steps = [geometry[name] for name in ("stride", "padding", "dilation")]
-        arguments = None, *steps, self._deconv, self._output_padding, geometry["groups"], (True, True, False)
-        return lambda: (forward(x, w, **geometry), *backward(dy, x, w, *arguments)[:2])
+        x, w, geometry, forward = self.x, self.w, self._geometry, self._torch_forward
+        backward = self._torch_backward(True, True)
+        return lambda: (forward(x, w, **geometry), *backward()[:2])
+
+    def _torch_backward(self, data: bool, filter_: bool) -> Work:
+        steps = [self._geometry[name] for name in ("stride", "padding", "dilation")]
+        rest = self._deconv, self._output_padding, self._geometry["groups"], (data, filter_, False)
+        return functools.partial(
+            torch.ops.aten.convolution_backward.default, self.dy, self.x, self.w, None, *steps, *rest
+        )
 
     def our_inference(self, engine: ce.Engine) -> Work:
         x, w, bias, geometry = self.x, engine.prepack(self.w), self.bias, self._geometry

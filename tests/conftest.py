@@ -5,13 +5,36 @@ import pytest
 import torch
 
 import convengine.api
+from convengine_simd import builds
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=1, help="how many seeds each property test gets")
+    parser.addoption("--huge", action="store_true", help="run the tests that need 20 GiB of memory")
+    parser.addoption("--avx2", action="store_true", help="hold both CPU backends to AVX2")
+
+
+def pytest_configure(config):
+    if config.getoption("avx2"):
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+        usable = [name for name in builds.usable_instruction_sets() if name != "avx512"]
+        builds.usable_instruction_sets = lambda: usable
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+
+
+def pytest_collection_modifyitems(config, items):
+    skips = {
+        "gpu": not torch.cuda.is_available() and "needs a CUDA device",
+        "huge": not config.getoption("huge") and "needs 20 GiB of memory: run `make test-huge`",
+    }
+    for item in items:
+        for marker, reason in skips.items():
+            if reason and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(autouse=True)

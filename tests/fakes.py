@@ -59,5 +59,11 @@ class FakeBackend:
         )
 
 
+class Anything(reference.ReferenceBackend):
+    """It takes every inner problem as it is, on any device, so that a pinned rewrite is the only one."""
+
+    name = "anything"
+
+
 def plain(problem):
     return not problem.epilogue

@@ -13,8 +13,11 @@ import torch.nn.functional as F
 import convengine as ce
 from convengine.kernel import Note
 from convengine.notation import parse_problem
+from convengine.problem import split_padding
+from convengine.testing.conformance import resolve, tally
 
 ROOT = Path(__file__).parent.parent
+BACKENDS = {"cpu": ("onednn", "simd"), "cuda:0": ("cudnn", "nvrtc")}  # The vendor's, and ours.
 
 ACTIVATIONS = {
     None: lambda values, alpha: values,
@@ -64,12 +67,16 @@ def _forward(problem, x, w):
 
 
 @torch.enable_grad()
-def truth(problem, tensors):
+def truth(problem, tensors, device="cpu"):
     """The float64 result for tensors by role, and its largest magnitude before the activation."""
-    given = {role: torch.as_tensor(tensor).detach().cpu().double() for role, tensor in tensors.items()}
+    given = {
+        role: torch.as_tensor(tensor).detach().to(device, torch.float64) for role, tensor in tensors.items()
+    }
     role, epilogue = problem.kind.result, problem.epilogue
     if role != "y":
-        given[role] = torch.zeros(problem.result.shape, dtype=torch.float64, requires_grad=True)
+        given[role] = torch.zeros(
+            problem.result.shape, dtype=torch.float64, device=device, requires_grad=True
+        )
         (result,) = torch.autograd.grad(_forward(problem, given["x"], given["w"]), given[role], given["y"])
         return result, result.abs().max()
     result = epilogue.conv_scale * _forward(problem, given["x"], given["w"])
@@ -78,6 +85,35 @@ def truth(problem, tensors):
         result = result + given["bias"].reshape(-1, *[1] * len(problem.axes))
     activated = ACTIVATIONS[epilogue.activation](result, epilogue.alpha)
     return activated, max(result.abs().max(), activated.abs().max())
+
+
+def arguments_of(problem):
+    """Those of its function that are not arrays."""
+    ends, extra = split_padding(problem)
+    arguments = {
+        "stride": problem.stride,
+        "padding": ends,
+        "dilation": problem.dilation,
+        "groups": problem.groups,
+    }
+    if problem.kind.is_deconv:
+        arguments["output_padding"] = extra
+    if problem.kind.result != "y":
+        return arguments | {f"{problem.kind.result}_shape": problem.result.shape}
+    scalars = {
+        name: getattr(problem.epilogue, name) for name in ("conv_scale", "side_input_scale", "activation")
+    }
+    return arguments | scalars | {"alpha": problem.epilogue.alpha or None}
+
+
+def assert_no_candidate_fails(backend, problem):
+    """On every element, inside rewrites too. Returns how many passed."""
+    needs_tf32 = backend == "nvrtc" and problem.dtype == "float32"  # For its tensor cores.
+    tallies = [tally(resolve(backend), [problem], each) for each in ("standard", "tf32")[: 1 + needs_tf32]]
+    assert [f"{trial.name}: {trial.reason}" for each in tallies for _, trial in each.faults] == [], str(
+        problem
+    )
+    return tallies[-1].passed
 
 
 class Case:
@@ -98,20 +134,7 @@ class Case:
 
     @property
     def arguments(self):
-        problem, epilogue = self.problem, self.problem.epilogue
-        arguments = {
-            "stride": problem.stride,
-            "padding": [(before, max(after, 0)) for before, after in problem.padding],
-            "dilation": problem.dilation,
-            "groups": problem.groups,
-            "out": self.out,
-        }
-        if problem.kind.is_deconv:
-            arguments["output_padding"] = [max(-after, 0) for _, after in problem.padding]
-        if problem.kind.result != "y":
-            return arguments | {f"{problem.kind.result}_shape": problem.result.shape}
-        scalars = {name: getattr(epilogue, name) for name in ("conv_scale", "side_input_scale", "activation")}
-        return arguments | scalars | self.extras | {"alpha": epilogue.alpha or None}
+        return arguments_of(self.problem) | self.extras | {"out": self.out}
 
     @property
     def extras(self):

@@ -2,7 +2,6 @@
 
 import functools
 import glob
-import random
 
 import pytest
 
@@ -19,59 +18,23 @@ from convengine.tensor import Layout
 from convengine_nvrtc.backend import NvrtcBackend
 from convengine_onednn.backend import OneDnnBackend
 from tests.fakes import Algorithm, FakeBackend
-from tests.support import ROOT, Case, engine, passes, run_python, tightest_precision
+from tests.support import BACKENDS, ROOT, Case, engine, passes, run_python, tightest_precision
+from tests.test_hard_cases import CASES
 
-VENDORS = {"cpu": "onednn", "cuda:0": "cudnn"}
 SUITE = [str(problem) for problem in ce.testing.problems("cuda:0")]
 
-# Geometries on which libraries have crashed or lied.
-KNOWN_TRAPS = [
-    "conv x=32x4x32x32 w=8x4x1x1 stride=2 channels_last",
-    "conv x=1x16x1x1 w=1x16x125x1 stride=2 padding=63 channels_last",
-    "conv x=1x105x14x14 w=1x105x1x1 stride=14",
-    "conv x=1x16x128 w=16x8x21 groups=2",
-    "conv bfloat16 x=2x8x1x14 w=16x8x3x4 stride=2 padding=4x2:3 dilation=3x1",
-    "deconv bfloat16 x=1x4x2x2x7 w=4x1x2x4x3 padding=1x0x1 groups=4 channels_last",
-    "conv bfloat16 x=1x2x17x1 w=5x2x9x5 stride=3x5 padding=3:1x4 channels_last",
-    "conv x=1x7x17x5 w=12x7x1x1 stride=1x5",
-    "conv bfloat16 x=1x1x2x2 w=1x1x2x2",
-    "conv x=2x16x1x20 w=16x1x1x7 padding=0x3:0 groups=16",
-]
 
-
-def random_line(seed):
-    pick = random.Random(seed).choice
-    axes, kind = range(pick([1, 2, 2, 3])), pick(["conv", "conv", "deconv"])
-    groups = pick([1, 1, 1, 2, 8])
-    inputs, outputs = pick([(1, 1), (1, 2), (3, 8), (8, 5), (16, 16)])
-    taps, stride, dilation = (
-        [pick(values) for _ in axes] for values in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 2])
-    )
-    w = [groups * inputs, outputs] if kind == "deconv" else [groups * outputs, inputs]
-    fields = {
-        "x": [pick([1, 3]), groups * inputs, *(pick([9, 10, 12]) for _ in axes)],
-        "w": w + taps,
-        "stride": stride,
-        "dilation": dilation,
-        "padding": [f"{pick(range(t + 1))}:{pick(range(t))}" for t in taps],
-    }
-    words = [f"{name}={'x'.join(map(str, values))}" for name, values in fields.items()]
-    return pick(passes(" ".join([kind, *words, f"groups={groups}", pick(["", "channels_last"])])))
-
-
-@pytest.mark.parametrize(
-    "line", [*SUITE, *(p for trap in KNOWN_TRAPS for p in passes(trap)), *map(random_line, range(60))]
-)
+@pytest.mark.parametrize("line", SUITE)
 def test_every_vendor_candidate_matches_float64(line, device):
     problem = parse_problem(line, device)
     if device == "cpu" and problem.dtype == "float64":
         assert not any(trial.error is not None for trial in ce.testing.check_problem("onednn", problem))
     else:
-        ce.testing.assert_conforms(VENDORS[device], [problem])
+        ce.testing.assert_conforms(BACKENDS[device][0], [problem])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("line", [*SUITE, *(p for trap in KNOWN_TRAPS for p in passes(trap))])
+@pytest.mark.parametrize("line", SUITE)
 def test_every_candidate_of_our_cuda_kernels_matches_float64(line):
     """Each within the tightest bound that lets it run."""
     problem, runtime, backend = parse_problem(line, "cuda"), runtime_for("cuda:0"), NvrtcBackend()
@@ -155,7 +118,8 @@ def test_kernels_that_crash_onednn_on_avx2_are_denied():
         print("conforms")
     """
     scaled = "conv x=3x16x9x13 w=16x1x3x1 groups=16 side_input side_input_scale=3 channels_last"
-    lines = *passes(KNOWN_TRAPS[0]), *passes(KNOWN_TRAPS[1]), scaled
+    traps = CASES["a strided 1x1 on few channels"], CASES["only padding is read"]
+    lines = *(line for trap in traps for line in passes(trap)), scaled
     assert run_python(code, *lines, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}) == "conforms\n"
 
 

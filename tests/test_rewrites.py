@@ -7,11 +7,10 @@ import torch
 import convengine as ce
 from convengine.epilogue import Activation, Epilogue
 from convengine.notation import parse_problem
-from convengine.reference import ReferenceBackend
 from convengine.rewrites import REWRITES
 from convengine.runtimes import Elementwise, runtime_for
 from convengine.tensor import Layout, TensorSpec
-from tests.fakes import Algorithm, FakeBackend, plain
+from tests.fakes import Algorithm, Anything, FakeBackend, plain
 from tests.support import ACTIVATIONS, Case, engine
 
 GEOMETRIES = [
@@ -43,12 +42,6 @@ LINES = [
 ]
 
 
-class FakeOnAnyDevice(ReferenceBackend):
-    """It takes every inner problem as it is, so that the pinned rewrite is the only one."""
-
-    name = "anything"
-
-
 @pytest.mark.parametrize("line", LINES)
 def test_every_rewrite_candidate_matches_pytorch(line, device):
     case, checked = Case(line, device), set()
@@ -62,7 +55,7 @@ def test_every_rewrite_candidate_matches_pytorch(line, device):
             except ce.UnsupportedError:
                 continue
             pinned = engine(
-                [FakeOnAnyDevice()], backends=["anything"], selection="heuristic", pin={line: str(candidate)}
+                [Anything()], backends=["anything"], selection="heuristic", pin={line: str(candidate)}
             )
             assert case.plan(pinned).name.partition(" > ")[0] == str(candidate)
             case.run_and_check(pinned)
