@@ -29,7 +29,7 @@ def _size_in_bytes(value: object) -> object:
     if not isinstance(value, str):
         return _not_bool(value)
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([a-z]*)\s*", value.lower())
-    if not match or match[2] not in _UNITS:
+    if not match or match[2] not in _UNITS or (float(match[1]) % 1 and _UNITS[match[2]] == 1):
         raise ValueError("expected a number of bytes, or a size such as '512MiB' or '1 GB'")
     return round(float(match[1]) * _UNITS[match[2]])
 

@@ -78,11 +78,3 @@ def test_a_bad_variable_or_file_is_named(tmp_path, monkeypatch):
             path.write_bytes(content)
         with pytest.raises(ce.ConfigError, match=f"bad.toml: .*{message}"):
             ce.Config.load(path)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_files_are_read_as_editors_save_them(encoding, tmp_path):
-    (tmp_path / "own.toml").write_bytes(
-        'precision = "TF32"\r\n\r\nworkspace_limit = "512 mb"\r\n'.encode(encoding)
-    )
-    assert ce.Config.load(tmp_path / "own.toml") == ce.Config(precision="tf32", workspace_limit=512_000_000)

@@ -1,4 +1,4 @@
-"""Streams, graphs and contexts. All but the first need a GPU."""
+"""Streams, graphs and contexts."""
 
 import gc
 import threading
@@ -100,10 +100,10 @@ def test_threads_with_their_own_streams_share_a_shape():
     def work(scale):
         with torch.cuda.stream(torch.cuda.Stream()):
             total = 0
-            for _ in range(200):
+            for _ in range(1000):
                 torch.cuda._sleep(SLEEP_CYCLES // 1000)
                 total = total + own.conv(x * scale, w, activation="leaky_relu", alpha=1).double()
-            assert_conv(total / (200 * scale), x, w)
+            assert_conv(total / (1000 * scale), x, w)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(1, 5)))
@@ -137,11 +137,11 @@ def test_a_captured_call_survives_eviction_and_a_cold_one_is_refused():
         y = own.conv(x, packed, conv_scale=2)
         with pytest.raises(ce.CaptureError, match="Warm up first"):
             own.conv(x, w, stride=2)
-    own.conv(x, w, stride=3)
+    own.conv(x.repeat(8, 1, 4, 4), w, stride=3)
     own.close()
     del own
     gc.collect()
-    for _ in range(20):
+    for _ in range(1000):
         x.normal_()
         graph.replay()
         assert_conv(y / 2, x, w)
@@ -203,6 +203,20 @@ def test_tuning_on_a_full_gpu_is_right_or_says_so_and_stores_nothing(store):
     """
     assert [round(float(value)) for value in run_python(code).split()] == [576, 576]
     assert not store.exists()
+
+
+@gpu
+def test_launches_work_without_the_c_modules():
+    code = """
+        import sys
+        sys.modules["convengine.runtimes.cuda._calls"] = sys.modules["convengine_cudnn._execute"] = None
+        import numpy as np, convengine as ce
+        x = ce.to_device(np.ones((1, 1, 3, 3), "f"), "cuda")
+        for backend in ("cudnn", "nvrtc"):
+            engine = ce.Engine(ce.Config(backends=[backend], selection="heuristic"))
+            print([engine.conv(x, x, stream=stream).numpy().item() for stream in (None, 2, None)])
+    """
+    assert run_python(code) == "[9.0, 9.0, 9.0]\n" * 2
 
 
 @gpu

@@ -81,7 +81,7 @@ def test_fresh_processes_give_the_same_bits(device, tmp_path):
     env = {"CONVENGINE_DETERMINISTIC": "true", "OMP_WAIT_POLICY": "passive"}
     # They run at once, and so are each other's load.
     processes = [
-        start_python(code, device, env=env | {"XDG_CACHE_HOME": str(tmp_path / str(n))}) for n in range(5)
+        start_python(code, device, env=env | {"XDG_CACHE_HOME": str(tmp_path / str(n))}) for n in range(10)
     ]
     assert len({finish(process) for process in processes}) == 1
 

@@ -273,7 +273,7 @@ def tunings_together(folder, count, timeout_s=60):
 
 
 def test_processes_that_start_together_tune_each_problem_once_and_never_at_the_same_moment(tmp_path, store):
-    assert tunings_together(tmp_path, 8) == 20
+    assert tunings_together(tmp_path, 16) == 20
     assert sql(store, "SELECT *, (SELECT count(*) FROM selections) FROM pragma_integrity_check") == [
         ("ok", 20)
     ]
@@ -286,6 +286,38 @@ def test_what_a_lock_kept_processes_from_storing_is_stored_in_the_next_round(tmp
         assert tunings_together(tmp_path, 3, timeout_s=0.1) == 60
     assert (tunings_together(tmp_path, 3), tunings_together(tmp_path, 2)) == (20, 0)
     assert sql(store, "PRAGMA integrity_check") == [("ok",)]
+
+
+def test_ranks_on_different_devices_split_the_tuning(tmp_path):
+    code = """
+        import pathlib, platform, sys, time, numpy as np, convengine as ce
+        from convengine.reference import compute
+        from tests.fakes import Algorithm, FakeBackend
+        rank, folder = sys.argv[1], pathlib.Path(sys.argv[2])
+        platform.node = lambda: rank
+
+        def wait_for(name):
+            while not (folder / name).exists():
+                time.sleep(0.01)
+
+        def slow_on_the_first(problem, arrays, workspace):
+            if rank == "first":
+                (folder / "begun").touch()
+                wait_for("stepped")
+            compute(problem, arrays)
+
+        backend = FakeBackend(only=Algorithm(fault=slow_on_the_first))
+        engine = ce.Engine(ce.Config(backends=["fake"]), plugins=[backend])
+        if rank == "second":
+            wait_for("begun")
+        for step in range(2):
+            for taps in (1, 2, 3):
+                assert (engine.conv(np.ones((1, 1, 2, 5), "f"), np.ones((1, 1, 1, taps), "f")) == taps).all()
+            (folder / "stepped").touch()
+        print(engine.stats().tunings, engine.stats().recalls, engine.stats().rankings)
+    """
+    ranks = [start_python(code, rank, tmp_path) for rank in ("first", "second")]
+    assert list(map(finish, ranks)) == ["1 2 0\n", "2 1 1\n"]
 
 
 def test_a_process_that_never_gives_the_device_up_costs_an_untimed_choice(store, monkeypatch):

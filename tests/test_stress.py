@@ -1,8 +1,6 @@
-"""Threads, forks and endless new shapes, on the real backend and each in a process of its own."""
+"""Threads and endless new shapes, on the real backend and each in a process of its own."""
 
 import json
-
-import pytest
 
 from tests.support import run_python
 
@@ -20,7 +18,7 @@ def test_sixteen_threads_on_a_cold_cache():
             data = [(random.standard_normal((2, 8, 6 + n, 9), "f"), w) for n in range(5)]
             expected = [exact.conv(x, w) for x, w in data]
             barrier.wait()
-            for n in random.integers(5, size=5 if seed < 8 else 300):  # Half the threads leave early.
+            for n in random.integers(5, size=5 if seed < 8 else 500):  # Half the threads leave early.
                 assert abs(engine.conv(*data[n]) - expected[n]).max() <= 5e-5 * abs(expected[n]).max()
             return True
 
@@ -117,22 +115,3 @@ def test_shapes_tuned_one_by_one_twice_over_keep_memory_and_the_file_bounded(sto
     assert later[0] < 1.05 * earlier[0]
     assert later[1] == earlier[1]
     assert store.stat().st_size <= 128 * 1024
-
-
-@pytest.mark.parametrize("env", [{}, {"OMP_THREAD_LIMIT": "1"}, {"OMP_DYNAMIC": "true"}], ids=str)
-def test_thread_limits_and_a_fork_after_use(env):
-    code = """
-        import os, signal, numpy as np, convengine as ce
-
-        def right(extent):
-            x, dy = np.ones((8, 16, extent, extent), "f"), np.ones((8, 16, extent - 2, extent - 2), "f")
-            dw = ce.conv_backward_filter(x, dy, w_shape=(16, 16, 3, 3))
-            return np.allclose(dw, dy[:, 0].size, rtol=ce.testing.tolerance("float32"))
-
-        assert right(12)
-        if not (child := os.fork()):
-            signal.alarm(100)
-            os._exit(0 if right(12) and right(13) else 1)
-        print(os.waitpid(child, 0)[1], right(12))
-    """
-    assert run_python(code, env={"OMP_NUM_THREADS": "2"} | env) == "0 True\n"

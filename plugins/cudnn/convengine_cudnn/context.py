@@ -6,14 +6,17 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import importlib.util
 import threading
 from collections.abc import Iterator
+from types import ModuleType
 
 from convengine_cudnn.library import library
 
-_NATIVE = f"{__package__}._execute"  # It is built only where there is a C compiler.
-native = importlib.import_module(_NATIVE) if importlib.util.find_spec(_NATIVE) else None
+native: ModuleType | None
+try:
+    native = importlib.import_module(f"{__package__}._execute")
+except ImportError:  # The package was installed without a C compiler.
+    native = None
 
 
 def _new_handle() -> ctypes.c_void_p:

@@ -1,0 +1,171 @@
+"""Forks, workers, thread limits, interrupts and exits, on the real backends and in processes of their own."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.support import run_python
+
+# `right(extent)` runs all six passes at batch 8, and compares each with the reference.
+RIGHT = """
+        import functools, itertools, json, os, signal, sys, threading, time, numpy as np, convengine as ce
+        exact = ce.Engine(ce.Config(backends=["reference"], selection="heuristic"))
+
+        def results(engine, extent, kinds):
+            random = np.random.default_rng(extent)
+            x, dy = random.standard_normal((2, 8, 16, 5, extent), "f")
+            w = random.standard_normal((16, 16, 3, 3), "f")
+            for kind in kinds:
+                yield getattr(engine, kind)(x, w, padding=1)
+                yield getattr(engine, kind + "_backward_data")(dy, w, x_shape=x.shape, padding=1)
+                yield getattr(engine, kind + "_backward_filter")(x, dy, w_shape=w.shape, padding=1)
+
+        @functools.cache
+        def expected(extent, kinds):
+            return list(results(exact, extent, kinds))
+
+        def right(extent, engine=ce, kinds=("conv", "deconv")):
+            pairs = zip(results(engine, extent, kinds), expected(extent, kinds), strict=True)
+            return all(abs(a - b).max() <= ce.testing.tolerance("float32") * abs(b).max() for a, b in pairs)
+"""
+TWO_THREADS = {"OMP_NUM_THREADS": "2", "CONVENGINE_TUNING_BUDGET": "0.02"}
+
+
+def integrity(store):
+    with closing(sqlite3.connect(store)) as database:
+        return database.execute("PRAGMA integrity_check").fetchone()[0]
+
+
+def test_fifty_forks_while_another_thread_tunes_and_writes(store):
+    code = """
+        assert right(8)
+        done, outcomes = threading.Event(), []
+
+        def keep_tuning():
+            for extent in itertools.takewhile(lambda _: not done.is_set(), itertools.count(100)):
+                outcomes.append(right(extent))
+                time.sleep(0.05)
+
+        thread = threading.Thread(target=keep_tuning)
+        thread.start()
+        statuses = []
+        for number in range(50):
+            if not (child := os.fork()):
+                signal.alarm(100)
+                sys.exit(0 if right(8) and right(9 + number, kinds=("conv",)) else 1)
+            statuses.append(os.waitpid(child, 0)[1])
+        done.set()
+        thread.join()
+        print(set(statuses), set(outcomes), right(7))
+    """
+    env = TWO_THREADS | {"CONVENGINE_CACHE__KEY": "exact", "PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    assert run_python(RIGHT + code, env=env) == "{0} {True} True\n"
+    assert integrity(store) == "ok"
+
+
+@pytest.mark.parametrize("limit", ["OMP_THREAD_LIMIT=1", "OMP_DYNAMIC=true", "one core", "changing"])
+def test_thread_limits(limit):
+    code = """
+        if sys.argv[1] == "one core":
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        set_threads = __import__("torch").set_num_threads if sys.argv[1] == "changing" else lambda count: None
+        print({set_threads(count) or right(12) for count in (2, 1, 3, 2, 1, 3)})
+    """
+    env = TWO_THREADS | dict([limit.split("=")] if "=" in limit else [])
+    assert run_python(RIGHT + code, limit, env=env) == "{True}\n"
+
+
+WORKERS = """
+import sys, torch, convengine as ce
+from torch.utils.data import DataLoader
+
+
+class Images(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        random = torch.Generator().manual_seed(index)
+        shapes = (1, 16, 20, 20 + index % 2), (16, 16, 3, 3)
+        x, w = (torch.randn(shape, generator=random) for shape in shapes)
+        return ce.conv(x, w)[0, :, :, :18]
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.set_forkserver_preload(["torch", "convengine"])
+    torch.set_num_threads(2)
+    images = Images()
+    images[0]
+    epochs = []
+    for stays in (True, False):
+        options = {"multiprocessing_context": sys.argv[1], "persistent_workers": stays, "timeout": 200}
+        # Each spawned worker imports PyTorch, which takes seconds.
+        loader = DataLoader(images, 2, num_workers=2 if sys.argv[1] == "spawn" else 4, **options)
+        epochs += [torch.cat(list(loader)) for _ in range(3 if stays or sys.argv[1] != "spawn" else 1)]
+    expected = torch.cat(list(DataLoader(images, 2)))
+    stats = ce.default_engine().stats()
+    print(all(torch.allclose(each, expected, atol=1e-3) for each in epochs), stats.tunings, stats.recalls)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_dataloader_workers_agree_with_the_parent_and_keep_their_own_selections(method, tmp_path):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    # The workers tune the second shape first, on one thread, and the parent does not recall that.
+    assert run_python(code, tmp_path / "workers.py", method) == "True 2 0\n"
+
+
+def test_interrupts_at_any_moment_of_tuning_leave_nothing_held_or_half_done(store):
+    code = """
+        import random, warnings
+        warnings.simplefilter("error", ce.ConvEngineWarning)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        moments, interrupts = random.Random(0), 0
+        assert right(5)
+        for extent in range(6, 46):
+            expected(extent, ("conv",))
+            try:
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-4, 0.05))
+                right(extent, kinds=("conv",))
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupts += 1
+            outcome = []  # Another thread would wait for any lock that this one has kept.
+            thread = threading.Thread(target=lambda: outcome.append(right(extent, kinds=("conv",))))
+            thread.start()
+            thread.join()
+            assert outcome == [True]
+        later = ce.Engine(ce.Config.from_environment())
+        assert all(right(extent, later, ("conv",)) for extent in range(6, 46))
+        print(json.dumps([interrupts, later.stats().tunings, ce.default_engine().stats().failures]))
+    """
+    output = run_python(RIGHT + code, env=TWO_THREADS | {"CONVENGINE_CACHE__KEY": "exact"})
+    interrupts, tuned_later, failures = json.loads(output)
+    assert (interrupts > 0, tuned_later, failures, integrity(store)) == (True, 0, 0, "ok")
+    assert b"KeyboardInterrupt" not in store.read_bytes()
+
+
+@pytest.mark.parametrize("work", ["calls", "tuning"])
+def test_an_exit_with_daemon_threads_at_work_and_plans_alive(work, device):
+    code = """
+        import itertools, sys, threading, time, numpy as np, convengine as ce
+        ones = lambda *shape: ce.to_device(np.ones(shape, "f"), sys.argv[2])
+        x, w, plans, started = ones(4, 32, 40, 40), ones(32, 32, 3, 3), [], threading.Barrier(3)
+
+        def work(backend):
+            engine = ce.Engine(ce.Config(backends=[backend], cache={"key": "exact"}))
+            plans.append(engine.plan("conv", x, w))
+            started.wait()
+            for padding in itertools.count() if sys.argv[1] == "tuning" else itertools.repeat(0):
+                engine.conv(x, w, padding=padding % 50)
+
+        for backend in ("onednn", "simd") if sys.argv[2] == "cpu" else ("cudnn", "cudnn"):
+            threading.Thread(target=work, args=[backend], daemon=True).start()
+        started.wait()
+        time.sleep(0.05)
+        print(len(plans))
+    """
+    assert {run_python(code, work, device) for _ in range(4 if device == "cpu" else 2)} == {"2\n"}
