@@ -56,7 +56,10 @@ def _measure(case: Case, device: str) -> list[dict[str, Any]]:
     sides = Sides(case.layer, case.batch, device, case.layer.dtype, Layout.ROW_MAJOR)
     precision = "standard" if device == "cpu" else "tf32"  # As PyTorch's default.
     config = ce.Config(precision=precision, deterministic=case.deterministic, cache={"mode": "memory"})
-    flags = torch.backends.cudnn.flags(enabled=True, benchmark=True, deterministic=case.deterministic)
+    # A timed choice may differ between runs, so determinism takes that from PyTorch too.
+    flags = torch.backends.cudnn.flags(
+        enabled=True, benchmark=not case.deterministic, deterministic=case.deterministic
+    )
     rows = []
     with ce.Engine(config) as engine, flags:
         winners = sides.our_winners(engine, "training")

@@ -67,9 +67,11 @@ def _read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
         raise ConfigError(f"{path}: byte {error.start} is not valid text; save it as UTF-8") from error
 
 
-def _require_modest(source: object, structure: str) -> None:
-    """Looks at a text without its strings, before a parser spends memory and time on it."""
-    if sum(map(structure.count, ",[{")) > MAX_VALUES:
+def _require_modest(source: object, text: str, prose: re.Pattern[str]) -> None:
+    """Looks at a text without its strings and comments, before a parser spends memory and time on it."""
+    # A value and its name have four quotes.
+    structure = prose.sub("", text) if text.count('"') <= 4 * MAX_VALUES else None
+    if structure is None or sum(map(structure.count, ",[{")) > MAX_VALUES:
         raise ConfigError(f"{source}: it has more than the limit of {MAX_VALUES:,} values")
     steps = np.frombuffer(structure.encode("ascii", "ignore").translate(_STEPS, _NOT_BRACKETS), np.int8)
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING or _DEEP_KEY.search(structure):
@@ -78,7 +80,7 @@ def _require_modest(source: object, structure: str) -> None:
 
 def read_toml(path: str | os.PathLike[str], max_bytes: int) -> dict[str, Any]:
     text = _read_text(path, max_bytes)
-    _require_modest(path, _TOML_PROSE.sub("", text))
+    _require_modest(path, text, _TOML_PROSE)
     try:
         return tomllib.loads(text)
     except ValueError as error:
@@ -90,7 +92,7 @@ def read_json(path: str | os.PathLike[str], max_bytes: int) -> Any:
 
 
 def parse_json(source: object, text: str) -> Any:
-    _require_modest(source, _STRING.sub("", text))
+    _require_modest(source, text, _STRING)
     try:
         return json.loads(text, object_pairs_hook=_each_field_once)
     except ValueError as error:
@@ -110,7 +112,7 @@ def _each_field_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def explain_invalid(error: pydantic.ValidationError) -> str:
     """Pydantic's findings as one line: the field, its value and what was expected."""
     findings = []
-    for item in error.errors()[:_MAX_FINDINGS]:
+    for item in error.errors(include_url=False, include_context=False)[:_MAX_FINDINGS]:
         field = ".".join(map(str, item["loc"]))
         cause = item["msg"].removeprefix("Value error, ")
         cause = "expected an object with named fields" if item["type"] == "model_type" else cause

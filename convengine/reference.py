@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from convengine.backend import Backend, Candidate, Kernel, Operands, Problem, Tier, hookimpl
 from convengine.runtimes import runtime_for
+from convengine.selection.locks import lock_across_fork
 
 _BLOCK_ELEMENTS = 1 << 16  # Of each temporary, unless one position's channels or one tap's weights are more.
 
 _Block = tuple[range, ...]  # Samples, then a range on each spatial axis.
+_multiplying = lock_across_fork()  # A fork hangs if OpenBLAS's threads are at work for another thread.
 
 
 def compute(problem: Problem, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -68,6 +70,11 @@ def _matrices(array: NDArray[Any], block: _Block, groups: int) -> NDArray[np.flo
     return values.reshape(groups, -1, math.prod(map(len, block)))
 
 
+def _matmul(left: NDArray[np.float64], right: NDArray[np.float64]) -> NDArray[np.float64]:
+    with _multiplying:
+        return left @ right
+
+
 def _result_block(problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _Block) -> None:
     kind, groups = problem.kind, problem.groups
     in_wide = kind.result == kind.wide
@@ -78,7 +85,7 @@ def _result_block(problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _
         written, read = (wide, narrow) if in_wide else (narrow, wide)
         weights = by_tap[taps].astype(np.float64).reshape(groups, -1, problem.w.shape[1])
         weights = weights.swapaxes(1, 2) if in_wide else weights
-        multiply = np.multiply if weights.shape[2] == 1 else np.matmul
+        multiply = np.multiply if weights.shape[2] == 1 else _matmul
         places = (
             slice(r.start - b.start, r.stop - b.start, r.step) for r, b in zip(written, block, strict=True)
         )
@@ -102,7 +109,7 @@ def _filter_gradient(problem: Problem, arrays: Mapping[str, NDArray[Any]]) -> No
     for block in _blocks(problem, kind.narrow):
         for taps, wide, narrow in _taps(problem, block, in_wide=False):
             slid_over = _matrices(arrays[kind.wide], wide, groups)
-            sums[taps] += _matrices(arrays[kind.narrow], narrow, groups) @ slid_over.swapaxes(1, 2)
+            sums[taps] += _matmul(_matrices(arrays[kind.narrow], narrow, groups), slid_over.swapaxes(1, 2))
     arrays["w"][...] = np.moveaxis(sums.reshape(*problem.w.shape[2:], *problem.w.shape[:2]), (-2, -1), (0, 1))
 
 

@@ -110,9 +110,8 @@ def assert_no_candidate_fails(backend, problem):
     """On every element, inside rewrites too. Returns how many passed."""
     needs_tf32 = backend == "nvrtc" and problem.dtype == "float32"  # For its tensor cores.
     tallies = [tally(resolve(backend), [problem], each) for each in ("standard", "tf32")[: 1 + needs_tf32]]
-    assert [f"{trial.name}: {trial.reason}" for each in tallies for _, trial in each.faults] == [], str(
-        problem
-    )
+    faults = [f"{trial.name}: {trial.reason}" for each in tallies for _, trial in each.faults]
+    assert not faults, "\n".join((str(problem), *faults))
     return tallies[-1].passed
 
 

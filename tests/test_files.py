@@ -96,7 +96,7 @@ def test_sizes(size, nbytes, read):
         ("config", 'workspace_limit = "512M"', "workspace_limit is '512M': expected .* '512MiB' or '1 GB'"),
         ("config", 'workspace_limit = "1,024 MB"', "workspace_limit is '1,024 MB'"),
         ("config", 'workspace_limit = "1.024"', "workspace_limit is '1.024'"),
-        ("config", 'precision = "tf32"\nprecision = "strict"', "not valid TOML: .*line 2"),
+        ("config", 'precision = "tf32"\nprecision = "strict"\n', "not valid TOML: .*line 2"),
         ("config", "# étage".encode("cp1252"), "byte 2 is not valid text; save it as UTF-8"),
         ("workload", '[{"stride": 1, "stride": 2}]', "'stride' is both 1 and 2"),
         ("workload", f"[{'9' * 5000}]", "not valid JSON"),

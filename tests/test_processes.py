@@ -45,8 +45,8 @@ def test_fifty_forks_while_another_thread_tunes_and_writes(store):
 
         def keep_tuning():
             for extent in itertools.takewhile(lambda _: not done.is_set(), itertools.count(100)):
-                outcomes.append(right(extent))
-                time.sleep(0.05)
+                outcomes.append(right(extent, kinds=("conv",)))
+                time.sleep(0.02)
 
         thread = threading.Thread(target=keep_tuning)
         thread.start()
@@ -54,7 +54,8 @@ def test_fifty_forks_while_another_thread_tunes_and_writes(store):
         for number in range(50):
             if not (child := os.fork()):
                 signal.alarm(100)
-                sys.exit(0 if right(8) and right(9 + number, kinds=("conv",)) else 1)
+                # Every fifth takes the very shape that the other thread was at.
+                sys.exit(0 if right(8) and (number % 5 or right(100 + len(outcomes))) else 1)
             statuses.append(os.waitpid(child, 0)[1])
         done.set()
         thread.join()

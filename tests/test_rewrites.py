@@ -27,6 +27,8 @@ FAMILIES = [
     "conv float16 x=2x16x9x10 w=24x2x3x3 padding=3x1 dilation=3x2 groups=8 channels_last",
     "deconv x=2x10x4x5 w=10x9x4x2 stride=2 padding=1x0 channels_last",
     "conv bfloat16 x=2x4x30x33 w=4x1x17x16 padding=8x9:3 groups=4 channels_last",
+    "deconv x=2x5x3x7 w=5x3x2x12 stride=2x4 padding=0x4:8 channels_last",
+    "conv x=2x4x3x6x5 w=6x2x3x2x3 padding=0x1x1 stride=1x2x1 groups=2",
     "deconv x=3x4x500 w=4x3x200 padding=20:90 groups=2",
 ]
 VARIANTS = [

@@ -19,8 +19,8 @@ from convengine.tensor import Layout
 
 PASSES = "forward", "backward_data", "backward_filter"
 
-_Ints = Annotated[tuple[StrictInt, ...], Field(max_length=5)]
-_Ends = Annotated[tuple[StrictInt | tuple[StrictInt, StrictInt], ...], Field(max_length=3)]
+_Ints = Annotated[tuple[StrictInt, ...], Field(max_length=5, fail_fast=True)]
+_Ends = Annotated[tuple[StrictInt | tuple[StrictInt, StrictInt], ...], Field(max_length=3, fail_fast=True)]
 _Batches = Annotated[tuple[Annotated[StrictInt, Field(ge=1)], ...], Field(min_length=1, fail_fast=True)]
 
 

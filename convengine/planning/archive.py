@@ -81,7 +81,12 @@ def _device_lock(unit: str) -> str:
 
 
 def _encode(selection: Selection) -> str:
-    return selection.model_dump_json(exclude_defaults=True)
+    try:
+        return selection.model_dump_json(exclude_defaults=True)
+    except ValueError as error:  # pydantic words an interrupt as a failure of its own.
+        if "KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 def _decode(text: str) -> Selection | None:

@@ -7,7 +7,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convengine.backend import Activation, Epilogue, Handle, Layout, Problem, TensorSpec
-from convengine_onednn.library import DATA_TYPES, LAST_IMPLEMENTATION, Algorithm, Arg, Dims, Query, library
+from convengine_onednn.library import (
+    DATA_TYPES,
+    LAST_IMPLEMENTATION,
+    Algorithm,
+    Arg,
+    Dims,
+    Query,
+    creating,
+    library,
+)
 
 ANY = "any"  # The layout that the implementation likes best.
 _TRAINING, _INFERENCE = 64, 96
@@ -92,7 +101,9 @@ def implementations(problem: Problem, layout: str) -> Iterator[tuple[str, Handle
     descriptor = _primitive_descriptor(problem, layout)
     while True:
         yield _name_of(descriptor), descriptor
-        if dnnl.primitive_desc_next_impl(descriptor) == LAST_IMPLEMENTATION:
+        with creating:
+            status = dnnl.primitive_desc_next_impl(descriptor)
+        if status == LAST_IMPLEMENTATION:
             return
 
 

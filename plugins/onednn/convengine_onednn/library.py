@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib.metadata
 import os
+import threading
 from collections.abc import Callable
 from ctypes import c_float, c_int, c_size_t, c_void_p
 from enum import IntEnum
@@ -25,6 +26,12 @@ _SONAME = "libdnnl.so.3"
 _OPENMP_RUNTIME = 2
 # Plans own their primitives. The library would keep 1,024 more, losers included, of up to 200 KiB each.
 _CACHED_PRIMITIVES = 64
+
+# Making a descriptor or a primitive locks the library's cache. A fork waits, or its child would for ever.
+creating = threading.Lock()
+os.register_at_fork(
+    before=creating.acquire, after_in_parent=creating.release, after_in_child=creating.release
+)
 
 Dims = ctypes.c_int64 * 12
 DATA_TYPES = {DType.FLOAT16: 1, DType.BFLOAT16: 2, DType.FLOAT32: 3}
@@ -185,7 +192,8 @@ class Library:
     def create(self, kind: str, function: Callable[..., int], *arguments: object) -> Handle:
         """Calls a function that makes an object of `kind`, which it hands back in its first argument."""
         pointer = c_void_p()
-        function(ctypes.byref(pointer), *arguments)
+        with creating:
+            function(ctypes.byref(pointer), *arguments)
         return Handle(
             pointer, getattr(self, f"{kind}_destroy"), *(a for a in arguments if isinstance(a, Handle))
         )
