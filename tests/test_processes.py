@@ -119,11 +119,37 @@ def test_dataloader_workers_agree_with_the_parent_and_keep_their_own_selections(
     assert run_python(code, tmp_path / "workers.py", method) == "True 2 0\n"
 
 
+@pytest.mark.parametrize("fate", ["dropped", "reworded"])
+def test_an_interrupt_that_a_finalizer_drops_or_a_library_rewords_still_arrives(fate, store):
+    code = """
+        import signal, sys, numpy as np, convengine as ce
+        from convengine.reference import compute
+        from tests.fakes import Algorithm, FakeBackend
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def interrupted(problem, arrays, workspace):
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                if sys.argv[1] == "reworded":
+                    raise TypeError("argument 1: KeyboardInterrupt")
+            compute(problem, arrays)
+
+        backend = FakeBackend(sound=Algorithm(), other=Algorithm(fault=interrupted))
+        try:
+            ce.Engine(ce.Config(backends=["fake"]), plugins=[backend]).conv(*np.ones((2, 1, 1, 2, 2), "f"))
+        except KeyboardInterrupt:
+            print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert (run_python(code, fate), store.exists()) == ("True\n", False)
+
+
 def test_interrupts_at_any_moment_of_tuning_leave_nothing_held_or_half_done(store):
     code = """
         import random, warnings
         warnings.simplefilter("error", ce.ConvEngineWarning)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         moments, interrupts = random.Random(0), 0
         assert right(5)
         for extent in range(6, 46):

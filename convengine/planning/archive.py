@@ -81,12 +81,7 @@ def _device_lock(unit: str) -> str:
 
 
 def _encode(selection: Selection) -> str:
-    try:
-        return selection.model_dump_json(exclude_defaults=True)
-    except ValueError as error:  # pydantic words an interrupt as a failure of its own.
-        if "KeyboardInterrupt" in str(error):
-            raise KeyboardInterrupt from None
-        raise
+    return selection.model_dump_json(exclude_defaults=True)
 
 
 def _decode(text: str) -> Selection | None:

@@ -10,6 +10,7 @@ from typing import Any
 from convengine.errors import DeviceError, UnsupportedError
 from convengine.kernel import Backend
 from convengine.planning.bench import Bench, Site, WrongResult
+from convengine.planning.interrupts import raise_if_interrupted
 from convengine.planning.offers import (
     Built,
     Offer,
@@ -131,6 +132,7 @@ class Contest:
                     self._try(offer, entry, self._schedule.scope_for(offer))
             except Exception as error:
                 self._record_failure(entry, error)
+        raise_if_interrupted()
         self._entries.append(entry)
         return entry
 
@@ -190,6 +192,7 @@ class Contest:
             return None
 
     def _record_failure(self, entry: _Entry, error: Exception) -> None:
+        raise_if_interrupted()
         match error:
             case DeviceError():
                 raise error

@@ -25,6 +25,7 @@ from convengine.errors import (
 from convengine.notation import parse_problem
 from convengine.planning.archive import Archive
 from convengine.planning.bench import Site
+from convengine.planning.interrupts import keeping_interrupts
 from convengine.planning.keys import Key, unscaled_line
 from convengine.planning.offers import Built
 from convengine.planning.policy import Policy
@@ -135,7 +136,10 @@ class Planner:
                 "captured. Warm up first: make the same call once before the capture"
             )
         start = time.perf_counter()
-        program = _trivial(problem, site.runtime) if problem.is_empty else self._plan(problem, site, settle)
+        with keeping_interrupts():
+            program = (
+                _trivial(problem, site.runtime) if problem.is_empty else self._plan(problem, site, settle)
+            )
         if program.selection and program.selection.provisional:
             # It gets another chance, ever more rarely in case the pressure is there to stay.
             program.retries = earlier.retries + 1 if earlier else 0
