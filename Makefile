@@ -7,18 +7,39 @@ BIN := $(VENV)/bin
 CUDA := $(if $(shell command -v nvidia-smi),.[cuda])
 NATIVE_SOURCES := $(shell find convengine plugins tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test bench clean
+# Two workers share the cores, so their idle threads must sleep.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+ASAN := build/asan
+
+.PHONY: run test test-long test-huge test-avx2 test-asan bench clean
 
 run: $(VENV)/examples.stamp
 	@$(BIN)/python -m examples.classify $(if $(IMAGE),"$(IMAGE)") $(if $(CONFIG),--config "$(CONFIG)")
 
-# Two workers share the cores, so their idle threads must sleep.
 test: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-long: $(VENV)/dev.stamp
+	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_files.py tests/test_limits.py $(ARGS)
+
+test-huge: $(VENV)/dev.stamp
+	$(BIN)/pytest --huge -m huge $(ARGS)
+
+test-avx2: $(VENV)/dev.stamp
+	$(PYTEST) --avx2 --seeds 8 -m "not gpu" tests/test_conformance.py tests/test_hard_cases.py \
+		tests/test_operations.py tests/test_properties.py $(ARGS)
+
+# libstdc++ is preloaded for the sanitizer's sake, which must see where exceptions are thrown from.
+test-asan: $(VENV)/dev.stamp
+	CFLAGS="-fsanitize=address" LDFLAGS="-fsanitize=address" \
+		$(BIN)/python setup.py --quiet build --build-base $(ASAN) --build-lib $(ASAN)/lib
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(ASAN)/lib $(PYTEST) -o pythonpath="$(ASAN)/lib ." \
+		-m "not gpu" tests/test_sanitized.py tests/test_warm_path.py tests/test_launch_modules.py $(ARGS)
 
 bench: $(VENV)/bench.stamp
 	@$(BIN)/python -m benchmarks $(ARGS)

@@ -110,7 +110,7 @@ def _measure(name: str, case: Case, device: str, engine: ce.Engine, has_peers: b
                 raise AssertionError(f"{name}, {case.mode}: the results differ")
         for work in works:
             work()
-        return median_seconds(works, device, budget_s=2 if device == "cpu" else 0.5, many_pools=bool(others))
+        return median_seconds(works, device, budget_s=2, many_pools=bool(others))
 
 
 def run(names: Sequence[str], device: str, has_peers: bool, output: Output) -> list[dict[str, object]]:

@@ -6,9 +6,10 @@ import pytest
 
 import convengine as ce
 from convengine import hookspecs
+from convengine.cli import main
 from convengine.config import CacheConfig
 from convengine.rewrites import REWRITES
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -24,7 +25,25 @@ def test_the_examples_run_and_their_assertions_hold(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     code = "\n".join(blocks(page, "python"))
     assert "assert" in code
-    exec(compile(code, page.name, "exec"), {})
+    run_python(code, env={"JAX_PLATFORMS": "cpu"})
+
+
+def test_the_deployment_example_ends_with_nothing_to_tune(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    (tmp_path / "deploy.toml").write_text('selection = "cached_only"\ntuning_budget = 0')
+    (commands,) = blocks(ROOT / "docs" / "tuning.md", "sh")
+    tune, export, import_ = (command.split()[1:] for command in commands.splitlines())
+    assert [main(tune), main(export)] == [0, 0]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "twin"))
+    capsys.readouterr()
+    assert [main(import_), main(tune)] == [0, 0]
+    assert "\n0 of " in capsys.readouterr().out
+
+
+def test_every_link_leads_to_a_file():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)]+)\)", page.read_text())]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
 
 
 def test_the_pin_example_pins(tmp_path):

@@ -16,7 +16,7 @@ from convengine.notation import parse_problem
 from convengine.planning.archive import read_export
 from tests.fakes import FakeBackend
 from tests.strategies import check_all, lines
-from tests.support import ROOT, assert_conv, normal, stored_engine
+from tests.support import ROOT, assert_conv, normal, run_python, stored_engine
 from tests.test_cli import onnx_model
 
 X, W = normal(1, 4, 6, 6), normal(4, 4, 3, 3)
@@ -62,6 +62,12 @@ def read(tmp_path):
 @pytest.mark.parametrize("kind", TEXTS)
 def test_any_way_of_saving_gives_the_clean_files_result(kind, way, read):
     assert read(kind, WAYS_OF_SAVING[way](TEXTS[kind])) == read(kind, TEXTS[kind])
+
+
+def test_a_name_that_the_locale_cannot_print_is_escaped(tmp_path):
+    (tmp_path / "own.json").write_bytes(TEXTS["workload"].encode())
+    code = "import sys; from convengine.cli import main; sys.exit(main(sys.argv[1:]))"
+    assert r"\xe9tage" in run_python(code, "tune", tmp_path / "own.json", env={"PYTHONIOENCODING": "ascii"})
 
 
 def test_a_workloads_values_may_be_in_any_case(read):

@@ -24,6 +24,16 @@ def test_the_core_imports_no_plugin():
     assert {name.partition(".")[0] for name in ours(ROOT / "convengine")} == {"convengine"}
 
 
+# A part may import only those before it. The modules beside them in the package are shared.
+PARTS = "selection", "runtimes", "rewrites", "arrays", "planning", "testing", "cli", "torch", "jax"
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_part_imports_no_later_one(part):
+    imported = {name.split(".")[1] for name in ours(ROOT / "convengine" / part) if "." in name}
+    assert imported & set(PARTS[PARTS.index(part) + 1 :]) == set()
+
+
 def test_selection_knows_nothing_of_convolution():
     outside = {n for n in ours(ROOT / "convengine" / "selection") if not n.startswith("convengine.selection")}
     assert outside <= {"convengine.errors"}

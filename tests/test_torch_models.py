@@ -149,6 +149,16 @@ def test_compiling_has_no_graph_break_and_runs_our_kernels(backend, has_engine, 
     assert (own or ce.default_engine()).stats().rankings >= 10
 
 
+def test_compiled_autograd_takes_an_eager_forward_pass():
+    torch._dynamo.reset()
+    stock, x = nn.Conv2d(3, 8, 3), torch.randn(2, 3, 7, 6)
+    model = cet.convert(copy.deepcopy(stock))
+    loss = model(x).square().mean()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    close([p.grad for p in model.parameters()], list(step(stock, x)[1:]))
+
+
 def test_what_is_exported_runs_without_convengine():
     exported = torch.export.export(cet.convert(mixed_model().eval()), (torch.randn(2, 3, 7, 6),))
     assert "convengine" not in exported.graph_module.code

@@ -56,7 +56,7 @@ class EagerConvolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (prepared, engine), (x, w), needed = ctx.held, ctx.saved_tensors, ctx.needs_input_grad
-        if not (torch.is_grad_enabled() or is_intercepted()):
+        if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_intercepted()):
             call, dx, dw = (engine or engine_for(x))._call, None, None
             try:
                 if needed[1]:

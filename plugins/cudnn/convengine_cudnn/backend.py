@@ -96,6 +96,8 @@ def _candidate(problem: Problem, config: Handle) -> Candidate | None:
     compiled = c.RUNTIME_COMPILATION in cudnn.numbers(engine, c.ENGINE_BEHAVIOUR_NOTES, _MAX_NOTES)
     if compiled and problem.groups > 1 and _is_uneven(problem):
         return None  # The compiled depthwise engine pads both ends alike, and writes past its result.
+    if compiled and problem.w.shape[1] > 1 and problem.kind.result != problem.kind.narrow:
+        return None  # The compiled engines for few channels give NaNs at batches such as 1250 and 1251.
     knobs = sorted(
         (cudnn.numbers(knob, c.KNOB_TYPE)[0], cudnn.numbers(knob, c.KNOB_VALUE)[0])
         for knob in cudnn.descriptors(config, c.CONFIG_KNOBS, Descriptor.KNOB, _MAX_KNOBS)
