@@ -14,6 +14,7 @@ import convengine as ce
 from convengine import limits
 from convengine.cli import main
 from convengine.cli.workloads import PASSES, problems_of, read_workload
+from convengine.runtimes import host_memory
 from tests.fakes import FakeBackend
 from tests.strategies import check_all
 from tests.support import ROOT, engine, run_python, stored_engine
@@ -146,8 +147,6 @@ def test_tuning_takes_no_memory_that_the_host_could_not_give(monkeypatch, store)
 
 
 def test_free_memory_is_the_least_of_the_machines_and_the_containers(tmp_path, monkeypatch):
-    from convengine.runtimes import host_memory
-
     (tmp_path / "meminfo").write_text("MemFree: 1 kB\nMemAvailable:   8 kB\n")
     (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\nshmem 200\nanon_thp 0\n")
     monkeypatch.setattr(host_memory, "_MEMINFO", tmp_path / "meminfo")

@@ -66,6 +66,30 @@ def test_fifty_forks_while_another_thread_tunes_and_writes(store):
     assert integrity(store) == "ok"
 
 
+@pytest.mark.parametrize("pin", ["fft", "reference:*"])
+def test_forks_while_another_thread_uses_a_librarys_own_threads(pin):
+    code = """
+        import os, signal, sys, threading, numpy as np, convengine as ce
+        taps, channels = (512, 8) if sys.argv[1] == "fft" else (2, 64)
+        x, w = np.ones((2, channels, 8000), "f"), np.ones((channels, channels, taps), "f")
+        line = f"conv x=2x{channels}x8000 w={channels}x{channels}x{taps}"
+        engine, done, outcomes = ce.Engine(ce.Config(pin={line: sys.argv[1]})), threading.Event(), []
+        right = lambda: np.allclose(engine.conv(x, w), taps * channels)
+        assert right()
+        thread = threading.Thread(target=lambda: outcomes.extend(right() for _ in iter(done.is_set, True)))
+        thread.start()
+        for _ in range(20):
+            if not (child := os.fork()):
+                signal.alarm(100)
+                os._exit(not right())
+            outcomes.append(os.waitpid(child, 0)[1] == 0)
+        done.set()
+        thread.join()
+        print(set(outcomes), engine.stats().failures)
+    """
+    assert run_python(code, pin, env=TWO_THREADS) == "{True} 0\n"
+
+
 @pytest.mark.parametrize("limit", ["OMP_THREAD_LIMIT=1", "OMP_DYNAMIC=true", "one core", "changing"])
 def test_thread_limits(limit):
     code = """

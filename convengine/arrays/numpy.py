@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located, Shortcut
 from convengine.arrays.recycling import MIN_BYTES, Supply, recycler
-from convengine.errors import ArgumentTypeError, OutOfMemoryError
+from convengine.errors import ArgumentTypeError
+from convengine.runtimes.host_memory import host_bytes
 from convengine.tensor import DType, TensorSpec
 
 _CACHE_LINE = 64
@@ -34,10 +35,7 @@ def _readable(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _allocate(nbytes: int) -> tuple[NDArray[Any], int]:
-    try:
-        memory = np.empty(nbytes, np.uint8)
-    except MemoryError as error:
-        raise OutOfMemoryError(f"{nbytes} bytes do not fit in the host's memory") from error
+    memory = host_bytes(nbytes)
     return memory, _address(memory)
 
 

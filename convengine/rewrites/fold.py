@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from convengine.kernel import Candidate, Note
 from convengine.problem import Axis, Problem
+from convengine.rewrites.fold_views import VIEWS
 from convengine.rewrites.lowering import Lowering
 from convengine.rewrites.view import View
-from convengine.tensor import MAX_ALIGNMENT, Layout, TensorSpec
+from convengine.tensor import MAX_ALIGNMENT, Layout
 
 _FEW_CHANNELS = 8
 _MAX_FOLDED_CHANNELS = 128  # When the windows overlap, so that the copy grows with them.
@@ -48,46 +49,6 @@ def _foldings(problem: Problem, candidate: Candidate) -> tuple[list[_Folding], i
     return foldings, -(-channels // unit) * unit
 
 
-def _stride_as_channels(problem: Problem) -> Problem | None:
-    """Overlap-add, as in an inverse STFT: a hop's places are the channels of one place."""
-    width = problem.axes[-1]
-    hop, tensors = width.stride, {role: problem.tensors[role] for role in (problem.kind.wide, "w")}
-    fits = (
-        hop > 1 and width.dilation == 1 and not any(n % hop for n in (width.wide, width.taps, width.before))
-    )
-    if not fits or problem.groups > 1 or problem.epilogue or not _all_have(tensors, Layout.CHANNELS_LAST):
-        return None
-    for role, spec in tensors.items():
-        shape = spec.shape[0], spec.shape[1] * hop, *spec.shape[2:-1], spec.shape[-1] // hop
-        tensors[role] = replace(spec, shape=shape, strides=Layout.CHANNELS_LAST.strides(shape))
-    ends = width.before // hop, width.narrow - 1 + (width.taps - width.before - width.wide) // hop
-    if ends[1] < 0:
-        return None
-    folded = replace(problem, stride=(*problem.stride[:-1], 1), padding=(*problem.padding[:-1], ends))
-    return folded.with_tensors(tensors)
-
-
-def _depth_as_channels(problem: Problem) -> Problem | None:
-    """One frame of video from as many as the filter is deep. Kernels would try every tap on each of those."""
-    depth = problem.axes[0]
-    fits = len(problem.axes) == 3 and depth.narrow == 1 and depth.wide == depth.taps == depth.window > 1
-    if not fits or depth.before or problem.epilogue or not _all_have(problem.tensors, Layout.ROW_MAJOR):
-        return None
-    tensors = {}
-    for role, spec in problem.tensors.items():
-        shape = spec.shape[0], spec.shape[1] * spec.shape[2], *spec.shape[3:]
-        tensors[role] = replace(spec, shape=shape, strides=Layout.ROW_MAJOR.strides(shape))
-    steps = {name: getattr(problem, name)[1:] for name in ("stride", "padding", "dilation")}
-    return replace(problem, **steps).with_tensors(tensors)
-
-
-def _all_have(tensors: dict[str, TensorSpec], layout: Layout) -> bool:
-    return all(spec.has_layout(layout) for spec in tensors.values())
-
-
-_VIEWS = {"stride": _stride_as_channels, "depth": _depth_as_channels}
-
-
 class Fold:
     """An axis folded by its `stride` is space-to-depth. One folded by its `window` has one tap left.
 
@@ -100,7 +61,7 @@ class Fold:
     def candidates(self, problem: Problem) -> list[Candidate]:
         channels, width = problem.wide.shape[1], problem.axes[-1]
         if problem.kind.result == problem.kind.wide:
-            return [Candidate(self.name, {"view": name}) for name, view in _VIEWS.items() if view(problem)]
+            return [Candidate(self.name, {"view": name}) for name, view in VIEWS.items() if view(problem)]
         if problem.groups > 1:
             return []
         ways = []
@@ -121,7 +82,7 @@ class Fold:
     def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
         lowering = Lowering(problem)
         if "view" in candidate.params:
-            inner = _VIEWS[str(candidate.params["view"])](problem)
+            inner = VIEWS[str(candidate.params["view"])](problem)
             assert inner
             lowering.compute({role: View(role, spec) for role, spec in inner.tensors.items()}, inner)
             return lowering

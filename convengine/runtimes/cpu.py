@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from convengine.errors import OutOfMemoryError
 from convengine.runtimes import cpu_steps
 from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, Runtime, SpectralProduct
-from convengine.runtimes.host_memory import free_bytes
+from convengine.runtimes.host_memory import free_bytes, host_bytes
 from convengine.runtimes.openmp import openmp
 from convengine.tensor import TensorSpec, host_array
 
@@ -76,10 +76,7 @@ class CpuRuntime(Runtime):
         return self._openmp.exactly(self._threads) if self._openmp else contextlib.nullcontext()
 
     def allocate(self, nbytes: int, stream: int, private: bool = False) -> tuple[object, int]:
-        try:
-            memory = np.empty(nbytes + 64, np.uint8)
-        except MemoryError as error:
-            raise OutOfMemoryError(f"{nbytes} bytes do not fit in the host's memory") from error
+        memory = host_bytes(nbytes + 64)
         return memory, (memory.ctypes.data + 63) & ~63
 
     def require_free(self, nbytes: int) -> None:

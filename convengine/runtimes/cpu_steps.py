@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -11,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, SpectralProduct
+from convengine.selection.locks import lock_across_fork
 from convengine.tensor import TensorSpec
 
 _BLOCK = 8192  # Elements that an epilogue takes at a time, so that its steps meet in the cache.
 _FOURIER_BLOCK = 1 << 18  # Likewise for transforms, whose temporaries SciPy allocates.
+_using_scipys_threads = lock_across_fork()  # A fork stops them, and a transform under way would fail.
 
 
 def elementwise(operation: Elementwise) -> ElementwiseKernel:
@@ -95,10 +98,11 @@ def fourier(operation: Fourier, threads: int) -> Callable[[int, int, int], None]
         for start in range(0, operation.count, step):
             block = signals[start : start + step]
             real, spectra = block[..., : lengths[-1]], _complex(block)
-            if operation.inverse:
-                real[...] = fft.irfftn(spectra, lengths, norm="forward", workers=threads)
-            else:
-                spectra[...] = fft.rfftn(real, lengths, workers=threads)
+            with _using_scipys_threads if threads > 1 else contextlib.nullcontext():
+                if operation.inverse:
+                    real[...] = fft.irfftn(spectra, lengths, norm="forward", workers=threads)
+                else:
+                    spectra[...] = fft.rfftn(real, lengths, workers=threads)
 
     return run
 

@@ -1,12 +1,24 @@
-"""How much more memory the process can write to. Linux grants more than that, and then kills it."""
+"""The host's memory, and how much of it is left."""
 
 import contextlib
 import re
 import sys
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine.errors import OutOfMemoryError
+
 _MEMINFO = Path("/proc/meminfo")
 _CGROUP = Path("/sys/fs/cgroup")  # In a container, its own.
+
+
+def host_bytes(nbytes: int) -> NDArray[np.uint8]:
+    try:
+        return np.empty(nbytes, np.uint8)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{nbytes} bytes do not fit in the host's memory") from error
 
 
 def _number(path: Path, label: str = "") -> int:
@@ -17,7 +29,10 @@ def _number(path: Path, label: str = "") -> int:
 
 
 def free_bytes() -> int:
-    """The least that the machine and the container have left. Cached files count as free."""
+    """The least that the machine and the container have left. Cached files count as free.
+
+    Linux grants more than this, and kills the process that writes to it.
+    """
     free = sys.maxsize
     with contextlib.suppress(OSError, ValueError):
         free = 1024 * _number(_MEMINFO, "MemAvailable:")

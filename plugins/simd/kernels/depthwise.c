@@ -148,7 +148,7 @@ static void compute_box(const Call* call, const Plan* p, const Set* set, Box box
     const long origin = most(first_met(job, WIDTH, first), 0);
     const long span = most(least(source_of(call)->extents[WIDTH] - origin, p->span), 0);
     const Spot source = {box.sample, set->first * p->source_lanes, {[WIDTH] = origin}, 1};
-    Spot target = {box.sample, set->first * p->target_lanes, {box.at[DEPTH], box.at[HEIGHT], first}, 1};
+    Spot target = spot_of(&box, set->first * p->target_lanes, 0);
     const Block row = {p->row, p->pitch, set->groups * outputs_of(job), columns};
     const long pitch = set->copies_source ? p->pitch : source_of(call)->strides->axes[WIDTH];
     const long target_pitch = set->copies_target ? p->pitch : target_of(call)->strides->axes[WIDTH];
