@@ -11,6 +11,10 @@ import json
 import os
 
 import torch
+
+# Before there is a process group. PyTorch would import it later, and its default arguments would then hold
+# the group past `destroy_process_group`, where a gloo thread that is still at work aborts the exit.
+import torch.distributed.nn
 from sklearn.datasets import load_digits
 from torch import distributed, nn
 

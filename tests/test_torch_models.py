@@ -175,8 +175,9 @@ def test_two_ranks_share_one_store_and_tune_each_problem_once(monkeypatch):
     monkeypatch.delenv("CONVENGINE_SELECTION")
     launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     command = [*launcher, "--nproc-per-node=2", "-m", "examples.train_digits", "--epochs=2", "--device=cpu"]
-    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240, check=True).stdout
-    ranks = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240, check=False)
+    assert done.returncode == 0, done.stderr
+    ranks = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     assert [rank["tunings"] + rank["recalls"] for rank in ranks] == [8, 8]
     assert sum(rank["tunings"] for rank in ranks) == 8
     assert all(rank["losses"][1] < rank["losses"][0] for rank in ranks)
