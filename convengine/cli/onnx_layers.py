@@ -16,9 +16,8 @@ from convengine.files import explain_invalid, read_bytes
 from convengine.limits import MAX_NESTING, MAX_ONNX_BYTES, MAX_ONNX_NODES
 
 _DTYPES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # By TensorProto.DataType.
-_Tensors = ChainMap[
-    str, tuple[int, list[int]]
-]  # The type and shape of each value, with 0 for an open extent.
+# The type and shape of each value, with 0 for an open extent.
+_Tensors = ChainMap[str, tuple[int, list[int]]]
 
 
 class _Attributes(pydantic.BaseModel, strict=True):
