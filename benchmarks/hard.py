@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -63,11 +64,11 @@ def _measure(case: Case, device: str) -> list[dict[str, Any]]:
     rows = []
     with ce.Engine(config) as engine, flags:
         winners = sides.our_winners(engine, "training")
-        for which, winner, *works in zip(
-            PASSES, winners, sides.our_passes(engine), sides.torch_passes(), strict=True
-        ):
-            sides.require_agreement(works[0], works[1], config.precision)
-            ours_s, torch_s = median_seconds(works, device, budget_s=0.5)
+        passes = zip(PASSES, winners, sides.our_passes(engine), sides.torch_passes(), strict=True)
+        for index, (which, winner, ours, theirs) in enumerate(passes):
+            exact = functools.partial(sides.exact_training, slice(index, index + 1))
+            sides.require_agreement(ours, theirs, config.precision, exact)
+            ours_s, torch_s = median_seconds([ours, theirs], device, budget_s=0.5)
             rows.append(
                 {
                     "case": case.layer.name,

@@ -55,13 +55,15 @@ def _measure(
     rates: Rates,
 ) -> Result:
     sides = Sides(layer, batch, device, suite.dtype, suite.layout)
+    exact = None
     if suite.mode == "training":
         ours, theirs = sides.our_training(engine), [(PYTORCH, sides.torch_training())]
+        exact = sides.exact_training
     else:
         ours, theirs = sides.our_inference(engine), [(PYTORCH, sides.torch_inference())]
         theirs += [(name, work) for name, peer in peers.items() for work in peer(sides)]
     for _, work in theirs:
-        sides.require_agreement(ours, work, engine.config.precision)
+        sides.require_agreement(ours, work, engine.config.precision, exact)
     works = [ours, *(work for _, work in theirs)]
     budget_s = (0.25 if device == "cpu" else 0.05) * len(works)
     ours_s, *times_s = median_seconds(works, device, budget_s, many_pools=device == "cpu" and len(works) > 2)

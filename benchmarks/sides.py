@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -110,14 +111,31 @@ class Sides:
             engine.plan(f"{op}_backward_filter", x, dy, w_shape=w.shape, **geometry).name,
         ]
 
-    def require_agreement(self, ours: Work, theirs: Work, precision: Precision = "standard") -> None:
-        """Either side may be off by the design's bound."""
-        bound = 2 * ce.testing.tolerance(
-            self.x.dtype, precision, max(problem.terms for problem in self._passes)
-        )
-        for mine, other in zip(ours(), theirs(), strict=True):
-            error = float((mine.double() - other.double()).abs().max() / other.abs().max())
-            if not error <= bound:
-                raise AssertionError(
-                    f"{self._layer.name}: the results differ by {error:.1e}, over {bound:.1e}"
-                )
+    def exact_training(self, passes: slice = slice(None)) -> list[torch.Tensor]:
+        """PyTorch's results in float64."""
+        wide = copy.copy(self)
+        wide.x, wide.w, wide.dy = self.x.double(), self.w.double(), self.dy.double()
+        return [work()[0] for work in wide.torch_passes()[passes]]
+
+    def require_agreement(
+        self, ours: Work, theirs: Work, precision: Precision = "standard", exact: Work | None = None
+    ) -> None:
+        """Either side may be off by the design's bound. Where they differ by more, `exact` judges ours.
+
+        On a CPU without instructions for bfloat16, PyTorch's own filter gradient can be off by 8%.
+        """
+        bound = ce.testing.tolerance(self.x.dtype, precision, max(problem.terms for problem in self._passes))
+        error = _difference(ours, theirs)
+        if not (error <= 2 * bound or (exact and _difference(ours, exact) <= bound)):
+            raise AssertionError(
+                f"{self._layer.name}: the results differ by {error:.1e}, over {2 * bound:.1e}"
+            )
+
+
+def _difference(ours: Work, theirs: Work) -> float:
+    """The largest among their results, and NaN if any is."""
+    errors = [
+        float((mine.double() - other.double()).abs().max() / other.abs().max())
+        for mine, other in zip(ours(), theirs(), strict=True)
+    ]
+    return float(torch.tensor(errors).max())

@@ -130,3 +130,16 @@ def test_the_benchmark_refuses_to_time_a_wrong_result():
     sides.require_agreement(ours, sides.torch_inference())
     with pytest.raises(AssertionError, match="the results differ"):
         sides.require_agreement(lambda: [ours()[0] * 1.001], sides.torch_inference())
+
+
+@pytest.mark.parametrize("factor", [1.001, float("nan")])
+def test_the_benchmark_lets_float64_say_which_side_is_wrong(factor):
+    sides = Sides(Layer(x=(4, 6), w=(4, 4, 3)), 1, "cpu", "float32", Layout.ROW_MAJOR)
+    ours, theirs = sides.our_training(engine()), sides.torch_training()
+
+    def spoilt(work):
+        return lambda: (*work()[:2], work()[2] * factor)
+
+    sides.require_agreement(ours, spoilt(theirs), exact=sides.exact_training)
+    with pytest.raises(AssertionError, match="the results differ"):
+        sides.require_agreement(spoilt(ours), theirs, exact=sides.exact_training)
