@@ -110,6 +110,27 @@ def test_an_inverse_stft_is_not_offered_the_kernels_that_take_minutes_to_generat
     assert not any("brgconv_strided" in name for name in names)
 
 
+def test_a_long_row_is_not_offered_the_filter_gradient_that_unrolls_it():
+    code = """
+        from convengine.backend import Tier
+        from convengine.notation import parse_problem
+        from convengine_onednn.backend import OneDnnBackend
+        for width in (1000, 1000_000):
+            problem = parse_problem(f"conv_backward_filter x=1x3x3x{width} w=3x3x3x3 padding=1")
+            print("jit:avx2" in [each.name for each in OneDnnBackend().candidates(problem, Tier.FIRST)])
+    """
+    assert run_python(code, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}).split() == ["True", "False"]
+
+
+@pytest.mark.filterwarnings("ignore::convengine.ConvEngineWarning")
+def test_onednn_takes_the_longest_rows_only_as_a_fallback():
+    case = Case("conv x=1x1x1x1100000 w=2x1x1x5")
+    with pytest.raises(ce.UnsupportedError, match="so it is a fallback"):
+        OneDnnBackend().candidates(case.problem, Tier.FIRST)
+    assert any("ref" not in each.name for each in OneDnnBackend().candidates(case.problem, Tier.FALLBACK))
+    case.run_and_check(engine(backends=["onednn"], exclude=["fft", "fold"]))
+
+
 def test_kernels_that_crash_onednn_on_avx2_are_denied():
     code = """
         import sys, convengine as ce

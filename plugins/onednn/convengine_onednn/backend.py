@@ -24,6 +24,7 @@ _REVISION = 1  # Of this plugin's candidates: raising it makes stored selections
 _NATIVE_ISAS = {DType.BFLOAT16: ISA_AVX512_BF16, DType.FLOAT16: ISA_AVX512_FP16}
 _MAX_SAMPLE_BYTES = 2**31  # The kernels keep offsets within a sample in 32 bits.
 _MAX_STEP = 2**15  # And they multiply strides and padding in 32 bits.
+_MAX_ROW = 2**20  # Just to describe a brgemm kernel can take 60 µs a column, if the window is wider than 3.
 
 
 class OneDnnBackend:
@@ -36,6 +37,10 @@ class OneDnnBackend:
 
     def candidates(self, problem: Problem, tier: Tier) -> list[Candidate]:
         _require_support(problem)
+        width = problem.axes[-1]
+        last_resort = problem.kind.result != "w" and width.wide > _MAX_ROW and width.window > 3
+        if last_resort and tier is not Tier.FALLBACK:
+            raise UnsupportedError(f"rows of over {_MAX_ROW:,} can take it minutes, so it is a fallback")
         epilogue = problem.epilogue
         notes = frozenset([Note.DROPS_NAN] if epilogue.activation else [])
         # The deconvolution primitive applies its bias and post-ops in plain C++, an element at a time.
@@ -49,7 +54,7 @@ class OneDnnBackend:
             for name, layout in _implementations(_fused_part(problem, bool(placing)), reasons):
                 if reason := reason_to_deny(problem, name):
                     reasons.insert(0, reason)
-                elif ("ref" in name) == (tier is Tier.FALLBACK):
+                elif (last_resort or "ref" in name) == (tier is Tier.FALLBACK):
                     # The library keeps every brgemm kernel that it has ever generated.
                     leaks = [Note.LEAKS] if "brg" in name else []
                     found.append(Candidate(name, {"layout": layout} | placing, notes.union(leaks)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -48,6 +49,11 @@ DENIALS = (
         "*brgconv_strided*",
         lambda p: any(axis.stride > 32 or axis.taps > 64 for axis in p.axes),
         "its strided kernels can take minutes to generate for a long stride or filter",
+    ),
+    Denial(
+        "jit:avx2",
+        lambda p: p.kind.result == "w" and p.axes[-1].narrow * math.prod(p.w.shape[2:]) > 2**18,
+        "its AVX2 filter gradient unrolls a whole row, which for a long one makes gigabytes of code",
     ),
     Denial(
         "*",
