@@ -131,6 +131,12 @@ def test_onednn_takes_the_longest_rows_only_as_a_fallback():
     case.run_and_check(engine(backends=["onednn"], exclude=["fft", "fold"]))
 
 
+@pytest.mark.parametrize("line", passes(f"conv x={2**40}x1x1x1 w=3x1x1x1"))
+def test_onednn_is_not_shown_a_batch_that_would_wrap(line):
+    with pytest.raises(ce.UnsupportedError, match=r"x has 2\^31 elements or more"):
+        OneDnnBackend().candidates(parse_problem(line), Tier.FIRST)
+
+
 def test_kernels_that_crash_onednn_on_avx2_are_denied():
     code = """
         import sys, convengine as ce

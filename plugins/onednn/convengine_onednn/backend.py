@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from convengine.backend import (
@@ -24,6 +25,7 @@ _REVISION = 1  # Of this plugin's candidates: raising it makes stored selections
 _NATIVE_ISAS = {DType.BFLOAT16: ISA_AVX512_BF16, DType.FLOAT16: ISA_AVX512_FP16}
 _MAX_SAMPLE_BYTES = 2**31  # The kernels keep offsets within a sample in 32 bits.
 _MAX_STEP = 2**15  # And they multiply strides and padding in 32 bits.
+_MAX_ELEMENTS = 2**31  # They count samples and shares of the work in 32 bits too.
 _MAX_ROW = 2**20  # Just to describe a brgemm kernel can take 60 µs a column, if the window is wider than 3.
 
 
@@ -105,5 +107,7 @@ def _require_support(problem: Problem) -> None:
             >= _MAX_SAMPLE_BYTES
         ):
             raise UnsupportedError(f"one sample of {role} spans 2 GiB or more")
+        if math.prod(spec.shape) >= _MAX_ELEMENTS:
+            raise UnsupportedError(f"{role} has 2^31 elements or more")
     if any(max(axis.stride, axis.dilation, axis.before) >= _MAX_STEP for axis in problem.axes):
         raise UnsupportedError(f"stride, dilation and padding must be below {_MAX_STEP}")
