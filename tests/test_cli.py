@@ -12,7 +12,7 @@ from convengine.cli.onnx_layers import read_onnx
 from convengine.cli.workloads import PASSES, problems_of, read_workload
 from convengine.runtimes import runtime_for
 from convengine.testing import problems
-from tests.support import ROOT, assert_conv, normal, stored_engine
+from tests.support import ROOT, assert_conv, normal, run_python, stored_engine
 
 pytestmark = pytest.mark.filterwarnings("default:the options apply to the layers")
 
@@ -209,3 +209,20 @@ def test_an_onnx_node_becomes_the_layer_that_computes_the_same(op, attributes, r
 def test_an_onnx_model_with_open_extents_is_named(run, tmp_path):
     onnx_model(tmp_path / "model.onnx", "Conv", extent="height")
     assert "export it with fixed sizes" in run("tune", tmp_path / "model.onnx", status=2)
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_reader_that_leaves_early_causes_no_traceback(options):
+    code = """
+        import os, sys
+        from convengine.cli import main
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 1)
+        try:
+            status = main(sys.argv[1:])
+        except SystemExit as stop:  # Rich's own answer.
+            status = stop.code
+        sys.exit(status + 10)  # A traceback would give 1.
+    """
+    run_python(code, "explain", "conv x=1x1x4x4 w=1x1x1x1", *options, status=11)

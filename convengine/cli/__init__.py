@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -93,9 +94,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             config = Config.load(arguments.config) if "config" in arguments else Config.from_environment()
-            return int(arguments.run(arguments, config, Output("json" in arguments)))
+            status = int(arguments.run(arguments, config, Output("json" in arguments)))
+            sys.stdout.flush()
+            return status
     except ConvEngineError as error:
         _complain("error", error)
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # As after `| head`. What is still buffered would fail again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
