@@ -128,7 +128,7 @@ def test_onednn_takes_the_longest_rows_only_as_a_fallback():
     with pytest.raises(ce.UnsupportedError, match="so it is a fallback"):
         OneDnnBackend().candidates(case.problem, Tier.FIRST)
     assert any("ref" not in each.name for each in OneDnnBackend().candidates(case.problem, Tier.FALLBACK))
-    case.run_and_check(engine(backends=["onednn"], exclude=["fft", "fold"]))
+    case.run_and_check(engine(backends=["onednn"], tuning_budget=0.2))
 
 
 @pytest.mark.parametrize("line", passes(f"conv x={2**40}x1x1x1 w=3x1x1x1"))

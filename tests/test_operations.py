@@ -1,6 +1,7 @@
 """What the six passes mean, through the public interface."""
 
 import inspect
+import re
 import tracemalloc
 
 import numpy as np
@@ -153,12 +154,25 @@ def test_weights_may_change_between_calls_but_prepack_is_a_snapshot(device):
     assert_conv(engine(backends=["reference"]).conv(x, packed), x, original)
 
 
+def packed_for_many_shapes(**fields):
+    """How many copies of the weights are made, and each shape's kernel."""
+    own = engine(cache={"key": "filter"}, **fields)
+    packed, names = own.prepack(normal(32, 32, 3, 3)), []
+    for x in (normal(1, 32, extent, 20) for extent in range(20, 30)):
+        own.conv(x, packed)
+        names.append(own.plan("conv", x, packed).name)
+    return len(packed._copies), names
+
+
 def test_plans_for_many_shapes_share_one_packed_copy():
-    own = engine(cache={"key": "filter"})
-    packed = own.prepack(normal(32, 32, 3, 3))
-    for extent in range(20, 30):
-        own.conv(normal(1, 32, extent, 20), packed)
-    assert len(packed._copies) <= 2
+    assert packed_for_many_shapes(exclude=["simd:winograd*"])[0] <= 2
+
+
+def test_winograd_packs_one_copy_for_each_size_of_tile():
+    count, names = packed_for_many_shapes(backends=["simd"], selection="heuristic", exclude=["simd:direct*"])
+    assert all(name.startswith("simd:winograd") for name in names)
+    sizes = {tuple(re.findall(r"(?:vectors|rows|columns)=\d+", name)) for name in names}
+    assert count == len(sizes) < len(names)
 
 
 def test_a_plan_from_specs_runs_in_the_callers_workspace_and_never_tunes(device):
