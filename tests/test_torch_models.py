@@ -20,7 +20,7 @@ import convengine.torch as cet
 from benchmarks.networks import NETWORKS
 from convengine.torch.frozen import FrozenConv
 from examples import train_digits
-from tests.support import ROOT, engine
+from tests.support import ROOT, engine, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -162,6 +162,18 @@ def test_compiled_autograd_takes_an_eager_forward_pass():
 def test_what_is_exported_runs_without_convengine():
     exported = torch.export.export(cet.convert(mixed_model().eval()), (torch.randn(2, 3, 7, 6),))
     assert "convengine" not in exported.graph_module.code
+
+
+def test_dataloader_workers_convolve_after_the_parent_has():
+    code = """
+        import torch, convengine.torch as cet
+        model = cet.convert(torch.nn.Conv2d(16, 16, 3)).requires_grad_(False)
+        images, collate = torch.randn(4, 16, 40, 40), lambda batch: model(torch.stack(batch))
+        expected = model(images)
+        loader = torch.utils.data.DataLoader(images, 2, num_workers=2, timeout=100, collate_fn=collate)
+        print(torch.allclose(torch.cat(list(loader)), expected, atol=1e-4))
+    """
+    assert run_python(code) == "True\n"
 
 
 def test_training_on_digits_follows_pytorchs_loss_curve():
