@@ -54,7 +54,8 @@ class Sides:
 
     def our_passes(self, engine: ce.Engine) -> list[Work]:
         x, w, dy, geometry = self.x, self.w, self.dy, self._geometry
-        forward, data, filter_ = self._our_methods(engine)
+        suffixes = "", "_backward_data", "_backward_filter"
+        forward, data, filter_ = (getattr(engine, self._layer.op + suffix) for suffix in suffixes)
         return [
             lambda: (forward(x, w, **geometry),),
             lambda: (data(dy, w, x_shape=x.shape, **geometry),),
@@ -62,16 +63,8 @@ class Sides:
         ]
 
     def our_training(self, engine: ce.Engine) -> Work:
-        x, w, dy, geometry = self.x, self.w, self.dy, self._geometry
-        forward, data, filter_ = self._our_methods(engine)
-        return lambda: (
-            forward(x, w, **geometry),
-            data(dy, w, x_shape=x.shape, **geometry),
-            filter_(x, dy, w_shape=w.shape, **geometry),
-        )
-
-    def _our_methods(self, engine: ce.Engine) -> list[Any]:
-        return [getattr(engine, self._layer.op + end) for end in ("", "_backward_data", "_backward_filter")]
+        forward, data, filter_ = self.our_passes(engine)
+        return lambda: (*forward(), *data(), *filter_())
 
     def torch_passes(self) -> list[Work]:
         x, w, geometry, forward = self.x, self.w, self._geometry, self._torch_forward

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from convengine.backend import (
@@ -107,7 +106,7 @@ def _require_support(problem: Problem) -> None:
             >= _MAX_SAMPLE_BYTES
         ):
             raise UnsupportedError(f"one sample of {role} spans 2 GiB or more")
-        if math.prod(spec.shape) >= _MAX_ELEMENTS:
+        if spec.size >= _MAX_ELEMENTS:
             raise UnsupportedError(f"{role} has 2^31 elements or more")
     if any(max(axis.stride, axis.dilation, axis.before) >= _MAX_STEP for axis in problem.axes):
         raise UnsupportedError(f"stride, dilation and padding must be below {_MAX_STEP}")
