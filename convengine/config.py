@@ -13,6 +13,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from convengine.errors import ConfigError, brief, nearest_known
+from convengine.exits import delaying_exit
 from convengine.files import explain_invalid, parse_json, read_toml
 from convengine.limits import MAX_CONFIG_BYTES
 from convengine.precision import Precision
@@ -97,7 +98,8 @@ class Config(Fields):
 
     def __init__(self, /, **fields: Any) -> None:
         try:
-            super().__init__(**fields)
+            with delaying_exit():
+                super().__init__(**fields)
         except pydantic.ValidationError as error:
             raise ConfigError(explain_invalid(error)) from error
 

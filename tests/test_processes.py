@@ -220,3 +220,55 @@ def test_an_exit_with_daemon_threads_at_work_and_plans_alive(work, device):
         print(len(plans))
     """
     assert {run_python(code, work, device) for _ in range(4 if device == "cpu" else 2)} == {"2\n"}
+
+
+# Each is where a daemon thread would spend its time inside C++ or Rust.
+FRAGILE = """
+        import numpy as np, convengine as ce
+        from convengine.planning import archive, records
+        engine = ce.Engine(ce.Config(pin={"conv x=2x8x8000 w=8x8x512": "fft"}))
+        x, w = np.ones((2, 8, 8000), "f"), np.ones((8, 8, 512), "f")
+        trials = [records.Trial(name="some", outcome="slower")] * 1000
+        selection = records.Selection(problem="", choice={"candidate": ""}, fingerprints={}, trials=trials)
+        work = {
+            "fft": lambda: np.allclose(engine.conv(x, w), 8 * 512),
+            "config": lambda: ce.Config(workspace_limit="1 GB", precision="Strict", cache={"key": "Exact"}),
+            "store": lambda: archive._encode(selection),
+        }[sys.argv[1]]
+"""
+
+
+@pytest.mark.parametrize("work", ["fft", "config", "store"])
+def test_exits_and_forks_with_a_daemon_thread_in_code_that_cannot_be_unwound(work):
+    code = """
+        def keep_working():
+            while True:
+                work()
+
+        work()
+        threading.Thread(target=keep_working, daemon=True).start()
+        statuses = set()
+        for _ in range(12):
+            if not (child := os.fork()):
+                signal.alarm(100)
+                threading.Thread(target=keep_working, daemon=True).start()
+                time.sleep(0.02)
+                sys.exit()
+            statuses.add(os.waitpid(child, 0)[1])
+        print(statuses)
+    """
+    imports = "\n        import os, signal, sys, threading, time"
+    assert run_python(imports + FRAGILE + code, work, env=TWO_THREADS) == "{0}\n"
+
+
+def test_a_daemon_thread_still_serves_the_last_exit_handler():
+    before_our_import = """
+        import atexit, queue, sys, threading
+        orders, results = queue.Queue(), queue.Queue()
+        atexit.register(lambda: orders.put(1) or print(results.get(timeout=100)))
+    """
+    code = """
+        threading.Thread(target=lambda: results.put(orders.get() and work()), daemon=True).start()
+        work()
+    """
+    assert run_python(before_our_import + FRAGILE + code, "fft") == "True\n"

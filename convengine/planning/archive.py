@@ -14,6 +14,7 @@ import pydantic
 
 from convengine.config import Config
 from convengine.errors import ConfigError
+from convengine.exits import delaying_exit
 from convengine.files import cache_directory, explain_invalid, read_json
 from convengine.limits import MAX_EXPORT_BYTES, MAX_EXPORT_ENTRIES, MAX_SELECTION_BYTES
 from convengine.planning.keys import Key
@@ -81,7 +82,8 @@ def _device_lock(unit: str) -> str:
 
 
 def _encode(selection: Selection) -> str:
-    return selection.model_dump_json(exclude_defaults=True)
+    with delaying_exit():
+        return selection.model_dump_json(exclude_defaults=True)
 
 
 def _decode(text: str) -> Selection | None:

@@ -109,7 +109,8 @@ class Oracle:
         """The first and the last index, and random others."""
         if self._exhaustive or extent <= count:
             return np.arange(extent)
-        return np.unique(np.append(self._random.integers(extent, size=max(count - 2, 0)), (0, extent - 1)))
+        others = self._random.integers(extent, size=max(count - 2, 0)).tolist()
+        return np.array(sorted({0, *others, extent - 1}))
 
     def _places(self, shape: Sequence[int], count: int) -> Indices:
         """[axis, place]: two opposite corners, then places that lie on a border in half of their axes."""
@@ -144,7 +145,7 @@ class Oracle:
         for axis, row in zip(problem.axes, places[1:], strict=True):
             phases = phases * axis.stride + (row + axis.before) % axis.stride if transposed else phases
         sums = np.zeros((len(channels), places.shape[1]))
-        for phase in np.unique(phases):
+        for phase in sorted(set(phases.tolist())):
             samples, *rows = places[:, phases == phase]
             taps, sources, inside = [], [], np.ones(1, bool)
             for index, (axis, row) in enumerate(zip(problem.axes, rows, strict=True)):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convengine.exits import delaying_exit
 from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, SpectralProduct
 from convengine.selection.locks import lock_across_fork
 from convengine.tensor import TensorSpec
@@ -98,7 +99,7 @@ def fourier(operation: Fourier, threads: int) -> Callable[[int, int, int], None]
         for start in range(0, operation.count, step):
             block = signals[start : start + step]
             real, spectra = block[..., : lengths[-1]], _complex(block)
-            with _using_scipys_threads if threads > 1 else contextlib.nullcontext():
+            with delaying_exit(), _using_scipys_threads if threads > 1 else contextlib.nullcontext():
                 if operation.inverse:
                     real[...] = fft.irfftn(spectra, lengths, norm="forward", workers=threads)
                 else:
