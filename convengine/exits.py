@@ -1,7 +1,7 @@
 """Keeps a daemon thread from aborting the process as it exits.
 
-CPython ends such a thread by unwinding its stack when it next wants the GIL. C takes that well. SciPy's
-transforms, which are C++, abort, and so does pydantic, which is Rust, where it has called back into Python.
+CPython 3.11 and 3.12 end such a thread by unwinding its stack when it next wants the GIL. SciPy's transforms
+(C++) then abort, and so does pydantic (Rust) if it has called back into Python.
 """
 
 import atexit
