@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import convengine as ce
-from benchmarks.sides import Sides
+from benchmarks.sides import Sides, torch_precision
 from benchmarks.timing import median_seconds
 from convengine.cli.output import Output
 from convengine.cli.workloads import PASSES, Layer
@@ -55,7 +55,7 @@ CASES = (
 
 def _measure(case: Case, device: str) -> list[dict[str, Any]]:
     sides = Sides(case.layer, case.batch, device, case.layer.dtype, Layout.ROW_MAJOR)
-    precision = "standard" if device == "cpu" else "tf32"  # As PyTorch's default.
+    precision = torch_precision(device, case.layer.dtype)
     config = ce.Config(precision=precision, deterministic=case.deterministic, cache={"mode": "memory"})
     # A timed choice may differ between runs, so determinism takes that from PyTorch too.
     flags = torch.backends.cudnn.flags(

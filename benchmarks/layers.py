@@ -11,7 +11,7 @@ import torch
 import convengine as ce
 from benchmarks.floor import Rates, measure_rates
 from benchmarks.peers import Peer
-from benchmarks.sides import Sides
+from benchmarks.sides import Sides, torch_precision
 from benchmarks.timing import median_seconds
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer
@@ -84,8 +84,7 @@ def run(
 ) -> dict[str, object]:
     batches = slice(-1, None) if suite.mode == "training" else slice(None)
     cases = [(layer, batch) for layer in layers for batch in layer.batches(device)[batches]]
-    # PyTorch's convolutions take TF32 by default.
-    precision = "tf32" if device != "cpu" and suite.dtype == "float32" else "standard"
+    precision = torch_precision(device, suite.dtype)
     rates = measure_rates(device, suite.dtype)
     with ce.Engine(ce.Config(precision=precision, cache={"mode": "memory", "key": "exact"})) as engine:
         tracked = output.track(cases, suite.mode, lambda case: case[0].name)

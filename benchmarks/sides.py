@@ -18,6 +18,11 @@ from convengine.tensor import Layout
 Work = Callable[[], Sequence[torch.Tensor]]
 
 
+def torch_precision(device: str, dtype: str) -> Precision:
+    """Ours that matches PyTorch's default, which is TF32 for float32 on a GPU."""
+    return "tf32" if device != "cpu" and dtype == "float32" else "standard"
+
+
 class Sides:
     """Seeded tensors for `layer`. Each method gives a function that does the work once."""
 
