@@ -108,7 +108,7 @@ def arguments_of(problem):
 
 def assert_no_candidate_fails(backend, problem):
     """On every element, inside rewrites too. Returns how many passed."""
-    needs_tf32 = backend == "nvrtc" and problem.dtype == "float32"  # For its tensor cores.
+    needs_tf32 = problem.device != "cpu" and problem.dtype == "float32"  # For the tensor cores.
     tallies = [tally(resolve(backend), [problem], each) for each in ("standard", "tf32")[: 1 + needs_tf32]]
     faults = [f"{trial.name}: {trial.reason}" for each in tallies for _, trial in each.faults]
     assert not faults, "\n".join((str(problem), *faults))

@@ -13,7 +13,6 @@ from convengine.backend import (
     Layout,
     Note,
     Problem,
-    TensorSpec,
     Tier,
     UnsupportedError,
     device_model,
@@ -23,6 +22,7 @@ from convengine_cudnn.constants import Descriptor, NumericalNote
 from convengine_cudnn.context import context_for
 from convengine_cudnn.graph import operation_graph
 from convengine_cudnn.kernel import plan_kernel
+from convengine_cudnn.layouts import layouts_of
 from convengine_cudnn.library import library
 
 _REVISION = 1  # Of this plugin's candidates: raising it makes stored selections stale.
@@ -94,10 +94,8 @@ def _candidate(problem: Problem, config: Handle) -> Candidate | None:
         Note.DROPS_NAN: bool(problem.epilogue.activation) and NumericalNote.KEEPS_NAN not in theirs,
     }
     compiled = c.RUNTIME_COMPILATION in cudnn.numbers(engine, c.ENGINE_BEHAVIOUR_NOTES, _MAX_NOTES)
-    if compiled and problem.groups > 1 and _is_uneven(problem):
-        return None  # The compiled depthwise engine pads both ends alike, and writes past its result.
-    if compiled and problem.w.shape[1] > 1 and problem.kind.result != problem.kind.narrow:
-        return None  # The compiled engines for few channels give NaNs at batches such as 1250 and 1251.
+    if compiled and _misleads_compiled_engines(problem):
+        return None
     knobs = sorted(
         (cudnn.numbers(knob, c.KNOB_TYPE)[0], cudnn.numbers(knob, c.KNOB_VALUE)[0])
         for knob in cudnn.descriptors(config, c.CONFIG_KNOBS, Descriptor.KNOB, _MAX_KNOBS)
@@ -110,6 +108,22 @@ def _candidate(problem: Problem, config: Handle) -> Candidate | None:
     )
 
 
+def _misleads_compiled_engines(problem: Problem) -> bool:
+    x_fits, w_fits, y_fits = (s.has_layout(Layout.CHANNELS_LAST) for s in (problem.x, problem.w, problem.y))
+    return (
+        # The one for depthwise layers pads both ends alike, and writes past its result.
+        (problem.groups > 1 and _is_uneven(problem))
+        # Those for few channels give NaNs at batches such as 1250 and 1251.
+        or (problem.w.shape[1] > 1 and problem.kind.result != problem.kind.narrow)
+        # Some take a window for a dense tensor, and go out of its bounds.
+        or not all(spec.layout for spec in problem.tensors.values())
+        # One crashes on row-major inputs if the result, having one place, fits channels-last too.
+        or ((x_fits or y_fits) and not (x_fits and w_fits and y_fits))
+        # One ignores the scale. No check can tell that from rounding if it is close to 1.
+        or problem.epilogue.conv_scale != 1
+    )
+
+
 def _require_support(problem: Problem) -> None:
     if len(problem.axes) == 1:
         raise UnsupportedError("cuDNN takes 2 or 3 spatial axes")
@@ -117,7 +131,7 @@ def _require_support(problem: Problem) -> None:
         raise UnsupportedError("cuDNN fuses in float32")
     for role, spec in problem.tensors.items():
         # Engines accept other orders of axes, and then read the weights as if they had one of these two.
-        if not (spec.layout if role in ("w", "bias") else _has_named_order(spec)):
+        if not (spec.layout if role in ("w", "bias") else layouts_of(spec)):
             raise UnsupportedError(f"{role} has strides {spec.strides}, which cuDNN cannot read")
     if _is_uneven(problem) and problem.kind.result != problem.kind.narrow:
         raise UnsupportedError("some of cuDNN's backward engines go out of bounds when padding is uneven")
@@ -127,10 +141,3 @@ def _require_support(problem: Problem) -> None:
 
 def _is_uneven(problem: Problem) -> bool:
     return any(axis.evenest_after != axis.before for axis in problem.axes)
-
-
-def _has_named_order(spec: TensorSpec) -> bool:
-    """Whether it is a row-major or channels-last tensor, or a window cut from one."""
-    order = [axis for axis in spec.axis_order if spec.shape[axis] > 1]
-    named = ([axis for axis in spec.dense(layout).axis_order if spec.shape[axis] > 1] for layout in Layout)
-    return spec.is_nested and order in named

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from dataclasses import replace
 from typing import Any
 
-from convengine.backend import Activation, DType, Epilogue, Handle, Layout, Operands, Problem, TensorSpec
+from convengine.backend import Activation, DType, Epilogue, Handle, Operands, Problem, TensorSpec
 from convengine_cudnn import constants as c
 from convengine_cudnn.constants import Attribute, Descriptor, Pointwise, Type
+from convengine_cudnn.layouts import presented
 from convengine_cudnn.library import library
 
 _ACTIVATIONS = {
@@ -32,7 +32,7 @@ def tensor_id(role: str) -> int:
 def operation_graph(problem: Problem, handle: ctypes.c_void_p) -> Handle:
     """There is no deconvolution node: a deconv is the backward-data pass of the mirrored conv."""
     kind, epilogue = problem.kind, problem.epilogue
-    specs = _presented(problem)
+    specs = presented(problem)
     tensors = {role: _tensor(spec, tensor_id(role)) for role, spec in specs.items()}
     virtual_ids = itertools.count(len(Operands._fields))
     stages = [role for role in ("side_input", "bias") if role in tensors] + ["activation"] * bool(
@@ -66,22 +66,6 @@ def operation_graph(problem: Problem, handle: ctypes.c_void_p) -> Handle:
         }
         operations.append(library().make(Descriptor.POINTWISE_OPERATION, operands))
     return library().make(Descriptor.GRAPH, {c.GRAPH_OPERATIONS: operations, c.GRAPH_HANDLE: handle})
-
-
-def _presented(problem: Problem) -> dict[str, TensorSpec]:
-    """cuDNN reads the layout off the strides, so a tensor that fits both is given that of the others."""
-    specs = dict(problem.tensors)
-    if "bias" in specs:
-        bias = specs["bias"]
-        specs["bias"] = TensorSpec(
-            (1, *bias.shape, *[1] * len(problem.axes)), bias.dtype, bias.device, None, bias.alignment
-        )
-    definite = (spec for spec in specs.values() if not all(map(spec.has_layout, Layout)))
-    layout = next((spec.likely_layout for spec in definite), Layout.CHANNELS_LAST)
-    return {
-        role: replace(spec, strides=layout.strides(spec.shape)) if spec.has_layout(layout) else spec
-        for role, spec in specs.items()
-    }
 
 
 def _tensor(spec: TensorSpec, identity: int, virtual: bool = False) -> Handle:
