@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from convengine.epilogue import DEFAULT_ALPHAS, Activation
 from convengine.notation import parse_problem
-from convengine.tensor import dense_strides
+from convengine.tensor import Layout, dense_strides
 from tests.support import passes
 
 
@@ -64,6 +64,15 @@ def _storage(draw, spec, is_read, may_reverse):
 
 
 @st.composite
+def _window(draw, spec, layout):
+    """Dense, or cut from a larger tensor of that layout."""
+    gaps = [one_of(0, 8, 27) if axis == 1 else one_of(0, 0, 1, 8) for axis in range(len(spec.shape))]
+    is_cut = draw(st.booleans())
+    room = tuple(extent + draw(gap) * is_cut for extent, gap in zip(spec.shape, gaps, strict=True))
+    return f"/{spelt(layout.strides(room), ',')}"
+
+
+@st.composite
 def _epilogue(draw):
     words = [draw(one_of("", "bias", "bias=float32")), draw(one_of("", "", "conv_scale=-0.75"))]
     words.append(draw(one_of("", "", "side_input", "side_input side_input_scale=1.5")))
@@ -99,4 +108,40 @@ def lines(draw, may_reverse=True):
         words.append(f"{role}={spelt(spec.shape)}{storage}")
     words += draw(_epilogue()) if problem.kind.result == "y" else ()
     words.append(draw(one_of("", "prepacked")) * (problem.kind.result != "w"))
+    return " ".join(filter(None, (problem.kind, *words)))
+
+
+@st.composite
+def slivers(draw):
+    """A layer that a vendor's fastest kernels take, on windows, and with many axes of length 1.
+
+    Such a tensor fits more than one layout, and most of `lines` are too odd for those kernels.
+    """
+    kind, layout = draw(one_of("conv", "conv", "deconv")), draw(one_of(*Layout))
+    taps = draw(st.lists(one_of(1, 1, 2, 3), min_size=2, max_size=3))
+    padding = [draw(one_of(0, count // 2)) * (kind == "conv") for count in taps]
+    least = [
+        max(count - 2 * ends, 1) if kind == "conv" else 1 for count, ends in zip(taps, padding, strict=True)
+    ]
+    extents = [extent + draw(one_of(0, 0, 1, 4, 9)) for extent in least]
+    groups, inputs, outputs = draw(
+        st.tuples(st.just(1), one_of(8, 1, 3, 24, 64), one_of(8, 1, 9, 64))
+        | st.tuples(one_of(2, 3), st.just(8), one_of(8, 3))
+        | st.tuples(one_of(8, 32), st.just(1), st.just(1))
+    )
+    w = (groups * inputs, outputs) if kind == "deconv" else (groups * outputs, inputs)
+    words = [
+        draw(one_of("bfloat16", "float16", "float32")),
+        "channels_last" * (layout is Layout.CHANNELS_LAST),
+        f"stride={spelt(draw(one_of(1, 1, 2)) for _ in taps)} padding={spelt(padding)} groups={groups}",
+        f"w={spelt((*w, *taps))}",
+    ]
+    x = f"x={spelt((draw(st.integers(1, 3)), groups * inputs, *extents))}"
+    line = " ".join((kind, x, *words))
+    problem = parse_problem(draw(one_of(line, *passes(line))))
+    for role in "xy":
+        spec = problem.tensors[role]
+        words.append(f"{role}={spelt(spec.shape)}{draw(_window(spec, layout))}")
+    if problem.kind.result == "y":
+        words.append(draw(one_of("", "bias", "bias activation=relu", "conv_scale=-0.75")))
     return " ".join(filter(None, (problem.kind, *words)))

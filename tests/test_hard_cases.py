@@ -29,7 +29,13 @@ CASES = {
     "a cropped 3-D deconv": "deconv bfloat16 x=1x4x2x2x7 w=4x1x2x4x3 padding=1x0x1 groups=4 channels_last",
     "a 1x1 strided on one axis": "conv x=1x7x17x5 w=12x7x1x1 stride=1x5",
     "causal depthwise": "conv x=2x16x1x20 w=16x1x1x7 padding=0x3:0 groups=16",
+    "a stride past the row": "conv bfloat16 x=2x1x3x2 w=16x1x1x2 stride=1x3",
+    "a window of one column": "conv bfloat16 x=3x24x4x1/cl w=9x24x1x1/cl y=3x9x4x1/180,1,36,36",
+    "3-D windows": "conv bfloat16 x=3x24x7x5x1/1600,1,200,32,32 w=9x24x2x1x1/cl y=3x9x6x5x1/1080,1,180,36,36",
+    "windows with gaps on every axis": "conv float16 x=2x16x4x3/500,25,5,1 w=8x16x3x1 y=2x8x2x3/135,15,5,1",
 }
+FUSED_LAYERS = "conv x=1x8x1x1 w=8x8x1x1", "deconv x=1x8x1x1 w=8x8x1x1", "conv x=2x8x6x6 w=8x1x3x3 groups=8"
+SCALARS = "conv_scale=-0.75", "side_input side_input_scale=1.5", "bias activation=elu alpha=0.3"
 HUGE = {
     "one sample past 2^31": "conv float16 x=1x514x2048x2048 w=1x514x3x3 padding=1",
     "a batch just past 2^31": "conv bfloat16 x=64x128x513x513 w=128x128x3x3 stride=2",
@@ -50,6 +56,19 @@ def test_every_candidate_and_the_winner_match_float64(line, device):
     case = Case(line, device)
     assert sum(assert_no_candidate_fails(backend, case.problem) for backend in BACKENDS[device])
     case.run_and_check(engine(tuning_budget=0.2))
+
+
+@pytest.mark.parametrize("scalar", SCALARS)
+@pytest.mark.parametrize("layer", FUSED_LAYERS)
+def test_no_candidate_of_the_vendor_ignores_a_scalar(layer, scalar, device):
+    problem = parse_problem(f"{layer} bfloat16 channels_last {scalar}", device)
+    assert assert_no_candidate_fails(BACKENDS[device][0], problem)
+
+
+@pytest.mark.parametrize("w", ["w=24x24x3x3", "w=24x8x3x3 groups=3"])
+def test_no_fused_candidate_mistakes_the_layout_when_the_result_has_one_place(w, device):
+    problem = parse_problem(f"conv float16 x=2x24x3x3 {w} bias activation=relu", device)
+    assert assert_no_candidate_fails(BACKENDS[device][0], problem)
 
 
 def test_an_empty_grouped_batch_gives_empty_results_and_a_zero_gradient(device):

@@ -9,15 +9,16 @@ import convengine as ce
 from convengine.notation import parse_problem
 from convengine.rewrites import REWRITES
 from tests.fakes import Anything
-from tests.strategies import check_all, lines
+from tests.strategies import check_all, lines, slivers
 from tests.support import BACKENDS, Case, assert_no_candidate_fails, engine
 
 
+@pytest.mark.parametrize("problems", [lines, slivers])
 @pytest.mark.parametrize("which", [0, 1], ids=["the vendor's", "ours"])
-def test_every_candidate_matches_float64(which, device, seed):
+def test_every_candidate_matches_float64(which, problems, device, seed):
     backend, passed = BACKENDS[device][which], []
     check_all(
-        lines(),
+        problems(),
         lambda line: passed.append(assert_no_candidate_fails(backend, parse_problem(line, device))),
         seed,
         examples=60 if device == "cpu" else 8,  # A GPU's candidates are compiled for each.

@@ -46,6 +46,11 @@ DENIALS = (
         "its 16-bit filter gradients leave taps unwritten that meet little but padding",
     ),
     Denial(
+        "jit_bf16:avx512*",
+        lambda p: p.kind.result == "w" and p.axes[-1].stride > p.axes[-1].wide,
+        "its bfloat16 filter gradient leaves channels unwritten if the stride is longer than a row",
+    ),
+    Denial(
         "*brgconv_strided*",
         lambda p: any(axis.stride > 32 or axis.taps > 64 for axis in p.axes),
         "its strided kernels can take minutes to generate for a long stride or filter",
