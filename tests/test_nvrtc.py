@@ -92,6 +92,9 @@ def test_any_tiling_matches_float64_on_the_gpu(line):
             "deconv float16 x=2x8x4x5 w=8x16x4x2 stride=2 padding=1x0 channels_last bias side_input",
             "depth_to_space",
         ),
+        ("deconv x=2x18x11 w=18x1x32 stride=8", "overlap_add"),
+        ("conv_backward_data float64 x=1x2x8x5x6 w=3x2x3x1x4 stride=2x3x1 padding=0x0x5:1", "overlap_add"),
+        ("deconv x=2x6x4x5 w=6x4x3x5 stride=2 padding=1x3 channels_last bias side_input", "overlap_add"),
         ("conv_backward_data x=2x8x9x10 w=8x8x3x3 padding=3x1 dilation=3x2 channels_last", "space_to_batch"),
         ("conv bfloat16 x=2x16x5x6 w=16x2x3x3 groups=8 prepacked", "merge_groups"),
         ("conv bfloat16 x=2x72x9x16 w=18x72x1x1 bias side_input", "layout"),
@@ -129,6 +132,7 @@ def sources(capability):
         yield elementwise.prepare(step)[0]
     yield PATTERNS
     yield Source.of(PATTERNS.package, "spectra.cu", REAL="float32")
+    yield Source.of(PATTERNS.package, "frames.cu", REAL="float32", RANK=4)
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90])

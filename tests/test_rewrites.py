@@ -30,6 +30,8 @@ FAMILIES = [
     "deconv x=2x5x3x7 w=5x3x2x12 stride=2x4 padding=0x4:8 channels_last",
     "conv x=2x4x3x6x5 w=6x2x3x2x3 padding=0x1x1 stride=1x2x1 groups=2",
     "deconv x=3x4x500 w=4x3x200 padding=20:90 groups=2",
+    "deconv x=2x18x11 w=18x1x32 stride=8",
+    "conv x=2x5x9x8 w=6x5x3x5 stride=2 padding=1x3:0",
 ]
 VARIANTS = [
     ("", ""),
@@ -68,7 +70,7 @@ def test_every_rewrite_candidate_matches_pytorch(line, device):
 def test_each_rewrite_has_cases_in_every_pass_that_it_serves():
     problems = [parse_problem(line) for line in LINES]
     kinds = {r.name: {problem.kind.result for problem in problems if r.candidates(problem)} for r in REWRITES}
-    partial = {"unfuse": {"y"}, "flip": {"x", "y"}, "depth_to_space": {"x", "y"}}
+    partial = {"unfuse": {"y"}} | {name: {"x", "y"} for name in ("flip", "depth_to_space", "overlap_add")}
     assert kinds == dict.fromkeys(kinds, {"x", "w", "y"}) | partial  # noqa: RUF024
 
 

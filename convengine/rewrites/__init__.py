@@ -7,6 +7,7 @@ from convengine.rewrites.fold import Fold
 from convengine.rewrites.layout import ChangeLayout
 from convengine.rewrites.lowering import Rewrite
 from convengine.rewrites.merge_groups import MergeGroups
+from convengine.rewrites.overlap_add import OverlapAdd
 from convengine.rewrites.padding import ExplicitPadding
 from convengine.rewrites.space_to_batch import SpaceToBatch
 from convengine.rewrites.split import Split
@@ -14,7 +15,7 @@ from convengine.rewrites.unfuse import Unfuse
 from convengine.rewrites.widen import Widen
 
 _FFT = Fft()
-_RESHAPING = Fold(), SpaceToBatch(), DepthToSpace(), Flip(), MergeGroups()
+_RESHAPING = OverlapAdd(), Fold(), SpaceToBatch(), DepthToSpace(), Flip(), MergeGroups()
 
 # Outermost first. An inner problem may use only later rewrites, so no set of them is tried in two
 # orders. Those that need temporaries come after Split, whose pieces make the temporaries smaller. Those

@@ -10,7 +10,7 @@ from convengine.kernel import Kernel, Operands, Packing
 from convengine.problem import Problem
 from convengine.rewrites.lowering import PACKED, WORKSPACE, Inner, Lowering, Transform
 from convengine.rewrites.view import View
-from convengine.runtimes import Elementwise, Fourier, Runtime
+from convengine.runtimes import Elementwise, Fourier, FrameSum, Runtime
 from convengine.tensor import align_scratch
 
 # A step finds its addresses in one tuple: the operands, the workspace, and a 0 for absent tensors.
@@ -67,6 +67,8 @@ def _runtimes_kernel(step: Transform, runtime: Runtime) -> Callable[..., None]:
             return runtime.elementwise(step.operation)
         case Fourier():
             return runtime.fourier(step.operation)
+        case FrameSum():
+            return runtime.frame_sum(step.operation)
     return runtime.spectral_product(step.operation)
 
 

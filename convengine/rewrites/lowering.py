@@ -10,7 +10,7 @@ from convengine.epilogue import Epilogue
 from convengine.kernel import Candidate
 from convengine.problem import Problem
 from convengine.rewrites.view import View
-from convengine.runtimes import Elementwise, Fourier, SpectralProduct
+from convengine.runtimes import Elementwise, Fourier, FrameSum, SpectralProduct
 from convengine.tensor import DType, TensorSpec, align_scratch
 
 WORKSPACE = "workspace"
@@ -21,7 +21,7 @@ PACKED = "packed"
 class Transform:
     """A step that the runtime does. `views` are in the order that its kernel takes their addresses."""
 
-    operation: Elementwise | Fourier | SpectralProduct
+    operation: Elementwise | Fourier | SpectralProduct | FrameSum
     views: tuple[View | None, ...]
 
 

@@ -1,13 +1,14 @@
 """One Runtime for each device, made on first use."""
 
 from convengine.gpu import Gpu
-from convengine.runtimes.base import Elementwise, Fourier, Limit, Runtime, SpectralProduct
+from convengine.runtimes.base import Elementwise, Fourier, FrameSum, Limit, Runtime, SpectralProduct
 from convengine.runtimes.cpu import cpu_runtime, thread_count
 from convengine.runtimes.cuda import cuda_runtime
 
 __all__ = [
     "Elementwise",
     "Fourier",
+    "FrameSum",
     "Limit",
     "Runtime",
     "SpectralProduct",

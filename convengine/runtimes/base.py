@@ -81,6 +81,20 @@ class SpectralProduct:
     conjugates_right: bool
 
 
+@dataclass(frozen=True)
+class FrameSum:
+    """The sum of `frames`, which are [batch, channel, (frame, tap) for each axis], and zeros where none lies.
+
+    On an axis, a tap falls on `start + frame * hop + tap`, if `result` has that index. No start is past 0.
+    Its kernel takes the addresses of the two, then the stream.
+    """
+
+    result: TensorSpec
+    frames: TensorSpec
+    starts: Ints
+    hops: Ints
+
+
 class StreamOrdered:
     """Owns private memory, which is freed in its stream's order as soon as this is dropped."""
 
@@ -114,6 +128,9 @@ class Runtime(ABC):
 
     @abstractmethod
     def spectral_product(self, operation: SpectralProduct) -> Callable[[int, int, int, int], None]: ...
+
+    @abstractmethod
+    def frame_sum(self, operation: FrameSum) -> Callable[[int, int, int], None]: ...
 
     @abstractmethod
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:

@@ -17,7 +17,14 @@ from numpy.typing import NDArray
 
 from convengine.errors import OutOfMemoryError
 from convengine.runtimes import cpu_steps
-from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, Runtime, SpectralProduct
+from convengine.runtimes.base import (
+    Elementwise,
+    ElementwiseKernel,
+    Fourier,
+    FrameSum,
+    Runtime,
+    SpectralProduct,
+)
 from convengine.runtimes.host_memory import free_bytes, host_bytes
 from convengine.runtimes.openmp import openmp
 from convengine.tensor import TensorSpec, host_array
@@ -91,6 +98,9 @@ class CpuRuntime(Runtime):
 
     def spectral_product(self, operation: SpectralProduct) -> Callable[[int, int, int, int], None]:
         return cpu_steps.spectral_product(operation)
+
+    def frame_sum(self, operation: FrameSum) -> Callable[[int, int, int], None]:
+        return cpu_steps.frame_sum(operation)
 
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
         return host_array(address, nbytes, np.dtype(np.uint8)).copy()

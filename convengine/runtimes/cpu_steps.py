@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convengine.exits import delaying_exit
-from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, SpectralProduct
+from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, FrameSum, SpectralProduct
 from convengine.selection.locks import lock_across_fork
 from convengine.tensor import TensorSpec
 
@@ -125,3 +125,30 @@ def spectral_product(operation: SpectralProduct) -> Callable[[int, int, int, int
                         np.multiply(factor, factors.swapaxes(0, 1), out=total)
 
     return run
+
+
+def frame_sum(operation: FrameSum) -> Callable[[int, int, int], None]:
+    shape = operation.frames.shape
+    axes = operation.result.shape[2:], operation.starts, operation.hops, shape[2::2], shape[3::2]
+    landings = [list(_landings(*axis)) for axis in zip(*axes, strict=True)]
+
+    def run(result: int, frames: int, stream: int) -> None:
+        sums, terms = operation.result.as_numpy(result), operation.frames.as_numpy(frames)
+        sums[...] = 0
+        with np.errstate(all="ignore"):
+            for taps in itertools.product(*landings):
+                places, parts = zip(*taps, strict=True)
+                sums[..., *places] += terms[..., *itertools.chain(*parts)]
+
+    return run
+
+
+def _landings(
+    extent: int, start: int, hop: int, frames: int, length: int
+) -> Iterator[tuple[slice, tuple[slice, int]]]:
+    """For each tap of one axis: the places that it falls on, and the frames that it comes from."""
+    for tap in range(length):
+        at = start + tap
+        first, stop = max(-(at // hop), 0), min((extent - 1 - at) // hop + 1, frames)
+        if first < stop:
+            yield slice(at + first * hop, at + stop * hop, hop), (slice(first, stop), tap)

@@ -13,7 +13,7 @@ from pathlib import Path
 from convengine.gpu import Function
 from convengine.planning.bench import Bench, Site
 from convengine.runtimes.cpu import CpuRuntime
-from convengine.runtimes.cuda import elementwise
+from convengine.runtimes.cuda import elementwise, frames
 
 HERE = Path(__file__).parent
 FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fno-gnu-unique"
@@ -54,13 +54,16 @@ class EmulatedGpu:
 
 
 class EmulatedRuntime(CpuRuntime):
-    """Host memory, with the GPU's elementwise kernels."""
+    """Host memory, with the GPU's kernels for copies and frames."""
 
     def __init__(self):
         super().__init__(1)
 
     def elementwise(self, operation):
         return elementwise.build(EmulatedGpu(), operation)
+
+    def frame_sum(self, operation):
+        return frames.build(EmulatedGpu(), operation)
 
 
 def verify(kernel, problem, precision):

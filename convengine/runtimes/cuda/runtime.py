@@ -11,8 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convengine.gpu import Source
-from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, Runtime, SpectralProduct
-from convengine.runtimes.cuda import calls, elementwise, memory, spectra
+from convengine.runtimes.base import (
+    Elementwise,
+    ElementwiseKernel,
+    Fourier,
+    FrameSum,
+    Runtime,
+    SpectralProduct,
+)
+from convengine.runtimes.cuda import calls, elementwise, frames, memory, spectra
 from convengine.runtimes.cuda.driver import check, cu, initialize
 from convengine.runtimes.cuda.programs import Programs
 from convengine.tensor import TensorSpec, align_scratch
@@ -57,6 +64,9 @@ class CudaRuntime(Runtime):
 
     def spectral_product(self, operation: SpectralProduct) -> Callable[[int, int, int, int], None]:
         return spectra.product(self.gpu, operation)
+
+    def frame_sum(self, operation: FrameSum) -> Callable[[int, int, int], None]:
+        return frames.build(self.gpu, operation)
 
     def synchronize(self, stream: int) -> None:
         check(cu.cuStreamSynchronize(stream))
