@@ -128,9 +128,16 @@ class Bench:
         return verdict
 
     def measure(self, kernel: Kernel, calls: int) -> float:
-        """The seconds that calls take back to back, on the host and on the device."""
+        """The seconds that calls take back to back, on the host and on the device.
+
+        A real call also has work of its own on the host, which hides only behind a device that is busy.
+        What would show of it counts half, since a captured graph pays none.
+        """
         self._load(self._oracle)
-        return self._run(kernel, self._prepare(kernel), calls)
+        issued_s, done_s = self._run(kernel, self._prepare(kernel), calls)
+        runtime = self._site.runtime
+        own_s = calls * (runtime.call_s + runtime.scratch_s * bool(kernel.workspace_bytes))
+        return done_s + max(issued_s + own_s - done_s, 0) / 2
 
     def _load(self, oracle: Oracle) -> None:
         if self._loaded is not oracle:
@@ -154,14 +161,16 @@ class Bench:
             self._packed[packing.key] = packed
         return self._operands._replace(packed=self._packed[packing.key].address)
 
-    def _run(self, kernel: Kernel, operands: Operands, calls: int) -> float:
+    def _run(self, kernel: Kernel, operands: Operands, calls: int) -> tuple[float, float]:
+        """The seconds until the host has issued the calls, and until the device has done them."""
         runtime, stream, workspace = self._site.runtime, self._site.stream, self._workspace.address
         runtime.synchronize(stream)
         start = time.perf_counter()
         for _ in range(calls):
             kernel.run(operands, workspace, stream)
+        issued_s = time.perf_counter() - start
         runtime.synchronize(stream)
-        return time.perf_counter() - start
+        return issued_s, time.perf_counter() - start
 
     def _check(self, kernel: Kernel, oracle: Oracle, context: str = "", in_place: bool = False) -> Verdict:
         spec, role = self._problem.result, self._problem.kind.result
@@ -180,7 +189,7 @@ class Bench:
         if in_place:
             self._result.fill(oracle.patterns["side_input"])
             operands = operands._replace(side_input=operands.y)
-        elapsed_s = self._run(kernel, operands, 1)
+        _, elapsed_s = self._run(kernel, operands, 1)
 
         for name, (buffer, used_bytes) in guarded.items():
             if not buffer.guards_hold(used_bytes):
