@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from convengine.epilogue import Epilogue
-from convengine.tensor import DType, Ints, TensorSpec
+from convengine.tensor import DType, Ints, TensorSpec, landings
 
 
 class Kind(StrEnum):
@@ -86,10 +86,7 @@ class Axis(NamedTuple):
 
     def meeting(self, tap: int) -> tuple[range, range]:
         """The wide and the narrow indices that `tap` joins, padding left out."""
-        shift = tap * self.dilation - self.before
-        first = max(0, -(shift // self.stride))
-        stop = max(min(self.narrow, (self.wide - 1 - shift) // self.stride + 1), first)
-        return range(first * self.stride + shift, stop * self.stride + shift, self.stride), range(first, stop)
+        return landings(tap * self.dilation - self.before, self.stride, self.narrow, self.wide)
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,13 @@ def dense_strides(shape: Ints, order: Sequence[int]) -> Ints:
     return tuple(strides)
 
 
+def landings(start: int, step: int, count: int, extent: int) -> tuple[range, range]:
+    """The indices `start + i * step`, for `i` below `count`, that an axis of `extent` has, and their `i`."""
+    first = max(0, -(start // step))
+    stop = max(min(count, (extent - 1 - start) // step + 1), first)
+    return range(first * step + start, stop * step + start, step), range(first, stop)
+
+
 def alignment_of(address: int) -> int:
     """The largest power of two, up to MAX_ALIGNMENT, that divides `address`."""
     return math.gcd(address, MAX_ALIGNMENT)

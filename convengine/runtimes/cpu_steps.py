@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from convengine.exits import delaying_exit
 from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, FrameSum, SpectralProduct
 from convengine.selection.locks import lock_across_fork
-from convengine.tensor import TensorSpec
+from convengine.tensor import TensorSpec, landings
 
 _BLOCK = 8192  # Elements that an epilogue takes at a time, so that its steps meet in the cache.
 _FOURIER_BLOCK = 1 << 18  # Likewise for transforms, whose temporaries SciPy allocates.
@@ -130,25 +130,24 @@ def spectral_product(operation: SpectralProduct) -> Callable[[int, int, int, int
 def frame_sum(operation: FrameSum) -> Callable[[int, int, int], None]:
     shape = operation.frames.shape
     axes = operation.result.shape[2:], operation.starts, operation.hops, shape[2::2], shape[3::2]
-    landings = [list(_landings(*axis)) for axis in zip(*axes, strict=True)]
+    by_axis = [list(_taps(*axis)) for axis in zip(*axes, strict=True)]
 
     def run(result: int, frames: int, stream: int) -> None:
         sums, terms = operation.result.as_numpy(result), operation.frames.as_numpy(frames)
         sums[...] = 0
         with np.errstate(all="ignore"):
-            for taps in itertools.product(*landings):
+            for taps in itertools.product(*by_axis):
                 places, parts = zip(*taps, strict=True)
                 sums[..., *places] += terms[..., *itertools.chain(*parts)]
 
     return run
 
 
-def _landings(
+def _taps(
     extent: int, start: int, hop: int, frames: int, length: int
 ) -> Iterator[tuple[slice, tuple[slice, int]]]:
     """For each tap of one axis: the places that it falls on, and the frames that it comes from."""
     for tap in range(length):
-        at = start + tap
-        first, stop = max(-(at // hop), 0), min((extent - 1 - at) // hop + 1, frames)
-        if first < stop:
-            yield slice(at + first * hop, at + stop * hop, hop), (slice(first, stop), tap)
+        places, sources = landings(start + tap, hop, frames, extent)
+        if places:
+            yield slice(places.start, places.stop, hop), (slice(sources.start, sources.stop), tap)
