@@ -6,8 +6,10 @@ import inspect
 import shutil
 
 import pytest
+import torch
 
 import convengine as ce
+import convengine.torch as cet
 from convengine.cli import main
 from convengine.runtimes.cpu import cpu_runtime
 from convengine_onednn.backend import OneDnnBackend
@@ -91,3 +93,24 @@ def test_a_config_keeps_its_meaning():
         1.5,
     )
     assert config.cache.path == RELEASED / "selections-1.db"
+
+
+@pytest.fixture
+def models():
+    """A small network in each form, with an input `x` and its result `y`."""
+    return torch.load(RELEASED / "models-1.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("name", ["converted", "converted with an engine", "frozen"])
+def test_a_pickled_model_loads_and_computes_with_an_engine(name, models, caplog):
+    with caplog.at_level("INFO", "convengine"), torch.no_grad():
+        torch.testing.assert_close(models[name](models["x"]), models["y"])
+    assert [record.getMessage().split()[0] for record in caplog.records] == ["conv", "deconv"]
+
+
+def test_a_frozen_models_state_dict_loads(models):
+    for parameter in models["stock"].parameters():
+        parameter.detach().normal_()
+    frozen = cet.freeze(models["stock"], models["x"])
+    frozen.load_state_dict(models["frozen state_dict"])
+    torch.testing.assert_close(frozen(models["x"]), models["y"])
