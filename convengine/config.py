@@ -125,10 +125,10 @@ class Config(Fields):
         for variable, text in sorted(os.environ.items()):
             if text and _is_setting(variable):
                 table, _, name = variable.removeprefix(_PREFIX).lower().rpartition("__")
-                fields = config.model_dump()
+                fields = config.model_dump(exclude_unset=True)
                 value = _variable_value(variable, name, text)
                 if table == "cache":
-                    fields[table][name] = value
+                    fields.setdefault(table, {})[name] = value
                 else:
                     fields[f"{table}.{name}" if table else name] = value
                 config = cls._from(variable, fields)

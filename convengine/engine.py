@@ -31,7 +31,9 @@ from convengine.operands import Request, examine, naming
 from convengine.packed import PackedWeights
 from convengine.passes import Passes, plan_arguments
 from convengine.plan import Plan
-from convengine.planning.planner import Planner, Program, Stats
+from convengine.planning.planner import Planner, Program
+from convengine.planning.stats import Stats
+from convengine.precision import Precision
 from convengine.problem import Kind
 from convengine.registry import Registry
 from convengine.routes import Routes
@@ -42,6 +44,10 @@ from convengine.selection import SelectionCache
 # Compiled graphs can hold only numbers.
 numbered_engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
+_REALIGNED = (
+    "an operand's address is no multiple of its elements' size, as with weights that are mapped from a file, "
+    "so each call copies it. Copy it once yourself to save that time"
+)
 
 
 class Engine(Passes):
@@ -68,6 +74,7 @@ class Engine(Passes):
         self._launches: SelectionCache[Hashable, Launch] = SelectionCache(self._config.cache.capacity)
         self._routes = Routes()
         self._follow = self._routes.follow
+        self._variants: dict[tuple[Precision, bool, bool], Engine] = {}
         self._closed = False
         self._number = next(_numbers)
         numbered_engines[self._number] = self
@@ -112,7 +119,8 @@ class Engine(Passes):
         return Plan(request, copy.deepcopy(options), program, kernel, self._allocator, limit_bytes)
 
     def stats(self) -> Stats:
-        return self._planner.stats
+        """Counts of how problems got their kernels, and of all that took a slower way."""
+        return self._planner.counters.stats
 
     def close(self) -> None:
         """Stores what could not be stored before, and drops the caches. Plans that are held still run."""
@@ -120,6 +128,8 @@ class Engine(Passes):
         self._launches.clear()
         self._routes.clear()
         self._planner.close()
+        while self._variants:
+            self._variants.popitem()[1].close()
         forget_buffers()
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -133,6 +143,24 @@ class Engine(Passes):
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
+
+    def _variant(self, precision: Precision, deterministic: bool, is_filter: bool) -> Engine:
+        """This engine under a framework's switches. What a variant does counts in this one's stats.
+
+        A signal filter gets direct sums, which keep silence silent, unless the config names a precision.
+        """
+        config = self._config
+        direct = is_filter and "precision" not in config.model_fields_set
+        if precision == config.precision and deterministic == config.deterministic and not direct:
+            return self
+        key = precision, deterministic, direct
+        if (variant := self._variants.get(key)) is None:
+            config = config.model_copy(update={"precision": precision, "deterministic": deterministic})
+            variant = Engine(config, self._allocator, self._plugins)
+            variant._planner = Planner(config, variant._registry, direct=direct)
+            variant._planner.counters = self._planner.counters
+            variant = self._variants.setdefault(key, variant)
+        return variant
 
     def _call(self, kind: Kind, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]) -> Any:
         try:
@@ -215,6 +243,8 @@ class Engine(Passes):
     ) -> tuple[Program, Kernel]:
         problem, runtime = request.problem, runtime_for(request.problem.device)
         site = site_for(runtime, adapters[type(arrays[0])], self._allocator, stream)
+        if request.misaligned:
+            self._planner.counters.count_slower_way("realignments", _REALIGNED)
         with runtime.activate():
             if (compact := compacted(problem)) is not problem:
                 program = self._planner.program(compact, site, settle)

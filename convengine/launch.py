@@ -9,12 +9,14 @@ from typing import Any, NoReturn
 
 from convengine.arguments import argument_names
 from convengine.arrays import adapters, shortcuts
+from convengine.arrays.protocols import has_only_cuda_interface, producers_stream
 from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError, OutOfMemoryError
 from convengine.kernel import Kernel, Operands
 from convengine.operands import Request, require_stream_fits, share_memory
 from convengine.packed import PackedWeights
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
+from convengine.realignment import realigning
 from convengine.registry import describe_error
 from convengine.routes import Route
 from convengine.runtimes.base import StreamOrdered
@@ -43,6 +45,7 @@ class Launch:
         allocator: Allocator | None,
     ) -> None:
         problem, adapter = request.problem, adapters[type(arrays[0])]
+        kernel = realigning(kernel, problem, request.misaligned, program.runtime)
         self.program = program
         self._runtime = program.runtime
         self._kernel = kernel
@@ -63,7 +66,9 @@ class Launch:
         self._has_allocator = allocator is not None
         plain = (array for array in arrays if array is not None and not isinstance(array, PackedWeights))
         # Whether one library, which reuses memory in the order of its streams, owns all the arrays.
-        self._one_library = adapter.orders_reuse and all(adapters[type(array)] is adapter for array in plain)
+        self._one_library = adapter.orders_reuse and all(
+            adapters[type(array)] is adapter and not has_only_cuda_interface(array) for array in plain
+        )
         self.may_have_route = allocator is None and (self._one_library or not self._on_gpu)
 
     def run(
@@ -174,6 +179,8 @@ class Launch:
                 own.mark_written(result, stream)
             for other in () if stream_given else self._other_libraries_streams(arrays):
                 self._runtime.order(stream, other)
+        for producer in set(filter(None, map(producers_stream, (*arrays, result, scratch)))):
+            self._runtime.order(stream, producer)
         lent = None if scratch is None or isinstance(scratch, StreamOrdered) else scratch
         if (
             not self._one_library

@@ -33,6 +33,7 @@ class Request(NamedTuple):
     problem: Problem
     result: TensorSpec  # In the caller's order of axes, as are `specs`.
     specs: tuple[TensorSpec | None, ...]
+    misaligned: tuple[str, ...]  # The roles of the inputs that no kernel can read where they are.
 
 
 def examine(
@@ -40,7 +41,9 @@ def examine(
 ) -> Request:
     """When `planning`, nothing runs on the arrays, so they may be TensorSpecs, or require gradients."""
     specs: list[TensorSpec | None] = []
-    for name, array in zip(argument_names(kind), arrays, strict=True):
+    misaligned: list[str] = []
+    roles = *kind.inputs, "bias", "side_input", kind.result
+    for name, role, array in zip(argument_names(kind), roles, arrays, strict=True):
         if array is None or (planning and isinstance(array, TensorSpec)):
             specs.append(array)
             continue
@@ -49,7 +52,7 @@ def examine(
         with naming(name):
             adapter = adapters[type(array)]
             adapter.locate(array, stream)
-            spec, writable, needs_gradient = adapter.inspect(array, stream)
+            spec, writable, needs_gradient, is_misaligned = adapter.inspect(array, stream)
         if needs_gradient and not planning:
             raise ArgumentError(
                 f"{name} requires grad, and this function records no gradients. Use convengine.torch for "
@@ -60,6 +63,7 @@ def examine(
                 "out is read-only, misaligned or a copy; expected an array that can be written"
             )
         specs.append(spec)
+        misaligned += [role] * is_misaligned
 
     problem, result = describe(kind, specs, options, prepacked=isinstance(arrays[1], PackedWeights))
     require_stream_fits(stream, problem.device)
@@ -68,7 +72,7 @@ def examine(
             f"out has shape {result.shape} and strides {result.strides}, so that its elements overlap; "
             "expected each to have memory of its own"
         )
-    return Request(problem, result, tuple(specs))
+    return Request(problem, result, tuple(specs), tuple(misaligned))
 
 
 def require_stream_fits(stream: int, device: str) -> None:

@@ -9,6 +9,7 @@ from convengine.arrays import ArrayAdapter, register_array_adapter
 from convengine.arrays.adapter import Inspected, Located, Shortcut
 from convengine.errors import ArgumentTypeError, CaptureError
 from convengine.kernel import Packing
+from convengine.realignment import realign, realigned_bytes
 from convengine.runtimes import Elementwise, Runtime, runtime_for
 from convengine.tensor import Described, TensorSpec, align_scratch, dense_strides, scratch_spec
 
@@ -28,6 +29,9 @@ class PackedWeights(Described):
         runtime = runtime_for(source.device)
         with runtime.activate():
             self._owner, self._address = self._allocate(self._spec.span_bytes, runtime, stream)
+            if source.size and address % source.dtype.itemsize:
+                _room, start = self._allocate(realigned_bytes(source), runtime, stream)
+                address = realign(source, address, start, runtime, stream)
             if source.size:
                 runtime.elementwise(Elementwise(self._spec, source))(self._address, address, 0, 0, stream)
             runtime.synchronize(stream)  # So that any stream may read it.

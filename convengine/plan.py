@@ -16,6 +16,7 @@ from convengine.operands import Request, examine
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
 from convengine.planning.records import Trial
+from convengine.realignment import realigning
 from convengine.report import explain
 from convengine.routes import Routes
 from convengine.scratch import Allocator
@@ -75,7 +76,9 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """All the scratch that a call needs, the rewrites' temporaries included."""
-        return scratch_bytes(self._kernel.workspace_bytes)
+        planned = self._request
+        kernel = realigning(self._kernel, planned.problem, planned.misaligned, self._program.runtime)
+        return scratch_bytes(kernel.workspace_bytes)
 
     @property
     def trials(self) -> tuple[Trial, ...]:

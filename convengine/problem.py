@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -192,6 +193,11 @@ class Problem:
         if self.prepacked:
             words.append("prepacked")
         return " ".join(words)
+
+
+def is_signal_filter(x_shape: Sequence[int], groups: int) -> bool:
+    """Whether a layer with this input is 1-D, with one input channel a group."""
+    return len(x_shape) == 3 and x_shape[1] == groups
 
 
 def split_padding(problem: Problem) -> tuple[tuple[tuple[int, int], ...], Ints]:

@@ -11,6 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 import convengine as ce
+from convengine.arrays import dlpack
 from tests.support import assert_conv, engine, normal, run_python
 
 X, W = normal(2, 4, 8, 8), normal(6, 4, 3, 3)
@@ -158,6 +159,26 @@ def test_an_array_makes_the_round_trip_in_every_type(dtype, device):
     tensor = torch.from_dlpack(array)
     assert (tensor.dtype, tensor.stride(1)) == (getattr(torch, dtype), 1)
     assert np.array_equal(tensor.double().cpu(), values.astype(np.float64))
+
+
+@pytest.mark.parametrize("max_version", [None, (1, 0)])
+@pytest.mark.parametrize("copy", [None, False, True])
+def test_dlpack_copies_exactly_when_it_is_asked_to(copy, max_version, device):
+    array = ce.to_device(X.transpose(0, 2, 3, 1), device)
+    capsule = array.__dlpack__(copy=copy, max_version=max_version)
+    assert dlpack.open_capsule(capsule)[1] == bool(copy and max_version)  # The flag of a copy.
+    tensor = torch.from_dlpack(capsule)
+    assert np.array_equal(tensor.cpu(), X.transpose(0, 2, 3, 1))
+    assert not tensor.zero_().any()
+    assert array.numpy().any() == bool(copy)
+
+
+def test_dlpack_exports_to_the_cpu_from_any_device_and_to_no_other(device):
+    array = ce.to_device(X, device)
+    assert np.array_equal(np.from_dlpack(array, device="cpu", copy=True), X)
+    for options in [{"dl_device": (2, 7)}, *[{"dl_device": (1, 0), "copy": False}] * (device != "cpu")]:
+        with pytest.raises(BufferError, match="exported only there"):
+            array.__dlpack__(**options)
 
 
 def test_a_read_only_dlpack_array_cannot_be_out():

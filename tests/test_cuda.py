@@ -92,6 +92,40 @@ def test_an_out_of_another_library_is_ready_on_that_librarys_stream():
     assert_conv(seen, x, w)
 
 
+class Produced:
+    """An array that has only the CUDA array interface, which names its producer's stream."""
+
+    def __init__(self, tensor, stream):
+        self.tensor = tensor
+        named = {"version": 3, "stream": stream.cuda_stream}
+        self.__cuda_array_interface__ = tensor.__cuda_array_interface__ | named
+
+
+@gpu
+@pytest.mark.parametrize("role", ["x", "w", "out", "workspace"])
+@pytest.mark.parametrize("is_explicit", [False, True])
+def test_the_producer_of_a_cuda_array_interface_waits_for_our_kernel(role, is_explicit):
+    (x, w), producer, ours = operands(), torch.cuda.Stream(), torch.cuda.Stream()
+    line = "conv x=2x16x12x12 w=16x16x3x3"
+    plan = engine(selection="heuristic", pin={line: "layout*"}).plan("conv", x, w)
+    tensors = {"x": x.clone(), "w": w.clone(), "out": plan(x, w).zero_()}
+    tensors["workspace"] = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+    arrays = tensors | {role: Produced(tensors[role], producer)}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(ours):
+        # With a first operand of an unknown library, the default stream is the current one.
+        with torch.cuda.stream(torch.cuda.default_stream() if role == "x" and not is_explicit else ours):
+            torch.cuda._sleep(20 * SLEEP_CYCLES)
+        plan(**arrays, stream=ours if is_explicit else None)
+    with torch.cuda.stream(producer):
+        seen = tensors["out"].clone()
+        if role != "out":
+            tensors[role].zero_()
+    torch.cuda.synchronize()
+    assert_conv(seen, x, w)
+    assert_conv(tensors["out"], x, w)
+
+
 @gpu
 def test_threads_with_their_own_streams_share_a_shape():
     (x, w), own = operands(), engine()

@@ -8,12 +8,12 @@ import math
 import operator
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from convengine.arrays import protocols
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.tensor import MAX_ALIGNMENT, TensorSpec, alignment_of
+from convengine.tensor import MAX_ALIGNMENT, DType, TensorSpec, alignment_of
 
 # An array's address, a key that is equal only for arrays that `inspect` sees alike, and what must stay
 # alive while the address is in use.
@@ -26,6 +26,22 @@ class Inspected(NamedTuple):
     spec: TensorSpec
     writable: bool = True
     needs_gradient: bool = False
+    misaligned: bool = False  # Its address is no multiple of its elements' size. `spec` is then a copy's.
+
+    @classmethod
+    def at(
+        cls,
+        address: int,
+        shape: Sequence[int],
+        dtype: object,
+        device: object,
+        strides: Sequence[int] | None,
+        writable: bool = True,
+    ) -> Inspected:
+        """An array whose first element lies at `address`, which may be any byte."""
+        misaligned = address % DType.of(dtype).itemsize != 0
+        spec = TensorSpec(shape, dtype, device, strides, alignment_of(0 if misaligned else address))
+        return cls(spec, writable and not misaligned, misaligned=misaligned and spec.size > 0)
 
 
 class Shortcut(NamedTuple):
@@ -61,8 +77,7 @@ class ArrayAdapter(ABC):
     def inspect(self, array: Any, stream: int) -> Inspected:
         """Called when `locate` has given a new key."""
         address, shape, strides, dtype, device, read_only, _ = protocols.export(array, stream)
-        spec = TensorSpec(shape, dtype, device, strides, alignment_of(address))
-        return Inspected(spec, writable=not read_only)
+        return Inspected.at(address, shape, dtype, device, strides, writable=not read_only)
 
     def locate_buffer(self, array: Any, stream: int) -> tuple[int, str, int]:
         """The address, device and size in bytes of scratch, which may have any type of element."""

@@ -33,6 +33,15 @@ class Array(Described):
             with self._runtime.activate():
                 self._runtime.wait(self._written, stream)
 
+    def _copy(self) -> Array:
+        """It waits for the values, so that the consumer may use the copy on any stream."""
+        twin, runtime = Array(self._spec), self._runtime
+        self._await_values(0)
+        with runtime.activate():
+            runtime.copy(twin._address, self._address, self._spec.span_bytes, 0)
+            runtime.synchronize(0)
+        return twin
+
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, with the same layout. It waits for the values."""
         self._await_values(0)
@@ -57,8 +66,15 @@ class Array(Described):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError("an Array is exported only where it is, without a copy")
+        target = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
+        is_there = target == self.__dlpack_device__()
+        if not is_there and (copy is False or target != (dlpack.CPU, 0)):
+            raise BufferError(f"an Array on {self.device} is exported only there, or as a copy on the CPU")
+        if copy or not is_there:
+            twin = self._copy() if is_there else to_device(self.numpy(), "cpu")
+            capsule = twin.__dlpack__(stream=stream, max_version=max_version)
+            dlpack.mark_copied(capsule)
+            return capsule
         if stream != -1:
             self._await_values(stream or 0)
         # NumPy makes the capsule, since its deleter is native and so is safe on any thread and at exit.

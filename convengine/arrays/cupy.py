@@ -9,7 +9,7 @@ import cupy
 
 from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located
 from convengine.errors import ArgumentError, OutOfMemoryError
-from convengine.tensor import MAX_ALIGNMENT, TensorSpec, alignment_of
+from convengine.tensor import MAX_ALIGNMENT, TensorSpec
 
 
 class _Stream:
@@ -54,7 +54,7 @@ class CupyAdapter(ArrayAdapter):
             )
         strides = [stride // array.itemsize for stride in array.strides]
         device = f"cuda:{array.data.device_id}"
-        return Inspected(TensorSpec(array.shape, array.dtype, device, strides, alignment_of(array.data.ptr)))
+        return Inspected.at(array.data.ptr, array.shape, array.dtype, device, strides)
 
     def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
         index, dtype, nbytes = int(spec.device.partition(":")[2]), spec.dtype.numpy, spec.span_bytes

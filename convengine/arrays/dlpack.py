@@ -10,7 +10,7 @@ from convengine.errors import ArgumentTypeError
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 FLOAT, BFLOAT = 2, 4
 TYPE_NAMES = {0: "int", 1: "uint", FLOAT: "float", BFLOAT: "bfloat", 5: "complex", 6: "bool"}
-_READ_ONLY_OR_COPIED = 0b11
+_READ_ONLY, _COPIED = 1, 2
 
 
 class Tensor(ctypes.Structure):
@@ -55,4 +55,10 @@ def open_capsule(capsule: object) -> tuple[Tensor, bool]:
     managed = _Versioned.from_address(_pointer(capsule, name))
     if managed.major != 1:
         raise ArgumentTypeError(f"__dlpack__ gave DLPack version {managed.major}; expected version 1")
-    return managed.tensor, bool(managed.flags & _READ_ONLY_OR_COPIED)
+    return managed.tensor, bool(managed.flags & (_READ_ONLY | _COPIED))
+
+
+def mark_copied(capsule: object) -> None:
+    """Tells the consumer that the tensor is its own copy. Only a versioned capsule can say so."""
+    if (name := _name(capsule)) == b"dltensor_versioned":
+        _Versioned.from_address(_pointer(capsule, name)).flags |= _COPIED

@@ -28,8 +28,9 @@ def _address(array: NDArray[Any]) -> int:
 
 
 def _readable(array: NDArray[Any]) -> NDArray[Any]:
-    """A copy of what no kernel can read: elements that are misaligned, or in the other byte order."""
-    if array.flags.aligned and array.dtype.isnative:
+    """A copy of what no strides in elements describe: a field of records, or the other byte order."""
+    has_whole_steps = array.flags.aligned or not any(stride % array.itemsize for stride in array.strides)
+    if has_whole_steps and array.dtype.isnative:
         return array
     return array.astype(array.dtype.newbyteorder("="))
 
@@ -63,7 +64,7 @@ class NumpyAdapter(ArrayAdapter):
             array.strides,
             dtype,
             flags.writeable,
-            readable is array,
+            flags.aligned,
         )
         return _address(readable), key, readable
 
@@ -72,8 +73,8 @@ class NumpyAdapter(ArrayAdapter):
             raise ArgumentTypeError("it is a masked array, whose mask would be lost; expected a plain one")
         readable = _readable(array)
         strides = [stride // max(readable.itemsize, 1) for stride in readable.strides]
-        spec = TensorSpec(array.shape, readable.dtype, "cpu", strides)
-        return Inspected(spec, writable=array.flags.writeable and readable is array)
+        writable = array.flags.writeable and readable is array
+        return Inspected.at(_address(readable), array.shape, readable.dtype, "cpu", strides, writable)
 
     def locate_buffer(self, array: NDArray[Any], stream: int) -> tuple[int, str, int]:
         if array.flags.c_contiguous and array.flags.writeable and not array.dtype.hasobject:

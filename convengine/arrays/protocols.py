@@ -44,6 +44,15 @@ def export(array: Any, stream: int) -> Exported:
     )
 
 
+def has_only_cuda_interface(array: Any) -> bool:
+    return not hasattr(array, "__dlpack__") and hasattr(array, "__cuda_array_interface__")
+
+
+def producers_stream(array: Any) -> int | None:
+    """The stream that an array's CUDA array interface names. It must wait for all our work on the array."""
+    return array.__cuda_array_interface__.get("stream") if has_only_cuda_interface(array) else None
+
+
 def _from_dlpack(array: Any, stream: int) -> Exported:
     try:
         device_type, index = array.__dlpack_device__()

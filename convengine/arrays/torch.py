@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located, Shortcut
 from convengine.arrays.recycling import MIN_BYTES, Supply, recycler
 from convengine.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-from convengine.tensor import MAX_ALIGNMENT, TensorSpec, alignment_of
+from convengine.tensor import MAX_ALIGNMENT, TensorSpec
 
 
 def _public_current_stream(index: int) -> int:
@@ -24,6 +24,8 @@ def _public_current_stream(index: int) -> int:
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
 # Inductor's generated code allocates through these, which skip the dispatcher and take half the time.
 _DIRECT = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+# A new thread has OpenMP's default count. PyTorch applies `set_num_threads` to it when first asked there.
+_adopt_thread_count = torch.get_num_threads
 PLAIN_TYPES = torch.Tensor, torch.nn.Parameter  # Other subclasses may hold their data elsewhere.
 
 
@@ -34,6 +36,7 @@ def _needs_gradient(tensor: torch.Tensor) -> bool:
 
 
 def _label(tensor: torch.Tensor) -> int | None:
+    _adopt_thread_count()
     if (
         tensor.is_neg()
         or forward_ad._current_level >= 0
@@ -80,6 +83,7 @@ class TorchAdapter(ArrayAdapter):
         return _current_stream(array.get_device()) if array.is_cuda else 0
 
     def locate(self, array: torch.Tensor, stream: int) -> Located:
+        _adopt_thread_count()
         try:
             if array.is_neg():  # The sign is a flag beside the data.
                 with torch.cuda.stream(_as_stream(stream, array.device)) if array.is_cuda else nullcontext():
@@ -97,10 +101,12 @@ class TorchAdapter(ArrayAdapter):
             raise ArgumentTypeError("it is a nested tensor; expected a dense one")
         resolved = array.resolve_neg()
         address = resolved.data_ptr()
-        spec = TensorSpec(array.shape, array.dtype, array.device, resolved.stride(), alignment_of(address))
-        if spec.size and not address:
+        found = Inspected.at(
+            address, array.shape, array.dtype, array.device, resolved.stride(), not array.is_neg()
+        )
+        if found.spec.size and not address:
             raise ArgumentError(f"it is a {type(array).__name__} without data; expected a real tensor")
-        return Inspected(spec, not array.is_neg(), _needs_gradient(array))
+        return found._replace(needs_gradient=_needs_gradient(array))
 
     def locate_buffer(self, array: torch.Tensor, stream: int) -> tuple[int, str, int]:
         if array.layout is torch.strided and array.is_contiguous() and not array.requires_grad:

@@ -97,7 +97,7 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
         )
     tuner.planner.close()
 
-    stats = tuner.planner.stats
+    stats = tuner.planner.counters.stats
     output.data({"path": str(file.path), "tunings": stats.tunings, "problems": rows, "failures": failures})
     output.table(
         ("layer", "pass", "batch", "winner", "time", "scratch", "origin"),

@@ -6,7 +6,6 @@ import contextlib
 import glob
 import itertools
 import logging
-import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -33,13 +32,14 @@ from convengine.planning.profiling import nvtx_range
 from convengine.planning.records import Choice, Selection
 from convengine.planning.schedule import Mode
 from convengine.planning.search import Search
+from convengine.planning.stats import Counters
 from convengine.problem import Problem
 from convengine.registry import Registry
 from convengine.rewrites.compose import compose
 from convengine.rewrites.lowering import Lowering
 from convengine.runtimes import Runtime
 from convengine.selection import SelectionCache
-from convengine.selection.locks import KeyedLock, lock_across_fork
+from convengine.selection.locks import KeyedLock
 
 log = logging.getLogger("convengine")
 
@@ -48,7 +48,6 @@ CALLS_BEFORE_TUNING = 100  # ...until they have been called this often.
 _CALLS_BEFORE_WAITING = 2  # The second call takes what the other process has chosen.
 
 _timing: KeyedLock[str] = KeyedLock()  # By device, for all the engines of a process.
-_counting: threading.Lock = lock_across_fork()
 
 
 class Origin(StrEnum):
@@ -57,18 +56,6 @@ class Origin(StrEnum):
     BORROWED = "borrowed from a similar problem"
     RANKED = "taken by rank, without timing"
     TRIVIAL = "there is nothing to multiply"
-
-
-@dataclass(frozen=True)
-class Stats:
-    """Counts of callers' problems, by how each got its kernel. Warm calls count nothing."""
-
-    tunings: int = 0
-    recalls: int = 0
-    borrowings: int = 0
-    rankings: int = 0
-    failures: int = 0  # Kernels that raised after they had won.
-    tuning_s: float = 0.0
 
 
 _COUNTERS = {
@@ -95,11 +82,12 @@ class Program:
 
 class Planner:
     """`ahead` is for tuning ahead of time, which times and writes whatever the config says, since a config
-    for deployment never does.
+    for deployment never does. `direct` allows only direct sums, unless a problem is pinned.
     """
 
-    def __init__(self, config: Config, registry: Registry, ahead: bool = False) -> None:
-        self.stats = Stats()
+    def __init__(self, config: Config, registry: Registry, ahead: bool = False, direct: bool = False) -> None:
+        self.counters = Counters()
+        self._direct = direct
         self._config = config
         self._registry = registry
         self._tunes = ahead or (config.selection == "tune" and not config.deterministic)
@@ -146,7 +134,8 @@ class Planner:
             program.calls_left = CALLS_BEFORE_TUNING * 4**program.retries
         elapsed_s = time.perf_counter() - start
         if program.origin in _COUNTERS:
-            self._count(_COUNTERS[program.origin], elapsed_s if program.origin is Origin.TUNED else 0)
+            tuning_s = elapsed_s if program.origin is Origin.TUNED else 0
+            self.counters.add(**{_COUNTERS[program.origin]: 1}, tuning_s=tuning_s)
         log.info("%s: %s, %s in %.3f s", problem, program.built.choice.name, program.origin, elapsed_s)
         self._programs[problem, site.runtime] = program
         return program
@@ -156,7 +145,7 @@ class Planner:
         problem, label = program.problem, glob.escape(program.built.choice.leaf.label)
         self._failed[problem] = (*self._failed.get(problem, ()), label)
         self._withdraw(program)
-        self._count("failures")
+        self.counters.add(failures=1)
 
     def squeeze(self, program: Program) -> None:
         """Has the problem's next selection make do with half of the scratch that could not be had."""
@@ -172,18 +161,10 @@ class Planner:
             self._archive.file.flush()
         self.selections.clear()
 
-    def _count(self, counter: str, tuning_s: float = 0) -> None:
-        with _counting:
-            stats = self.stats
-            counts = {counter: getattr(stats, counter) + 1, "tuning_s": stats.tuning_s + tuning_s}
-            self.stats = replace(stats, **counts)
-
     def _plan(self, problem: Problem, site: Site, settle: bool) -> Program:
-        policy = replace(
-            self._policy,
-            exclude=self._policy.exclude + self._failed.get(problem, ()),
-            pin=self._pins.get(unscaled_line(problem), "") if self._pins else "",
-        )
+        pin = self._pins.get(unscaled_line(problem), "") if self._pins else ""
+        exclude = self._policy.exclude + self._failed.get(problem, ())
+        policy = replace(self._policy, exclude=exclude, pin=pin, direct=self._direct and not pin)
         roster = self._registry.roster(problem.device)
         if (limit := self._squeezed.pop(problem, None)) is not None:
             search = Search(problem, roster, replace(policy, workspace_limit=limit), site, self._warned)
@@ -195,15 +176,15 @@ class Planner:
         if not self._recalls or (problem in self._failed and not self._tunes):
             return self._rank(search)
         key = Key.of(problem, site.runtime.model, policy)
-        program = self._recall(search, key, settle)
-        if not program and policy.deterministic and not self._tunes:
-            # What was tuned without determinism serves, if its winner is deterministic.
-            program = self._recall(
-                search, key._replace(policy=str(replace(policy, deterministic=False))), settle
-            )
-        program = program or self._borrow(search, key, settle)
-        if program:
+        if program := self._find(search, policy, settle):
             return program
+        if policy.direct:
+            # What `convengine tune` chose among all methods serves, if it is a direct sum.
+            lax = replace(policy, direct=False)
+            if program := self._find(search, lax, settle):
+                return program
+            if not self._tunes and self._find(Search(problem, roster, lax, site, self._warned), lax, settle):
+                return self._rank(search)  # The problem was tuned ahead, so this is no miss.
         if self._tunes:
             if not settle and self._archive and self._archive.is_tuned_elsewhere(str(key), site.runtime.unit):
                 # Ranks meet the same problems in the same order. Going on to the next splits the work.
@@ -216,6 +197,17 @@ class Planner:
                 f"with the policy {policy}. Run `convengine tune` with this config, or import an export"
             )
         return self._rank(search)
+
+    def _find(self, search: Search, policy: Policy, settle: bool) -> Program | None:
+        """Recalls or borrows a selection that was made under `policy`, if the search's own allows it."""
+        key = Key.of(search.problem, search.site.runtime.model, policy)
+        program = self._recall(search, key, settle)
+        if not program and policy.deterministic and not self._tunes:
+            # What was tuned without determinism serves, if its winner is deterministic.
+            program = self._recall(
+                search, key._replace(policy=str(replace(policy, deterministic=False))), settle
+            )
+        return program or self._borrow(search, key, settle)
 
     @contextlib.contextmanager
     def _family_turn(self, key: Key) -> Iterator[None]:

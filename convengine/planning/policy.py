@@ -29,6 +29,7 @@ class Policy:
     workspace_limit: int = 2**30
     exclude: tuple[str, ...] = ()
     pin: str = ""
+    direct: bool = False  # Only direct sums, whatever else the precision allows.
 
     def __str__(self) -> str:
         """Part of every stored key. A field that is added must be left out while it has its default."""
@@ -39,6 +40,8 @@ class Policy:
         for note in sorted(candidate.notes):
             if note in _FORBIDDEN_NOTES[self.precision]:
                 return f"it {note}, and precision is {self.precision!r}"
+            if note is Note.INDIRECT and self.direct:
+                return f"it {note}, which a signal filter needs unless the config names a precision"
             if note is Note.NONDETERMINISTIC and self.deterministic:
                 return f"it {note}"
         spellings = path[-1], str(candidate), CHAIN.join(path)

@@ -136,6 +136,10 @@ class Runtime(ABC):
     def frame_sum(self, operation: FrameSum) -> Callable[[int, int, int], None]: ...
 
     @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        """Copies bytes within the device, from any address to any other."""
+
+    @abstractmethod
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
         """A copy on the host."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import platform
 import re
@@ -101,6 +102,9 @@ class CpuRuntime(Runtime):
 
     def frame_sum(self, operation: FrameSum) -> Callable[[int, int, int], None]:
         return cpu_steps.frame_sum(operation)
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        ctypes.memmove(target, source, nbytes)
 
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
         return host_array(address, nbytes, np.dtype(np.uint8)).copy()

@@ -87,6 +87,10 @@ class CudaRuntime(Runtime):
     def keep(self, owners: object, stream: int) -> None:
         self._memory.keep(owners, stream)
 
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        if nbytes:
+            check(cu.cuMemcpyDtoDAsync(target, source, nbytes, stream))
+
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
         data = np.empty(nbytes, np.uint8)
         if nbytes:

@@ -1,0 +1,48 @@
+"""The counts that `Engine.stats` gives."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+
+from convengine.selection.locks import lock_across_fork
+
+log = logging.getLogger("convengine")
+
+_counting = lock_across_fork()
+
+
+@dataclass(frozen=True)
+class Stats:
+    """How callers' problems got their kernels, and what took a slower way. Warm calls count nothing."""
+
+    tunings: int = 0
+    recalls: int = 0
+    borrowings: int = 0
+    rankings: int = 0
+    failures: int = 0  # Kernels that raised after they had won.
+    tuning_s: float = 0.0
+    handbacks: int = 0  # Calls that a front end left to its framework's own convolution.
+    realignments: int = 0  # Problems whose every call copies an operand to an aligned address.
+
+
+class Counters:
+    """An engine's Stats, which its variants add to as well."""
+
+    def __init__(self) -> None:
+        self.stats = Stats()
+        self._logged: set[str] = set()
+
+    def add(self, **increments: float) -> None:
+        with _counting:
+            totals = {name: getattr(self.stats, name) + more for name, more in increments.items()}
+            self.stats = replace(self.stats, **totals)
+
+    def count_slower_way(self, counter: str, message: str) -> None:
+        """Adds one to `counter`, and logs `message` if it is new. So it must not vary with the shapes."""
+        self.add(**{counter: 1})
+        with _counting:
+            is_new = message not in self._logged
+            self._logged.add(message)
+        if is_new:
+            log.warning("%s. stats().%s counts these", message, counter)
