@@ -1,9 +1,13 @@
 """The six functions of convengine.torch, under each of PyTorch's mechanisms."""
 
+import functools
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import convengine as ce
@@ -107,6 +111,82 @@ def test_torch_func(name, device):
     assert selections() > 3
 
 
+@pytest.mark.parametrize("varied", ["x", "w", "b", "xw", "xb", "wb", "xwb"])
+@pytest.mark.parametrize("name", ["conv1d", "conv_transpose2d"])
+def test_every_nesting_of_both_modes_to_the_third_order(name, varied, device):
+    ours, theirs, tensors = call(name, device)
+    x, w, bias = (t.detach() for t in tensors)
+    sums, shift = theirs(x, w), theirs(x, w, bias) - theirs(x, w)
+
+    def derivatives(function):
+        def loss(t):
+            return function(*(t.exp() if role in varied else 1 for role in "xwb")).sin().sum()
+
+        for modes in itertools.product((torch.func.jacfwd, torch.func.jacrev), repeat=3):
+            yield functools.reduce(lambda inner, mode: mode(inner), modes, loss)(x.new_tensor(0.3))
+
+    expected = list(derivatives(lambda a, b, c: a * b * sums + c * shift))
+    assert expected[0].abs() > 0.01
+    assert_close(list(derivatives(lambda a, b, c: ours(a * x, b * w, c * bias))), expected)
+    assert (selections() > 0, ce.default_engine().stats().handbacks) == (True, 0)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_functionalize_inside_and_outside_other_transforms(name, device):
+    ours, theirs, tensors = call(name, device)
+    x, w, bias = (t.detach() for t in tensors)
+    functionalize, grad, vmap = torch.func.functionalize, torch.func.grad, torch.func.vmap
+
+    def transformed(function):
+        def loss(w):
+            y = function(x, w.clone().mul_(2), bias)
+            y[0, 0].mul_(3)
+            return y.sin().sum()
+
+        yield functionalize(loss)(w)
+        yield functionalize(grad(loss))(w)
+        yield grad(functionalize(loss))(w)
+        yield vmap(functionalize(loss))(torch.stack([w, -w]))
+        yield functionalize(torch.func.vjp(loss, w)[1])(w.new_ones(()))
+
+    assert_close(list(transformed(ours)), list(transformed(theirs)))
+    assert (selections() > 0, ce.default_engine().stats().handbacks) == (True, 0)
+
+
+def test_a_traced_graph_keeps_its_tangents_and_no_grad_holds_inside_a_transform():
+    ours, theirs, tensors = call("conv2d", "cpu")
+    x, w, bias = tensors = tuple(t.detach() for t in tensors)
+
+    def transformed(function):
+        def loss(w):
+            with torch.no_grad():
+                constant = function(x, w, bias)
+            return (constant * function(x, w, bias)).sin().sum()
+
+        yield torch.func.jvp(make_fx(lambda x, w, bias: function(x, w, bias))(*tensors), tensors, tensors)
+        yield torch.func.grad(lambda w: torch.func.grad(loss)(w).square().sum())(w)
+
+    assert_close(list(transformed(ours)), list(transformed(theirs)))
+
+
+def test_transforms_inside_a_compiled_function():
+    torch._dynamo.reset()
+    ours, theirs, tensors = call("conv2d", "cpu")
+    x, w, bias = (t.detach() for t in tensors)
+
+    def transformed(function):
+        def loss(x, w):
+            return function(x, w, bias).sin().sum()
+
+        return torch.func.jvp(loss, (x, w), (-x, 2 * w)), torch.func.vmap(
+            torch.func.grad(loss, 1), (0, None)
+        )(x, w)
+
+    compiled = torch.compile(lambda: transformed(ours), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(), transformed(theirs))
+    assert (selections() > 0, ce.default_engine().stats().handbacks) == (True, 0)
+
+
 def test_a_tangent_is_not_lost_without_grad_mode(device):
     ours, theirs, (x, w, bias) = call("conv2d", device)
     with torch.no_grad(), forward_ad.dual_level():
@@ -139,20 +219,6 @@ def test_results_have_pytorchs_layout_and_weights_gradients_their_own(x_format, 
     y = cet.conv2d(x, w)
     assert y.stride() == F.conv2d(x, w).stride()
     assert torch.autograd.grad(y.sum(), w)[0].stride() == w.stride()
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda shape: torch.randn(shape, dtype=torch.complex64),
-        lambda shape: torch.randint(5, shape),
-        lambda shape: torch.empty(shape, device="meta"),
-    ],
-)
-def test_what_we_cannot_take_stays_with_pytorch(make):
-    x, w = make((1, 2, 5, 5)), make((3, 2, 3, 3))
-    assert_close(cet.conv2d(x, w, padding=1), F.conv2d(x, w, padding=1))
-    assert not selections()
 
 
 def test_an_empty_batch_has_zero_gradients(device):

@@ -6,18 +6,21 @@ checks of its type all work as before.
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._jit_internal import get_closure
 from torch.overrides import TorchFunctionMode
 
 from convengine.engine import Engine
 from convengine.errors import ArgumentTypeError
 from convengine.torch import functional
 from convengine.torch.engines import require_engine
+from convengine.torch.methods import Computation, method_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +34,7 @@ _OURS = {
 
 def _is_patched(module: nn.Module, *names: str) -> bool:
     """Whether something other than `convert` hides one of those methods."""
-    return any(not isinstance(vars(module).get(name), _Method | None) for name in names)
+    return any(name in vars(module) and not method_in(vars(module)[name]) for name in names)
 
 
 def is_stock(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> bool:
@@ -45,18 +48,11 @@ def is_stock(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> bool:
     )
 
 
-class _Method:
-    """Its module is held weakly, so that dropping a model frees its memory at once."""
+class _ConvForward(Computation):
+    """The one method of a stock Conv module that convolves."""
 
-    def __init__(self, module: nn.Module, engine: Engine | None) -> None:
-        self.module: Any = weakref.ref(module)
-        self.engine = engine
+    name = "_conv_forward"
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.module(), self.engine)
-
-
-class _ConvForward(_Method):
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         module = self.module()
         padding = module.padding
@@ -77,13 +73,33 @@ class _Redirection(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Forward(_Method):
-    """The class's own, with its calls of PyTorch's six functions going to ours."""
+def _call(self: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return self(*args, **kwargs)
+
+
+class _RedirectedForward(Computation):
+    """The class's own `forward`, with its calls of PyTorch's six functions going to ours."""
+
+    name = "forward"
+
+    def __init__(self, module: nn.Module, engine: Engine | None) -> None:
+        super().__init__(module, engine)
+        # `inspect` and TorchScript need a real method, with the source and the globals of the one it wraps.
+        own = type(module).forward
+        wrapper = functools.update_wrapper(FunctionType(_call.__code__, get_closure(own)), own)
+        wrapper.__name__ = "__call__"  # Pickle finds a method again by its name.
+        vars(module)[self.name] = MethodType(wrapper, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
         with _Redirection(self.engine):
             return type(module).forward(module, *args, **kwargs)
+
+
+def _Forward(module: nn.Module, engine: Engine | None) -> Any:
+    """What released pickles call for a module's `forward` attribute."""
+    _RedirectedForward(module, engine)
+    return module.forward
 
 
 def _obstacle(module: nn.Module) -> str:
@@ -121,7 +137,7 @@ def convert(
         if report and (obstacle := _obstacle(module)):
             report(f"{name or type(module).__name__} stays with PyTorch: {obstacle}")
         if is_stock(module, CONVS):
-            vars(module)["_conv_forward"] = _ConvForward(module, engine)
+            _ConvForward(module, engine)
         elif not _is_patched(module, "forward"):
-            vars(module)["forward"] = _Forward(module, engine)
+            _RedirectedForward(module, engine)
     return model

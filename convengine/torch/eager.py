@@ -10,12 +10,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.torch.autograd import is_intercepted, run
+from convengine.problem import is_signal_filter
+from convengine.torch.autograd import gradients
 from convengine.torch.engines import engine_for
-from convengine.torch.passes import Pass, gradients, sum_by_channel
+from convengine.torch.operator import dispatch
+from convengine.torch.passes import Pass, sum_by_channel
+from convengine.torch.profiling import call
+
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def _is_intercepted() -> bool:
+    """Whether forward-mode AD, `torch.func` or a dispatch mode must see the call."""
+    return forward_ad._current_level >= 0 or _are_transforms_active() or _count_dispatch_modes() > 0
 
 
 class Prepared:
@@ -23,24 +35,24 @@ class Prepared:
 
     def __init__(self, pass_: Pass, x: Tensor, w: Tensor) -> None:
         self.pass_ = pass_
+        self.is_filter = is_signal_filter(x.shape, pass_.geometry.groups)
         self.forward, self.backward_data, self.backward_filter = (
             (each.kind, each.options())
             for each in (pass_, pass_.derivative("x", x), pass_.derivative("w", w))
         )
 
     def run(self, engine: Engine | None, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        if not is_intercepted():
+        if not _is_intercepted():
             try:
                 if torch.is_grad_enabled() and (
                     x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
                 ):
                     return _recorded((self, engine), x, w, bias)
                 kind, options = self.forward
-                y: Tensor = (engine or engine_for(x))._call(kind, (x, w, bias, None, None), None, options)
-                return y
+                return call(engine or engine_for(x, self.is_filter), kind, (x, w, bias, None, None), options)
             except (ArgumentError, ArgumentTypeError):
-                pass
-        return run(self.pass_._replace(engine=engine), x, w, bias)
+                pass  # The dispatcher gives data to tensors that have none, such as a batch of gradients.
+        return dispatch(self.pass_._replace(engine=engine), x, w, bias)
 
 
 class EagerConvolution(torch.autograd.Function):
@@ -51,24 +63,24 @@ class EagerConvolution(torch.autograd.Function):
         prepared, engine = ctx.held = held
         ctx.save_for_backward(x, w)
         kind, options = prepared.forward
-        return (engine or engine_for(x))._call(kind, (x, w, bias, None, None), None, options)
+        return call(engine or engine_for(x, prepared.is_filter), kind, (x, w, bias, None, None), options)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (prepared, engine), (x, w), needed = ctx.held, ctx.saved_tensors, ctx.needs_input_grad
-        if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_intercepted()):
-            call, dx, dw = (engine or engine_for(x))._call, None, None
+        if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or _is_intercepted()):
+            own, dx, dw = engine or engine_for(x, prepared.is_filter), None, None
             try:
                 if needed[1]:
                     kind, options = prepared.backward_data
-                    dx = call(kind, (dy, w, None, None, None), None, options)
+                    dx = call(own, kind, (dy, w, None, None, None), options)
                 if needed[2]:
                     kind, options = prepared.backward_filter
-                    dw = call(kind, (x, dy, None, None, None), None, options)
+                    dw = call(own, kind, (x, dy, None, None, None), options)
                 return None, dx, dw, sum_by_channel(dy) if needed[3] else None
             except (ArgumentError, ArgumentTypeError):
-                pass
-        return None, *gradients(run, prepared.pass_._replace(engine=engine), (x, w), dy, needed[1:])
+                pass  # As in `Prepared.run`.
+        return None, *gradients(prepared.pass_._replace(engine=engine), (x, w), dy, needed[1:])
 
 
 # Past Function.apply's own Python, which is all for the transforms.

@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
-
 import torch
 
 from convengine.api import default_engine
 from convengine.engine import Engine
 from convengine.errors import ArgumentTypeError
-from convengine.precision import Precision
-
-_variants: weakref.WeakKeyDictionary[Engine, dict[tuple[Precision, bool], Engine]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def require_engine(engine: object) -> None:
@@ -21,8 +14,8 @@ def require_engine(engine: object) -> None:
         raise ArgumentTypeError(f"engine is {engine!r}; expected a convengine.Engine or None")
 
 
-def engine_for(tensor: torch.Tensor) -> Engine:
-    """The default engine, or one that differs from it only in those two. A strict one stays strict."""
+def engine_for(tensor: torch.Tensor, is_filter: bool = False) -> Engine:
+    """The default engine, or its variant for those switches and for signal filters. Strict stays strict."""
     default = default_engine()
     config = default.config
     precision, deterministic = (
@@ -35,10 +28,4 @@ def engine_for(tensor: torch.Tensor) -> Engine:
             precision = (
                 "tf32" if torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32" else "standard"
             )
-    if precision == config.precision and deterministic == config.deterministic:
-        return default
-    variants, key = _variants.setdefault(default, {}), (precision, deterministic)
-    if key not in variants:
-        changed = config.model_copy(update={"precision": precision, "deterministic": deterministic})
-        variants.setdefault(key, Engine(changed))
-    return variants[key]
+    return default._variant(precision, deterministic, is_filter)

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.packed import PackedWeights
-from convengine.problem import Kind
+from convengine.problem import Kind, is_signal_filter
 from convengine.torch.engines import engine_for
 from convengine.torch.functional import convolve, find_geometry
 from convengine.torch.passes import Pass, is_channels_last
+from convengine.torch.profiling import call
 
 _SETTINGS = (
     "in_channels",
@@ -41,6 +42,7 @@ class FrozenConv(nn.Module):
     """`activation(conv(x) + side_input + bias)`. What the engine cannot take whole is done in steps."""
 
     out_channels: int
+    groups: int
     weight: Tensor
     bias: Tensor | None
 
@@ -86,14 +88,11 @@ class FrozenConv(nn.Module):
         if self._padding:
             x = nn.functional.pad(x, *self._padding)
         if not torch.compiler.is_compiling() and _is_plain_call(x, side_input):
-            engine = self._pass.engine or engine_for(x)
+            engine = self._pass.engine or engine_for(x, is_signal_filter(x.shape, self.groups))
             try:
                 packed, kind, row_major, channels_last = self._packed or self._pack(engine)
                 options = channels_last if self._pass.channels_last or is_channels_last(x) else row_major
-                y: Tensor = engine._call(
-                    kind, (x, packed, self._buffers["bias"], side_input, None), None, options
-                )
-                return y
+                return call(engine, kind, (x, packed, self._buffers["bias"], side_input, None), options)
             except (ArgumentError, ArgumentTypeError):
                 pass
         return self._in_steps(x, side_input)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -11,9 +12,10 @@ from torch import Tensor
 from convengine.arrays.torch import PLAIN_TYPES
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.torch.autograd import is_transformed, run
 from convengine.torch.eager import Prepared
 from convengine.torch.engines import require_engine
+from convengine.torch.handbacks import hand_back
+from convengine.torch.operator import dispatch
 from convengine.torch.passes import Geometry, Pass, is_channels_last
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -57,22 +59,37 @@ def find_geometry(
     return Geometry(is_deconv, stride, pairs, extra, dilation, groups) if pairs else None
 
 
-def _find_pass(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Pass | None:
-    if x.dim() != axes + 2 or w.dim() != axes + 2 or 0 in x.shape[1:] or 0 in w.shape:
-        return None
+def _find_pass(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Pass | str:
+    """The pass, or why there is none. A compiled graph cannot hand a call back later, so all is checked."""
+    if x.dim() != axes + 2 or w.dim() != axes + 2:
+        return "its tensors have the wrong number of axes"
+    if 0 in x.shape[1:] or 0 in w.shape:
+        return "a tensor is empty in another axis than the batch"
     geometry = find_geometry(is_deconv, w.shape[2:], *steps)
-    return None if geometry is None else Pass(geometry, None, is_channels_last(x) or is_channels_last(w))
+    if geometry is None:
+        return "its stride, padding, dilation or groups is out of range, or is not made of Python's integers"
+    groups = geometry.groups
+    if x.shape[1] != (w.shape[0] if is_deconv else w.shape[1] * groups) or w.shape[0] % groups:
+        return "its weights do not fit its input's channels"
+    limits = zip(geometry.output_padding, geometry.stride, geometry.dilation, strict=True)
+    if any(extra >= max(stride, dilation) for extra, stride, dilation in limits):
+        return "its output padding is not below its stride or dilation"
+    if any(extent < (0 if is_deconv else 1) for extent in geometry.result_shape(x.shape, w.shape)[2:]):
+        return "its input is too small"
+    return Pass(geometry, None, is_channels_last(x) or is_channels_last(w))
 
 
-def _recall(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Prepared | None:
+def _recall(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Prepared | str:
     key = is_deconv, axes, steps, x.shape, x.stride(), w.shape, w.stride()
     try:
         return _prepared[key]
     except (KeyError, TypeError) as miss:  # A list or a symbolic extent has no hash.
         is_hashable = isinstance(miss, KeyError)
     pass_ = _find_pass(is_deconv, axes, x, w, steps)
-    prepared = pass_ and Prepared(pass_, x, w)
-    if prepared and is_hashable:
+    if isinstance(pass_, str):
+        return pass_
+    prepared = Prepared(pass_, x, w)
+    if is_hashable:
         if len(_prepared) >= _MAX_PREPARED:
             _prepared.clear()
         _prepared[key] = prepared
@@ -86,38 +103,56 @@ def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _ours(
     is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
-) -> Tensor | None:
-    is_plain = (
-        type(x) in PLAIN_TYPES and type(w) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
-    )
-    device_type = is_plain and ("cuda" if x.is_cuda else x.is_cpu and "cpu")
-    if not (device_type and x.layout is w.layout is torch.strided) or x.is_nested or w.is_nested:
-        return None
+) -> Tensor | str:
+    """The result, or the reason why the call is PyTorch's."""
     is_compiling = torch.compiler.is_compiling()
-    # What is traced or exported must run where convengine is not. In PyTorch 2.11, `is_exporting()` is
-    # true under torch.compile as well.
-    if (torch.compiler._is_exporting_flag or is_transformed()) if is_compiling else torch._C._is_tracing():
-        return None
+    # In PyTorch 2.11, `is_exporting()` is true under torch.compile as well.
+    if torch.compiler._is_exporting_flag if is_compiling else torch._C._is_tracing():
+        return "it is being exported or traced, to run without convengine"
+    for tensor in (x, w) if bias is None else (x, w, bias):
+        if type(tensor) not in PLAIN_TYPES:
+            return f"an operand is a {type(tensor).__name__}, which is no plain tensor"
+    device_type = "cuda" if x.is_cuda else x.is_cpu and "cpu"
+    if not device_type:
+        return f"its input is on {x.device.type}"
+    if not x.layout is w.layout is torch.strided or x.is_nested or w.is_nested:
+        return "an operand is sparse, nested or in another layout that has no strides"
     if x.dim() == axes + 1:
         y = _ours(is_deconv, axes, x.unsqueeze(0), w, bias, steps, engine)
-        return None if y is None else y.squeeze(0)
+        return y if isinstance(y, str) else y.squeeze(0)
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         x, w = _autocast(x, dtype), _autocast(w, dtype)
         bias = None if bias is None else _autocast(bias, dtype)
     dtype = x.dtype
-    if dtype not in DTYPES or w.dtype != dtype or (bias is not None and bias.dtype != dtype):
-        return None
+    if dtype not in DTYPES:
+        return f"its input is {dtype}"
+    if w.dtype != dtype or (bias is not None and bias.dtype != dtype):
+        return "its operands differ in type"
+    if is_compiling:
+        return _compiled(is_deconv, axes, x, w, bias, steps, engine)
+    prepared = _recall(is_deconv, axes, x, w, steps)
     try:
-        if is_compiling:
-            pass_ = _find_pass(is_deconv, axes, x, w, steps)
-            return (
-                None if pass_ is None else run(Pass(pass_.geometry, engine, pass_.channels_last), x, w, bias)
-            )
-        prepared = _recall(is_deconv, axes, x, w, steps)
-        return None if prepared is None else prepared.run(engine, x, w, bias)
-    except (ArgumentError, ArgumentTypeError):
-        return None
+        return prepared if isinstance(prepared, str) else prepared.run(engine, x, w, bias)
+    except (ArgumentError, ArgumentTypeError) as error:
+        return re.sub(r"\b\d+\b", "N", str(error))  # So that it is one reason for all shapes.
+
+
+def _compiled(
+    is_deconv: bool, axes: int, x: Tensor, w: Tensor, bias: Any, steps: tuple[Any, ...], engine: Engine | None
+) -> Tensor | str:
+    pass_ = _find_pass(is_deconv, axes, x, w, steps)
+    if isinstance(pass_, str):
+        return pass_
+    if w.device != x.device or (bias is not None and bias.device != x.device):
+        return "its operands are on different devices"
+    shape = pass_.geometry.result_shape(x.shape, w.shape)
+    if bias is not None and bias.shape != shape[1:2]:
+        return "its bias does not fit its result's channels"
+    if 0 in shape[2:]:
+        # PyTorch computes such a deconv eagerly, but cannot trace it. The sums give zero gradients.
+        return (x.sum() + w.sum() + (0 if bias is None else bias.sum())).to(x.dtype).expand(shape).clone()
+    return dispatch(Pass(pass_.geometry, engine, pass_.channels_last), x, w, bias)
 
 
 def convolve(
@@ -127,7 +162,7 @@ def convolve(
     if engine is not None:
         require_engine(engine)
     y = _ours(is_deconv, axes, x, w, bias, steps, engine)
-    if y is not None:
+    if not isinstance(y, str):
         return y
     stride, padding, output_padding, dilation, groups = steps
     arguments = (
@@ -138,6 +173,7 @@ def convolve(
     theirs: Tensor = getattr(torch, f"conv_transpose{axes}d" if is_deconv else f"conv{axes}d")(
         x, w, bias, *arguments
     )
+    hand_back(engine, y)  # Only now, since a call that PyTorch refuses too is just an error.
     return theirs
 
 

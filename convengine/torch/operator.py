@@ -1,4 +1,7 @@
-"""The six passes as one PyTorch operator, which is what `torch.compile` and dispatch modes see."""
+"""The six passes as one PyTorch operator, for `torch.compile`, `torch.func` and dispatch modes.
+
+autograd.py gives it its derivatives and its batching rule.
+"""
 
 from __future__ import annotations
 
@@ -6,32 +9,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import flop_counter
 
 from convengine.engine import numbered_engines
 from convengine.errors import ConvEngineError
-from convengine.torch.passes import Geometry, Pass, compute, gradients
+from convengine.torch.passes import Geometry, Pass, compute
 
-_NAME = "convengine::convolution"
-_library = torch.library.Library("convengine", "DEF")  # The operator lives as long as this does.
-_library.define(
+library = torch.library.Library("convengine", "DEF")  # The operator lives as long as this does.
+library.define(
     "convolution(Tensor first, Tensor second, Tensor? bias, bool is_deconv, SymInt[] stride, "
     "SymInt[] padding, SymInt[] output_padding, SymInt[] dilation, SymInt groups, int engine, "
     "bool channels_last, str result, SymInt[] shape) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
+OPERATOR = torch.ops.convengine.convolution.default
 
 
 def dispatch(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+    """Runs a pass through PyTorch's dispatcher."""
     is_deconv, stride, padding, output_padding, dilation, groups = pass_.geometry
     ends = [end for pair in padding for end in pair]
     number = 0 if pass_.engine is None else pass_.engine._number
     geometry = is_deconv, stride, ends, output_padding, dilation, groups
     rest = number, pass_.channels_last, pass_.result, pass_.shape or ()
-    result: Tensor = torch.ops.convengine.convolution.default(first, second, bias, *geometry, *rest)
+    result: Tensor = OPERATOR(first, second, bias, *geometry, *rest)
     return result
 
 
-def _read(*arguments: Any) -> Pass:
+def read_pass(*arguments: Any) -> Pass:
+    """The pass that the operator's arguments describe, given all of them but the three tensors."""
     is_deconv, stride, ends, output_padding, dilation, groups, number, channels_last, result, shape = (
         arguments
     )
@@ -46,40 +53,30 @@ def _read(*arguments: Any) -> Pass:
 
 
 def _run(first: Tensor, second: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    with torch.no_grad():
-        return compute(_read(*arguments), first, second, bias)
-
-
-def _forward_shape(geometry: Geometry, x: torch.Size, w: torch.Size) -> tuple[int, ...]:
-    extents = []
-    for extent, taps, stride, ends, extra, dilation in zip(x[2:], w[2:], *geometry[1:5], strict=True):
-        overhang = (taps - 1) * dilation + 1 - sum(ends)
-        extents.append(
-            (extent - 1) * stride + overhang + extra
-            if geometry.is_deconv
-            else (extent - overhang) // stride + 1
-        )
-    return x[0], w[1] * geometry.groups if geometry.is_deconv else w[0], *extents
+    with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
+        return compute(read_pass(*arguments), first, second, bias)
 
 
 def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    pass_ = _read(*arguments)
-    shape = pass_.shape or _forward_shape(pass_.geometry, first.shape, second.shape)
+    pass_ = read_pass(*arguments)
+    shape = pass_.shape or pass_.geometry.result_shape(first.shape, second.shape)
     order = (0, *range(2, len(shape)), 1) if pass_.channels_last else tuple(range(len(shape)))
     return torch.empty_permuted(shape, order, dtype=first.dtype, device=first.device)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.pass_, ctx.has_bias = _read(*inputs[3:]), inputs[2] is not None
+def _flops(first: torch.Size, second: torch.Size, _bias: Any, *arguments: Any, out_shape: torch.Size) -> Any:
+    """By PyTorch's own formulas, so that a converted model counts what the stock one does."""
+    pass_, aten = read_pass(*arguments), torch.ops.aten
+    shapes = dict(zip((*pass_.kind.inputs, pass_.result), (first, second, out_shape), strict=True))
+    x, w, y = (shapes[role] for role in "xwy")
+    steps = None, None, None, None, pass_.geometry.is_deconv, None, pass_.geometry.groups
+    if pass_.result == "y":
+        return flop_counter.flop_registry[aten.convolution](x, w, *steps, out_val=y)
+    wanted = [pass_.result == role for role in "xw"]
+    return flop_counter.flop_registry[aten.convolution_backward](y, x, w, *steps, wanted, out_val=[x, w])
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    needed = *ctx.needs_input_grad[:2], ctx.has_bias and ctx.needs_input_grad[2]
-    return *gradients(dispatch, ctx.pass_, ctx.saved_tensors, gradient, needed), *[None] * 10
-
-
-_library.impl("convolution", _run, "CPU")
-_library.impl("convolution", _run, "CUDA")
-torch.library.register_fake(_NAME, _fake, lib=_library)
-torch.library.register_autograd(_NAME, _backward, setup_context=_save, lib=_library)
+library.impl("convolution", _run, "CPU")
+library.impl("convolution", _run, "CUDA")
+torch.library.register_fake(OPERATOR, _fake, lib=library)
+flop_counter.register_flop_formula(OPERATOR.overloadpacket)(_flops)

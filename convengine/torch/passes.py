@@ -1,15 +1,16 @@
-"""One pass on plain tensors, and the passes that are its derivatives."""
+"""The description of one pass, and its computation on plain tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from convengine.engine import Engine
-from convengine.problem import KINDS, Kind
+from convengine.problem import KINDS, Kind, is_signal_filter
 from convengine.torch.engines import engine_for
+from convengine.torch.profiling import call
 
 INPUTS = {kind.result: kind.inputs for kind in Kind}
 
@@ -21,6 +22,19 @@ class Geometry(NamedTuple):
     output_padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+
+    def result_shape(self, x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
+        """That of the forward pass. Extents may be symbolic, and come out below 1 for bad arguments."""
+        extents = []
+        steps = self.stride, self.padding, self.output_padding, self.dilation
+        for extent, taps, stride, ends, extra, dilation in zip(x[2:], w[2:], *steps, strict=True):
+            overhang = (taps - 1) * dilation + 1 - sum(ends)
+            extents.append(
+                (extent - 1) * stride + overhang + extra
+                if self.is_deconv
+                else (extent - overhang) // stride + 1
+            )
+        return x[0], w[1] * self.groups if self.is_deconv else w[0], *extents
 
 
 class Pass(NamedTuple):
@@ -48,9 +62,6 @@ class Pass(NamedTuple):
         return Pass(self.geometry, self.engine, channels_last, role, shape)
 
 
-Runner = Callable[[Pass, Tensor, Tensor, Tensor | None], Tensor]
-
-
 def is_channels_last(tensor: Tensor) -> bool:
     """As PyTorch's convolutions judge it. To them, nothing with one spatial axis is."""
     strides = tensor.stride()
@@ -58,28 +69,10 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 
 def compute(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-    engine = pass_.engine or engine_for(first)
-    result: Tensor = engine._call(pass_.kind, (first, second, bias, None, None), None, pass_.options())
-    return result
+    x_shape = pass_.shape if pass_.shape and pass_.result == "x" else first.shape
+    engine = pass_.engine or engine_for(first, is_signal_filter(x_shape, pass_.geometry.groups))
+    return call(engine, pass_.kind, (first, second, bias, None, None), pass_.options())
 
 
 def sum_by_channel(gradient: Tensor) -> Tensor:
     return gradient.sum((0, *range(2, gradient.dim())))
-
-
-def gradients(
-    run: Runner, pass_: Pass, inputs: Sequence[Tensor], gradient: Tensor, needed: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Of the two inputs and the bias. That of x, w or y is the pass of the other two."""
-    roles = INPUTS[pass_.result]
-    tensors = {roles[0]: inputs[0], roles[1]: inputs[1], pass_.result: gradient}
-
-    def of(role: str) -> Tensor:
-        first, second = INPUTS[role]
-        return run(pass_.derivative(role, tensors[role]), tensors[first], tensors[second], None)
-
-    return (
-        of(roles[0]) if needed[0] else None,
-        of(roles[1]) if needed[1] else None,
-        sum_by_channel(gradient) if needed[2] else None,
-    )

@@ -1,0 +1,21 @@
+"""Counts the calls that are left to PyTorch's own convolution, and logs each reason once."""
+
+from __future__ import annotations
+
+from convengine.api import default_engine
+from convengine.engine import Engine, numbered_engines
+
+
+def hand_back(engine: Engine | None, reason: str) -> None:
+    """Counts one call. While `torch.compile` traces, that is once for the graph, not for each run."""
+    _count(0 if engine is None else engine._number, reason)
+
+
+def _count(engine_number: int, reason: str) -> bool:
+    engine = numbered_engines[engine_number] if engine_number else default_engine()
+    engine._planner.counters.count_slower_way("handbacks", f"a convolution stays with PyTorch: {reason}")
+    return True
+
+
+# Has Dynamo run it and not trace it. `torch.compiler.assume_constant_result` would import Dynamo to set this.
+vars(_count)["_dynamo_marked_constant"] = True

@@ -1,0 +1,91 @@
+"""Instance attributes that hide a module's methods, and follow it into each kind of copy."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, ClassVar, TypeAlias
+
+from torch import nn
+
+from convengine.engine import Engine
+
+
+class Method:
+    """Hides the method `name` of one module. That is held weakly, so dropping a model frees it at once."""
+
+    name: ClassVar[str]
+
+    def __init__(self, module: nn.Module, engine: Engine | None) -> None:
+        self.module: Any = weakref.ref(module)
+        self.engine = engine
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.module(), self.engine)
+
+
+class Computation(Method):
+    """The method that takes a module's convolution to the engine. Making one attaches it to its module.
+
+    A shallow copy of the module would share it, and compute with the original's weights and settings. So it
+    comes with methods that give each copy one of its own.
+    """
+
+    def __init__(self, module: nn.Module, engine: Engine | None) -> None:
+        super().__init__(module, engine)
+        companions = (each(module, engine) for each in (_Replicate, _Reduce))
+        vars(module).update({method.name: method for method in (self, *companions)})
+
+
+def method_in(attribute: object) -> Method | None:
+    """The Method that a module's attribute is, or is bound to."""
+    method = attribute.__self__ if isinstance(attribute, MethodType) else attribute
+    return method if isinstance(method, Method) else None
+
+
+def _methods(module: nn.Module) -> dict[str, Method]:
+    """Those in force. Another library may keep one under a new name, and call it from its own."""
+    found = ((name, method_in(attribute)) for name, attribute in vars(module).items())
+    return {name: method for name, method in found if method and method.name == name}
+
+
+_Computations: TypeAlias = list[tuple[type[Computation], Engine | None]]
+
+
+def _computations(module: nn.Module) -> _Computations:
+    return [(type(each), each.engine) for each in _methods(module).values() if isinstance(each, Computation)]
+
+
+def remake(
+    make: Callable[..., nn.Module], arguments: tuple[Any, ...], computations: _Computations
+) -> nn.Module:
+    """Makes a module with those computations attached. Pickles name this function."""
+    module = make(*arguments)
+    for computation, engine in computations:
+        computation(module, engine)
+    return module
+
+
+class _Replicate(Method):
+    """How DataParallel makes its copies."""
+
+    name = "_replicate_for_data_parallel"
+
+    def __call__(self) -> nn.Module:
+        module = self.module()
+        return remake(type(module)._replicate_for_data_parallel, (module,), _computations(module))
+
+
+class _Reduce(Method):
+    """How `copy` and `pickle` make theirs."""
+
+    name = "__reduce_ex__"
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        module = self.module()
+        make, arguments, *rest = getattr(type(module), self.name)(module, protocol)
+        if rest and isinstance(rest[0], dict):  # The state.
+            ours = _methods(module)
+            rest[0] = {name: value for name, value in rest[0].items() if name not in ours}
+        return remake, (make, arguments, _computations(module)), *rest
