@@ -4,9 +4,10 @@ from tests.support import run_python
 
 # JAX's threads would make every later fork of this process unsafe, so each test has a process of its own.
 PRELUDE = """
-        import functools, sys, jax, jax.numpy as jnp, ml_dtypes, numpy as np, pytest
+        import functools, itertools, sys, jax, jax.numpy as jnp, ml_dtypes, numpy as np, pytest
         import convengine as ce, convengine.jax as cej
         jax.config.update("jax_enable_x64", True)
+        jax.config.update("jax_num_cpu_devices", 4)
         jax.config.update("jax_default_device", jax.devices("cpu" if sys.argv[1] == "cpu" else "gpu")[0])
         random = np.random.default_rng(0).standard_normal
         def close(found, expected, bound=1e-9):
@@ -54,6 +55,91 @@ def test_jit_grad_jvp_and_vmap(device):
             close(list(transformed(ours, x, w)), list(transformed(theirs, x, w)))
     """
     check(code, device)
+
+
+# Each pattern is a function of a convolution and its operands. Ours must give what JAX's own does, with the
+# same types, in its value, both gradients and a Hessian's product with a vector. Conv and deconv take turns.
+SHARDED = """
+        from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+        general = jax.lax.conv_general_dilated
+        pairs = itertools.cycle([
+            (cej.conv, lambda x, w: general(x, w, (1,), "VALID")),
+            (cej.deconv, lambda x, w: general(x, w[..., ::-1].swapaxes(0, 1), (1,), ((2, 2),))),
+        ])
+        x, w = jnp.asarray(random((8, 4, 6))), jnp.asarray(random((4, 4, 3)))
+        def mesh_of(*types):
+            return jax.make_mesh((2, 2), ("d", "m"), axis_types=types)
+        def compare(pattern, x, w, wrap=jax.jit):
+            def outcomes(conv):
+                def all_of(x, w):
+                    gradient = jax.grad(lambda x, w: jnp.sin(pattern(conv, x, w)).sum(), (0, 1))
+                    return pattern(conv, x, w), jax.jvp(gradient, (x, w), (x, w))
+                return wrap(all_of)(x, w)
+            found, expected = map(outcomes, next(pairs))
+            close(found, expected)
+            assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
+"""
+
+
+def test_gradients_under_shard_map():
+    code = """
+        mesh = mesh_of(AxisType.Auto, AxisType.Auto)
+        def mapped(x_spec, w_spec, y_spec, body=lambda conv, x, w: conv(x, w), **options):
+            def pattern(conv, x, w):
+                specs = {"in_specs": (x_spec, w_spec), "out_specs": y_spec}
+                return jax.shard_map(functools.partial(body, conv), mesh=mesh, **specs, **options)(x, w)
+            return pattern
+        def inner_gradient(conv, x, w):
+            return jax.grad(lambda w: jax.lax.pmean(jnp.sin(conv(x, w)).mean(), "d"))(w)
+        def gathered_weights(conv, x, w):
+            return conv(x, jax.lax.all_gather(w, "d", tiled=True))
+        def by_sample(conv, x, w):
+            w = jax.lax.pcast(w, "d", to="varying")
+            return jax.vmap(jax.grad(lambda w, x: jnp.sin(conv(x[None], w)).sum()), (None, 0))(w, x)
+        def in_a_loop(conv, x, w):
+            layer = jax.checkpoint(lambda x, _: (jnp.tanh(jnp.tile(conv(x, w), 2)[..., :6]), None))
+            return jax.lax.scan(layer, x, length=2)[0]
+        def over_filters(conv, x, w):
+            return conv(x, w * (1 + jax.lax.axis_index("m")))
+        for pattern in (
+            mapped(P("d"), P(), P("d")),
+            mapped(P(("d", "m")), P(), P(("d", "m"))),
+            mapped(P("d"), P(), P("d"), check_vma=False),
+            mapped(P("d"), P(), P(), inner_gradient),
+            mapped(P("d"), P("d"), P("d"), gathered_weights),
+            mapped(P("d"), P(), P("d"), by_sample),
+            mapped(P("d"), P(), P("d"), in_a_loop),
+            mapped(P(), P(), P(None, "m"), over_filters),
+            mapped(P("d"), P(), P("d", "m"), over_filters),
+            mapped(P(), P(), P()),
+            mapped(P("d"), P(), P("d"), axis_names={"d"}),
+        ):
+            compare(pattern, x, w)
+        compare(mapped(P("d"), P(), P("d")), x, w, wrap=lambda function: function)
+    """
+    check(SHARDED + code, "cpu")
+
+
+def test_gradients_under_pmap_and_a_sharded_jit():
+    code = """
+        def parallel(conv, x, w):
+            return jax.pmap(conv, in_axes=(0, None))(x.reshape(4, 2, 4, 6), w)
+        compare(parallel, x, w, wrap=lambda function: function)
+        def plain(conv, x, w):
+            return conv(x, w)
+        def by_sample(conv, x, w):
+            return jax.vmap(lambda x: conv(x[None], w)[0])(x)
+        for axis_type in (AxisType.Auto, AxisType.Explicit):
+            with jax.set_mesh(mesh_of(axis_type, axis_type)):
+                for pattern, spec in ((plain, P("d")), (plain, P(("d", "m"))), (by_sample, P("d"))):
+                    compare(pattern, jax.device_put(x, spec), jax.device_put(w, P()))
+        sharded = jax.device_put(x, NamedSharding(mesh_of(AxisType.Explicit, AxisType.Explicit), P("d")))
+        close(cej.conv(sharded, w), general(x, w, (1,), "VALID"))
+        with jax.set_mesh(mesh_of(AxisType.Explicit, AxisType.Explicit)):
+            x, w = jax.device_put(x, P("d")), jax.device_put(w, P())
+            compare(lambda conv, x, w: jax.shard_map(conv, out_specs=P("d"))(x, w), x, w)
+    """
+    check(SHARDED + code, "cpu")
 
 
 def test_epilogues_types_and_errors(device):

@@ -13,8 +13,9 @@ from convengine.arguments import DimensionNumbers, Options, Padding, PerAxis, ax
 from convengine.engine import Engine
 from convengine.epilogue import Activation
 from convengine.jax.primitive import Convolution, run
+from convengine.jax.sharding import sharded_as
 from convengine.operands import naming
-from convengine.problem import Kind, split_padding
+from convengine.problem import Kind, is_signal_filter, split_padding
 from convengine.rewrites.lowering import may_defer_epilogue
 from convengine.tensor import TensorSpec
 
@@ -52,14 +53,19 @@ def _forward(kind: Kind, arrays: tuple[Any, ...], options: Options, engine: Engi
         (orders["x"][0], 0, orders["y"][0]),
         (orders["x"][1], orders["w"][0], orders["y"][1]),
         engine,
+        is_signal_filter(problem.x.shape, problem.groups),
     )
-    epilogue, scale = problem.epilogue, options.conv_scale
+
+    def sums(dtype: Any) -> jax.Array:
+        y = run(convolution, "y", {"x": x.astype(dtype), "w": w.astype(dtype)})
+        return sharded_as(y, orders["y"][0], x, orders["x"][0])
+
+    epilogue = problem.epilogue
     if not epilogue and not stand_ins:
-        return run(convolution, "y", {"x": x, "w": w})
+        return sums(x.dtype)
 
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    summed = x.dtype if may_defer_epilogue(problem) else wide
-    values = scale * run(convolution, "y", {"x": x.astype(summed), "w": w.astype(summed)}).astype(wide)
+    values = options.conv_scale * sums(x.dtype if may_defer_epilogue(problem) else wide).astype(wide)
     if side_input is not None:
         values += options.side_input_scale * side_input.astype(wide)
     if bias is not None:

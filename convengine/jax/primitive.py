@@ -17,6 +17,7 @@ from convengine.arrays import protocols, register_array_adapter
 from convengine.arrays.adapter import Inspected, Located
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.engine import Engine
+from convengine.jax.sharding import gathered, result_type, sharded_as, vary_alike
 from convengine.problem import KINDS
 from convengine.tensor import Ints, TensorSpec, alignment_of
 
@@ -30,6 +31,7 @@ class Convolution(NamedTuple):
     sample_axes: tuple[int, int, int]
     group_axes: tuple[int, int, int]
     engine: Engine | None
+    is_filter: bool  # Whether it is a signal filter, which the default engine sums directly.
 
 
 def _index(role: str) -> int:
@@ -40,7 +42,8 @@ primitive = Primitive("convengine_convolution")
 
 
 def run(convolution: Convolution, result: str, tensors: dict[str, Any]) -> jax.Array:
-    operands = (tensors[role] for role in KINDS[False, result].inputs)
+    """The pass that gives the tensor in the role `result` from the other two."""
+    operands = vary_alike(*(gathered(tensors[role]) for role in KINDS[False, result].inputs))
     array: jax.Array = primitive.bind(*operands, convolution=convolution, result=result)
     return array
 
@@ -68,6 +71,11 @@ def _lend(buffer: Any, stream: int) -> _Lent:
     return _Lent(address, TensorSpec(shape, dtype, device, strides, alignment_of(address)))
 
 
+def _default_engine(is_filter: bool) -> Engine:
+    engine = default_engine()
+    return engine._variant(engine.config.precision, engine.config.deterministic, is_filter)
+
+
 def _lower(
     on_gpu: bool, first: jax.Array, second: jax.Array, *, convolution: Convolution, result: str
 ) -> Any:
@@ -79,7 +87,9 @@ def _lower(
     def call(context: Any, *buffers: Any) -> None:
         stream = context.stream if on_gpu else None
         out, a, b = (_lend(buffer, stream or 0) for buffer in buffers)
-        (convolution.engine or default_engine())._call(kind, (a, b, None, None, out), stream, options)
+        (convolution.engine or _default_engine(convolution.is_filter))._call(
+            kind, (a, b, None, None, out), stream, options
+        )
 
     return buffer_callback(call, jax.ShapeDtypeStruct(shape, first.dtype))(first, second)
 
@@ -97,7 +107,8 @@ def _transposed(position: int) -> Any:
 def _batched(operands: Any, mapped: Any, *, convolution: Convolution, result: str) -> tuple[jax.Array, int]:
     """The mapped axis joins the samples if the weights are shared, and otherwise the groups."""
     roles = KINDS[False, result].inputs
-    count = next(array.shape[axis] for array, axis in zip(operands, mapped, strict=True) if axis is not None)
+    leader, leading = next(pair for pair in zip(operands, mapped, strict=True) if pair[1] is not None)
+    count = leader.shape[leading]
     shares_weights = result != "w" and mapped[1] is None
     axes = convolution.sample_axes if shares_weights else convolution.group_axes
     shapes = [
@@ -111,7 +122,7 @@ def _batched(operands: Any, mapped: Any, *, convolution: Convolution, result: st
     for role, array, source in zip(roles, operands, mapped, strict=True):
         if source is None and not shares_weights:
             array, source = jnp.broadcast_to(array, (count, *array.shape)), 0
-        moved = array if source is None else jnp.moveaxis(array, source, axes[_index(role)])
+        moved = array if source is None else jnp.moveaxis(gathered(array), source, axes[_index(role)])
         tensors[role] = moved.reshape(shapes[_index(role)])
     options = convolution.options._replace(
         groups=convolution.options.groups * (1 if shares_weights else count)
@@ -120,11 +131,11 @@ def _batched(operands: Any, mapped: Any, *, convolution: Convolution, result: st
         convolution._replace(options=options, shapes=(shapes[0], shapes[1], shapes[2])), result, tensors
     )
     axis, shape = axes[_index(result)], convolution.shapes[_index(result)]
-    return joined.reshape(*shape[:axis], count, *shape[axis:]), axis
+    return sharded_as(joined.reshape(*shape[:axis], count, *shape[axis:]), axis, leader, leading), axis
 
 
 def _shape_of(first: Any, second: Any, *, convolution: Convolution, result: str) -> Any:
-    return jax.core.ShapedArray(convolution.shapes[_index(result)], first.dtype)
+    return result_type(convolution.shapes[_index(result)], first, second)
 
 
 primitive.def_abstract_eval(_shape_of)
