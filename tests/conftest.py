@@ -1,3 +1,4 @@
+import json
 import os
 import time
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 import convengine.api
+from convengine.cli import main
 from convengine_simd import builds
 
 
@@ -58,6 +60,18 @@ def device(request):
 def store(tmp_path):
     """The path of the default selection file."""
     return tmp_path / "cache" / "convengine" / "selections.db"
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs the command, and gives its output, or with the status 2 its complaint."""
+
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        out, err = capsys.readouterr()
+        return err if status == 2 else json.loads(out) if "--json" in arguments else out
+
+    return run
 
 
 class Clock:

@@ -1,14 +1,10 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 import convengine as ce
 from convengine.cli import main
-from convengine.cli.onnx_layers import read_onnx
 from convengine.cli.workloads import PASSES, problems_of, read_workload
 from convengine.runtimes import runtime_for
 from convengine.testing import problems
@@ -25,16 +21,6 @@ LAYER = {
     "cpu_batches": [1, 2],
 }
 X, W = normal(2, 3, 12, 12), normal(8, 3, 3, 3)
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        out, err = capsys.readouterr()
-        return err if status == 2 else json.loads(out) if "--json" in arguments else out
-
-    return run
 
 
 @pytest.fixture
@@ -170,45 +156,6 @@ def test_the_shipped_workloads_are_valid(path):
     layers = read_workload(path)
     assert len(problems_of(layers, "cpu", batches=[1])) == len(layers) > 0
     assert problems_of(layers, "cuda:0", PASSES)
-
-
-def onnx_model(path, op, extent=9, **attributes):
-    weights = [numpy_helper.from_array(normal(4, 4, 4, 3), "w"), numpy_helper.from_array(normal(4), "b")]
-    nodes = [
-        helper.make_node("Relu", ["x"], ["r"]),
-        helper.make_node(op, ["r", "w", "b"], ["y"], **attributes),
-    ]
-    x, y = (helper.make_tensor_value_info(n, 1, s) for n, s in (("x", ["batch", 4, extent, 8]), ("y", None)))
-    onnx.save(model := helper.make_model(helper.make_graph(nodes, "test", [x], [y], weights)), path)
-    return model
-
-
-@pytest.mark.parametrize(
-    ("op", "attributes"),
-    [
-        ("Conv", {"pads": [1, 0, 2, 1], "strides": [2, 1], "dilations": [1, 2]}),
-        ("Conv", {"auto_pad": "SAME_UPPER"}),
-        ("Conv", {"auto_pad": "SAME_LOWER"}),
-        ("ConvTranspose", {"pads": [1, 0, 2, 1], "strides": [2, 3], "output_padding": [1, 2]}),
-        ("ConvTranspose", {"auto_pad": "SAME_UPPER", "strides": [2, 2]}),
-    ],
-)
-def test_an_onnx_node_becomes_the_layer_that_computes_the_same(op, attributes, run, tmp_path):
-    model, x = onnx_model(tmp_path / "model.onnx", op, **attributes), abs(normal(1, 4, 9, 8))
-    assert run("tune", tmp_path / "model.onnx", "--json")["tunings"] == 1
-    (layer,) = read_onnx(tmp_path / "model.onnx")
-    geometry = layer.model_dump(
-        include={"stride", "padding", "dilation", *["output_padding"] * (op != "Conv")}
-    )
-    y = getattr(stored_engine(selection="cached_only"), layer.op)(
-        x, normal(4, 4, 4, 3), normal(4), **geometry
-    )
-    np.testing.assert_allclose(y, ReferenceEvaluator(model).run(None, {"x": x})[0], atol=1e-4)
-
-
-def test_an_onnx_model_with_open_extents_is_named(run, tmp_path):
-    onnx_model(tmp_path / "model.onnx", "Conv", extent="height")
-    assert "export it with fixed sizes" in run("tune", tmp_path / "model.onnx", status=2)
 
 
 @pytest.mark.parametrize("options", [[], ["--json"]])

@@ -17,7 +17,7 @@ from convengine.planning.archive import read_export
 from tests.fakes import FakeBackend
 from tests.strategies import check_all, lines
 from tests.support import ROOT, assert_conv, normal, run_python, stored_engine
-from tests.test_cli import onnx_model
+from tests.test_onnx_layers import onnx_model
 
 X, W = normal(1, 4, 6, 6), normal(4, 4, 3, 3)
 LAYER = {

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections import ChainMap
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import pydantic
 
+from convengine.cli.onnx_shapes import Convolution, convolutions, subgraphs
 from convengine.cli.workloads import Layer
 from convengine.errors import ConfigError, UnavailableError, printable
 from convengine.files import explain_invalid, read_bytes
 from convengine.limits import MAX_NESTING, MAX_ONNX_BYTES, MAX_ONNX_NODES
 
 _DTYPES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # By TensorProto.DataType.
-# The type and shape of each value, with 0 for an open extent.
-_Tensors = ChainMap[str, tuple[int, list[int]]]
 
 
 class _Attributes(pydantic.BaseModel, strict=True):
@@ -48,16 +45,17 @@ def read_onnx(path: str | os.PathLike[str]) -> list[Layer | str]:
             if len(dims) and dims[0].dim_value < 1:
                 dims[0].dim_value = 1
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
-        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        found = convolutions(model)
     except Exception as error:  # Protobuf's, the checker's and the system's.
         raise ConfigError(f"{path} cannot be read as an ONNX model: {error}") from error
 
     layers: list[Layer | str] = []
-    for node, tensors in _convolutions(graph, ChainMap()):
+    for convolution in found:
+        node = convolution.node
         name = str(node.name or next(iter(node.output), node.op_type))
         try:
             attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-            layers.append(_layer(node, name, _Attributes.model_validate(attributes), tensors))
+            layers.append(_layer(convolution, name, _Attributes.model_validate(attributes)))
         except pydantic.ValidationError as error:
             raise ConfigError(f"{path}, node {printable(name)}: {explain_invalid(error)}") from error
         except ValueError as error:
@@ -65,10 +63,6 @@ def read_onnx(path: str | os.PathLike[str]) -> list[Layer | str]:
     if not layers:
         raise ConfigError(f"{path} has no Conv or ConvTranspose node")
     return layers
-
-
-def _subgraphs(node: Any) -> Iterator[Any]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def _count_nodes(model: Any) -> int:
@@ -85,29 +79,17 @@ def _count_nodes(model: Any) -> int:
         return sum(
             1
             + in_function((node.domain, node.op_type, node.overload), depth + 1)
-            + sum(in_graph(inner, depth + 1) for inner in _subgraphs(node))
+            + sum(in_graph(inner, depth + 1) for inner in subgraphs(node))
             for node in graph.node
         )
 
     return in_graph(model.graph, 0)
 
 
-def _convolutions(graph: Any, outer: _Tensors) -> Iterator[tuple[Any, _Tensors]]:
-    tensors = outer.new_child()
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        tensor = value.type.tensor_type
-        tensors[value.name] = tensor.elem_type, [dim.dim_value for dim in tensor.shape.dim]
-    tensors |= {constant.name: (constant.data_type, list(constant.dims)) for constant in graph.initializer}
-    for node in graph.node:
-        if node.op_type in ("Conv", "ConvTranspose") and node.domain in ("", "ai.onnx"):
-            yield node, tensors
-        for inner in _subgraphs(node):
-            yield from _convolutions(inner, tensors)
-
-
-def _layer(node: Any, name: str, attributes: _Attributes, tensors: _Tensors) -> Layer:
-    (dtype, x), (_, w) = (tensors.get(value, (0, [])) for value in (*node.input, "", "")[:2])
-    if not x or not w or min(x + w) < 1:
+def _layer(convolution: Convolution, name: str, attributes: _Attributes) -> Layer:
+    node, dtype = convolution.node, convolution.x.dtype
+    x, w = list(convolution.x.shape), list(convolution.w.shape)
+    if not (convolution.x.is_fixed and convolution.w.is_fixed):
         raise ValueError(
             f"its input has shape {x} and its weights {w}, 0 being open; export it with fixed sizes"
         )
