@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import convengine as ce
 from convengine.runtimes import runtime_for
 from convengine.selection import SqliteStore
 from tests.fakes import FakeBackend
@@ -326,3 +327,43 @@ def test_a_process_that_never_gives_the_device_up_costs_an_untimed_choice(store,
     with SqliteStore(store).lock(f"{platform.node()}-cpu"), ThreadPoolExecutor(1) as pool:
         assert pool.submit(work, own, [5]).result() == (0, [])
     assert (own.stats().rankings, store.exists()) == (1, False)
+
+
+def test_a_read_only_store_says_that_a_dead_writers_journal_is_in_the_way(store, run, monkeypatch):
+    work(fake_engine())
+    code = """
+        import os, sqlite3, sys
+        database = sqlite3.connect(sys.argv[1])
+        database.execute("PRAGMA cache_size = 1")  # So that the write reaches the file.
+        database.execute("UPDATE selections SET value = zeroblob(100000)")
+        os._exit(0)
+    """
+    run_python(code, store)
+    deployed = stored_engine(
+        [FakeBackend()],
+        backends=["fake"],
+        selection="cached_only",
+        cache={"mode": "read_only", "key": "exact"},
+    )
+    with (
+        pytest.warns(ce.ConvEngineWarning, match="a writer died and left a journal"),
+        pytest.raises(ce.CacheMissError, match="a writer died and left a journal"),
+    ):
+        deployed.conv(normal(1, 2, 4, 5), W)
+    with monkeypatch.context() as patch:
+        patch.setenv("CONVENGINE_CACHE__MODE", "read_only")
+        assert "left a journal" in run("cache", "export", status=2)
+        assert "left a journal" in run("doctor", "--json")["stores"][0]["detail"]
+    assert len(run("cache", "list", "--json")["selections"]) == 3
+    assert work(deployed) == (0, [])
+    with pytest.raises(ce.CacheMissError, match="Run `convengine tune`"):
+        deployed.conv(normal(1, 2, 4, 9), W)
+
+
+def test_a_link_to_a_damaged_file_stays_a_link(store, tmp_path):
+    (real := tmp_path / "shared.db").write_bytes(b"not a database" * 100)
+    store.parent.mkdir(parents=True)
+    store.symlink_to(real)
+    assert work(fake_engine())[0] == 3
+    assert (store.is_symlink(), (tmp_path / "shared.db.damaged").exists()) == (True, True)
+    assert sql(real, "SELECT count(*) FROM selections") == [(3,)]

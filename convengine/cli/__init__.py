@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import os
 import sys
@@ -16,7 +17,7 @@ from convengine.cli import cache, diagnosis, tuning
 from convengine.cli.output import Output
 from convengine.cli.workloads import PASSES
 from convengine.config import Config
-from convengine.errors import ConvEngineError, printable
+from convengine.errors import ConfigError, ConvEngineError, printable
 from convengine.notation import EXAMPLE
 from convengine.tensor import DType, Layout
 
@@ -36,12 +37,19 @@ def _passes(text: str) -> Sequence[str]:
     return names
 
 
+class _Parser(argparse.ArgumentParser):
+    """Lets a failure to print the help show, which argparse would hide."""
+
+    def _print_message(self, message: str, file: Any = None) -> None:
+        (file or sys.stderr).write(message)
+
+
 def _parser() -> argparse.ArgumentParser:
     # These may stand before or after the command, so they have no defaults that could override each other.
-    common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    common = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
     common.add_argument("--config", type=Path, help="a TOML config (default: the environment's)")
     common.add_argument("--json", action="store_true", help="print JSON in place of tables")
-    parser = argparse.ArgumentParser("convengine", description=convengine.__doc__, parents=[common])
+    parser = _Parser("convengine", description=convengine.__doc__, parents=[common])
     parser.add_argument("--version", action="version", version=convengine.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -82,26 +90,38 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _complain(kind: str, message: object) -> None:
-    print(f"convengine: {kind}: {printable(message)}", file=sys.stderr)
+    with contextlib.suppress(OSError):
+        print(f"convengine: {kind}: {printable(message)}", file=sys.stderr)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 if something did not tune or conform, or 2 for bad input."""
-    arguments = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A layer's name may be outside the locale.
+def _run(argv: Sequence[str] | None) -> int:
     try:
+        arguments = _parser().parse_args(argv)
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A layer's name may be outside the locale.
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             config = Config.load(arguments.config) if "config" in arguments else Config.from_environment()
-            status = int(arguments.run(arguments, config, Output("json" in arguments)))
-            sys.stdout.flush()
-            return status
+            return int(arguments.run(arguments, config, Output("json" in arguments)))
+    finally:
+        sys.stdout.flush()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if something did not tune or conform, or 2 for bad input or output that fails."""
+    try:
+        if sys.stdout is None:
+            raise ConfigError("the output cannot be written: it is closed")
+        return _run(argv)
     except ConvEngineError as error:
         _complain("error", error)
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # As after `| head`. What is still buffered would fail again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    except OSError as error:
+        with contextlib.suppress(OSError):  # What is still buffered would fail again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # As after `| head`.
+            return 1
+        _complain("error", f"{error.filename or 'the output cannot be written'}: {error.strerror}")
+        return 2

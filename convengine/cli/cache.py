@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from convengine.cli.output import Output
+from convengine.cli.writing import is_same_file, is_standard_output, write_file
 from convengine.config import Config
 from convengine.errors import ConfigError, StoreError
 from convengine.planning.archive import Archive, export_text, read_export
@@ -27,7 +27,7 @@ def _row(key: Key, selection: Selection) -> dict[str, Any]:
 
 
 def list_(arguments: argparse.Namespace, config: Config, output: Output) -> int:
-    archive = Archive(config, read_only=True)
+    archive = Archive.for_reading(config)
     rows = [_row(*entry) for entry in archive.selections().items()]
     output.data({"path": str(archive.file.path), "selections": rows})
     sections = defaultdict(list)
@@ -44,19 +44,16 @@ def list_(arguments: argparse.Namespace, config: Config, output: Output) -> int:
 
 
 def export(arguments: argparse.Namespace, config: Config, output: Output) -> int:
-    archive = Archive(config, read_only=True)
+    archive = Archive.for_reading(config)
     selections, target = archive.selections(), arguments.file
-    if target is None:
+    if target is None or is_standard_output(target):
         sys.stdout.write(export_text(selections))
         return 0
-    if target.resolve() == archive.file.path.resolve():
+    if is_same_file(target, archive.file.path):
         raise ConfigError(f"{target} is the selection file itself; expected another file to export to")
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        draft.write_text(export_text(selections), encoding="utf-8")
-        draft.replace(target)
+        write_file(target, export_text(selections))
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise StoreError(f"{target} cannot be written: {error.strerror}") from error
     output.data({"path": str(target), "exported": len(selections)})
     output.line(f"{len(selections)} selections exported to {target}")
@@ -95,7 +92,7 @@ def diff(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     """Compares the files given; with fewer than two, the config's own file joins them."""
     sources = [(str(path), _read_any(path, config)) for path in arguments.files]
     if len(sources) < 2:
-        sources.insert(0, ("cache", Archive(config, read_only=True).selections()))
+        sources.insert(0, ("cache", Archive.for_reading(config).selections()))
     by_problem: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for source, selections in sources:
         for key, selection in selections.items():

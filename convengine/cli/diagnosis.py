@@ -66,7 +66,7 @@ def _backends() -> list[dict[str, Any]]:
 
 
 def _store(config: Config) -> dict[str, Any]:
-    archive = Archive(config, read_only=True)
+    archive = Archive.for_reading(config)
     try:
         state = {
             "usable": True,

@@ -47,6 +47,16 @@ class Archive:
             claim_timeout_s=max(_MIN_CLAIM_TIMEOUT_S, _CLAIM_TIMEOUT_BUDGETS * config.tuning_budget),
         )
 
+    @classmethod
+    def for_reading(cls, config: Config) -> Archive:
+        """The config's file. If the config may write it, reading undoes a write that was cut short."""
+        return cls(config, read_only=config.cache.mode != "read_write")
+
+    @property
+    def trouble(self) -> str:
+        """Why the file could not be used just now, if it could not."""
+        return self.file._trouble
+
     def get(self, key: str) -> Selection | None:
         text = self.file.get(key)
         return None if text is None else _decode(text)

@@ -21,6 +21,11 @@ _CLAIM_FILES = 64
 _MAX_UNSAVED = 1000
 _TABLE = "CREATE TABLE selections (key TEXT PRIMARY KEY NOT NULL, value TEXT NOT NULL, written REAL NOT NULL)"
 _DAMAGE = "SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR"  # The last is a missing table or column.
+_NO_ROLLBACK = "SQLITE_READONLY_ROLLBACK", "SQLITE_CANTOPEN", "SQLITE_IOERR_DELETE"
+_DEAD_WRITER = (
+    "a writer died and left a journal beside it, which it takes write access to roll back. Do not delete the "
+    "journal: read the file once in the mode 'read_write', as a user who may write both and their folder"
+)
 
 # A connection must not cross a fork, so each lives for one operation, under this lock.
 _connecting = lock_across_fork()
@@ -58,6 +63,7 @@ class SqliteStore:
         self._claim_timeout_s = claim_timeout_s
         self._unsaved: dict[str, str] = {}
         self._warned = False
+        self._trouble = ""  # Why the last operation failed, if it did.
         # After one wait in vain in a mode, none is made again until that mode gets through.
         self._impatient: set[str] = set()
 
@@ -154,10 +160,14 @@ class SqliteStore:
                 database.text_factory = lambda data: data.decode(errors="replace")
                 yield database
             self._impatient.discard(mode)
+            self._trouble = ""
         except (sqlite3.Error, OSError) as error:
-            if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+            code, cause = getattr(error, "sqlite_errorname", ""), str(error)
+            if code.startswith("SQLITE_BUSY"):
                 self._impatient.update({mode, "rwc"})  # What cannot be read cannot be written.
-            raise StoreError(f"{self.path} cannot be used: {error}") from error
+            elif code in _NO_ROLLBACK and os.path.exists(f"{os.path.realpath(self.path)}-journal"):
+                cause = _DEAD_WRITER
+            raise StoreError(f"{self.path} cannot be used: {cause}") from error
 
     def _has_schema(self, database: sqlite3.Connection) -> bool:
         """False for a new file. Raises for one that is not ours to touch."""
@@ -189,9 +199,11 @@ class SqliteStore:
         except StoreError as error:
             code = getattr(error.__cause__, "sqlite_errorname", "")
             consequence = "New selections are kept in memory."
-            if code.startswith(_DAMAGE) and not self._read_only:
+            self._trouble = str(error)
+            real = Path(os.path.realpath(self.path))  # A link stays a link, and a device a device.
+            if code.startswith(_DAMAGE) and not self._read_only and os.path.isfile(real):
                 with contextlib.suppress(OSError):
-                    aside = self.path.replace(f"{self.path}.damaged")
+                    aside = real.replace(f"{real}.damaged")
                     consequence = f"It was moved to {aside.name}, and a new file takes its place."
             if not self._warned:
                 self._warned = True

@@ -1,0 +1,46 @@
+"""Writes a file that the user has named, which may be a link, a pipe or a device."""
+
+import contextlib
+import os
+import shutil
+import sys
+from pathlib import Path
+
+
+def is_same_file(path: Path, other: Path) -> bool:
+    """By any name or link, and whether or not it exists yet."""
+    with contextlib.suppress(OSError):
+        return path.samefile(other)
+    return os.path.realpath(path) == os.path.realpath(other)
+
+
+def is_standard_output(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    return False
+
+
+def write_file(path: Path, text: str) -> None:
+    """What `path` names stays what it is. A plain file is replaced whole, so that a failure loses nothing."""
+    real = Path(os.path.realpath(path))
+    is_new = not os.path.exists(path) and not os.path.lexists(real)
+    if not (is_new or _is_replaceable(real)):
+        path.write_text(text, encoding="utf-8")
+        return
+    draft = real.with_name(f".convengine-{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        if not is_new:
+            shutil.copymode(real, draft)
+        draft.replace(real)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Whether a new file can take its place, and would differ from it only in its contents."""
+    if not (path.is_file() and all(os.access(each, os.W_OK) for each in (path, path.parent))):
+        return False
+    facts = path.stat()
+    return (facts.st_nlink, facts.st_uid, facts.st_dev) == (1, os.geteuid(), path.parent.stat().st_dev)
