@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -115,6 +116,56 @@ def test_a_larger_budget_tunes_again_what_a_smaller_one_cut_short(clock):
     engines = [fake_engine(backend, stored_engine, tuning_budget=budget) for budget in (0.1, 0.1, 5, 9, 0.1)]
     outcomes = [(own.plan("conv", X, W).algorithm, own.stats().tunings) for own in engines]
     assert outcomes == [("a", 1), ("a", 0), ("b", 1), ("b", 0), ("b", 0)]
+
+
+def slow_at_first(backend, clock, method, name, seconds):
+    """Delays one call: the first that lists candidates, or that builds or runs the algorithm `name`."""
+    own, pending = getattr(backend, "build" if method == "run" else method), [seconds]
+
+    def delayed(function):
+        def call(*arguments):
+            clock.now += pending.pop() if pending else 0
+            return function(*arguments)
+
+        return call
+
+    def build(problem, candidate):
+        if candidate.name != name:
+            return own(problem, candidate)
+        kernel = (delayed(own) if method == "build" else own)(problem, candidate)
+        return replace(kernel, run=delayed(kernel.run))
+
+    vars(backend).update({"candidates": delayed(own)} if method == "candidates" else {"build": build})
+
+
+@pytest.mark.parametrize("first_run_s", [0.03, 30])
+@pytest.mark.parametrize("name", ["a", "b", "c"])
+def test_a_first_run_is_no_sample_and_costs_no_budget(name, first_run_s, clock):
+    backend = FakeBackend(clock=clock, a=Algorithm(0.004), b=Algorithm(0.002), c=Algorithm(0.005))
+    slow_at_first(backend, clock, "run", name, first_run_s)
+    plan = fake_engine(backend).plan("conv", X, W)
+    assert [trial.time_s for trial in plan.trials] == pytest.approx([0.004, 0.002, 0.005])
+    assert plan.algorithm == "b"
+
+
+@pytest.mark.parametrize("method", ["candidates", "build", "run"])
+@pytest.mark.parametrize("loader", [0, 1])
+def test_loading_a_backends_library_costs_no_budget(loader, method, clock):
+    backends = [
+        FakeBackend(name, clock, a=Algorithm(0.02), b=Algorithm(s))
+        for name, s in (("one", 0.03), ("two", 0.01))
+    ]
+    slow_at_first(backends[loader], clock, method, "a", 30)
+    plan = engine(backends, backends=["one", "two"]).plan("conv", X, W)
+    assert (plan.name, [trial.outcome for trial in plan.trials].count("slower")) == ("two:b", 3)
+
+
+@pytest.mark.parametrize(("reads_disk", "winner"), [(True, "c"), (False, "b")])
+def test_a_later_build_costs_budget_unless_it_waits_for_the_disk(reads_disk, winner, clock, monkeypatch):
+    backend = FakeBackend(clock=clock, a=Algorithm(0.03), b=Algorithm(0.02), c=Algorithm(0.01))
+    slow_at_first(backend, clock, "build", "b", 30)
+    monkeypatch.setattr("convengine.planning.budget._disk_reads", lambda: reads_disk and clock.now > 30)
+    assert fake_engine(backend).plan("conv", X, W).algorithm == winner
 
 
 def test_a_candidate_that_must_compile_waits_for_a_budget_with_room(clock):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from convengine.errors import DeviceError, UnsupportedError
 from convengine.kernel import Backend
 from convengine.planning.bench import Bench, Site, WrongResult
+from convengine.planning.budget import BudgetClock
 from convengine.planning.interrupts import raise_if_interrupted
 from convengine.planning.offers import (
     Built,
@@ -40,6 +40,7 @@ class Meet:
 
     site: Site
     mode: Mode
+    clock: BudgetClock = field(default_factory=lambda: BudgetClock(set()))
     short_of_memory: bool = False
     unchecked: bool = False  # So short that some contest had no buffers.
 
@@ -73,11 +74,11 @@ class Contest:
         self._scope = scope
         self._meet = meet
         self._entries: list[_Entry] = []
-        self._race: Race[_Entry] = Race(self._measure, time.perf_counter)
+        self._race: Race[_Entry] = Race(self._measure, meet.clock.now)
         self._bench: Bench | None = None
         self._benchless = False
         natives = [self._native_offers(backend) for backend in scope.backends]
-        self._schedule = Schedule(problem, scope, natives, meet.mode)
+        self._schedule = Schedule(problem, scope, natives, meet.mode, meet.clock.now)
 
     def run(self) -> tuple[Built | None, tuple[Trial, ...]]:
         for offer in self._schedule.queue:
@@ -95,7 +96,8 @@ class Contest:
 
     def _native_offers(self, backend: Backend) -> list[Offer]:
         try:
-            return list(backend_offers(backend, self._problem, self._scope.tier))
+            with self._meet.clock.step(f"list {backend.name}"):
+                return list(backend_offers(backend, self._problem, self._scope.tier))
         except Exception as error:
             self._entries.append(_Entry(self._scope.name_of(backend.name), backend.name))
             self._record_failure(self._entries[-1], error)
@@ -118,7 +120,10 @@ class Contest:
 
     def _consider(self, offer: Offer) -> _Entry:
         entry = _Entry(self._scope.name_of(offer.choice.label), offer.choice.backend, offer.is_gamble)
-        if objection := offer.objection(self._scope):
+        objection = offer.objection(self._scope)
+        if not objection and self._meet.mode is Mode.TIMED:
+            self._race.leader_s()  # A lone entrant now has a rival. Timing it may use up the budget.
+        if objection:
             entry.lose(Outcome.FORBIDDEN, objection)
         elif self._standing() and (self._meet.mode is Mode.RANKED or self._benchless):
             entry.reason = "an earlier candidate was taken without timing"
@@ -140,7 +145,8 @@ class Contest:
         """Timing a rewrite's own steps costs far less than its inner contests would."""
         if self._meet.mode is not Mode.TIMED or not self._bench or not self._standing():
             return False
-        steps, bench = offer.own_steps(self._problem, self._scope), self._bench
+        with self._meet.clock.step("build copies"):
+            steps, bench = offer.own_steps(self._problem, self._scope), self._bench
         if steps is None or (leader_s := self._race.leader_s()) == math.inf:
             return False
         calls = calls_in_a_sample(leader_s)
@@ -154,7 +160,9 @@ class Contest:
                 raise UnsupportedError(NO_INNER_KERNEL)
             return winner
 
-        built = offer.build(self._problem, scope, choose)
+        clock, source = self._meet.clock, offer.backend.name if offer.backend else offer.candidate.name
+        with clock.step(f"build {source}"):
+            built = offer.build(self._problem, scope, choose)
         entry.name, entry.backend = scope.name_of(built.choice.name), built.choice.leaf.backend
         entry.facts["workspace_bytes"] = scratch_bytes(built.kernel.workspace_bytes)
         bench = self._open_bench()
@@ -162,11 +170,14 @@ class Contest:
             self._meet.site.allocate(built.kernel.workspace_bytes)  # At least its scratch must fit.
             entry.built, entry.reason = built, "neither checked nor timed: no memory for buffers to try it on"
             return
-        entry.facts["error"], first_run_s = bench.verify(built.kernel)
+        start = clock.now()
+        with clock.step(f"check {source}"):
+            entry.facts["error"], first_run_s = bench.verify(built.kernel)
+        # A library may generate or load code in a first run, so that is no sample, and costs no budget.
+        clock.refund(min(first_run_s, clock.now() - start))
         entry.built = built
         if self._meet.mode is Mode.TIMED:
-            # A long first run is as good as a sample, and is the only one that a slow candidate gets.
-            self._race.enter(entry, first_run_s if first_run_s > scope.runtime.settled_s else None)
+            self._race.enter(entry)
             others_s = dict(self._race.times_s)
             if entry in others_s:
                 self._schedule.record(offer, others_s.pop(entry), min(others_s.values(), default=math.inf))
@@ -175,7 +186,10 @@ class Contest:
         if self._bench is None and not self._benchless:
             exhaustive = self._meet.mode is Mode.EXHAUSTIVE
             try:
-                self._bench = Bench(self._problem, self._meet.site, self._scope.policy.precision, exhaustive)
+                with self._meet.clock.step("buffers"):
+                    self._bench = Bench(
+                        self._problem, self._meet.site, self._scope.policy.precision, exhaustive
+                    )
             except MemoryError:
                 if self._scope.policy.deterministic or exhaustive:
                     raise

@@ -31,7 +31,7 @@ from convengine.planning.policy import Policy
 from convengine.planning.profiling import nvtx_range
 from convengine.planning.records import Choice, Selection
 from convengine.planning.schedule import Mode
-from convengine.planning.search import Search
+from convengine.planning.search import History, Search
 from convengine.planning.stats import Counters
 from convengine.problem import Problem
 from convengine.registry import Registry
@@ -111,7 +111,7 @@ class Planner:
         self._failed: dict[Problem, tuple[str, ...]] = {}
         self._squeezed: dict[Problem, int] = {}
         self._families: KeyedLock[str] = KeyedLock()
-        self._warned: set[str] = set()
+        self._history = History()
 
     def program(self, problem: Problem, site: Site, settle: bool = False) -> Program:
         """`settle` asks for a selection of the problem's own, in place of a borrowed or provisional one."""
@@ -167,12 +167,12 @@ class Planner:
         policy = replace(self._policy, exclude=exclude, pin=pin, direct=self._direct and not pin)
         roster = self._registry.roster(problem.device)
         if (limit := self._squeezed.pop(problem, None)) is not None:
-            search = Search(problem, roster, replace(policy, workspace_limit=limit), site, self._warned)
+            search = Search(problem, roster, replace(policy, workspace_limit=limit), site, self._history)
             try:
                 return self._rank(search, provisional=True)
             except UnsupportedError as error:
                 raise OutOfMemoryError(f"scratch cannot be allocated, and with less {error}") from error
-        search = Search(problem, roster, policy, site, self._warned)
+        search = Search(problem, roster, policy, site, self._history)
         if not self._recalls or (problem in self._failed and not self._tunes):
             return self._rank(search)
         key = Key.of(problem, site.runtime.model, policy)
@@ -183,7 +183,7 @@ class Planner:
             lax = replace(policy, direct=False)
             if program := self._find(search, lax, settle):
                 return program
-            if not self._tunes and self._find(Search(problem, roster, lax, site, self._warned), lax, settle):
+            if not self._tunes and self._find(Search(problem, roster, lax, site, self._history), lax, settle):
                 return self._rank(search)  # The problem was tuned ahead, so this is no miss.
         if self._tunes:
             if not settle and self._archive and self._archive.is_tuned_elsewhere(str(key), site.runtime.unit):
@@ -192,9 +192,15 @@ class Planner:
             with self._family_turn(key):  # Whoever held it may have tuned a relative.
                 return self._borrow(search, key, settle) or self._tune(search, key, settle)
         if self._config.selection == "cached_only":
+            trouble = self._archive and self._archive.trouble
             raise CacheMissError(
                 f"selection is 'cached_only', and nothing usable is stored for {problem} on {key.model} "
-                f"with the policy {policy}. Run `convengine tune` with this config, or import an export"
+                f"with the policy {policy}. "
+                + (
+                    f"The file {trouble}"
+                    if trouble
+                    else "Run `convengine tune` with this config, or import an export"
+                )
             )
         return self._rank(search)
 

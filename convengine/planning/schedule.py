@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -33,9 +33,17 @@ class Mode(Enum):
 class Schedule:
     """`queue` competes, and `rescues` are for when only gambles in it work. `natives` go by backend."""
 
-    def __init__(self, problem: Problem, scope: Scope, natives: list[list[Offer]], mode: Mode) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        scope: Scope,
+        natives: list[list[Offer]],
+        mode: Mode,
+        clock: Callable[[], float],
+    ) -> None:
         timed = mode is Mode.TIMED
         self._scope = scope
+        self._clock = clock
         self._splits: list[Offer] = []
         self.rescues: list[Offer] = []
         sources, fast_copies = list(natives), scope.runtime.fast_copies
@@ -68,7 +76,7 @@ class Schedule:
         fused = (offer.choice.label for source in natives for offer in source[1:])
         self._fused = frozenset(fused if timed and not fast_copies else ())
         self._disappointments: Counter[str] = Counter()
-        now = time.perf_counter()
+        now = self._clock()
         self._patient_until = now + _PATIENT_SHARE * (scope.deadline - now)
 
     def splits(self, needed_bytes: int) -> list[Offer]:
@@ -79,7 +87,7 @@ class Schedule:
 
     def scope_for(self, offer: Offer) -> Scope:
         """A rewrite's inner contests share the time left with later rewrites, and with the backends."""
-        scope, now = self._scope, time.perf_counter()
+        scope, now = self._scope, self._clock()
         later = self.queue[self.queue.index(offer) + 1 :] if offer in self.queue else []
         shares = 1 + sum(bool(other.rewrite) for other in later) + any(other.backend for other in later)
         outrun = self._fused if isinstance(offer.rewrite, Unfuse) else scope.outrun
@@ -87,7 +95,7 @@ class Schedule:
 
     def reason_to_skip(self, offer: Offer) -> str:
         """To be asked only once some candidate works. Empty if the offer should be tried."""
-        scope, now = self._scope, time.perf_counter()
+        scope, now = self._scope, self._clock()
         if now >= scope.deadline:
             return "the tuning budget ran out"
         if now + offer.candidate.build_s >= scope.deadline:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-import time
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from convengine.errors import ConvEngineWarning, DeviceError, OutOfMemoryError, UnsupportedError
 from convengine.kernel import Tier
 from convengine.planning.bench import Bench, Site
+from convengine.planning.budget import BudgetClock
 from convengine.planning.contest import NO_INNER_KERNEL, Contest, Meet
 from convengine.planning.offers import Built, Scope, restore
 from convengine.planning.policy import Policy
@@ -24,23 +24,31 @@ _SLOW_REFERENCE_FLOPS = 1e11
 _MAX_REASONS = 3  # For each backend, in an error's message.
 
 
+@dataclass(frozen=True)
+class History:
+    """What an engine's searches do only once."""
+
+    warned: set[str] = field(default_factory=set)  # The topics that need no more warnings.
+    steps: set[str] = field(default_factory=set)  # Those whose libraries are loaded.
+
+
 class Search:
-    """One problem, under one policy, on one device. `warned` holds the topics that need no more warnings."""
+    """One problem, under one policy, on one device."""
 
     def __init__(
-        self, problem: Problem, roster: Roster, policy: Policy, site: Site, warned: set[str]
+        self, problem: Problem, roster: Roster, policy: Policy, site: Site, history: History
     ) -> None:
         self.problem = problem
         self.policy = policy
         self.site = site
         self._roster = roster
-        self._warned = warned
+        self._history = history
         self.fingerprints = roster.fingerprints | {"(rewrites)": " ".join(r.name for r in REWRITES)}
 
     def select(self, mode: Mode, budget_s: float = math.inf) -> tuple[Selection, Built]:
         trials: tuple[Trial, ...] = ()
-        meet = Meet(self.site, mode)
-        deadline = time.perf_counter() + budget_s
+        meet = Meet(self.site, mode, BudgetClock(self._history.steps))
+        deadline = meet.clock.now() + budget_s
         for number, scope in enumerate(self._stages()):
             if not scope.rewrites:
                 meet.mode = Mode.RANKED  # The reference is never timed.
@@ -120,8 +128,8 @@ class Search:
                 f"none of {backend}'s first choices works for {problem}, so it runs on the fallback "
                 f"{built.choice.name}, which may be slow. plan.explain() gives the reasons"
             )
-        for topic in messages.keys() - self._warned:
-            self._warned.add(topic)
+        for topic in messages.keys() - self._history.warned:
+            self._history.warned.add(topic)
             warnings.warn(messages[topic], ConvEngineWarning, stacklevel=2)
 
     def _reasons(self, trials: tuple[Trial, ...]) -> str:

@@ -109,7 +109,6 @@ class Runtime(ABC):
     model: str  # Devices of one model share their selections.
     unit: str  # Names the hardware itself, alike in every process of one machine.
     fast_copies: bool  # Whether a copy can be cheap beside a convolution.
-    settled_s: float  # A kernel's first run that takes longer than this is like its later ones.
     # Where a device works beside its host: about how long the host takes round a warm call's kernel,
     call_s = 0.0
     scratch_s = 0.0  # and how much longer if that needs scratch.

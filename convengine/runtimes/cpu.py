@@ -68,7 +68,6 @@ class CpuRuntime(Runtime):
 
     device = unit = "cpu"
     fast_copies = False  # NumPy copies on one thread.
-    settled_s = 0.002
 
     def __init__(self, threads: int) -> None:
         self.model = f"{_processor()}, {threads} thread{'s' * (threads > 1)}"

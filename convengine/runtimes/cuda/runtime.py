@@ -31,7 +31,6 @@ PATTERNS = Source.of(__package__, "patterns.cu", THREADS=_THREADS)
 
 class CudaRuntime(Runtime):
     fast_copies = True
-    settled_s = 10.0  # A first launch may load a whole library of kernels.
     call_s = 6e-6
     scratch_s = 3e-6
 

@@ -1,0 +1,47 @@
+"""The clock that a tuning budget runs on. It leaves out what a process pays only once."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import time
+from collections.abc import Iterator
+
+
+def _disk_reads() -> int:
+    """How often the process has waited for a page from disk, as it does for code that has not run lately."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
+class BudgetClock:
+    """The time of one search, without that of loading libraries and of each kernel's first run.
+
+    Otherwise a machine that has just started would try fewer candidates, and store the choice for good.
+    `done` holds the steps that the engine has taken before, and gains those that it takes now.
+    """
+
+    def __init__(self, done: set[str]) -> None:
+        self._done = done
+        self._refunded_s = 0.0
+        self._steps_begun = 0
+
+    def now(self) -> float:
+        return time.perf_counter() - self._refunded_s
+
+    def refund(self, seconds: float) -> None:
+        self._refunded_s += seconds
+
+    @contextlib.contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """A block that costs nothing if it may have loaded a library.
+
+        That is the first of its name, and any that reads from disk. One with steps inside is left to those.
+        """
+        self._steps_begun += 1
+        number, start, reads = self._steps_begun, self.now(), _disk_reads()
+        try:
+            yield
+        finally:
+            if number == self._steps_begun and (name not in self._done or _disk_reads() > reads):
+                self.refund(self.now() - start)
+            self._done.add(name)
