@@ -4,7 +4,6 @@
 // routes. Neither knows a library or a device: a Shortcut says how each type of array is read. Whatever
 // they cannot do is left to the Python code, which also words every error.
 
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,4 +1,4 @@
-"""A wheel and a git URL each give a working engine and command, away from the checkout."""
+"""A wheel, a git URL and a target folder each give a working engine and command, away from the checkout."""
 
 import json
 import os
@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from tests.support import ROOT
 
 PIP = sys.executable, "-m", "pip", "--quiet"
 OFFLINE = "--no-deps", "--no-index", "--no-build-isolation"
+FOLDERS = "benchmarks", "configs", "convengine", "docs", "examples", "plugins", "tests"
 USE = """
 import importlib.resources, json, sys
 {before}
@@ -38,10 +41,10 @@ def run(*command, **options):
 @pytest.fixture
 def source(tmp_path):
     """The checkout as it is now, without what has been built in it."""
-    copy, built = tmp_path / "source", shutil.ignore_patterns("*.so", "__pycache__", "*.egg-info")
-    for name in ("convengine", "plugins"):
+    copy, built = tmp_path / "source", shutil.ignore_patterns("*.so", "lib", "__pycache__", "*.egg-info")
+    for name in FOLDERS:
         shutil.copytree(ROOT / name, copy / name, ignore=built)
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "Makefile", ".clang-format"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -53,10 +56,14 @@ def environment_with(requirement, folder, **options):
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "convengine" not in entry.name:
             (site / entry.name).symlink_to(entry)
-    for library in Path(sys.prefix, "lib").glob("libdnnl*"):
-        (folder / "lib" / library.name).symlink_to(library)
+    # The build takes oneDNN's library from its wheel, which the installed package must then not need.
+    lent = [folder / "lib" / library.name for library in Path(sys.prefix, "lib").glob("libdnnl*")]
+    for link in lent:
+        link.symlink_to(Path(sys.prefix, "lib", link.name))
     python, clean = folder / "bin" / "python", {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
     run(python, *PIP[1:], "install", *OFFLINE, requirement, env=clean | options)
+    for link in lent:
+        link.unlink()
     for before in ("", "import torch"):
         run(python, "-c", USE.format(before=before), cwd=folder, env=clean)
     report = json.loads(run(folder / "bin" / "convengine", "doctor", "--json", cwd=folder, env=clean))
@@ -65,6 +72,12 @@ def environment_with(requirement, folder, **options):
 
 def test_a_wheel_built_from_the_source_distribution(source, tmp_path):
     run(sys.executable, "-c", "from setuptools import build_meta; build_meta.build_sdist('dist')", cwd=source)
+    with tarfile.open(*source.glob("dist/*.tar.gz")) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    files = (
+        path.relative_to(source) for name in FOLDERS for path in (source / name).rglob("*") if path.is_file()
+    )
+    assert {*map(str, files), "Makefile", ".clang-format"} - packed == set()
     run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, *source.glob("dist/*.tar.gz"))
     usable = environment_with(*tmp_path.glob("*.whl"), tmp_path / "env")
     assert (usable["onednn"], usable["simd"], usable["warm path in C"]) == (True, True, True)
@@ -76,3 +89,38 @@ def test_a_git_url_on_a_machine_without_a_compiler(source, tmp_path):
         run(*git, *command, cwd=source)
     usable = environment_with(f"git+{source.as_uri()}", tmp_path / "env", CC="false")
     assert (usable["onednn"], usable["simd"], usable["warm path in C"]) == (True, False, False)
+
+
+def test_a_target_folder_keeps_onednn(source, tmp_path):
+    run(*PIP, "install", *OFFLINE, "--target", tmp_path / "site", source, env=os.environ | {"CC": "false"})
+    code = """
+import convengine as ce
+ce.Engine(ce.Config(backends=["onednn"]))
+print(open("/proc/self/maps").read())
+"""
+    maps = run(
+        sys.executable, "-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    )
+    assert f"{tmp_path}/site/convengine_onednn/lib/libdnnl" in maps
+
+
+def test_on_musl_and_free_threaded_python_a_wheel_builds_without_onednn_or_the_stable_abi(source):
+    code = """
+import platform, sysconfig
+from setuptools import build_meta
+platform.libc_ver = lambda: ("", "")
+sysconfig.get_config_vars()["Py_GIL_DISABLED"] = 1
+assert not build_meta.get_requires_for_build_wheel()
+build_meta.build_wheel("dist")
+"""
+    run(sys.executable, "-c", code, cwd=source, env=os.environ | {"CC": "false"})
+    (wheel,) = source.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        (metadata,) = (
+            archive.read(name).decode() for name in archive.namelist() if name.endswith("METADATA")
+        )
+        assert not any("libdnnl" in name for name in archive.namelist())
+    assert "abi3" not in wheel.name
+    assert all(
+        "extra ==" in line for line in metadata.splitlines() if line.startswith("Requires-Dist: onednn")
+    )

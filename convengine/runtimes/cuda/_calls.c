@@ -2,7 +2,6 @@
 //
 // It links to nothing: each function is given the address of the driver's.
 
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <string.h>
 

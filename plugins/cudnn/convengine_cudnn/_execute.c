@@ -2,7 +2,6 @@
 //
 // It links to nothing. ctypes has loaded cuDNN, and a Job holds the addresses of its functions.
 
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdint.h>
 #include <string.h>

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.metadata
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -20,9 +20,10 @@ from convengine.backend import (
     UnavailableError,
     UnsupportedError,
 )
+from convengine_onednn import discovery
 
-_DISTRIBUTION = "onednn-cpu-gomp"
-_SONAME = "libdnnl.so.3"
+log = logging.getLogger("convengine.onednn")
+
 _OPENMP_RUNTIME = 2
 # Plans own their primitives. The library would keep 1,024 more, losers included, of up to 200 KiB each.
 _CACHED_PRIMITIVES = 64
@@ -166,6 +167,12 @@ def _check(status: int, function: Any, _arguments: object) -> int:
     return status
 
 
+def _uses_libgomp(native: ctypes.CDLL) -> bool:
+    """That is the runtime whose thread count the engine reads, and whose threads it stops before a fork."""
+    functions = (library.omp_get_max_threads for library in (native, ctypes.CDLL("libgomp.so.1")))
+    return len({ctypes.cast(function, c_void_p).value for function in functions}) == 1
+
+
 class Library:
     """The functions, without their `dnnl_` prefix, and the one CPU engine."""
 
@@ -178,8 +185,8 @@ class Library:
                 function.errcheck = _check
             setattr(self, name, function)
         version = self.version().contents
-        if version.major != 3 or version.cpu_runtime != _OPENMP_RUNTIME:
-            raise OSError(f"{path} is not a build of oneDNN 3 for OpenMP")
+        if version.major != 3 or version.cpu_runtime != _OPENMP_RUNTIME or not _uses_libgomp(native):
+            raise OSError(f"{path} is not a build of oneDNN 3 for GNU OpenMP")
         self.release = f"{version.major}.{version.minor}.{version.patch}"
         if "ONEDNN_PRIMITIVE_CACHE_CAPACITY" not in os.environ:
             self.set_primitive_cache_capacity(_CACHED_PRIMITIVES)
@@ -199,22 +206,17 @@ class Library:
         )
 
 
-def _path() -> str:
-    """The wheel puts the library outside site-packages, where the system's loader does not look."""
-    try:
-        files = importlib.metadata.files(_DISTRIBUTION) or []
-    except importlib.metadata.PackageNotFoundError:
-        files = []
-    paths = (str(file.locate()) for file in files if file.name == _SONAME)
-    return next(filter(os.path.exists, paths), _SONAME)
-
-
 @functools.cache
 def library() -> Library:
-    try:
-        return Library(_path())
-    except (OSError, AttributeError) as error:
-        raise UnavailableError(
-            f"oneDNN cannot be loaded ({error}). It needs Linux on x86-64, `pip install {_DISTRIBUTION}`, "
-            "and the system's libgomp (Debian's and Ubuntu's libgomp1)"
-        ) from error
+    reasons = []
+    for path in discovery.paths():
+        try:
+            return Library(path)
+        except (OSError, AttributeError) as error:
+            log.info("%s is passed over: %s", path, error)
+            reasons.append(str(error))
+    raise UnavailableError(
+        f"oneDNN cannot be loaded ({'; '.join(reasons) or 'none is bundled'}). The bundled copy "
+        "needs Linux on x86-64 with glibc, and the system's libgomp (Debian's and Ubuntu's libgomp1). "
+        f"{discovery.VARIABLE} names another"
+    )

@@ -1,6 +1,5 @@
 // The Python module of one instruction set and precision. Each function's first argument is a Job's bytes.
 
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <omp.h>
 
