@@ -3,8 +3,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Where there is an NVIDIA driver, the CUDA libraries are installed too.
-CUDA := $(if $(shell command -v nvidia-smi),.[cuda])
+# The extra with NVIDIA's libraries follows the cuDNN that is installed, which it must not replace, or else the
+# driver. The tests need those libraries without a driver too, and the PyTorch that they install is for CUDA 13.
+INSTALLED_CUDA = $(firstword $(foreach n,12 13,$(if $(wildcard $(VENV)/lib/*/site-packages/nvidia_cudnn_cu$(n)-*),cuda$(n))))
+DRIVERS_CUDA = $(if $(shell command -v nvidia-smi),$(if $(shell nvidia-smi | grep 'Version: 12\.'),cuda12,cuda13))
+CUDA = $(or $(INSTALLED_CUDA),$(if $(filter examples,$*),$(DRIVERS_CUDA),cuda13))
 NATIVE_SOURCES := $(shell find convengine plugins tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 # Two workers share the cores, so their idle threads must sleep.
@@ -46,12 +49,11 @@ bench: $(VENV)/bench.stamp
 
 clean:
 	find convengine plugins -name '*.so' -delete
-	rm -rf $(VENV) build *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) plugins/onednn/convengine_onednn/lib build *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.stamp: pyproject.toml setup.py $(filter-out tests/%,$(filter %.c %.h,$(NATIVE_SOURCES))) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
-	$(if $(CUDA),$(BIN)/python -m pip install --quiet --editable "$(CUDA)")
+	$(BIN)/python -m pip install --quiet --editable ".[$*$(CUDA:%=,%)]"
 	@touch $@

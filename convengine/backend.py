@@ -8,6 +8,7 @@ from convengine.hookspecs import hookimpl
 from convengine.kernel import API_VERSION, Backend, Candidate, Kernel, Note, Operands, Packing, Tier
 from convengine.problem import Axis, Kind, Problem
 from convengine.runtimes import device_model, gpu_for
+from convengine.runtimes.cuda.libraries import nvidia_library
 from convengine.tensor import DType, Layout, TensorSpec, align_scratch
 
 __all__ = [
@@ -38,4 +39,5 @@ __all__ = [
     "device_model",
     "gpu_for",
     "hookimpl",
+    "nvidia_library",
 ]

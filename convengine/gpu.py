@@ -35,6 +35,7 @@ class Function(NamedTuple):
 
 class Gpu(Protocol):
     compiler: str
+    driver: tuple[int, int]  # The newest CUDA that the driver supports, such as (13, 0).
     capability: int  # 90 for sm_90.
     processors: int
     shared_bytes: int  # The most that one block can have.

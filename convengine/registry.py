@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.metadata
 import re
@@ -14,6 +15,7 @@ import pluggy
 from convengine import hookspecs
 from convengine.errors import ConfigError, ConvEngineWarning, UnavailableError, brief, nearest_known
 from convengine.kernel import API_VERSION, Backend
+from convengine.runtimes import device_model, gpu_names
 from convengine.selection.locks import KeyedLock
 
 REFERENCE = "reference"
@@ -134,8 +136,14 @@ class Registry:
 
 
 def home_device(backend: Backend) -> str:
-    """The first device of the type that `backend` serves."""
-    return "cuda:0" if backend.device_type == "cuda" else "cpu"
+    """The first device of the type that `backend` serves: of several GPUs, the first that can be used."""
+    if backend.device_type != "cuda":
+        return "cpu"
+    for device in gpu_names():
+        with contextlib.suppress(UnavailableError):
+            device_model(device)
+            return device
+    return "cuda:0"
 
 
 def _same(plugin: object) -> object:

@@ -1,5 +1,6 @@
 """Our CUDA kernels: compiled and emulated on every machine, and run where there is a GPU."""
 
+import itertools
 import random
 import shutil
 
@@ -24,6 +25,7 @@ from convengine_nvrtc.backend import KERNELS
 from convengine_nvrtc.geometry import Geometry
 from convengine_nvrtc.recipe import cook
 from tests import emulator
+from tests.cards import CARDS
 from tests.support import Case, engine, passes, tightest_precision
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
@@ -114,10 +116,14 @@ def test_the_copies_of_rewrites_match_float64_in_the_emulator(line, rewrite):
 
 
 def sources(capability):
-    gpu = emulator.EmulatedGpu()
-    gpu.capability = capability
-    for line in passes("conv bfloat16 x=2x3x17x20 w=16x3x3x3 stride=2 padding=1 channels_last")[::2]:
-        geometry = Geometry(parse_problem(line, "cuda"))
+    gpu = emulator.EmulatedGpu(CARDS[capability].processors)
+    gpu.capability, gpu.shared_bytes = capability, CARDS[capability].shared_kib * 2**10
+    # The tensor cores take each type with instructions of its own.
+    stem = "x=2x3x17x20 w=16x3x3x3 stride=2 padding=1 channels_last"
+    for kind, dtype in itertools.product(
+        ("conv", "conv_backward_filter"), ("bfloat16", "float16", "float32")
+    ):
+        geometry = Geometry(parse_problem(f"{kind} {dtype} {stem}", "cuda"))
         for kernel in KERNELS.values():
             yield from (
                 tiling.recipe(geometry, gpu).source for tiling in list(kernel.tilings(geometry, gpu))[:1]
@@ -135,10 +141,12 @@ def sources(capability):
     yield Source.of(PATTERNS.package, "frames.cu", REAL="float32", RANK=4)
 
 
-@pytest.mark.parametrize("capability", [75, 80, 90])
+@pytest.mark.parametrize("capability", CARDS)
 def test_every_kernel_compiles(capability):
     compiled = {
-        s.file for s in sources(capability) if compiler.compile_cubin(s, f"sm_{capability}")[1:4] == b"ELF"
+        source.file
+        for source in sources(capability)
+        if compiler.compile_cubin(source, f"sm_{capability}")[1:4] == b"ELF"
     }
     files = {name for name in compiler._texts("convengine_nvrtc") if name.endswith(".cu")}
     assert files - compiled == ({"mma.cu", "mma_filter.cu"} if capability < 80 else set())

@@ -9,6 +9,7 @@ import numpy as np
 from convengine.arrays import dlpack
 from convengine.errors import ArgumentError, ArgumentTypeError, ConvEngineError
 from convengine.runtimes import runtime_for
+from convengine.runtimes.cuda import require_bindings
 from convengine.tensor import Ints
 
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")  # Their capsules do not say so.
@@ -82,7 +83,7 @@ def _from_dlpack(array: Any, stream: int) -> Exported:
 
 
 def _from_cuda_interface(array: Any, stream: int) -> Exported:
-    runtime_for("cuda:0")  # Says what is missing, if CUDA is.
+    require_bindings()
     from convengine.runtimes.cuda.driver import device_of
 
     interface = array.__cuda_array_interface__

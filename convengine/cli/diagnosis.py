@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
-import itertools
 import platform
 from typing import Any
 
@@ -15,7 +13,8 @@ from convengine.config import Config
 from convengine.errors import ConvEngineError, StoreError
 from convengine.planning.archive import Archive
 from convengine.registry import Registry, home_device
-from convengine.runtimes import device_model
+from convengine.runtimes import device_model, gpu_names
+from convengine.runtimes.cuda.libraries import cudnn_wheels, installed_version
 from convengine.tensor import device_name
 from convengine.testing import conformance, problems
 
@@ -23,30 +22,25 @@ _PACKAGES = (
     "numpy",
     "pydantic",
     "pluggy",
-    "onednn-cpu-gomp",
     "cuda-bindings",
+    "cuda-pathfinder",
+    "nvidia-cudnn-cu12",
     "nvidia-cudnn-cu13",
+    "nvidia-cuda-nvrtc-cu12",
     "nvidia-cuda-nvrtc",
     "torch",
+    "jax",
     "onnx",
 )
 
 
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _devices() -> list[dict[str, Any]]:
     devices: list[dict[str, Any]] = []
-    for device in itertools.chain(["cpu"], (f"cuda:{index}" for index in itertools.count())):
+    for device in ("cpu", *gpu_names()):
         try:
             devices.append({"name": device, "usable": True, "detail": device_model(device)})
         except ConvEngineError as error:
-            devices += [{"name": device, "usable": False, "detail": str(error)}] * (device == "cuda:0")
-            break
+            devices.append({"name": device, "usable": False, "detail": str(error)})
     return devices
 
 
@@ -82,14 +76,22 @@ def _warm_path() -> dict[str, object]:
     return {"name": "warm path in C", "usable": identity.native is not None, "detail": detail}
 
 
+def _clashes() -> list[dict[str, object]]:
+    detail = (
+        "nvidia-cudnn-cu12 and nvidia-cudnn-cu13 own the same files, so one has overwritten the other. "
+        "Uninstall both, and install again the one that your framework requires"
+    )
+    return [{"name": "cuDNN's wheels", "usable": False, "detail": detail}] if len(cudnn_wheels()) > 1 else []
+
+
 def doctor(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     versions = {"convengine": convengine.__version__, "python": platform.python_version()}
-    packages = versions | {package: _version(package) for package in _PACKAGES}
+    packages = versions | {package: installed_version(package) for package in _PACKAGES}
     parts = {
         "devices": _devices(),
         "backends": _backends(),
         "stores": [_store(config)],
-        "modules": [_warm_path()],
+        "modules": [_warm_path(), *_clashes()],
     }
     output.data(parts | {"packages": packages})
     for title, rows in parts.items():

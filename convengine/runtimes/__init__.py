@@ -3,7 +3,7 @@
 from convengine.gpu import Gpu
 from convengine.runtimes.base import Elementwise, Fourier, FrameSum, Limit, Runtime, SpectralProduct
 from convengine.runtimes.cpu import cpu_runtime, thread_count
-from convengine.runtimes.cuda import cuda_runtime
+from convengine.runtimes.cuda import cuda_card, cuda_runtime, gpu_names
 
 __all__ = [
     "Elementwise",
@@ -14,6 +14,7 @@ __all__ = [
     "SpectralProduct",
     "device_model",
     "gpu_for",
+    "gpu_names",
     "runtime_for",
     "thread_count",
 ]
@@ -28,9 +29,11 @@ def runtime_for(device: str) -> Runtime:
 
 def gpu_for(device: str) -> Gpu:
     """Raises UnavailableError, saying what is missing, if `device` cannot be used."""
-    return cuda_runtime(int(device.removeprefix("cuda:"))).gpu
+    return cuda_card(int(device.removeprefix("cuda:"))).gpu
 
 
 def device_model(device: str) -> str:
     """What `device` is. Raises UnavailableError, saying what is missing, if it cannot be used."""
-    return runtime_for(device).model
+    return (
+        runtime_for(device).model if device == "cpu" else cuda_card(int(device.removeprefix("cuda:"))).model
+    )

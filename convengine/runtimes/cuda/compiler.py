@@ -16,19 +16,24 @@ from cuda.bindings import nvrtc
 from convengine.errors import BackendError, UnavailableError
 from convengine.files import cache_directory
 from convengine.gpu import Source
-from convengine.runtimes.cuda import INSTALL_HINT
+from convengine.runtimes.cuda.libraries import libraries_hint
 
 _MAX_KEPT_BYTES = 256 * 2**20
 _DIGEST_BYTES = 32
 
 
 @functools.cache
-def version() -> str:
+def version() -> tuple[int, int]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError as error:
-        raise UnavailableError(f"NVRTC is missing; {INSTALL_HINT}") from error
-    return f"NVRTC {major}.{minor}"
+        raise UnavailableError(f"NVRTC is missing; {libraries_hint()}") from error
+    return major, minor
+
+
+def capabilities() -> list[int]:
+    """Those that NVRTC compiles for, with 90 for sm_90."""
+    return list(_checked(nvrtc.nvrtcGetSupportedArchs()))
 
 
 def kept_cubin(source: Source, architecture: str) -> bytes | None:

@@ -5,9 +5,9 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from convengine.errors import DeviceError, OutOfMemoryError, UnavailableError
-from convengine.runtimes.cuda import INSTALL_HINT
+from convengine.runtimes.cuda.libraries import BINDINGS_HINT
 
-__all__ = ["attribute", "check", "cu", "device_of", "initialize"]
+__all__ = ["attribute", "check", "count_devices", "cu", "device_of", "initialize"]
 
 
 def check(outcome: tuple[Any, ...]) -> Any:
@@ -22,17 +22,20 @@ def check(outcome: tuple[Any, ...]) -> Any:
     raise DeviceError(f"the CUDA driver reports {status.name}")
 
 
-def initialize(index: int) -> Any:
-    """The driver's handle of device `index`."""
+def count_devices() -> int:
     try:
         check(cu.cuInit(0))
-        count = check(cu.cuDeviceGetCount())
+        return int(check(cu.cuDeviceGetCount()))
     except RuntimeError as error:  # Also what the bindings raise when they find no driver.
         raise UnavailableError(
-            f"no NVIDIA driver with a GPU was found ({str(error).splitlines()[0]}). It takes a GPU and "
-            f"a driver for CUDA 13 (580 or newer); then {INSTALL_HINT}"
+            f"no NVIDIA driver with a GPU was found ({str(error).splitlines()[0]}). It takes a GPU and a "
+            f"driver for CUDA 12 (525 or newer) or 13 (580 or newer); then {BINDINGS_HINT}"
         ) from error
-    if index >= count:
+
+
+def initialize(index: int) -> Any:
+    """The driver's handle of device `index`."""
+    if index >= (count := count_devices()):
         raise UnavailableError(f"there is no cuda:{index}; this machine has {count} GPU(s)")
     return check(cu.cuDeviceGet(index))
 
@@ -43,6 +46,10 @@ def attribute(handle: Any, name: str) -> int:
 
 
 def device_of(address: int) -> int:
-    """The index of the GPU that holds `address`. An empty array's, 0, counts as on the first."""
+    """The index of the GPU that holds `address`. An empty array's, 0, counts as on the current one."""
+    count_devices()  # The driver may not be initialized yet.
+    if not address:
+        status, handle = cu.cuCtxGetDevice()
+        return 0 if status else int(handle)
     ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    return int(check(cu.cuPointerGetAttribute(ordinal, address))) if address else 0
+    return int(check(cu.cuPointerGetAttribute(ordinal, address)))

@@ -16,7 +16,8 @@ class Programs:
     """A `Gpu`. Its kernels stay loaded, since a captured graph may name any of them."""
 
     def __init__(self, handle: Any) -> None:
-        self.compiler = compiler.version()
+        self.compiler = "NVRTC {}.{}".format(*compiler.version())
+        self.driver = divmod(int(check(cu.cuDriverGetVersion())) // 10, 100)
         major, minor = (attribute(handle, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
         self.processors = attribute(handle, "MULTIPROCESSOR_COUNT")

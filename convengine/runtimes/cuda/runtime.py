@@ -20,8 +20,8 @@ from convengine.runtimes.base import (
     SpectralProduct,
 )
 from convengine.runtimes.cuda import calls, elementwise, frames, memory, spectra
-from convengine.runtimes.cuda.driver import check, cu, initialize
-from convengine.runtimes.cuda.programs import Programs
+from convengine.runtimes.cuda.card import Card
+from convengine.runtimes.cuda.driver import check, cu
 from convengine.tensor import TensorSpec, align_scratch
 
 _THREADS = 256
@@ -34,17 +34,13 @@ class CudaRuntime(Runtime):
     call_s = 6e-6
     scratch_s = 3e-6
 
-    def __init__(self, index: int) -> None:
-        handle = initialize(index)
-        self.gpu = gpu = Programs(handle)
-        name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
-        self.device = f"cuda:{index}"
-        self.model = f"{name}, sm_{gpu.capability}, {gpu.processors} SMs"
-        self.unit = "gpu-" + bytes(check(cu.cuDeviceGetUuid(handle)).bytes).hex()
-        self._context = check(cu.cuDevicePrimaryCtxRetain(handle))
+    def __init__(self, card: Card) -> None:
+        self.gpu, self.model, self.unit = card.gpu, card.model, card.unit
+        self.device = f"cuda:{card.index}"
+        self._context = check(cu.cuDevicePrimaryCtxRetain(card.handle))
         self.is_current = calls.currency_test(int(self._context))
         with self.activate():
-            self._memory = memory.Memory(index, self._context)
+            self._memory = memory.Memory(card.index, self._context)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:

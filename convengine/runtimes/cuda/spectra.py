@@ -14,7 +14,7 @@ from typing import Any
 from convengine.errors import BackendError, OutOfMemoryError, UnsupportedError
 from convengine.gpu import Gpu, Source
 from convengine.runtimes.base import Fourier, SpectralProduct
-from convengine.runtimes.cuda import INSTALL_HINT
+from convengine.runtimes.cuda.libraries import nvidia_library
 from convengine.tensor import DType
 
 _THREADS = 256
@@ -45,12 +45,7 @@ def _check(status: int, function: Any, _arguments: object) -> int:
 
 @functools.cache
 def _cufft() -> ctypes.CDLL:
-    try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        library = ctypes.CDLL(load_nvidia_dynamic_lib("cufft").abs_path)
-    except (ImportError, OSError, RuntimeError) as error:
-        raise UnsupportedError(f"cuFFT is missing; {INSTALL_HINT}") from error
+    library = nvidia_library("cufft")
     for name, types in _SIGNATURES.items():
         function = getattr(library, f"cufft{name}")
         function.argtypes, function.restype, function.errcheck = types, c_int, _check

@@ -14,8 +14,9 @@ from convengine.backend import (
     Note,
     Problem,
     Tier,
+    UnavailableError,
     UnsupportedError,
-    device_model,
+    gpu_for,
 )
 from convengine_cudnn import constants as c
 from convengine_cudnn.constants import Descriptor, NumericalNote
@@ -40,7 +41,12 @@ class CudnnBackend:
     api_version = 1
 
     def fingerprint(self, device: str) -> str:
-        device_model(device)  # Says what is missing where there is no GPU, before cuDNN can crash on that.
+        driver = gpu_for(device).driver  # Says what is missing where there is no GPU, before cuDNN can crash.
+        if driver[0] < library().cuda:
+            raise UnavailableError(
+                f"cuDNN {library().release} is built for CUDA {library().cuda}, and the driver is for CUDA "
+                f"{driver[0]}.{driver[1]}. Update the driver, or use a cuDNN for CUDA {driver[0]}"
+            )
         override = os.environ.get("NVIDIA_TF32_OVERRIDE")  # It changes what engines do, process-wide.
         return f"cuDNN {library().release}, revision {_REVISION}" + (
             f", TF32 override {override}" if override else ""
@@ -49,10 +55,10 @@ class CudnnBackend:
     def candidates(self, problem: Problem, tier: Tier) -> Iterator[Candidate]:
         _require_support(problem)
         cudnn = library()
-        with context_for(problem.device).building() as handle:
+        with context_for(problem.device).building() as target:
             mode = c.HEURISTIC_A if tier is Tier.FIRST else c.HEURISTIC_FALLBACK
-            query = {c.HEURISTICS_GRAPH: operation_graph(problem, handle), c.HEURISTICS_MODE: mode}
-            heuristics = cudnn.make(Descriptor.HEURISTICS, query)
+            query = {c.HEURISTICS_GRAPH: operation_graph(problem, target), c.HEURISTICS_MODE: mode}
+            heuristics = target.make(Descriptor.HEURISTICS, query)
             count = cudnn.count(heuristics, c.HEURISTICS_RESULTS)
             seen = set()
             # Lazily, since reading a config takes longer than finding it, and a recall stops at its own.
@@ -66,18 +72,16 @@ class CudnnBackend:
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
         cudnn = library()
-        with context_for(problem.device).building() as handle:
+        with context_for(problem.device).building() as target:
             index = int(candidate.name.removeprefix("engine").removesuffix("_jit"))
-            graph = operation_graph(problem, handle)
-            engine = cudnn.make(Descriptor.ENGINE, {c.ENGINE_GRAPH: graph, c.ENGINE_INDEX: index})
+            graph = operation_graph(problem, target)
+            engine = target.make(Descriptor.ENGINE, {c.ENGINE_GRAPH: graph, c.ENGINE_INDEX: index})
             knobs = [
                 cudnn.make(Descriptor.KNOB, {c.KNOB_TYPE: int(name.removeprefix("k")), c.KNOB_VALUE: value})
                 for name, value in candidate.params.items()
             ]
             config = cudnn.make(Descriptor.ENGINE_CONFIG, {c.CONFIG_ENGINE: engine, c.CONFIG_KNOBS: knobs})
-            return plan_kernel(
-                problem, cudnn.make(Descriptor.PLAN, {c.PLAN_HANDLE: handle, c.PLAN_CONFIG: config})
-            )
+            return plan_kernel(problem, target.make(Descriptor.PLAN, {c.PLAN_CONFIG: config}))
 
 
 def _candidate(problem: Problem, config: Handle) -> Candidate | None:

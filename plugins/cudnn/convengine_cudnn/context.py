@@ -7,9 +7,12 @@ import ctypes
 import functools
 import importlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import ModuleType
+from typing import Any, NamedTuple
 
+from convengine.backend import Handle
+from convengine_cudnn.constants import GRAPH_HANDLE, PLAN_HANDLE, Attribute, Descriptor
 from convengine_cudnn.library import library
 
 native: ModuleType | None
@@ -26,6 +29,15 @@ def _new_handle() -> ctypes.c_void_p:
     return handle
 
 
+class Target(NamedTuple):
+    """The GPU that descriptors are made for: by kind of descriptor, the attributes that say so."""
+
+    attributes: Mapping[Descriptor, Mapping[Attribute, Any]]
+
+    def make(self, kind: Descriptor, attributes: Mapping[Attribute, Any]) -> Handle:
+        return library().make(kind, {**self.attributes.get(kind, {}), **attributes})
+
+
 class Context:
     """One device. All plans run on one handle, under a lock that plans need in any case."""
 
@@ -37,14 +49,14 @@ class Context:
         self._idle: list[ctypes.c_void_p] = []
 
     @contextlib.contextmanager
-    def building(self) -> Iterator[ctypes.c_void_p]:
-        """Another handle, so that no launch waits for a compiler."""
+    def building(self) -> Iterator[Target]:
+        """This device, through another handle, so that no launch waits for a compiler."""
         try:
             handle = self._idle.pop()
         except IndexError:
             handle = _new_handle()
         try:
-            yield handle
+            yield Target({Descriptor.GRAPH: {GRAPH_HANDLE: handle}, Descriptor.PLAN: {PLAN_HANDLE: handle}})
         finally:
             self._idle.append(handle)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 from typing import Any
 
 from convengine.backend import Activation, DType, Epilogue, Handle, Operands, Problem, TensorSpec
 from convengine_cudnn import constants as c
 from convengine_cudnn.constants import Attribute, Descriptor, Pointwise, Type
+from convengine_cudnn.context import Target
 from convengine_cudnn.layouts import presented
 from convengine_cudnn.library import library
 
@@ -29,7 +29,7 @@ def tensor_id(role: str) -> int:
     return Operands._fields.index(role)
 
 
-def operation_graph(problem: Problem, handle: ctypes.c_void_p) -> Handle:
+def operation_graph(problem: Problem, target: Target) -> Handle:
     """There is no deconvolution node: a deconv is the backward-data pass of the mirrored conv."""
     kind, epilogue = problem.kind, problem.epilogue
     specs = presented(problem)
@@ -65,7 +65,7 @@ def operation_graph(problem: Problem, handle: ctypes.c_void_p) -> Handle:
             c.OPERATION_RESULT: value,
         }
         operations.append(library().make(Descriptor.POINTWISE_OPERATION, operands))
-    return library().make(Descriptor.GRAPH, {c.GRAPH_OPERATIONS: operations, c.GRAPH_HANDLE: handle})
+    return target.make(Descriptor.GRAPH, {c.GRAPH_OPERATIONS: operations})
 
 
 def _tensor(spec: TensorSpec, identity: int, virtual: bool = False) -> Handle:

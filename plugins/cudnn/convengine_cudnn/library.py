@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from ctypes import c_int, c_int64, c_void_p
 from typing import Any
 
-from convengine.backend import BackendError, Handle, OutOfMemoryError, UnavailableError, UnsupportedError
+from convengine.backend import BackendError, Handle, OutOfMemoryError, UnsupportedError, nvidia_library
 from convengine_cudnn.constants import Attribute, Descriptor
 
 _P = c_void_p
@@ -23,6 +23,7 @@ _CHECKED = {
 }
 _UNCHECKED: dict[str, tuple[Any, list[Any]]] = {
     "GetVersion": (ctypes.c_size_t, []),
+    "GetCudartVersion": (ctypes.c_size_t, []),
     "GetErrorString": (ctypes.c_char_p, [c_int]),
     "GetLastErrorString": (None, [_P, ctypes.c_size_t]),
     "BackendDestroyDescriptor": (c_int, [_P]),
@@ -44,6 +45,7 @@ class Library:
             setattr(self, name, function)
         version = self.GetVersion()
         self.release = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+        self.cuda: int = self.GetCudartVersion() // 1000  # The major version that it was built for.
 
     def __getattr__(self, name: str) -> Any:  # Tells type checkers that `__init__` sets the functions.
         raise AttributeError(name)
@@ -109,14 +111,4 @@ class Library:
 
 @functools.cache
 def library() -> Library:
-    """The copy that the host framework has loaded, else a wheel's, else the system's."""
-    try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        cudnn = Library(ctypes.CDLL(load_nvidia_dynamic_lib("cudnn").abs_path or "libcudnn.so.9"))
-    except (ImportError, OSError, RuntimeError, ValueError, AttributeError) as error:
-        raise UnavailableError(
-            f"cuDNN 9 cannot be loaded ({str(error).splitlines()[0]}); "
-            'install the cuda extra: pip install ".[cuda]" in a clone of convengine'
-        ) from error
-    return cudnn
+    return Library(nvidia_library("cudnn"))
