@@ -124,3 +124,17 @@ build_meta.build_wheel("dist")
     assert all(
         "extra ==" in line for line in metadata.splitlines() if line.startswith("Requires-Dist: onednn")
     )
+
+
+def test_the_c_modules_compile_against_all_of_pythons_names_as_they_must_without_the_stable_abi():
+    sources = [path for name in ("convengine", "plugins") for path in (ROOT / name).rglob("*.c")]
+    modules = [path for path in sources if "<Python.h>" in path.read_text()]
+    options = (
+        "-fsyntax-only",
+        "-fopenmp",
+        "-DPRECISION=32",
+        "-DMODULE_INIT=init",
+        f"-I{sysconfig.get_path('include')}",
+    )
+    assert len(modules) >= 4
+    run("cc", *options, *modules)

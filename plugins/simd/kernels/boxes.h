@@ -22,7 +22,7 @@ INLINE Box box_of(const Job* job, long number) {
     Box box;
     for (int axis = WIDTH; axis >= DEPTH; --axis) {
         const long extent = target_extent(job, axis), size = box_extent(job, axis);
-        box.at[axis] = digit(&number, ceil_div(extent, size)) * size;
+        box.at[axis] = pop_digit(&number, ceil_div(extent, size)) * size;
         box.counts[axis] = least(extent - box.at[axis], size);
     }
     box.sample = number;

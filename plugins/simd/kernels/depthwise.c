@@ -190,14 +190,14 @@ static void compute_box(const Call* call, const Plan* p, const Set* set, Box box
 
 static void compute_data(const Call* call, long task, Arena arena) {
     const Plan p = plan_of(call->job, &arena);
-    const Set set = set_of(call, &p, digit(&task, p.vector_sets));
+    const Set set = set_of(call, &p, pop_digit(&task, p.vector_sets));
     compute_box(call, &p, &set, box_of(call->job, task), call->packed);
 }
 
 static void compute_filter(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &arena);
-    const Set set = set_of(call, &p, digit(&task, p.vector_sets));
+    const Set set = set_of(call, &p, pop_digit(&task, p.vector_sets));
     const long share = task, shares = job->tiling.shares, boxes = count_boxes(job);
     real* sums = call->packed + share * p.vectors * p.vector_size;
     clear(sums + set.first * p.vector_size, 0, set.count * p.vector_size, 1);

@@ -107,7 +107,8 @@ static void move_panel(const Call* call, const Plan* p, const Box* box, long cha
 static void compute_narrow(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &arena);
-    const long group = digit(&task, job->groups), boxes = count_boxes(job), number = digit(&task, boxes);
+    const long group = pop_digit(&task, job->groups), boxes = count_boxes(job),
+               number = pop_digit(&task, boxes);
     const Box box = box_of(job, number), next = box_of(job, (number + 1) % boxes);
     const long first = task * job->tiling.panels, last = least(first + job->tiling.panels, p.panels) - 1;
     const long places = box.counts[HEIGHT] * box.counts[WIDTH];
@@ -140,10 +141,10 @@ static void compute_narrow(const Call* call, long task, Arena arena) {
 static void compute_filter(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &arena);
-    const long first = digit(&task, p.panel_sets) * job->tiling.panels;
+    const long first = pop_digit(&task, p.panel_sets) * job->tiling.panels;
     const long last = least(first + job->tiling.panels, p.panels) - 1;
-    const long channel = digit(&task, p.channel_sets) * p.channels;
-    const long group = digit(&task, job->groups), share = task;
+    const long channel = pop_digit(&task, p.channel_sets) * p.channels;
+    const long group = pop_digit(&task, job->groups), share = task;
     const long channels = least(job->wide_channels - channel, p.channels), boxes = count_boxes(job);
     const long start = share * boxes / job->tiling.shares, stop = (share + 1) * boxes / job->tiling.shares;
     const long wide_start = group * job->wide_channels + channel, narrow_start = group * job->narrow_channels;

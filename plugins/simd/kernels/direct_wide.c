@@ -60,8 +60,9 @@ static void pack(const Call* call, long task) {
     const bool merges = job->tiling.merges;
     const long run_size = job->narrow_channels * p.run_lanes, size = merges ? run_size : p.runs * run_size;
     real* values = call->packed + task * size;
-    const long tap = merges ? digit(&task, p.runs) * p.merged : 0;
-    const long first = digit(&task, p.panels) * p.width, lanes = least(job->wide_channels - first, p.width);
+    const long tap = merges ? pop_digit(&task, p.runs) * p.merged : 0;
+    const long first = pop_digit(&task, p.panels) * p.width,
+               lanes = least(job->wide_channels - first, p.width);
     if (merges) clear(values, 0, size, 1);
     move_weights(
         call, values,
@@ -88,8 +89,8 @@ INLINE Reach reach_of(const Job* job, const Box* box, int i, long tap, long taps
 static void add_run(const Call* call, const Plan* p, const Box* box, const Spot* origin, long run,
                     const real* weights, long lanes) {
     const Job* job = call->job;
-    const long column = digit(&run, job->axes[WIDTH].taps / p->merged),
-               row = digit(&run, job->axes[HEIGHT].taps);
+    const long column = pop_digit(&run, job->axes[WIDTH].taps / p->merged),
+               row = pop_digit(&run, job->axes[HEIGHT].taps);
     const Reach reaches[] = {reach_of(job, box, DEPTH, run, 1), reach_of(job, box, HEIGHT, row, 1),
                              reach_of(job, box, WIDTH, column, p->merged)};
     const long rows = reaches[DEPTH].count * reaches[HEIGHT].count, columns = reaches[WIDTH].count;
@@ -135,7 +136,8 @@ static Cover cover_of(const Job* job, const Box* box, long group) {
 static void compute(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &arena);
-    const long group = digit(&task, job->groups), boxes = count_boxes(job), number = digit(&task, boxes);
+    const long group = pop_digit(&task, job->groups), boxes = count_boxes(job),
+               number = pop_digit(&task, boxes);
     const Box box = box_of(job, number), next = box_of(job, (number + 1) % boxes);
     const Cover cover = cover_of(job, &box, group), next_cover = cover_of(job, &next, group);
     const long first = task * job->tiling.panels, last = least(first + job->tiling.panels, p.panels) - 1;

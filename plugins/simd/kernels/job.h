@@ -90,7 +90,7 @@ extern const Method depthwise_to_data, depthwise_to_filter;
 extern const Method spectral, planar;
 
 // Takes the innermost digit off a task's number.
-INLINE long digit(long* number, long base) {
+INLINE long pop_digit(long* number, long base) {
     if (base == 1) return 0;
     const long value = *number % base;
     *number /= base;

@@ -59,7 +59,7 @@ static void compute(const Call* call, long task, Arena arena) {
     const Plan p = plan_of(job, &arena);
     const Axis *h = &job->axes[HEIGHT], *w = &job->axes[WIDTH];
     const Tensor* source = source_of(call);
-    const long first = digit(&task, ceil_div(job->groups, job->tiling.channels)) * job->tiling.channels;
+    const long first = pop_digit(&task, ceil_div(job->groups, job->tiling.channels)) * job->tiling.channels;
     const Box box = box_of(job, task);
     Spot origin = {box.sample, first, .gap = w->stride};
     UNROLL (i, AXES) origin.at[i] = first_met(job, i, box.at[i]);

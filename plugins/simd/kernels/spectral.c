@@ -155,7 +155,7 @@ static void compute_tile(const Work* w, long tile, long vector, Complex* packed)
     Sheet source = {source_of(call), {.channel = vector * LANES, .gap = 1}, .columns = w->across.length};
     Sheet target = {target_of(call), source.spot};
     for (int i = WIDTH; i >= DEPTH; --i) {
-        target.spot.at[i] = digit(&tile, p->counts[i]) * p->sizes[i];
+        target.spot.at[i] = pop_digit(&tile, p->counts[i]) * p->sizes[i];
         source.spot.at[i] = target.spot.at[i] - p->lead[i];
     }
     source.spot.sample = target.spot.sample = tile;
@@ -187,7 +187,8 @@ static void compute(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &arena);
     const bool to_filter = job->pass == TO_FILTER;
-    const long parts = to_filter ? job->tiling.shares : p.tiles, part = digit(&task, parts), vector = task;
+    const long parts = to_filter ? job->tiling.shares : p.tiles, part = pop_digit(&task, parts),
+               vector = task;
     const long length = most(job->tiling.rows, job->tiling.columns);
     _Alignas(CACHE_LINE) Complex lines[2 * length];
     Work w;

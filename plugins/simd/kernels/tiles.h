@@ -60,7 +60,7 @@ INLINE Strip strip_of(const Cut cuts[AXES], long number, long most_tiles) {
     Strip strip = {.source.gap = cuts[WIDTH].lattices, .target.gap = cuts[WIDTH].lattices};
     for (int i = WIDTH; i >= DEPTH; --i) {
         const Cut* c = &cuts[i];
-        const long tile = digit(&number, c->tiles), lattice = digit(&number, c->lattices);
+        const long tile = pop_digit(&number, c->tiles), lattice = pop_digit(&number, c->lattices);
         if (i == WIDTH) strip.tiles = least(c->tiles - tile, most_tiles);
         strip.source.at[i] = lattice + c->source_start + tile * c->size * c->source_step;
         strip.target.at[i] = lattice + c->target_start + tile * c->size * c->target_step;

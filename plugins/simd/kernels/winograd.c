@@ -71,8 +71,8 @@ static Counts count(const Job* job, Arena* arena) {
 static void transform_filter(const Job* job, const Plan* p, long phases, vec* taps, long channels,
                              real* packed) {
     long source[AXES], target[AXES];
-    for (int i = WIDTH; i >= DEPTH; --i) source[i] = digit(&phases, p->cuts[i].source_phases);
-    for (int i = WIDTH; i >= DEPTH; --i) target[i] = digit(&phases, p->cuts[i].target_phases);
+    for (int i = WIDTH; i >= DEPTH; --i) source[i] = pop_digit(&phases, p->cuts[i].source_phases);
+    for (int i = WIDTH; i >= DEPTH; --i) target[i] = pop_digit(&phases, p->cuts[i].target_phases);
     const Cut *h = &p->cuts[HEIGHT], *w = &p->cuts[WIDTH];
     const long depth = tap_of(&job->axes[DEPTH], &p->cuts[DEPTH], 0, source[DEPTH], target[DEPTH]);
     const bool packs = job->pass != TO_FILTER;
@@ -106,10 +106,10 @@ static void move_filter(const Call* call, long task) {
     const Job* job = call->job;
     const Plan p = plan_of(job, &(Arena){0});
     const long inputs = inputs_of(job), step = filter_channels(job);
-    const long channel = digit(&task, ceil_div(inputs, step)) * step,
+    const long channel = pop_digit(&task, ceil_div(inputs, step)) * step,
                channels = least(inputs - channel, step);
     real* panel = call->packed + task * p.panel_size + channel * p.width;
-    const long first = digit(&task, p.panels) * p.width, stop = least(first + p.width, outputs_of(job));
+    const long first = pop_digit(&task, p.panels) * p.width, stop = least(first + p.width, outputs_of(job));
     const long input_stride = job->pass == TO_WIDE ? job->filter_narrow : job->filter_wide;
     const long output_stride = job->pass == TO_WIDE ? job->filter_wide : job->filter_narrow;
     const Extent taps = {taps_of(job), job->filter_tap, channels * LANES},
@@ -245,7 +245,8 @@ static void compute_data(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Tiling* t = &job->tiling;
     const Plan p = plan_of(job, &arena);
-    const long group = digit(&task, job->groups), tile = digit(&task, ceil_div(p.tiles, t->tiles)) * t->tiles;
+    const long group = pop_digit(&task, job->groups),
+               tile = pop_digit(&task, ceil_div(p.tiles, t->tiles)) * t->tiles;
     const long tiles = least(p.tiles - tile, t->tiles), first = task * t->panels;
     const long last = least(first + t->panels, p.panels) - 1;
     const long width_phases = p.cuts[WIDTH].target_phases, planes = p.target_phases / width_phases;
@@ -285,9 +286,9 @@ static void compute_filter(const Call* call, long task, Arena arena) {
     const Job* job = call->job;
     const Tiling* t = &job->tiling;
     const Plan p = plan_of(job, &arena);
-    const long first = digit(&task, p.panel_sets) * t->panels,
-               channel = digit(&task, p.channel_sets) * p.channels;
-    const long group = digit(&task, job->groups), share = task;
+    const long first = pop_digit(&task, p.panel_sets) * t->panels,
+               channel = pop_digit(&task, p.channel_sets) * p.channels;
+    const long group = pop_digit(&task, job->groups), share = task;
     const long last = least(first + t->panels, p.panels) - 1,
                channels = least(job->wide_channels - channel, p.channels);
     const long start = share * p.tiles / t->shares, stop = (share + 1) * p.tiles / t->shares;
