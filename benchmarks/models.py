@@ -6,6 +6,7 @@ import copy
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,14 +15,15 @@ from torch import nn
 
 import convengine as ce
 import convengine.torch as cet
-from benchmarks import runtimes
-from benchmarks.networks import NETWORKS
+from benchmarks import checks, runtimes
+from benchmarks.networks import NETWORKS, images
 from benchmarks.timing import in_new_process, median_seconds, seconds
 from convengine.cli.output import Output
 from convengine.report import format_seconds
 
 Work = Callable[[], torch.Tensor]
-_AGREEMENT = {"cpu": 1e-3, "cuda": 0.1}
+EXTENT = 224
+_CALIBRATION_BATCH = 4  # On the CPU, so that a first step finds the GPU's libraries unloaded.
 
 
 class Case(NamedTuple):
@@ -41,26 +43,61 @@ CASES = {
 }
 
 
-def _inference(model: nn.Module, x: torch.Tensor, engine: ce.Engine, has_peers: bool) -> list[Work]:
+def _in_float32() -> AbstractContextManager[None]:
+    """For the results that both sides are judged by. They are computed once, so nothing is timed."""
+    exactly: AbstractContextManager[None] = torch.backends.cudnn.flags(
+        True, benchmark=False, allow_tf32=False
+    )
+    return exactly
+
+
+def _inference(
+    name: str, model: nn.Module, x: torch.Tensor, engine: ce.Engine, has_peers: bool
+) -> list[Work]:
+    model.requires_grad_(False)
+    with _in_float32():
+        exact, other_exact = model(x), model(images(len(x), x.shape[2], str(x.device)))
     if x.is_cuda:
         model, x = model.bfloat16(), x.bfloat16()
-    model.eval().requires_grad_(False)
     frozen = cet.freeze(model, x, engine)
-    return [lambda: frozen(x), lambda: model(x), *(runtimes.whole_network(model, x) if has_peers else ())]
+    works = [lambda: frozen(x), lambda: model(x), *(runtimes.whole_network(model, x) if has_peers else ())]
+    with torch.inference_mode():
+        ours, theirs, *others = (work() for work in works)
+    for result in (ours, *others):
+        checks.require_same_output(name, result, theirs, exact, other_exact)
+    return works
+
+
+def _loss(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    loss: torch.Tensor = model(x).float().square().mean()
+    return loss
 
 
 def _training_step(model: nn.Module, x: torch.Tensor) -> Work:
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
+    # The rate keeps the weights where they are, however many steps are timed.
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-9, momentum=0.9)
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
         with torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda, cache_enabled=False):
-            loss: torch.Tensor = model(x).float().square().mean()
+            loss = _loss(model, x)
         loss.backward()
         optimizer.step()
         return loss.detach()
 
     return step
+
+
+def _training(name: str, model: nn.Module, x: torch.Tensor, engine: ce.Engine, in_graphs: bool) -> list[Work]:
+    exact, sides = copy.deepcopy(model).train(), (cet.convert(copy.deepcopy(model), engine), model)
+    with _in_float32():
+        _loss(exact, x).backward()
+    works = [_training_step(side, x) for side in sides]
+    works = [_in_a_graph(work) for work in works] if in_graphs else works
+    for work in works:
+        work()
+    checks.require_same_gradients(name, *map(checks.filter_gradients, (*sides, exact)))
+    return works
 
 
 def _in_a_graph(step: Work) -> Work:
@@ -81,8 +118,9 @@ def _in_a_graph(step: Work) -> Work:
 
 def _network(name: str, batch: int, device: str) -> tuple[nn.Module, torch.Tensor]:
     torch.manual_seed(0)
-    model = NETWORKS[name]().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return model, torch.randn(batch, 3, 224, 224, device=device).contiguous(memory_format=torch.channels_last)
+    model = checks.calibrated(NETWORKS[name](), images(_CALIBRATION_BATCH, EXTENT, "cpu"))
+    model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model, images(batch, EXTENT, device)
 
 
 def _first_step(name: str, batch: int, device: str, config: ce.Config | None) -> float:
@@ -98,19 +136,15 @@ def _measure(name: str, case: Case, device: str, engine: ce.Engine, has_peers: b
     if case.mode.startswith("first"):
         return [in_new_process(_first_step, name, case.batch, device, each) for each in (engine.config, None)]
     model, x = _network(name, case.batch, device)
+    label = f"{name}, {case.mode}"
     if case.mode == "inference":
-        works = _inference(model, x, engine, has_peers)
+        works = _inference(label, model, x, engine, has_peers)
     else:
-        works = [_training_step(each, x) for each in (cet.convert(copy.deepcopy(model), engine), model)]
-        works = [_in_a_graph(work) for work in works] if "graph" in case.mode else works
+        works = _training(label, model, x, engine, "graph" in case.mode)
     with torch.inference_mode(case.mode == "inference"):
-        ours, theirs, *others = (work().float() for work in works)
-        for result in (ours, *others):
-            if not (result - theirs).abs().max() <= _AGREEMENT[x.device.type] * theirs.abs().max():
-                raise AssertionError(f"{name}, {case.mode}: the results differ")
         for work in works:
             work()
-        return median_seconds(works, device, budget_s=2, many_pools=bool(others))
+        return median_seconds(works, device, budget_s=2, many_pools=len(works) > 2)
 
 
 def run(names: Sequence[str], device: str, has_peers: bool, output: Output) -> list[dict[str, object]]:

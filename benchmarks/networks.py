@@ -171,3 +171,10 @@ NETWORKS: dict[str, Callable[[], nn.Module]] = {
     "EfficientNet-B0": efficientnet_b0,
     "U-Net": UNet,
 }
+
+
+def images(batch: int, extent: int, device: str = "cpu") -> Tensor:
+    """Channels-last noise. Each image has a colour and a contrast of its own, which outlast pooling."""
+    noise = torch.randn(batch, 3, extent, extent, device=device)
+    colours, contrasts = torch.randn_like(noise[..., :1, :1]) / 2, torch.rand_like(noise[..., :1, :1]) + 0.5
+    return (noise * contrasts + colours).contiguous(memory_format=torch.channels_last)

@@ -53,14 +53,24 @@ def test_the_pin_example_pins(tmp_path):
     assert plan.name.startswith("unfuse > onednn:jit:")
 
 
-def test_every_field_hook_rewrite_and_public_name_is_documented():
+def first_cells(page):
+    """The code in the first column of a page's tables."""
+    cells = re.findall(r"^\| (.*?) \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+    return {name for cell in cells for name in re.findall(r"`([^`]+)`", cell)}
+
+
+def test_every_field_rewrite_and_counter_has_a_row_of_its_own():
+    fields = {*ce.Config.model_fields} - {"cache"} | {f"cache.{name}" for name in CacheConfig.model_fields}
+    assert fields == first_cells("configuration.md")
+    assert {rewrite.name for rewrite in REWRITES} - first_cells("backends.md") == set()
+    assert set(vars(ce.Engine().stats())) - first_cells("tuning.md") == set()
+
+
+def test_every_hook_and_public_name_stands_in_the_manuals_code():
+    """As a whole name, and one of convengine's: not as an English word, nor as part of a longer name."""
     manual = "".join(page.read_text() for page in PAGES)
-    fields = [
-        *ce.Config.model_fields.keys() - {"cache"},
-        *(f"cache.{name}" for name in CacheConfig.model_fields),
-    ]
+    spans = re.findall(r"`([^`\n]+)`", re.sub(r"(?ms)^```.*?^```", "", manual))
+    named = {re.match(r"(?:ce\.|convengine\.)?(\w*)", span)[1] for span in spans}
+    named |= set(re.findall(r"\b(?:ce|convengine)\.(\w+)", manual))
     hooks = [name for name in vars(hookspecs) if name.startswith("convengine_")]
-    assert [
-        name for name in (*fields, *hooks, *(r.name for r in REWRITES)) if f"`{name}`" not in manual
-    ] == []
-    assert [name for name in ce.__all__ if name not in manual] == []
+    assert {*hooks, *ce.__all__} - named == set()

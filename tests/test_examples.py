@@ -11,6 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import convengine as ce
+from benchmarks import models
+from benchmarks.checks import dependence
+from benchmarks.networks import NETWORKS
 from benchmarks.sides import Sides
 from convengine.backend import Layout
 from convengine.cli.workloads import Layer
@@ -49,6 +52,7 @@ def test_the_classifiers_logits_are_pytorchs(source, device):
     network, image = ResNet18(ce.Engine(config), weights), assets.load_image(assets.sample_photograph())
     logits, expected = network(image), pytorch_logits(weights, image)
     assert np.abs(logits - expected).max() <= 5e-5 * np.abs(expected).max()
+    dependence(torch.tensor(logits), torch.tensor(network(-image)))
     assert {layer.plan.backend for layer in network.layers.values()} <= set(config.backends) - {"reference"}
     assert source == "seeded" or names[logits.argmax()] == "Egyptian cat"
 
@@ -143,3 +147,23 @@ def test_the_benchmark_lets_float64_say_which_side_is_wrong(factor):
     sides.require_agreement(ours, spoilt(theirs), exact=sides.exact_training)
     with pytest.raises(AssertionError, match="the results differ"):
         sides.require_agreement(spoilt(ours), theirs, exact=sides.exact_training)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_benchmark_refuses_a_network_with_a_fault_in_its_first_layer(name, monkeypatch):
+    """The first layer is where a signal that dies out would hide a fault best."""
+    monkeypatch.setattr(models, "EXTENT", 32)
+    monkeypatch.setattr(models, "median_seconds", lambda works, *_, **__: [1.0] * len(works))
+    own = engine(selection="heuristic", backends=["simd"])
+    cases = [models.Case("inference", 2), models.Case("training", 8)]
+    assert [models._measure(name, case, "cpu", own, False) for case in cases] == [[1.0, 1.0]] * 2
+
+    def spoilt(kind, arrays, stream, options, call=own._call):
+        result = call(kind, arrays, stream, options)
+        return result + 0.05 * result.roll(1, 1) if kind == wrong and arrays[0].shape[1] == 3 else result
+
+    monkeypatch.setattr(own, "_call", spoilt)
+    monkeypatch.setattr("convengine.torch.freezing._require_agreement", lambda *_: None)
+    for case, wrong in zip(cases, ("conv", "conv_backward_filter"), strict=True):  # noqa: B007 - `spoilt` reads it
+        with pytest.raises(AssertionError, match="the results differ"):
+            models._measure(name, case, "cpu", own, False)

@@ -10,6 +10,7 @@ import torch
 
 import convengine as ce
 import convengine.torch as cet
+from benchmarks.checks import dependence
 from convengine.cli import main
 from convengine.runtimes.cpu import cpu_runtime
 from convengine_onednn.backend import OneDnnBackend
@@ -105,6 +106,7 @@ def models():
 def test_a_pickled_model_loads_and_computes_with_an_engine(name, models, caplog):
     with caplog.at_level("INFO", "convengine"), torch.no_grad():
         torch.testing.assert_close(models[name](models["x"]), models["y"])
+        dependence(models["y"], models[name](-models["x"]))
     assert [record.getMessage().split()[0] for record in caplog.records] == ["conv", "deconv"]
 
 

@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import convengine as ce
 import convengine.torch as cet
-from benchmarks.networks import NETWORKS
+from benchmarks.checks import calibrated, dependence, require_same_output
+from benchmarks.networks import NETWORKS, images
 from convengine.torch.frozen import FrozenConv
 from examples import train_digits
 from tests.support import ROOT, engine, run_python
@@ -47,14 +48,6 @@ def mixed_model():
     )
 
 
-def with_statistics(model):
-    for norm in model.modules():
-        if isinstance(norm, nn.modules.batchnorm._BatchNorm):
-            for tensor in (norm.running_mean, norm.running_var, norm.weight.data, norm.bias.data):
-                tensor.uniform_(0.5, 1.5)
-    return model.eval()
-
-
 def step(model, x):
     y = model(x)
     return y, *torch.autograd.grad(y.square().mean(), list(model.parameters()))
@@ -62,6 +55,15 @@ def step(model, x):
 
 def close(found, expected):
     assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def assert_same_network(ours, stock, x):
+    """By a measure that an output which ignores its input would fail."""
+    with torch.no_grad():
+        found, expected, other = ours(x.clone()), stock(x.clone()), stock(-x)
+    assert found.shape == expected.shape
+    require_same_output("the network", found, expected, expected, other)
+    assert_close(found, expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
 
 
 def reloaded(model):
@@ -85,6 +87,7 @@ def test_a_converted_model_is_the_same_model(device):
     assert_close(model.state_dict(), stock.state_dict())
     close(step(model, x), step(stock, x))
     assert (own.stats().rankings, seen) == (8, [(2, 8, 7, 6)])
+    dependence(model(x), model(-x))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
@@ -160,7 +163,9 @@ def test_compiled_autograd_takes_an_eager_forward_pass():
 
 
 def test_what_is_exported_runs_without_convengine():
-    exported = torch.export.export(cet.convert(mixed_model().eval()), (torch.randn(2, 3, 7, 6),))
+    stock, x = calibrated(mixed_model(), images(4, 7)), torch.randn(2, 3, 7, 6)
+    exported = torch.export.export(cet.convert(copy.deepcopy(stock)), (x,))
+    assert_same_network(exported.module(), stock, x)
     assert "convengine" not in exported.graph_module.code
 
 
@@ -200,7 +205,7 @@ def frozen_convs(model):
 
 
 def test_freezing_folds_and_fuses_and_leaves_the_original_alone(device):
-    model, x = with_statistics(mixed_model()).to(device), torch.randn(2, 3, 7, 6, device=device)
+    model, x = calibrated(mixed_model(), images(4, 7)).to(device), torch.randn(2, 3, 7, 6, device=device)
     before = copy.deepcopy(model.state_dict())
     frozen = cet.freeze(model.train(), (x,))
     assert model.training
@@ -213,33 +218,35 @@ def test_freezing_folds_and_fuses_and_leaves_the_original_alone(device):
     other = torch.randn(3, 3, 9, 9, device=device)
     for each in (frozen, copy.deepcopy(frozen), reloaded(frozen)):
         close(each(other), model.eval()(other))
+    dependence(model(other), model(-other))
     close(frozen.double()(other.double()), model.double()(other.double()))
 
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_benchmarks_networks_freeze(name, device):
-    model, x = with_statistics(NETWORKS[name]()).to(device), torch.randn(1, 3, 32, 32, device=device)
+    model, x = calibrated(NETWORKS[name](), images(8, 32)).to(device), images(1, 32, device)
     frozen = cet.freeze(
         model, x, engine(selection="heuristic", backends=["simd"]) if device == "cpu" else None
     )
     assert not any(isinstance(module, nn.BatchNorm2d | nn.Conv2d) for module in frozen.modules())
-    expected = model(-x).detach()
-    assert_close(frozen(-x), expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
+    assert_same_network(frozen, model, -x)
 
 
 @pytest.mark.parametrize("family", ["ResNet", "ConvNext", "MobileNetV2"])
 def test_stock_transformers_models_freeze(family):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_sizes": [16, 32], "depths": [1, 2], "num_stages": 2, "depth_multiplier": 0.25}
-    model = with_statistics(
-        getattr(transformers, f"{family}Model")(getattr(transformers, f"{family}Config")(**sizes))
-    )
-    x = torch.randn(2, 3, 32, 32)
+    model = getattr(transformers, f"{family}Model")(getattr(transformers, f"{family}Config")(**sizes))
+    for name, parameter in model.named_parameters():
+        if "layer_scale" in name:  # At its first value of 1e-6, a ConvNeXt's blocks would not show.
+            parameter.detach().fill_(5)
+    model, x = calibrated(model, images(8, 32)), torch.randn(2, 3, 32, 32)
     frozen = cet.freeze(model, {"pixel_values": x[:1]})
     # MobileNetV2's layers work out their padding from the input's size, which no graph can follow.
     gone = nn.Conv2d if family == "MobileNetV2" else nn.BatchNorm2d | nn.Conv2d | nn.Linear
     assert not any(isinstance(module, gone) for module in frozen.modules())
     close(frozen(x).last_hidden_state, model(x).last_hidden_state)
+    assert_same_network(lambda x: frozen(x)[0], lambda x: model(x)[0], x)
     assert frozen.config.model_type == model.config.model_type
 
 
@@ -294,15 +301,18 @@ def keeps_state(m, x):
     ],
 )
 def test_freezing_keeps_the_meaning_of_awkward_code(body):
-    model, x = with_statistics(Awkward(body)).requires_grad_(False), torch.randn(3, 4, 6, 6)
+    x = torch.randn(3, 4, 6, 6)
+    model = calibrated(Awkward(body), 2 * x + 1).requires_grad_(False)
+    model.kept.clear()
     frozen = cet.freeze(model, torch.randn(2, 4, 5, 5))
     assert frozen_convs(frozen)
     assert_close(frozen(x.clone()), model(x.clone()), rtol=1e-5, atol=1e-5)
     assert len(frozen.kept) == 2 * len(model.kept)
+    dependence(model(x.clone()), model(-x))
 
 
 def test_a_frozen_model_keeps_hooks_and_takes_autocast_gradients_and_new_weights():
-    model, x, seen = with_statistics(mixed_model()), torch.randn(2, 3, 7, 6), []
+    model, x, seen = calibrated(mixed_model(), images(4, 7)), torch.randn(2, 3, 7, 6), []
     model[1].register_forward_hook(lambda *arguments: seen.append(1))
     frozen = cet.freeze(model, x)
     seen.clear()
