@@ -90,6 +90,9 @@ def test_data_parallel_replicas_get_their_gradients_back_to_the_original():
     model = cet.convert(copy.deepcopy(stock))
     close(step(nn.DataParallel(model, [0, 0]), x), step(stock, x))
     assert stats().rankings == 8
+    replica = nn.parallel.replicate(model, [0, 0])[1]
+    model[4].weight = nn.Parameter(torch.zeros_like(model[4].weight))
+    close(replica(x), stock(x))
 
 
 @pytest.mark.parametrize("make", [mixed_model, released])
