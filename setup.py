@@ -22,11 +22,11 @@ STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")  # Free-threaded Py
 ABI_MACROS = [("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else []
 
 WARM_PATH = {
-    "convengine._warm": "convengine/_warm.c",
+    "convengine.dispatch._fast_path": "convengine/dispatch/_fast_path.c",
     "convengine.runtimes.cuda._calls": "convengine/runtimes/cuda/_calls.c",
     "convengine_cudnn._execute": "plugins/cudnn/convengine_cudnn/_execute.c",
 }
-KERNELS = Path("plugins/simd/kernels")
+KERNELS = Path("plugins/simd/convengine_simd/kernels")
 FLAGS = [
     "-O2",
     "-g0",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.timing import seconds
-from convengine.problem import Problem
+from convengine.ir.problem import Problem
 
 
 class Rates(NamedTuple):

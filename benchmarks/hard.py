@@ -12,8 +12,8 @@ from benchmarks.sides import Sides, torch_precision
 from benchmarks.timing import median_seconds
 from convengine.cli.output import Output
 from convengine.cli.workloads import PASSES, Layer
-from convengine.report import format_seconds
-from convengine.tensor import Layout
+from convengine.ir.tensor import Layout
+from convengine.planning.report import format_seconds
 
 
 class Case(NamedTuple):

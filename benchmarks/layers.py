@@ -15,8 +15,8 @@ from benchmarks.sides import Sides, torch_precision
 from benchmarks.timing import median_seconds
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer
-from convengine.report import format_seconds
-from convengine.tensor import Layout
+from convengine.ir.tensor import Layout
+from convengine.planning.report import format_seconds
 
 MODES = "training", "inference"
 PYTORCH = "PyTorch"

@@ -19,7 +19,7 @@ from benchmarks import checks, runtimes
 from benchmarks.networks import NETWORKS, images
 from benchmarks.timing import in_new_process, median_seconds, seconds
 from convengine.cli.output import Output
-from convengine.report import format_seconds
+from convengine.planning.report import format_seconds
 
 Work = Callable[[], torch.Tensor]
 EXTENT = 224

@@ -12,8 +12,8 @@ import torch
 
 import convengine as ce
 from convengine.cli.workloads import Layer
-from convengine.precision import Precision
-from convengine.tensor import Layout
+from convengine.ir.precision import Precision
+from convengine.ir.tensor import Layout
 
 Work = Callable[[], Sequence[torch.Tensor]]
 

@@ -12,8 +12,8 @@ from benchmarks.sides import Sides
 from benchmarks.timing import in_new_process, seconds
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer
-from convengine.report import format_seconds
-from convengine.tensor import Layout
+from convengine.ir.tensor import Layout
+from convengine.planning.report import format_seconds
 
 
 @torch.inference_mode()

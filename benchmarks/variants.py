@@ -12,8 +12,8 @@ from benchmarks.sides import Sides
 from benchmarks.timing import median_seconds
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer
-from convengine.runtimes.cpu import cpu_runtime
-from convengine.tensor import Layout
+from convengine.ir.tensor import Layout
+from convengine.runtimes.cpu.runtime import cpu_runtime
 
 _TYPES = "float32", "bfloat16", "float16"
 _VARIANTS = "one thread", *_TYPES[1:]

@@ -1,6 +1,7 @@
 """A convolution engine that times every candidate, checks the winner and remembers it."""
 
 from convengine import backend, selection, testing
+from convengine._support.pickles import register_released_paths
 from convengine.api import (
     conv,
     conv_backward_data,
@@ -12,6 +13,7 @@ from convengine.api import (
 )
 from convengine.arrays import Array, ArrayAdapter, register_array_adapter, to_device
 from convengine.config import Config
+from convengine.dispatch.packed import PackedWeights
 from convengine.engine import Engine
 from convengine.errors import (
     ArgumentError,
@@ -27,11 +29,12 @@ from convengine.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from convengine.packed import PackedWeights
+from convengine.ir.tensor import TensorSpec
 from convengine.plan import Plan
-from convengine.tensor import TensorSpec
 
 __version__ = "0.1.0"
+
+register_released_paths()
 
 __all__ = [
     "ArgumentError",

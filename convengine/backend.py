@@ -1,15 +1,24 @@
 """All that a plugin needs. docs/backends.md explains how the parts fit."""
 
-from convengine.epilogue import Activation, Epilogue
 from convengine.errors import BackendError, OutOfMemoryError, UnavailableError, UnsupportedError
-from convengine.gpu import Gpu, Source
-from convengine.handle import Handle
-from convengine.hookspecs import hookimpl
-from convengine.kernel import API_VERSION, Backend, Candidate, Kernel, Note, Operands, Packing, Tier
-from convengine.problem import Axis, Kind, Problem
+from convengine.ir.epilogue import Activation, Epilogue
+from convengine.ir.problem import Axis, Kind, Problem
+from convengine.ir.tensor import DType, Layout, TensorSpec, align_scratch
+from convengine.plugin_api.gpu import Gpu, Source
+from convengine.plugin_api.handle import Handle
+from convengine.plugin_api.hookspecs import hookimpl
+from convengine.plugin_api.kernel import (
+    API_VERSION,
+    Backend,
+    Candidate,
+    Kernel,
+    Note,
+    Operands,
+    Packing,
+    Tier,
+)
 from convengine.runtimes import device_model, gpu_for
 from convengine.runtimes.cuda.libraries import nvidia_library
-from convengine.tensor import DType, Layout, TensorSpec, align_scratch
 
 __all__ = [
     "API_VERSION",

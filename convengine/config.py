@@ -12,11 +12,11 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from convengine._support.exits import delaying_exit
+from convengine._support.files import explain_invalid, parse_json, read_toml
+from convengine._support.limits import MAX_CONFIG_BYTES
 from convengine.errors import ConfigError, brief, nearest_known
-from convengine.exits import delaying_exit
-from convengine.files import explain_invalid, parse_json, read_toml
-from convengine.limits import MAX_CONFIG_BYTES
-from convengine.precision import Precision
+from convengine.ir.precision import Precision
 
 _PREFIX = "CONVENGINE_"
 _UNITS = {"": 1, "b": 1} | {

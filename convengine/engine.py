@@ -10,11 +10,17 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
-from convengine.arguments import Options
 from convengine.arrays import adapters
 from convengine.arrays.adapter import stream_handle
 from convengine.arrays.recycling import forget_buffers
 from convengine.config import Config
+from convengine.dispatch.call_key import identify
+from convengine.dispatch.fast_path import Routes
+from convengine.dispatch.launch import Launch, ScratchShortage
+from convengine.dispatch.packed import PackedWeights
+from convengine.dispatch.relayout import compacted, fitted
+from convengine.dispatch.request import Request, examine, naming
+from convengine.dispatch.workspace import Allocator, site_for
 from convengine.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -22,23 +28,17 @@ from convengine.errors import (
     ConvEngineError,
     ConvEngineWarning,
 )
-from convengine.fitting import compacted, fitted
-from convengine.identity import identify
-from convengine.kernel import Kernel
-from convengine.launch import Launch, ScratchShortage
-from convengine.notation import parse_kind
-from convengine.operands import Request, examine, naming
-from convengine.packed import PackedWeights
+from convengine.ir.arguments import Options
+from convengine.ir.notation import parse_kind
+from convengine.ir.precision import Precision
+from convengine.ir.problem import Kind
 from convengine.passes import Passes, plan_arguments
 from convengine.plan import Plan
 from convengine.planning.planner import Planner, Program
+from convengine.planning.registry import Registry
 from convengine.planning.stats import Stats
-from convengine.precision import Precision
-from convengine.problem import Kind
-from convengine.registry import Registry
-from convengine.routes import Routes
+from convengine.plugin_api.kernel import Kernel
 from convengine.runtimes import runtime_for
-from convengine.scratch import Allocator, site_for
 from convengine.selection import SelectionCache
 
 # Compiled graphs can hold only numbers.

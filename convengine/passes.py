@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from convengine.arguments import DimensionNumbers, Options, Padding, PerAxis
 from convengine.errors import ArgumentTypeError
-from convengine.problem import Kind
+from convengine.ir.arguments import DimensionNumbers, Options, Padding, PerAxis
+from convengine.ir.problem import Kind
 
 # Looking a member up in its enum would cost each call as much as a dictionary lookup does.
 _CONV, _CONV_DATA, _CONV_FILTER, _DECONV, _DECONV_DATA, _DECONV_FILTER = Kind

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from convengine.arguments import Options, argument_names
 from convengine.arrays.adapter import stream_handle
+from convengine.dispatch.call_key import identify
+from convengine.dispatch.fast_path import Routes
+from convengine.dispatch.launch import Launch
+from convengine.dispatch.realignment import realigning
+from convengine.dispatch.relayout import fitted
+from convengine.dispatch.request import Request, examine
+from convengine.dispatch.workspace import Allocator
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.fitting import fitted
-from convengine.identity import identify
-from convengine.kernel import Kernel
-from convengine.launch import Launch
-from convengine.operands import Request, examine
+from convengine.ir.arguments import Options, argument_names
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
 from convengine.planning.records import Trial
-from convengine.realignment import realigning
-from convengine.report import explain
-from convengine.routes import Routes
-from convengine.scratch import Allocator
+from convengine.planning.report import explain
+from convengine.plugin_api.kernel import Kernel
 from convengine.selection import SelectionCache
 
 _MAX_LAUNCHES = 64

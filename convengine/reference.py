@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convengine._support.locks import lock_across_fork
 from convengine.backend import Backend, Candidate, Kernel, Operands, Problem, Tier, hookimpl
 from convengine.runtimes import runtime_for
-from convengine.selection.locks import lock_across_fork
 
 _BLOCK_ELEMENTS = 1 << 16  # Of each temporary, unless one position's channels or one tap's weights are more.
 

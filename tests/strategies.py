@@ -3,9 +3,9 @@
 import hypothesis
 from hypothesis import strategies as st
 
-from convengine.epilogue import DEFAULT_ALPHAS, Activation
-from convengine.notation import parse_problem
-from convengine.tensor import Layout, dense_strides
+from convengine.ir.epilogue import DEFAULT_ALPHAS, Activation
+from convengine.ir.notation import parse_problem
+from convengine.ir.tensor import Layout, dense_strides
 from tests.support import passes
 
 

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import convengine as ce
-from convengine.kernel import Note
-from convengine.notation import parse_problem
-from convengine.problem import split_padding
+from convengine.ir.notation import parse_problem
+from convengine.ir.problem import split_padding
+from convengine.plugin_api.kernel import Note
 from convengine.testing.conformance import resolve, tally
 
 ROOT = Path(__file__).parent.parent

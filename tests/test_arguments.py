@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import convengine as ce
-from convengine.notation import parse_problem
+from convengine.ir.notation import parse_problem
 from tests.fakes import FakeBackend
 from tests.support import engine, normal
 

@@ -8,13 +8,13 @@ import pytest
 import convengine as ce
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.cli.workloads import PASSES, read_workload
-from convengine.kernel import Tier
-from convengine.notation import parse_problem
-from convengine.planning.bench import Bench
+from convengine.dispatch.workspace import site_for
+from convengine.ir.notation import parse_problem
+from convengine.ir.tensor import Layout
+from convengine.planning.profiler import Bench
 from convengine.planning.records import flatten
+from convengine.plugin_api.kernel import Tier
 from convengine.runtimes import runtime_for
-from convengine.scratch import site_for
-from convengine.tensor import Layout
 from convengine_nvrtc.backend import NvrtcBackend
 from convengine_onednn.backend import OneDnnBackend
 from tests.fakes import Algorithm, FakeBackend
@@ -113,7 +113,7 @@ def test_an_inverse_stft_is_not_offered_the_kernels_that_take_minutes_to_generat
 def test_a_long_row_is_not_offered_the_filter_gradient_that_unrolls_it():
     code = """
         from convengine.backend import Tier
-        from convengine.notation import parse_problem
+        from convengine.ir.notation import parse_problem
         from convengine_onednn.backend import OneDnnBackend
         for width in (1000, 1000_000):
             problem = parse_problem(f"conv_backward_filter x=1x3x3x{width} w=3x3x3x3 padding=1")
@@ -140,7 +140,7 @@ def test_onednn_is_not_shown_a_batch_that_would_wrap(line):
 def test_kernels_that_crash_onednn_on_avx2_are_denied():
     code = """
         import sys, convengine as ce
-        from convengine.notation import parse_problem
+        from convengine.ir.notation import parse_problem
         ce.testing.assert_conforms("onednn", map(parse_problem, sys.argv[1:]))
         print("conforms")
     """

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from convengine.backend import Note, Tier, UnavailableError, UnsupportedError
-from convengine.notation import parse_problem
+from convengine.ir.notation import parse_problem
 from convengine_cudnn import backend
 from convengine_cudnn import constants as c
 from convengine_cudnn.constants import Descriptor, Type

@@ -2,7 +2,7 @@
 
 import pytest
 
-from convengine.notation import parse_problem
+from convengine.ir.notation import parse_problem
 from convengine_cudnn.layouts import layouts_of, presented
 from tests.strategies import check_all, lines
 

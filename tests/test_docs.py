@@ -5,9 +5,9 @@ import re
 import pytest
 
 import convengine as ce
-from convengine import hookspecs
 from convengine.cli import main
 from convengine.config import CacheConfig
+from convengine.plugin_api import hookspecs
 from convengine.rewrites import REWRITES
 from tests.support import ROOT, run_python
 

@@ -12,8 +12,8 @@ import convengine as ce
 from convengine.cli import main
 from convengine.cli.onnx_layers import read_onnx
 from convengine.cli.workloads import PASSES, problems_of, read_workload
-from convengine.notation import parse_problem
-from convengine.planning.archive import read_export
+from convengine.ir.notation import parse_problem
+from convengine.planning.store import read_export
 from tests.fakes import FakeBackend
 from tests.strategies import check_all, lines
 from tests.support import ROOT, assert_conv, normal, run_python, stored_engine

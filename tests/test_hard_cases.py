@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import convengine as ce
-from convengine.notation import parse_problem
+from convengine.ir.notation import parse_problem
 from tests.support import BACKENDS, Case, arguments_of, assert_no_candidate_fails, engine, passes, truth
 
 CASES = {

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from convengine.backend import Handle, Operands
-from convengine.notation import parse_problem
+from convengine.ir.notation import parse_problem
 from convengine.runtimes.cuda import calls
 from convengine_cudnn import context, kernel
 from convengine_cudnn.constants import PACK_ADDRESSES, PACK_IDS, PACK_WORKSPACE, Descriptor

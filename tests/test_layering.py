@@ -6,37 +6,73 @@ import pytest
 
 from tests.support import ROOT
 
+PACKAGE = ROOT / "convengine"
+# Everything in the package, from the bottom up. A part may import only those before it.
+PARTS = [
+    "errors",
+    "_support",
+    "selection",
+    "ir",
+    "config",
+    "passes",
+    "plugin_api",
+    "runtimes",
+    "backend",
+    "reference",
+    "rewrites",
+    "arrays",
+    "planning",
+    "dispatch",
+    "plan",
+    "engine",
+    "api",
+    "testing",
+    "__init__",
+    "cli",
+    "__main__",
+    "torch",
+    "jax",
+]
 
-def imports(folder):
-    for path in folder.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+
+def imports(path):
+    for file in path.rglob("*.py") if path.is_dir() else [path]:
+        for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                yield node.module
+                assert not node.level, f"{file} has a relative import"
+                is_root = node.module == "convengine"
+                yield from (f"convengine.{alias.name}" for alias in node.names) if is_root else [node.module]
 
 
-def ours(folder):
-    return {name for name in imports(folder) if name.startswith("convengine")}
+def ours(path):
+    return {name for name in imports(path) if name.startswith("convengine")}
+
+
+def parts_imported_by(part):
+    path = PACKAGE / part if (PACKAGE / part).is_dir() else PACKAGE / f"{part}.py"
+    return {[*name.split("."), "__init__"][1] for name in ours(path)} - {part}
+
+
+def test_every_module_is_in_a_part_and_few_lie_at_the_root():
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == set(
+        PARTS
+    )
+    assert len(list(PACKAGE.glob("*.py"))) <= 12
 
 
 def test_the_core_imports_no_plugin():
-    assert {name.partition(".")[0] for name in ours(ROOT / "convengine")} == {"convengine"}
-
-
-# A part may import only those before it. The modules beside them in the package are shared.
-PARTS = "selection", "runtimes", "rewrites", "arrays", "planning", "testing", "cli", "torch", "jax"
+    assert {name.partition(".")[0] for name in ours(PACKAGE)} == {"convengine"}
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_a_part_imports_no_later_one(part):
-    imported = {name.split(".")[1] for name in ours(ROOT / "convengine" / part) if "." in name}
-    assert imported & set(PARTS[PARTS.index(part) + 1 :]) == set()
+def test_a_part_imports_only_earlier_ones(part):
+    assert parts_imported_by(part) - set(PARTS[: PARTS.index(part)]) == set()
 
 
 def test_selection_knows_nothing_of_convolution():
-    outside = {n for n in ours(ROOT / "convengine" / "selection") if not n.startswith("convengine.selection")}
-    assert outside <= {"convengine.errors"}
+    assert parts_imported_by("selection") <= {"errors", "_support"}
 
 
 @pytest.mark.parametrize("package", sorted(ROOT.glob("plugins/*/convengine_*")), ids=lambda path: path.name)

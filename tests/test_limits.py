@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from onnx import helper
 
 import convengine as ce
-from convengine import limits
+from convengine._support import limits
 from convengine.cli import main
 from convengine.cli.workloads import PASSES, problems_of, read_workload
-from convengine.runtimes import host_memory
+from convengine.runtimes.cpu import memory as host_memory
 from tests.fakes import FakeBackend
 from tests.strategies import check_all
 from tests.support import ROOT, engine, run_python, stored_engine
@@ -139,7 +139,7 @@ def test_a_problem_of_any_size_is_planned_or_refused_within_the_caps(seed):
 
 
 def test_tuning_takes_no_memory_that_the_host_could_not_give(monkeypatch, store):
-    monkeypatch.setattr("convengine.runtimes.cpu.free_bytes", lambda: 2**25)
+    monkeypatch.setattr("convengine.runtimes.cpu.runtime.free_bytes", lambda: 2**25)
     specs = ce.TensorSpec((1, 8, 1024, 1024)), ce.TensorSpec((8, 8, 1, 1))
     with pytest.warns(ce.ConvEngineWarning, match="no memory to check"):
         stored_engine().plan("conv", *specs)

@@ -8,19 +8,19 @@ import pytest
 import torch
 
 from convengine.arrays.foreign import ForeignAdapter
-from convengine.epilogue import Activation, Epilogue
-from convengine.gpu import Source
-from convengine.kernel import Candidate
-from convengine.notation import parse_problem
-from convengine.planning.bench import Bench
+from convengine.dispatch.workspace import site_for
+from convengine.ir.epilogue import Activation, Epilogue
+from convengine.ir.notation import parse_problem
+from convengine.ir.tensor import DType, Layout, TensorSpec
+from convengine.planning.profiler import Bench
+from convengine.plugin_api.gpu import Source
+from convengine.plugin_api.kernel import Candidate
 from convengine.reference import ReferenceBackend
 from convengine.rewrites import REWRITES
 from convengine.rewrites.compose import compose
 from convengine.runtimes import Elementwise, gpu_for, runtime_for
 from convengine.runtimes.cuda import compiler, elementwise
 from convengine.runtimes.cuda.runtime import PATTERNS
-from convengine.scratch import site_for
-from convengine.tensor import DType, Layout, TensorSpec
 from convengine_nvrtc.backend import KERNELS
 from convengine_nvrtc.geometry import Geometry
 from convengine_nvrtc.recipe import cook

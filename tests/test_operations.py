@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import convengine as ce
-from convengine.problem import Kind
+from convengine.ir.problem import Kind
 from tests.support import Case, assert_conv, engine, normal
 
 LINES = [str(p) for p in ce.testing.problems("cuda:0") if min(p.x.strides) > 0 < min(p.y.strides)]

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import pickle
 import shutil
 
 import pytest
@@ -12,7 +13,7 @@ import convengine as ce
 import convengine.torch as cet
 from benchmarks.checks import dependence
 from convengine.cli import main
-from convengine.runtimes.cpu import cpu_runtime
+from convengine.runtimes.cpu.runtime import cpu_runtime
 from convengine_onednn.backend import OneDnnBackend
 from tests.support import ROOT, Case
 
@@ -116,3 +117,14 @@ def test_a_frozen_models_state_dict_loads(models):
     frozen = cet.freeze(models["stock"], models["x"])
     frozen.load_state_dict(models["frozen state_dict"])
     torch.testing.assert_close(frozen(models["x"]), models["y"])
+
+
+def test_pickled_values_load_from_the_paths_that_their_classes_had():
+    spec, problem, candidate, operands, source, stats, array = pickle.loads(
+        (RELEASED / "values-1.pickle").read_bytes()
+    )
+    assert (spec, array.numpy().tolist()) == (ce.TensorSpec((1, 2, 3), "float16"), [1, 2])
+    assert problem == Case("deconv x=1x2x5 w=2x2x3 bias activation=elu").problem
+    assert (str(candidate), candidate.notes) == ("own(rows=2)", {ce.backend.Note.TF32})
+    assert (operands, source) == (ce.backend.Operands(1, 2, 3), ce.backend.Source("own", "own.cu"))
+    assert stats == ce.Engine().stats()

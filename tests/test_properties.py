@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 import convengine as ce
-from convengine.notation import parse_problem
+from convengine.ir.notation import parse_problem
 from convengine.rewrites import REWRITES
 from tests.fakes import Anything
 from tests.strategies import check_all, lines, slivers

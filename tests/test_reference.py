@@ -6,7 +6,7 @@ import torch
 
 import convengine as ce
 from convengine import reference
-from convengine.notation import parse_problem
+from convengine.ir.notation import parse_problem
 from convengine.planning.oracle import Oracle
 from tests.support import Case, engine, truth
 

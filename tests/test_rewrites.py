@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import convengine as ce
-from convengine.epilogue import Activation, Epilogue
-from convengine.notation import parse_problem
+from convengine.ir.epilogue import Activation, Epilogue
+from convengine.ir.notation import parse_problem
+from convengine.ir.tensor import Layout, TensorSpec
 from convengine.rewrites import REWRITES
 from convengine.runtimes import Elementwise, runtime_for
-from convengine.tensor import Layout, TensorSpec
 from tests.fakes import Algorithm, Anything, FakeBackend, plain
 from tests.support import ACTIVATIONS, Case, engine
 

@@ -8,8 +8,8 @@ import pytest
 
 import convengine as ce
 from convengine.backend import Operands, Tier
-from convengine.notation import parse_problem
-from convengine.runtimes.cpu import cpu_runtime
+from convengine.ir.notation import parse_problem
+from convengine.runtimes.cpu.runtime import cpu_runtime
 from convengine_simd import builds
 from convengine_simd.backend import SimdBackend
 from tests.strategies import check_all, lines

@@ -64,7 +64,7 @@ def winner(clock, monkeypatch):
     indirect = Algorithm(0.01, notes=frozenset([Note.INDIRECT]))
     backend = FakeBackend(clock=clock, plain=Algorithm(0.03), spectral=indirect, tiled=Algorithm(0.02))
     point = type("Point", (), {"name": "fake", "load": lambda: backend})
-    monkeypatch.setattr("convengine.registry._entry_points", lambda: [point])
+    monkeypatch.setattr("convengine.planning.registry._entry_points", lambda: [point])
     monkeypatch.setenv("CONVENGINE_BACKENDS", "fake")
     monkeypatch.setenv("CONVENGINE_EXCLUDE", "as_2d,fold*,merge_groups*")
 

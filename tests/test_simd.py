@@ -14,10 +14,10 @@ import convengine as ce
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.backend import Layout, Note, Operands, Tier
 from convengine.cli.workloads import read_workload
-from convengine.notation import parse_problem
-from convengine.planning.bench import Bench
-from convengine.runtimes.cpu import cpu_runtime
-from convengine.scratch import site_for
+from convengine.dispatch.workspace import site_for
+from convengine.ir.notation import parse_problem
+from convengine.planning.profiler import Bench
+from convengine.runtimes.cpu.runtime import cpu_runtime
 from convengine_simd import builds
 from convengine_simd.backend import SimdBackend
 from convengine_simd.job import Job, Method, Tiling

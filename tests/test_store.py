@@ -322,7 +322,7 @@ def test_ranks_on_different_devices_split_the_tuning(tmp_path):
 
 
 def test_a_process_that_never_gives_the_device_up_costs_an_untimed_choice(store, monkeypatch):
-    monkeypatch.setattr("convengine.planning.archive._MIN_CLAIM_TIMEOUT_S", 0.01)
+    monkeypatch.setattr("convengine.planning.store._MIN_CLAIM_TIMEOUT_S", 0.01)
     own = stored_engine([FakeBackend()], backends=["fake"], tuning_budget=0)
     with SqliteStore(store).lock(f"{platform.node()}-cpu"), ThreadPoolExecutor(1) as pool:
         assert pool.submit(work, own, [5]).result() == (0, [])

@@ -11,7 +11,7 @@ import pytest
 
 import convengine as ce
 from convengine.backend import Candidate, Note, Tier
-from convengine.runtimes.cpu import CpuRuntime
+from convengine.runtimes.cpu.runtime import CpuRuntime
 from tests.fakes import Algorithm, FakeBackend, plain
 from tests.support import Case, assert_conv, engine, normal, stored_engine
 
@@ -299,7 +299,7 @@ def test_new_scales_cause_no_new_tuning(device):
 
 def test_a_winner_that_ignores_a_scale_is_not_trusted_with_a_new_one(clock):
     def unscaled(problem, arrays, workspace):
-        ce.reference.compute(ce.notation.parse_problem(str(problem).replace("conv_scale=3.0", "")), arrays)
+        ce.reference.compute(ce.ir.notation.parse_problem(str(problem).replace("conv_scale=3.0", "")), arrays)
 
     own = fake_engine(
         FakeBackend(clock=clock, careless=Algorithm(0.01, fault=unscaled), careful=Algorithm(0.02))

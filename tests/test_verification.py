@@ -10,8 +10,8 @@ import pytest
 
 import convengine as ce
 from convengine.backend import Candidate, Kernel, Packing, hookimpl
+from convengine.ir.tensor import host_array
 from convengine.reference import compute
-from convengine.tensor import host_array
 from tests.fakes import Algorithm, FakeBackend
 from tests.support import Case, assert_conv, engine, normal, run_python, stored_engine
 

@@ -10,18 +10,20 @@ import torch
 from torch.autograd import forward_ad
 
 import convengine as ce
-from convengine import identity
-from convengine.problem import Kind
+from convengine.dispatch import call_key
+from convengine.ir.problem import Kind
 from tests.support import assert_conv, engine, normal, run_python
 
-pytestmark = pytest.mark.skipif(identity.native is None, reason="it was installed without a C compiler")
+pytestmark = pytest.mark.skipif(call_key.native is None, reason="it was installed without a C compiler")
 
 
 @pytest.fixture
 def in_python(monkeypatch):
     """The calls that reach Launch.run."""
-    calls, run = [], ce.launch.Launch.run
-    monkeypatch.setattr(ce.launch.Launch, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    calls, run = [], ce.dispatch.launch.Launch.run
+    monkeypatch.setattr(
+        ce.dispatch.launch.Launch, "run", lambda *arguments: calls.append(1) or run(*arguments)
+    )
     return calls
 
 
@@ -40,9 +42,9 @@ def test_calls_have_one_key_in_c_only_if_they_have_one_in_python():
     calls = [(Kind.CONV, (x, array, None, None, None), None, ()) for array in arrays]
     calls += [(Kind.DECONV, (x, x, None, None, None), None, (option,)) for option in options]
     calls += [(Kind.CONV, (t, t, *extra), None, ()) for extra in ((t, None, None), (None, t, None))]
-    assert len({identity.identify_in_python(*call)[0] for call in calls}) == len(calls)
-    assert len({identity.identify(*call)[0] for call in calls}) == len(calls)
-    assert sum(isinstance(identity.identify(*call)[0], bytes) for call in calls) > len(calls) / 2
+    assert len({call_key.identify_in_python(*call)[0] for call in calls}) == len(calls)
+    assert len({call_key.identify(*call)[0] for call in calls}) == len(calls)
+    assert sum(isinstance(call_key.identify(*call)[0], bytes) for call in calls) > len(calls) / 2
 
 
 @pytest.mark.parametrize("how", ["plain", "prepacked", "out", "plan", "unfused"])
@@ -116,7 +118,7 @@ def test_warm_calls_leak_no_references():
 def test_all_works_without_the_c_module():
     code = """
         import sys
-        sys.modules["convengine._warm"] = None
+        sys.modules["convengine.dispatch._fast_path"] = None
         import numpy as np, convengine as ce
         print([ce.conv(np.ones((1, 2, 3), "f4"), np.ones((1, 2, 3), "f4")).item() for _ in range(3)])
     """

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from convengine.arrays import protocols
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.tensor import MAX_ALIGNMENT, DType, TensorSpec, alignment_of
+from convengine.ir.tensor import MAX_ALIGNMENT, DType, TensorSpec, alignment_of
 
 # An array's address, a key that is equal only for arrays that `inspect` sees alike, and what must stay
 # alive while the address is in use.
@@ -45,7 +45,7 @@ class Inspected(NamedTuple):
 
 
 class Shortcut(NamedTuple):
-    """How _warm.c reads one type of array, in place of `locate`."""
+    """How _fast_path.c reads one type of array, in place of `locate`."""
 
     # Numbers or strings for what the access does not show, or None if only `locate` can read this array.
     label: Callable[[Any], object]

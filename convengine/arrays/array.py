@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from convengine.arrays import dlpack
 from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.ir.tensor import Described, DType, TensorSpec, dense_strides
 from convengine.runtimes import runtime_for
-from convengine.tensor import Described, DType, TensorSpec, dense_strides
 
 
 class Array(Described):

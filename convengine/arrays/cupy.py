@@ -9,7 +9,7 @@ import cupy
 
 from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located
 from convengine.errors import ArgumentError, OutOfMemoryError
-from convengine.tensor import MAX_ALIGNMENT, TensorSpec
+from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
 
 
 class _Stream:

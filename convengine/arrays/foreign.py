@@ -6,8 +6,8 @@ from typing import Any
 
 from convengine.arrays.adapter import ArrayAdapter, Factory, Located
 from convengine.arrays.array import Array
+from convengine.ir.tensor import TensorSpec
 from convengine.runtimes import runtime_for
-from convengine.tensor import TensorSpec
 
 
 class ForeignAdapter(ArrayAdapter):

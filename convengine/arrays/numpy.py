@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located, Shortcut
 from convengine.arrays.recycling import MIN_BYTES, Supply, recycler
 from convengine.errors import ArgumentTypeError
-from convengine.runtimes.host_memory import host_bytes
-from convengine.tensor import DType, TensorSpec
+from convengine.ir.tensor import DType, TensorSpec
+from convengine.runtimes.cpu.memory import host_bytes
 
 _CACHE_LINE = 64
 _HEADER_BYTES = object.__basicsize__

@@ -8,9 +8,9 @@ import numpy as np
 
 from convengine.arrays import dlpack
 from convengine.errors import ArgumentError, ArgumentTypeError, ConvEngineError
+from convengine.ir.tensor import Ints
 from convengine.runtimes import runtime_for
 from convengine.runtimes.cuda import require_bindings
-from convengine.tensor import Ints
 
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")  # Their capsules do not say so.
 

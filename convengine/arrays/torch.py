@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located, Shortcut
 from convengine.arrays.recycling import MIN_BYTES, Supply, recycler
 from convengine.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-from convengine.tensor import MAX_ALIGNMENT, TensorSpec
+from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
 
 
 def _public_current_stream(index: int) -> int:

@@ -18,8 +18,8 @@ from convengine.cli.output import Output
 from convengine.cli.workloads import PASSES
 from convengine.config import Config
 from convengine.errors import ConfigError, ConvEngineError, printable
-from convengine.notation import EXAMPLE
-from convengine.tensor import DType, Layout
+from convengine.ir.notation import EXAMPLE
+from convengine.ir.tensor import DType, Layout
 
 _Command = Callable[[argparse.Namespace, Config, Output], int]
 

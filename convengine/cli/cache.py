@@ -12,10 +12,10 @@ from convengine.cli.output import Output
 from convengine.cli.writing import is_same_file, is_standard_output, write_file
 from convengine.config import Config
 from convengine.errors import ConfigError, StoreError
-from convengine.planning.archive import Archive, export_text, read_export
 from convengine.planning.keys import Key
 from convengine.planning.records import Selection
-from convengine.report import format_seconds
+from convengine.planning.report import format_seconds
+from convengine.planning.store import Archive, export_text, read_export
 
 _SQLITE_HEADER = b"SQLite format 3\0"
 

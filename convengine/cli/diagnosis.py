@@ -7,15 +7,15 @@ import platform
 from typing import Any
 
 import convengine
-from convengine import identity
 from convengine.cli.output import Output
 from convengine.config import Config
+from convengine.dispatch import call_key
 from convengine.errors import ConvEngineError, StoreError
-from convengine.planning.archive import Archive
-from convengine.registry import Registry, home_device
+from convengine.ir.tensor import device_name
+from convengine.planning.registry import Registry, home_device
+from convengine.planning.store import Archive
 from convengine.runtimes import device_model, gpu_names
 from convengine.runtimes.cuda.libraries import cudnn_wheels, installed_version
-from convengine.tensor import device_name
 from convengine.testing import conformance, problems
 
 _PACKAGES = (
@@ -72,8 +72,8 @@ def _store(config: Config) -> dict[str, Any]:
 
 
 def _warm_path() -> dict[str, object]:
-    detail = "built" if identity.native else "not built, so calls cost more; install again with a C compiler"
-    return {"name": "warm path in C", "usable": identity.native is not None, "detail": detail}
+    detail = "built" if call_key.native else "not built, so calls cost more; install again with a C compiler"
+    return {"name": "warm path in C", "usable": call_key.native is not None, "detail": detail}
 
 
 def _clashes() -> list[dict[str, object]]:

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 import pydantic
 
+from convengine._support.files import explain_invalid, read_bytes
+from convengine._support.limits import MAX_NESTING, MAX_ONNX_BYTES, MAX_ONNX_NODES
 from convengine.cli.onnx_shapes import Convolution, convolutions, subgraphs
 from convengine.cli.workloads import Layer
 from convengine.errors import ConfigError, UnavailableError, printable
-from convengine.files import explain_invalid, read_bytes
-from convengine.limits import MAX_NESTING, MAX_ONNX_BYTES, MAX_ONNX_NODES
 
 _DTYPES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # By TensorProto.DataType.
 

@@ -6,21 +6,21 @@ import argparse
 import warnings
 from typing import Any
 
-from convengine import report
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.cli.onnx_layers import read_onnx
 from convengine.cli.output import Output
 from convengine.cli.workloads import PASSES, problems_of, read_workload
 from convengine.config import Config
+from convengine.dispatch.workspace import site_for
 from convengine.errors import ConfigError, ConvEngineWarning, StoreError, UnsupportedError
-from convengine.notation import parse_problem
-from convengine.planning.archive import Archive
+from convengine.ir.notation import parse_problem
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import Layout, device_name
+from convengine.planning import report
 from convengine.planning.planner import Origin, Planner, Program
-from convengine.problem import Problem
-from convengine.registry import Registry
+from convengine.planning.registry import Registry
+from convengine.planning.store import Archive
 from convengine.runtimes import runtime_for
-from convengine.scratch import site_for
-from convengine.tensor import Layout, device_name
 
 
 class _DevicePlanner:

@@ -9,13 +9,13 @@ from typing import Annotated, Literal
 import pydantic
 from pydantic import Field, StrictInt
 
+from convengine._support.files import explain_invalid, read_json
+from convengine._support.limits import MAX_ENTRIES, MAX_WORKLOAD_BYTES
 from convengine.config import AnyCase, Fields
 from convengine.errors import ArgumentError, ArgumentTypeError, ConfigError
-from convengine.files import explain_invalid, read_json
-from convengine.limits import MAX_ENTRIES, MAX_WORKLOAD_BYTES
-from convengine.notation import parse_problem
-from convengine.problem import Problem
-from convengine.tensor import Layout
+from convengine.ir.notation import parse_problem
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import Layout
 
 PASSES = "forward", "backward_data", "backward_filter"
 

@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from convengine.arguments import DimensionNumbers, Options, Padding, PerAxis, axis_orders, describe
+from convengine.dispatch.request import naming
 from convengine.engine import Engine
-from convengine.epilogue import Activation
+from convengine.ir.arguments import DimensionNumbers, Options, Padding, PerAxis, axis_orders, describe
+from convengine.ir.epilogue import Activation
+from convengine.ir.problem import Kind, is_signal_filter, split_padding
+from convengine.ir.tensor import TensorSpec
 from convengine.jax.primitive import Convolution, run
 from convengine.jax.sharding import sharded_as
-from convengine.operands import naming
-from convengine.problem import Kind, is_signal_filter, split_padding
 from convengine.rewrites.lowering import may_defer_epilogue
-from convengine.tensor import TensorSpec
 
 _ACTIVATIONS: dict[Activation | None, Callable[..., jax.Array]] = {
     None: lambda values: values,

@@ -12,14 +12,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from convengine.api import default_engine
-from convengine.arguments import Options
 from convengine.arrays import protocols, register_array_adapter
 from convengine.arrays.adapter import Inspected, Located
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.engine import Engine
+from convengine.ir.arguments import Options
+from convengine.ir.problem import KINDS
+from convengine.ir.tensor import Ints, TensorSpec, alignment_of
 from convengine.jax.sharding import gathered, result_type, sharded_as, vary_alike
-from convengine.problem import KINDS
-from convengine.tensor import Ints, TensorSpec, alignment_of
 
 
 class Convolution(NamedTuple):

@@ -12,7 +12,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from convengine.errors import UnsupportedError
-from convengine.tensor import Ints
+from convengine.ir.tensor import Ints
 
 
 def _resharded(array: jax.Array, spec: PartitionSpec) -> jax.Array:

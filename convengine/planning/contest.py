@@ -6,11 +6,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from convengine._support.interrupts import raise_if_interrupted
 from convengine.errors import DeviceError, UnsupportedError
-from convengine.kernel import Backend
-from convengine.planning.bench import Bench, Site, WrongResult
+from convengine.ir.problem import Problem
 from convengine.planning.budget import BudgetClock
-from convengine.planning.interrupts import raise_if_interrupted
 from convengine.planning.offers import (
     Built,
     Offer,
@@ -19,10 +18,11 @@ from convengine.planning.offers import (
     backend_offers,
     scratch_bytes,
 )
+from convengine.planning.profiler import Bench, Site, WrongResult
 from convengine.planning.records import Outcome, Trial, flatten
+from convengine.planning.registry import describe_error
 from convengine.planning.schedule import Mode, Schedule
-from convengine.problem import Problem
-from convengine.registry import describe_error
+from convengine.plugin_api.kernel import Backend
 from convengine.rewrites.split import Split
 from convengine.selection import Race
 from convengine.selection.tuner import calls_in_a_sample

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import TensorSpec
 from convengine.planning.policy import Policy
-from convengine.problem import Problem
-from convengine.tensor import TensorSpec
 
 _SEPARATOR = "\t"
 

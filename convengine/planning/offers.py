@@ -9,15 +9,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from convengine.errors import UnsupportedError
-from convengine.kernel import Backend, Candidate, Kernel, Note, Tier
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import SCRATCH_ALIGNMENT
 from convengine.planning.policy import Policy
 from convengine.planning.records import CHAIN, Choice
-from convengine.problem import Problem
+from convengine.plugin_api.kernel import Backend, Candidate, Kernel, Note, Tier
 from convengine.rewrites import GAMBLES, REWRITES
 from convengine.rewrites.compose import compose
 from convengine.rewrites.lowering import Rewrite, Transform
 from convengine.runtimes import Runtime
-from convengine.tensor import SCRATCH_ALIGNMENT
 
 
 def scratch_bytes(kernel_bytes: int) -> int:

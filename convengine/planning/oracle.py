@@ -16,8 +16,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.problem import Axis, Problem
-from convengine.tensor import DType
+from convengine.ir.problem import Axis, Problem
+from convengine.ir.tensor import DType
 
 Indices: TypeAlias = NDArray[np.int64]
 Values: TypeAlias = NDArray[np.float64]

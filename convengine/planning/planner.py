@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from convengine._support.interrupts import keeping_interrupts
+from convengine._support.locks import KeyedLock
 from convengine.config import Config
 from convengine.errors import (
     ArgumentError,
@@ -21,25 +23,24 @@ from convengine.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from convengine.notation import parse_problem
-from convengine.planning.archive import Archive
-from convengine.planning.bench import Site
-from convengine.planning.interrupts import keeping_interrupts
+from convengine.ir.notation import parse_problem
+from convengine.ir.problem import Problem
 from convengine.planning.keys import Key, unscaled_line
+from convengine.planning.nvtx import nvtx_range
 from convengine.planning.offers import Built
 from convengine.planning.policy import Policy
-from convengine.planning.profiling import nvtx_range
+from convengine.planning.profiler import Site
 from convengine.planning.records import Choice, Selection
+from convengine.planning.registry import Registry
 from convengine.planning.schedule import Mode
 from convengine.planning.search import History, Search
 from convengine.planning.stats import Counters
-from convengine.problem import Problem
-from convengine.registry import Registry
+from convengine.planning.stats import Stats as Stats  # Released pickles name it here.
+from convengine.planning.store import Archive
 from convengine.rewrites.compose import compose
 from convengine.rewrites.lowering import Lowering
 from convengine.runtimes import Runtime
 from convengine.selection import SelectionCache
-from convengine.selection.locks import KeyedLock
 
 log = logging.getLogger("convengine")
 

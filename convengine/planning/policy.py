@@ -6,9 +6,9 @@ import json
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from convengine.kernel import Candidate, Note
+from convengine.ir.precision import Precision
 from convengine.planning.records import CHAIN
-from convengine.precision import Precision
+from convengine.plugin_api.kernel import Candidate, Note
 
 _FORBIDDEN_NOTES: dict[Precision, set[Note]] = {
     "strict": {Note.TF32, Note.INDIRECT, Note.DROPS_NAN},

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
+from convengine.ir.problem import Problem
 from convengine.planning.offers import Offer, Scope, rewrite_offers
-from convengine.problem import Problem
 from convengine.rewrites.split import Split, piece_count
 from convengine.rewrites.unfuse import Unfuse
 

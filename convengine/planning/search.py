@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from convengine.errors import ConvEngineWarning, DeviceError, OutOfMemoryError, UnsupportedError
-from convengine.kernel import Tier
-from convengine.planning.bench import Bench, Site
+from convengine.ir.problem import Problem
 from convengine.planning.budget import BudgetClock
 from convengine.planning.contest import NO_INNER_KERNEL, Contest, Meet
 from convengine.planning.offers import Built, Scope, restore
 from convengine.planning.policy import Policy
+from convengine.planning.profiler import Bench, Site
 from convengine.planning.records import Outcome, Selection, Trial, flatten
+from convengine.planning.registry import REFERENCE, Roster
 from convengine.planning.schedule import Mode
-from convengine.problem import Problem
-from convengine.registry import REFERENCE, Roster
+from convengine.plugin_api.kernel import Tier
 from convengine.rewrites import REWRITES
 
 _SLOW_REFERENCE_FLOPS = 1e11

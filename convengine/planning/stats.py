@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, replace
 
-from convengine.selection.locks import lock_across_fork
+from convengine._support.locks import lock_across_fork
 
 log = logging.getLogger("convengine")
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from convengine.kernel import Candidate
-from convengine.problem import Problem
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import TensorSpec
+from convengine.plugin_api.kernel import Candidate
 from convengine.rewrites.lowering import Lowering
 from convengine.rewrites.view import View
-from convengine.tensor import TensorSpec
 
 
 class As2d:

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from convengine.kernel import Kernel, Operands, Packing
-from convengine.problem import Problem
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import align_scratch
+from convengine.plugin_api.kernel import Kernel, Operands, Packing
 from convengine.rewrites.lowering import PACKED, WORKSPACE, Inner, Lowering, Transform
 from convengine.rewrites.view import View
 from convengine.runtimes import Elementwise, Fourier, FrameSum, Runtime
-from convengine.tensor import align_scratch
 
 # A step finds its addresses in one tuple: the operands, the workspace, and a 0 for absent tensors.
 _SLOTS = {name: slot for slot, name in enumerate((*Operands._fields, WORKSPACE, None))}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from convengine.kernel import Candidate, Note
-from convengine.problem import Axis, Problem
+from convengine.ir.problem import Axis, Problem
+from convengine.ir.tensor import Layout
+from convengine.plugin_api.kernel import Candidate, Note
 from convengine.rewrites.lowering import Lowering, Transform
 from convengine.rewrites.view import View
 from convengine.runtimes import Fourier, SpectralProduct
-from convengine.tensor import Layout
 
 _MIN_TAPS = 96
 # What a transform costs for each element and doubling of its length, and a product for each element,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from convengine.epilogue import Epilogue
-from convengine.kernel import Candidate, Note
-from convengine.problem import Axis, Kind, Problem
+from convengine.ir.epilogue import Epilogue
+from convengine.ir.problem import Axis, Kind, Problem
+from convengine.ir.tensor import MAX_ALIGNMENT
+from convengine.plugin_api.kernel import Candidate, Note
 from convengine.rewrites.lowering import Lowering, may_defer_epilogue
 from convengine.rewrites.view import View
-from convengine.tensor import MAX_ALIGNMENT
 
 _FEW_CHANNELS = 8
 

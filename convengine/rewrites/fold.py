@@ -6,12 +6,12 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from convengine.kernel import Candidate, Note
-from convengine.problem import Axis, Problem
+from convengine.ir.problem import Axis, Problem
+from convengine.ir.tensor import MAX_ALIGNMENT, Layout
+from convengine.plugin_api.kernel import Candidate, Note
 from convengine.rewrites.fold_views import VIEWS
 from convengine.rewrites.lowering import Lowering
 from convengine.rewrites.view import View
-from convengine.tensor import MAX_ALIGNMENT, Layout
 
 _FEW_CHANNELS = 8
 _MAX_FOLDED_CHANNELS = 128  # When the windows overlap, so that the copy grows with them.

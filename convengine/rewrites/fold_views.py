@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from convengine.problem import Problem
-from convengine.tensor import Layout, TensorSpec
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import Layout, TensorSpec
 
 
 def _stride_as_channels(problem: Problem) -> Problem | None:

@@ -1,9 +1,9 @@
 """A problem on dense, aligned copies in one layout."""
 
-from convengine.kernel import Candidate
-from convengine.problem import Problem
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import Layout, TensorSpec
+from convengine.plugin_api.kernel import Candidate
 from convengine.rewrites.lowering import Lowering
-from convengine.tensor import Layout, TensorSpec
 
 
 class ChangeLayout:

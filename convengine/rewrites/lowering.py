@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from convengine.epilogue import Epilogue
-from convengine.kernel import Candidate
-from convengine.problem import Problem
+from convengine.ir.epilogue import Epilogue
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import DType, TensorSpec, align_scratch
+from convengine.plugin_api.kernel import Candidate
 from convengine.rewrites.view import View
 from convengine.runtimes import Elementwise, Fourier, FrameSum, SpectralProduct
-from convengine.tensor import DType, TensorSpec, align_scratch
 
 WORKSPACE = "workspace"
 PACKED = "packed"

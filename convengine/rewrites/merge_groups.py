@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from convengine.kernel import Candidate, Note
-from convengine.problem import Problem
+from convengine.ir.problem import Problem
+from convengine.plugin_api.kernel import Candidate, Note
 from convengine.rewrites.lowering import Lowering
 from convengine.runtimes import Limit
 

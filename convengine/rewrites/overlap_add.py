@@ -6,13 +6,13 @@ import itertools
 import math
 from dataclasses import replace
 
-from convengine.epilogue import Epilogue
-from convengine.kernel import Candidate
-from convengine.problem import Problem
+from convengine.ir.epilogue import Epilogue
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import Layout
+from convengine.plugin_api.kernel import Candidate
 from convengine.rewrites.lowering import Lowering, Transform
 from convengine.rewrites.view import View
 from convengine.runtimes import FrameSum
-from convengine.tensor import Layout
 
 _MAX_OVERLAP = 16  # The frames are so many times the result's size.
 # It pays where long sums give a result that is too small and thin to fill a GPU with tiles.

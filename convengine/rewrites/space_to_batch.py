@@ -6,9 +6,9 @@ import functools
 import math
 from dataclasses import replace
 
-from convengine.epilogue import Epilogue
-from convengine.kernel import Candidate, Note
-from convengine.problem import Axis, Problem
+from convengine.ir.epilogue import Epilogue
+from convengine.ir.problem import Axis, Problem
+from convengine.plugin_api.kernel import Candidate, Note
 from convengine.rewrites.lowering import Lowering, may_defer_epilogue
 from convengine.rewrites.view import View
 

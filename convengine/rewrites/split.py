@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from convengine.epilogue import Epilogue
 from convengine.errors import UnsupportedError
-from convengine.kernel import Candidate
-from convengine.problem import Axis, Problem
+from convengine.ir.epilogue import Epilogue
+from convengine.ir.problem import Axis, Problem
+from convengine.ir.tensor import DType
+from convengine.plugin_api.kernel import Candidate
 from convengine.rewrites.lowering import Lowering
 from convengine.rewrites.view import View
-from convengine.tensor import DType
 
 _MAX_PIECES = 4096
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from convengine.epilogue import Epilogue
-from convengine.kernel import Candidate
-from convengine.problem import Problem
+from convengine.ir.epilogue import Epilogue
+from convengine.ir.problem import Problem
+from convengine.plugin_api.kernel import Candidate
 from convengine.rewrites.lowering import Lowering, may_defer_epilogue
 
 

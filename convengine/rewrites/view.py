@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from convengine.ir.tensor import Ints, TensorSpec
 from convengine.runtimes import Limit
-from convengine.tensor import Ints, TensorSpec
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A problem on a wider type."""
 
-from convengine.kernel import Candidate
-from convengine.problem import Problem
+from convengine.ir.problem import Problem
+from convengine.plugin_api.kernel import Candidate
 from convengine.rewrites.lowering import Lowering
 
 

@@ -1,8 +1,8 @@
 """One Runtime for each device, made on first use."""
 
-from convengine.gpu import Gpu
+from convengine.plugin_api.gpu import Gpu
 from convengine.runtimes.base import Elementwise, Fourier, FrameSum, Limit, Runtime, SpectralProduct
-from convengine.runtimes.cpu import cpu_runtime, thread_count
+from convengine.runtimes.cpu.runtime import cpu_runtime, thread_count
 from convengine.runtimes.cuda import cuda_card, cuda_runtime, gpu_names
 
 __all__ = [

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.epilogue import Epilogue
-from convengine.tensor import DType, Ints, TensorSpec
+from convengine.ir.epilogue import Epilogue
+from convengine.ir.tensor import DType, Ints, TensorSpec
 
 # Takes the addresses of result, source, bias and side input, then the stream.
 ElementwiseKernel: TypeAlias = Callable[[int, int, int, int, int], None]

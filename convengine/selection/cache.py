@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Generic, Protocol, TypeVar
 
-from convengine.selection.locks import KeyedLock, lock_across_fork
+from convengine._support.locks import KeyedLock, lock_across_fork
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from convengine._support.locks import file_lock, lock_across_fork
 from convengine.errors import ConvEngineWarning, StoreError
-from convengine.selection.locks import file_lock, lock_across_fork
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"cvng")

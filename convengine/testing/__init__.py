@@ -1,6 +1,6 @@
 """The conformance kit, for our backends and anyone's. docs/backends.md shows it in a pytest suite."""
 
-from convengine.precision import tolerance
+from convengine.ir.precision import tolerance
 from convengine.testing.conformance import assert_conforms, check_problem
 from convengine.testing.problems import problems
 

@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from convengine.arrays.foreign import ForeignAdapter
-from convengine.kernel import Backend, Tier
+from convengine.dispatch.workspace import site_for
+from convengine.ir.precision import Precision
+from convengine.ir.problem import Problem
 from convengine.planning.contest import Contest, Meet
 from convengine.planning.offers import Scope
 from convengine.planning.policy import Policy
 from convengine.planning.records import Outcome, Trial, flatten
+from convengine.planning.registry import Registry, home_device
 from convengine.planning.schedule import Mode
-from convengine.precision import Precision
-from convengine.problem import Problem
-from convengine.registry import Registry, home_device
+from convengine.plugin_api.kernel import Backend, Tier
 from convengine.runtimes import runtime_for
-from convengine.scratch import site_for
 from convengine.testing.problems import problems as standard_problems
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from convengine.epilogue import Activation
-from convengine.notation import parse_problem
-from convengine.problem import Problem
+from convengine.ir.epilogue import Activation
+from convengine.ir.notation import parse_problem
+from convengine.ir.problem import Problem
 
 # Each is checked in its forward pass and both backward ones, in both layouts.
 _GEOMETRIES = (

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.problem import is_signal_filter
+from convengine.ir.problem import is_signal_filter
 from convengine.torch.autograd import gradients
 from convengine.torch.engines import engine_for
 from convengine.torch.operator import dispatch

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from convengine.dispatch.packed import PackedWeights
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.packed import PackedWeights
-from convengine.problem import Kind, is_signal_filter
+from convengine.ir.problem import Kind, is_signal_filter
 from convengine.torch.engines import engine_for
 from convengine.torch.functional import convolve, find_geometry
 from convengine.torch.passes import Pass, is_channels_last

@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional as F
 
-from convengine.epilogue import DEFAULT_ALPHAS, Activation
+from convengine.ir.epilogue import DEFAULT_ALPHAS, Activation
 from convengine.torch.conversion import CONVS, DECONVS, is_stock
 from convengine.torch.frozen import FrozenConv, FrozenLinear
 

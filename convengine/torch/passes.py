@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from convengine.engine import Engine
-from convengine.problem import KINDS, Kind, is_signal_filter
+from convengine.ir.problem import KINDS, Kind, is_signal_filter
 from convengine.torch.engines import engine_for
 from convengine.torch.profiling import call
 

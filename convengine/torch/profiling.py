@@ -9,7 +9,7 @@ from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 
 from convengine.engine import Engine
-from convengine.problem import Kind
+from convengine.ir.problem import Kind
 
 
 def call(engine: Engine, kind: Kind, arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:

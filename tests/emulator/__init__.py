@@ -10,9 +10,9 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
-from convengine.gpu import Function
-from convengine.planning.bench import Bench, Site
-from convengine.runtimes.cpu import CpuRuntime
+from convengine.planning.profiler import Bench, Site
+from convengine.plugin_api.gpu import Function
+from convengine.runtimes.cpu.runtime import CpuRuntime
 from convengine.runtimes.cuda import elementwise, frames
 
 HERE = Path(__file__).parent

@@ -8,8 +8,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from convengine.gpu import Launcher
-from convengine.handle import optional_extension
+from convengine.plugin_api.gpu import Launcher
+from convengine.plugin_api.handle import optional_extension
 from convengine.runtimes.cuda.driver import check, cu
 
 native = optional_extension(f"{__package__}._calls")

@@ -13,9 +13,9 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from convengine._support.files import cache_directory
 from convengine.errors import BackendError, UnavailableError
-from convengine.files import cache_directory
-from convengine.gpu import Source
+from convengine.plugin_api.gpu import Source
 from convengine.runtimes.cuda.libraries import libraries_hint
 
 _MAX_KEPT_BYTES = 256 * 2**20

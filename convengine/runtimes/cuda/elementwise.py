@@ -7,9 +7,9 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convengine.gpu import Gpu, Source
+from convengine.ir.tensor import MAX_ALIGNMENT, Ints, TensorSpec
+from convengine.plugin_api.gpu import Gpu, Source
 from convengine.runtimes.base import Elementwise, ElementwiseKernel
-from convengine.tensor import MAX_ALIGNMENT, Ints, TensorSpec
 
 _THREADS = 256
 _TILE = 64

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
-from convengine.gpu import Gpu, Source
+from convengine.plugin_api.gpu import Gpu, Source
 from convengine.runtimes.base import FrameSum
 
 _THREADS = 256

@@ -10,7 +10,7 @@ from collections import deque
 from typing import Any
 
 from convengine.errors import CaptureError, OutOfMemoryError
-from convengine.handle import Handle
+from convengine.plugin_api.handle import Handle
 from convengine.runtimes.base import StreamOrdered
 from convengine.runtimes.cuda.driver import check, cu
 

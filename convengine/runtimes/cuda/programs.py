@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from convengine.gpu import Function, Source
+from convengine.plugin_api.gpu import Function, Source
 from convengine.runtimes.cuda import calls, compiler
 from convengine.runtimes.cuda.driver import attribute, check, cu
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.gpu import Source
+from convengine.ir.tensor import TensorSpec, align_scratch
+from convengine.plugin_api.gpu import Source
 from convengine.runtimes.base import (
     Elementwise,
     ElementwiseKernel,
@@ -22,7 +23,6 @@ from convengine.runtimes.base import (
 from convengine.runtimes.cuda import calls, elementwise, frames, memory, spectra
 from convengine.runtimes.cuda.card import Card
 from convengine.runtimes.cuda.driver import check, cu
-from convengine.tensor import TensorSpec, align_scratch
 
 _THREADS = 256
 _MAX_PATTERN_BLOCKS = 2048

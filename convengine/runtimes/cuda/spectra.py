@@ -12,10 +12,10 @@ from ctypes import POINTER, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
 from convengine.errors import BackendError, OutOfMemoryError, UnsupportedError
-from convengine.gpu import Gpu, Source
+from convengine.ir.tensor import DType
+from convengine.plugin_api.gpu import Gpu, Source
 from convengine.runtimes.base import Fourier, SpectralProduct
 from convengine.runtimes.cuda.libraries import nvidia_library
-from convengine.tensor import DType
 
 _THREADS = 256
 _ALLOCATION_FAILED = 2

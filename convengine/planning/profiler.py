@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.kernel import Kernel, Operands
+from convengine.ir.precision import Precision, tolerance
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import MAX_ALIGNMENT, DType, TensorSpec, align_scratch
 from convengine.planning.oracle import Oracle
-from convengine.precision import Precision, tolerance
-from convengine.problem import Problem
+from convengine.plugin_api.kernel import Kernel, Operands
 from convengine.runtimes import Runtime
-from convengine.tensor import MAX_ALIGNMENT, DType, TensorSpec, align_scratch
 
 # From a number of bytes to their owner and an address that `align_scratch` leaves as it is.
 Allocate: TypeAlias = Callable[[int], tuple[object, int]]

@@ -9,8 +9,8 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from convengine.epilogue import Epilogue
-from convengine.tensor import DType, Ints, TensorSpec, landings
+from convengine.ir.epilogue import Epilogue
+from convengine.ir.tensor import DType, Ints, TensorSpec, landings
 
 
 class Kind(StrEnum):

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.exits import delaying_exit
+from convengine._support.exits import delaying_exit
+from convengine._support.locks import lock_across_fork
+from convengine.ir.tensor import TensorSpec, landings
 from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, FrameSum, SpectralProduct
-from convengine.selection.locks import lock_across_fork
-from convengine.tensor import TensorSpec, landings
 
 _BLOCK = 8192  # Elements that an epilogue takes at a time, so that its steps meet in the cache.
 _FOURIER_BLOCK = 1 << 18  # Likewise for transforms, whose temporaries SciPy allocates.

@@ -12,15 +12,15 @@ from typing import Annotated, Literal
 
 import pydantic
 
+from convengine._support.exits import delaying_exit
+from convengine._support.files import cache_directory, explain_invalid, read_json
+from convengine._support.limits import MAX_EXPORT_BYTES, MAX_EXPORT_ENTRIES, MAX_SELECTION_BYTES
+from convengine._support.locks import is_locked
 from convengine.config import Config
 from convengine.errors import ConfigError
-from convengine.exits import delaying_exit
-from convengine.files import cache_directory, explain_invalid, read_json
-from convengine.limits import MAX_EXPORT_BYTES, MAX_EXPORT_ENTRIES, MAX_SELECTION_BYTES
 from convengine.planning.keys import Key
 from convengine.planning.records import Record, Selection
 from convengine.selection import SqliteStore
-from convengine.selection.locks import is_locked
 from convengine.selection.store import claim_name, lock_path
 
 log = logging.getLogger("convengine")

@@ -1,4 +1,4 @@
-"""Launches that are so plain that _warm.c can run them without Python's help."""
+"""Launches that are so plain that _fast_path.c can run them without Python's help."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from convengine.arrays import shortcuts
-from convengine.identity import native
-from convengine.kernel import Operands
-from convengine.problem import Kind
+from convengine.dispatch.call_key import native
+from convengine.ir.problem import Kind
+from convengine.plugin_api.kernel import Operands
 from convengine.runtimes import thread_count
 
 _MAX_ROUTES = 4096  # A launch has one for each stream that it meets.

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import pluggy
 
-from convengine import hookspecs
+from convengine._support.locks import KeyedLock
 from convengine.errors import ConfigError, ConvEngineWarning, UnavailableError, brief, nearest_known
-from convengine.kernel import API_VERSION, Backend
+from convengine.plugin_api import hookspecs
+from convengine.plugin_api.kernel import API_VERSION, Backend
 from convengine.runtimes import device_model, gpu_names
-from convengine.selection.locks import KeyedLock
 
 REFERENCE = "reference"
 

@@ -7,21 +7,21 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from convengine.arguments import argument_names
 from convengine.arrays import adapters, shortcuts
 from convengine.arrays.protocols import has_only_cuda_interface, producers_stream
+from convengine.dispatch.fast_path import Route
+from convengine.dispatch.packed import PackedWeights
+from convengine.dispatch.realignment import realigning
+from convengine.dispatch.request import Request, require_stream_fits, share_memory
+from convengine.dispatch.workspace import Allocator, locate_buffer, scratch_factory
 from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError, OutOfMemoryError
-from convengine.kernel import Kernel, Operands
-from convengine.operands import Request, require_stream_fits, share_memory
-from convengine.packed import PackedWeights
+from convengine.ir.arguments import argument_names
+from convengine.ir.tensor import SCRATCH_ALIGNMENT, scratch_spec
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
-from convengine.realignment import realigning
-from convengine.registry import describe_error
-from convengine.routes import Route
+from convengine.planning.registry import describe_error
+from convengine.plugin_api.kernel import Kernel, Operands
 from convengine.runtimes.base import StreamOrdered
-from convengine.scratch import Allocator, locate_buffer, scratch_factory
-from convengine.tensor import SCRATCH_ALIGNMENT, scratch_spec
 
 _SIDE_INPUT, _OUT = 3, 4
 _new_tuple = tuple.__new__

@@ -341,6 +341,6 @@ static PyMethodDef methods[] = {
     {"follow", (PyCFunction)(void (*)(void))follow, METH_FASTCALL, NULL},
     {NULL},
 };
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "convengine._warm", .m_methods = methods};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "convengine.dispatch._fast_path", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__warm(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__fast_path(void) { return PyModuleDef_Init(&definition); }

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convengine.errors import OutOfMemoryError
-from convengine.runtimes import cpu_steps
+from convengine.ir.tensor import TensorSpec, host_array
 from convengine.runtimes.base import (
     Elementwise,
     ElementwiseKernel,
@@ -26,9 +26,9 @@ from convengine.runtimes.base import (
     Runtime,
     SpectralProduct,
 )
-from convengine.runtimes.host_memory import free_bytes, host_bytes
-from convengine.runtimes.openmp import openmp
-from convengine.tensor import TensorSpec, host_array
+from convengine.runtimes.cpu import numpy_steps
+from convengine.runtimes.cpu.memory import free_bytes, host_bytes
+from convengine.runtimes.cpu.openmp import openmp
 
 _MIN_CHECKED_BYTES = 1 << 25
 _COMPARE_BLOCK = 1 << 18
@@ -91,16 +91,16 @@ class CpuRuntime(Runtime):
             raise OutOfMemoryError(f"{nbytes} bytes do not fit in the {free} that the host has free")
 
     def elementwise(self, operation: Elementwise) -> ElementwiseKernel:
-        return cpu_steps.elementwise(operation)
+        return numpy_steps.elementwise(operation)
 
     def fourier(self, operation: Fourier) -> Callable[[int, int, int], None]:
-        return cpu_steps.fourier(operation, self._threads)
+        return numpy_steps.fourier(operation, self._threads)
 
     def spectral_product(self, operation: SpectralProduct) -> Callable[[int, int, int, int], None]:
-        return cpu_steps.spectral_product(operation)
+        return numpy_steps.spectral_product(operation)
 
     def frame_sum(self, operation: FrameSum) -> Callable[[int, int, int], None]:
-        return cpu_steps.frame_sum(operation)
+        return numpy_steps.frame_sum(operation)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         ctypes.memmove(target, source, nbytes)

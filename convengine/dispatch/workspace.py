@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 from convengine.arrays import ArrayAdapter, adapters
 from convengine.arrays.adapter import Factory
+from convengine.dispatch.request import naming
 from convengine.errors import AllocatorError, ArgumentError, ArgumentTypeError, OutOfMemoryError
-from convengine.operands import naming
-from convengine.planning.bench import Site
+from convengine.ir.tensor import align_scratch, scratch_spec
 from convengine.planning.offers import scratch_bytes
+from convengine.planning.profiler import Site
 from convengine.runtimes import Runtime
-from convengine.tensor import align_scratch, scratch_spec
 
 # `allocator(nbytes, device, stream)` returns a dense array of any library and type, of at least that size.
 Allocator: TypeAlias = Callable[[int, str, int], Any]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, StrEnum
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from convengine.problem import Problem
+from convengine.ir.problem import Problem
 
 API_VERSION = 1
 

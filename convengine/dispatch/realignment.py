@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from convengine.kernel import Kernel, Operands
-from convengine.problem import Problem
+from convengine.ir.problem import Problem
+from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec, align_scratch
+from convengine.plugin_api.kernel import Kernel, Operands
 from convengine.runtimes import Runtime
-from convengine.tensor import MAX_ALIGNMENT, TensorSpec, align_scratch
 
 
 def realigned_bytes(spec: TensorSpec) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.tensor import TensorSpec
+from convengine.ir.tensor import TensorSpec
 
 
 class Activation(StrEnum):

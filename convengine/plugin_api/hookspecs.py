@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pluggy
 
-from convengine.kernel import Backend
+from convengine.plugin_api.kernel import Backend
 
 GROUP = "convengine"  # The pluggy project and the entry-point group.
 

@@ -4,7 +4,7 @@ import math
 from typing import Literal, TypeAlias, get_args
 
 from convengine.errors import ArgumentError
-from convengine.tensor import DType
+from convengine.ir.tensor import DType
 
 Precision: TypeAlias = Literal["strict", "standard", "tf32"]
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from convengine.epilogue import DEFAULT_ALPHAS, Activation, Epilogue
+from convengine._support.limits import MAX_STEP, MAX_TENSOR_BYTES
 from convengine.errors import ArgumentError, ArgumentTypeError, nearest_known
-from convengine.limits import MAX_STEP, MAX_TENSOR_BYTES
-from convengine.problem import Kind, Problem
-from convengine.tensor import DType, Ints, Layout, TensorSpec
+from convengine.ir.epilogue import DEFAULT_ALPHAS, Activation, Epilogue
+from convengine.ir.problem import Kind, Problem
+from convengine.ir.tensor import DType, Ints, Layout, TensorSpec
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 from convengine.arrays import ArrayAdapter, register_array_adapter
 from convengine.arrays.adapter import Inspected, Located, Shortcut
+from convengine.dispatch.realignment import realign, realigned_bytes
 from convengine.errors import ArgumentTypeError, CaptureError
-from convengine.kernel import Packing
-from convengine.realignment import realign, realigned_bytes
+from convengine.ir.tensor import Described, TensorSpec, align_scratch, dense_strides, scratch_spec
+from convengine.plugin_api.kernel import Packing
 from convengine.runtimes import Elementwise, Runtime, runtime_for
-from convengine.tensor import Described, TensorSpec, align_scratch, dense_strides, scratch_spec
 
 
 class PackedWeights(Described):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convengine.arguments import Options, argument_names, describe
 from convengine.arrays import adapters
+from convengine.dispatch.packed import PackedWeights
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.packed import PackedWeights
-from convengine.problem import Kind, Problem
-from convengine.tensor import TensorSpec
+from convengine.ir.arguments import Options, argument_names, describe
+from convengine.ir.problem import Kind, Problem
+from convengine.ir.tensor import TensorSpec
 
 _MAX_OVERLAP_WORK: Any = 100_000  # NumPy's annotations allow only its two special values.
 

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from convengine.arguments import Options, describe
+from convengine._support.limits import MAX_LINE_LENGTH
 from convengine.errors import ArgumentError, brief, nearest_known
-from convengine.limits import MAX_LINE_LENGTH
-from convengine.problem import Kind, Problem
-from convengine.tensor import MAX_ALIGNMENT, DType, Ints, Layout, TensorSpec
+from convengine.ir.arguments import Options, describe
+from convengine.ir.problem import Kind, Problem
+from convengine.ir.tensor import MAX_ALIGNMENT, DType, Ints, Layout, TensorSpec
 
 EXAMPLE = "conv x=1x64x56x56 w=64x64x3x3 padding=1 bias activation=relu"
 

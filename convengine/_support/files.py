@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pydantic
 
+from convengine._support.limits import MAX_NESTING, MAX_VALUES, MIB
 from convengine.errors import ConfigError, brief, printable
-from convengine.limits import MAX_NESTING, MAX_VALUES, MIB
 
 _MAX_FINDINGS = 5
 # A string need not be closed to match, so no search starts again inside one.

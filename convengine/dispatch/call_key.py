@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 from pickle import dumps
 from typing import Any, TypeAlias
 
-from convengine.arguments import argument_names
 from convengine.arrays import adapters, shortcuts
+from convengine.dispatch.request import naming
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.handle import optional_extension
-from convengine.operands import naming
-from convengine.problem import Kind
+from convengine.ir.arguments import argument_names
+from convengine.ir.problem import Kind
+from convengine.plugin_api.handle import optional_extension
 from convengine.runtimes import thread_count
 
 # The key, the five addresses, what keeps those valid, and the stream.
@@ -47,7 +47,7 @@ def identify_in_python(kind: Kind, arrays: Sequence[Any], stream: int | None, op
     return key, (a[0], b[0], c[0], d[0], e[0]), (a, b, c, d, e), stream
 
 
-native = optional_extension("convengine._warm")
+native = optional_extension("convengine.dispatch._fast_path")
 identify: Callable[[Kind, Sequence[Any], int | None, object], Identity] = (
     functools.partial(native.identify, shortcuts, thread_count, identify_in_python)
     if native

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from convengine.errors import ArgumentError, CaptureError
-from convengine.kernel import Kernel
+from convengine.ir.problem import Problem
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.planner import Program
-from convengine.problem import Problem
+from convengine.plugin_api.kernel import Kernel
 from convengine.rewrites.compose import compose
 from convengine.rewrites.lowering import Lowering
 

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of convolution: files, limits, locks, exits and interrupts."""

@@ -1,0 +1,18 @@
+"""Keeps the module paths that released pickles hold for public classes which have since moved."""
+
+import importlib
+import sys
+
+_MOVED = {
+    "tensor": "ir.tensor",
+    "problem": "ir.problem",
+    "epilogue": "ir.epilogue",
+    "kernel": "plugin_api.kernel",
+    "gpu": "plugin_api.gpu",
+}
+
+
+def register_released_paths() -> None:
+    """Pickle imports the package first, and then finds these."""
+    for old, new in _MOVED.items():
+        sys.modules[f"convengine.{old}"] = importlib.import_module(f"convengine.{new}")

@@ -1,0 +1,1 @@
+"""From a call on arrays to the launch of a kernel."""

@@ -1,0 +1,1 @@
+"""The values that describe a pass. Nothing here has a device or an array."""

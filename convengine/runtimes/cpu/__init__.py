@@ -1,0 +1,1 @@
+"""The Runtime of the host's processors."""
