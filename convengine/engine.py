@@ -20,7 +20,7 @@ from convengine.dispatch.launch import Launch, ScratchShortage
 from convengine.dispatch.packed import PackedWeights
 from convengine.dispatch.relayout import compacted, fitted
 from convengine.dispatch.request import Request, examine, naming
-from convengine.dispatch.workspace import Allocator, site_for
+from convengine.dispatch.workspace import Allocator, device_context
 from convengine.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -242,15 +242,15 @@ class Engine(Passes):
         self, request: Request, arrays: Sequence[Any], stream: int, settle: bool
     ) -> tuple[Program, Kernel]:
         problem, runtime = request.problem, runtime_for(request.problem.device)
-        site = site_for(runtime, adapters[type(arrays[0])], self._allocator, stream)
+        context = device_context(runtime, adapters[type(arrays[0])], self._allocator, stream)
         if request.misaligned:
             self._planner.counters.count_slower_way("realignments", _REALIGNED)
         with runtime.activate():
             if (compact := compacted(problem)) is not problem:
-                program = self._planner.program(compact, site, settle)
+                program = self._planner.program(compact, context, settle)
                 with contextlib.suppress(ArgumentError):  # The copies do not fit in the limit.
                     return program, fitted(program, problem, self._config.workspace_limit, stream)
-            program = self._planner.program(problem, site, settle)
+            program = self._planner.program(problem, context, settle)
             return program, program.built.kernel
 
     def _require_open(self) -> None:

@@ -86,10 +86,10 @@ def _result_block(problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _
         weights = by_tap[taps].astype(np.float64).reshape(groups, -1, problem.w.shape[1])
         weights = weights.swapaxes(1, 2) if in_wide else weights
         multiply = np.multiply if weights.shape[2] == 1 else _matmul
-        places = (
+        positions = (
             slice(r.start - b.start, r.stop - b.start, r.step) for r, b in zip(written, block, strict=True)
         )
-        target = sums[:, *places]
+        target = sums[:, *positions]
         target += multiply(weights, _matrices(source, read, groups)).reshape(target.shape)
 
     values = sums.swapaxes(0, 1)

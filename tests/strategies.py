@@ -112,7 +112,7 @@ def lines(draw, may_reverse=True):
 
 
 @st.composite
-def slivers(draw):
+def degenerate_shapes(draw):
     """A layer that a vendor's fastest kernels take, on windows, and with many axes of length 1.
 
     Such a tensor fits more than one layout, and most of `lines` are too odd for those kernels.

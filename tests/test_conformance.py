@@ -8,10 +8,10 @@ import pytest
 import convengine as ce
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.cli.workloads import PASSES, read_workload
-from convengine.dispatch.workspace import site_for
+from convengine.dispatch.workspace import device_context
 from convengine.ir.notation import parse_problem
 from convengine.ir.tensor import Layout
-from convengine.planning.profiler import Bench
+from convengine.planning.profiler import Profiler
 from convengine.planning.records import flatten
 from convengine.plugin_api.kernel import Tier
 from convengine.runtimes import runtime_for
@@ -43,11 +43,11 @@ def test_every_candidate_of_our_cuda_kernels_matches_float64(line):
     except ce.UnsupportedError:
         assert problem.dtype == "float64" or max(problem.w.shape[0] // problem.groups, problem.w.shape[1]) > 1
         return
-    site = site_for(runtime, ForeignAdapter(), None, 0)
+    context = device_context(runtime, ForeignAdapter(), None, 0)
     with runtime.activate():
         for candidate in candidates:
-            bench = Bench(problem, site, tightest_precision(candidate.notes), exhaustive=True)
-            bench.verify(backend.build(problem, candidate))
+            profiler = Profiler(problem, context, tightest_precision(candidate.notes), exhaustive=True)
+            profiler.verify(backend.build(problem, candidate))
 
 
 @pytest.mark.gpu
@@ -89,7 +89,8 @@ def test_every_candidate_keeps_the_adjoint_identity(kind, layout, device):
 def test_no_real_layer_ends_on_a_reference_kernel(layer, dtype, backend, monkeypatch):
     # Only who takes the layer is asked here, so it need not be run. Falling back would also warn.
     monkeypatch.setattr(
-        "convengine.planning.contest.Contest._open_bench", lambda self: setattr(self, "_benchless", True)
+        "convengine.planning.contest.Contest._open_profiler",
+        lambda self: setattr(self, "_lacks_buffers", True),
     )
     ranked = engine(selection="heuristic", backends=[backend, "reference"])
     for which, layout in zip(PASSES * 2, [*Layout] * 3, strict=True):

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from convengine.arrays.foreign import ForeignAdapter
-from convengine.dispatch.workspace import site_for
+from convengine.dispatch.workspace import device_context
 from convengine.ir.epilogue import Activation, Epilogue
 from convengine.ir.notation import parse_problem
 from convengine.ir.tensor import DType, Layout, TensorSpec
-from convengine.planning.profiler import Bench
+from convengine.planning.profiler import Profiler
 from convengine.plugin_api.gpu import Source
 from convengine.plugin_api.kernel import Candidate
 from convengine.reference import ReferenceBackend
@@ -79,9 +79,9 @@ def test_any_tiling_matches_float64_on_the_gpu(line):
         kernels = list(random_tilings(problem, gpu_for("cuda:0")))
         assert kernels
         for kernel, precision in kernels:
-            Bench(problem, site_for(runtime, ForeignAdapter(), None, 0), precision, exhaustive=True).verify(
-                kernel
-            )
+            Profiler(
+                problem, device_context(runtime, ForeignAdapter(), None, 0), precision, exhaustive=True
+            ).verify(kernel)
 
 
 @needs_compiler

@@ -225,7 +225,7 @@ def test_an_exit_with_daemon_threads_at_work_and_plans_alive(work, device):
 # Each is where a daemon thread would spend its time inside C++ or Rust.
 FRAGILE = """
         import numpy as np, convengine as ce
-        from convengine.planning import archive, records
+        from convengine.planning import store, records
         engine = ce.Engine(ce.Config(pin={"conv x=2x8x8000 w=8x8x512": "fft"}))
         x, w = np.ones((2, 8, 8000), "f"), np.ones((8, 8, 512), "f")
         trials = [records.Trial(name="some", outcome="slower")] * 1000
@@ -233,7 +233,7 @@ FRAGILE = """
         work = {
             "fft": lambda: np.allclose(engine.conv(x, w), 8 * 512),
             "config": lambda: ce.Config(workspace_limit="1 GB", precision="Strict", cache={"key": "Exact"}),
-            "store": lambda: archive._encode(selection),
+            "store": lambda: store._encode(selection),
         }[sys.argv[1]]
 """
 

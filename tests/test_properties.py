@@ -9,11 +9,11 @@ import convengine as ce
 from convengine.ir.notation import parse_problem
 from convengine.rewrites import REWRITES
 from tests.fakes import Anything
-from tests.strategies import check_all, lines, slivers
+from tests.strategies import check_all, degenerate_shapes, lines
 from tests.support import BACKENDS, Case, assert_no_candidate_fails, engine
 
 
-@pytest.mark.parametrize("problems", [lines, slivers])
+@pytest.mark.parametrize("problems", [lines, degenerate_shapes])
 @pytest.mark.parametrize("which", [0, 1], ids=["the vendor's", "ours"])
 def test_every_candidate_matches_float64(which, problems, device, seed):
     backend, passed = BACKENDS[device][which], []

@@ -14,9 +14,9 @@ import convengine as ce
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.backend import Layout, Note, Operands, Tier
 from convengine.cli.workloads import read_workload
-from convengine.dispatch.workspace import site_for
+from convengine.dispatch.workspace import device_context
 from convengine.ir.notation import parse_problem
-from convengine.planning.profiler import Bench
+from convengine.planning.profiler import Profiler
 from convengine.runtimes.cpu.runtime import cpu_runtime
 from convengine_simd import builds
 from convengine_simd.backend import SimdBackend
@@ -48,13 +48,13 @@ def simd_engine(backend, **fields):
 def verify_all(backend, problem, threads=2):
     """Each candidate on every element, within the tightest bound that lets it run. Returns them."""
     runtime = cpu_runtime(threads)
-    site, benches = site_for(runtime, ForeignAdapter(), None, 0), {}
+    context, benches = device_context(runtime, ForeignAdapter(), None, 0), {}
     with runtime.activate():
         candidates = backend.candidates(problem, Tier.FIRST)
         for candidate in candidates:
             precision = tightest_precision(candidate.notes)
             if precision not in benches:
-                benches[precision] = Bench(problem, site, precision, exhaustive=True)
+                benches[precision] = Profiler(problem, context, precision, exhaustive=True)
             try:
                 benches[precision].verify(backend.build(problem, candidate))
             except Exception as error:

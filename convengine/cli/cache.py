@@ -15,7 +15,7 @@ from convengine.errors import ConfigError, StoreError
 from convengine.planning.keys import Key
 from convengine.planning.records import Selection
 from convengine.planning.report import format_seconds
-from convengine.planning.store import Archive, export_text, read_export
+from convengine.planning.store import SelectionStore, export_text, read_export
 
 _SQLITE_HEADER = b"SQLite format 3\0"
 
@@ -27,9 +27,9 @@ def _row(key: Key, selection: Selection) -> dict[str, Any]:
 
 
 def list_(arguments: argparse.Namespace, config: Config, output: Output) -> int:
-    archive = Archive.for_reading(config)
-    rows = [_row(*entry) for entry in archive.selections().items()]
-    output.data({"path": str(archive.file.path), "selections": rows})
+    store = SelectionStore.for_reading(config)
+    rows = [_row(*entry) for entry in store.selections().items()]
+    output.data({"path": str(store.file.path), "selections": rows})
     sections = defaultdict(list)
     for row in rows:
         sections[row["device"], row["policy"]].append(
@@ -39,17 +39,17 @@ def list_(arguments: argparse.Namespace, config: Config, output: Output) -> int:
         output.line(f"{device}; policy {policy}")
         output.table(("problem", "winner", "time"), section, right=("time",))
         output.line()
-    output.line(f"{len(rows)} selections in {archive.file.path}")
+    output.line(f"{len(rows)} selections in {store.file.path}")
     return 0
 
 
 def export(arguments: argparse.Namespace, config: Config, output: Output) -> int:
-    archive = Archive.for_reading(config)
-    selections, target = archive.selections(), arguments.file
+    store = SelectionStore.for_reading(config)
+    selections, target = store.selections(), arguments.file
     if target is None or is_standard_output(target):
         sys.stdout.write(export_text(selections))
         return 0
-    if is_same_file(target, archive.file.path):
+    if is_same_file(target, store.file.path):
         raise ConfigError(f"{target} is the selection file itself; expected another file to export to")
     try:
         write_file(target, export_text(selections))
@@ -61,17 +61,17 @@ def export(arguments: argparse.Namespace, config: Config, output: Output) -> int
 
 
 def import_(arguments: argparse.Namespace, config: Config, output: Output) -> int:
-    archive, selections = Archive(config, read_only=False), read_export(arguments.file)
-    archive.add(selections)
-    if missing := set(map(str, selections)) - set(archive.file.keys()):
+    store, selections = SelectionStore(config, read_only=False), read_export(arguments.file)
+    store.add(selections)
+    if missing := set(map(str, selections)) - set(store.file.keys()):
         raise StoreError(f"{len(missing)} of {len(selections)} selections do not fit; raise cache.max_size")
-    output.data({"path": str(archive.file.path), "imported": len(selections)})
-    output.line(f"{len(selections)} selections imported into {archive.file.path}")
+    output.data({"path": str(store.file.path), "imported": len(selections)})
+    output.line(f"{len(selections)} selections imported into {store.file.path}")
     return 0
 
 
 def clear(arguments: argparse.Namespace, config: Config, output: Output) -> int:
-    file = Archive(config, read_only=False).file
+    file = SelectionStore(config, read_only=False).file
     count = len(file.keys())  # This also sets a damaged file aside.
     file.clear()
     output.data({"path": str(file.path), "removed": count})
@@ -85,14 +85,14 @@ def _read_any(path: Path, config: Config) -> dict[Key, Selection]:
             is_store = file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from error
-    return Archive(config, read_only=True, path=path).selections() if is_store else read_export(path)
+    return SelectionStore(config, read_only=True, path=path).selections() if is_store else read_export(path)
 
 
 def diff(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     """Compares the files given; with fewer than two, the config's own file joins them."""
     sources = [(str(path), _read_any(path, config)) for path in arguments.files]
     if len(sources) < 2:
-        sources.insert(0, ("cache", Archive.for_reading(config).selections()))
+        sources.insert(0, ("cache", SelectionStore.for_reading(config).selections()))
     by_problem: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for source, selections in sources:
         for key, selection in selections.items():

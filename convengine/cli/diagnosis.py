@@ -13,7 +13,7 @@ from convengine.dispatch import call_key
 from convengine.errors import ConvEngineError, StoreError
 from convengine.ir.tensor import device_name
 from convengine.planning.registry import Registry, home_device
-from convengine.planning.store import Archive
+from convengine.planning.store import SelectionStore
 from convengine.runtimes import device_model, gpu_names
 from convengine.runtimes.cuda.libraries import cudnn_wheels, installed_version
 from convengine.testing import conformance, problems
@@ -48,10 +48,10 @@ def _backends() -> list[dict[str, Any]]:
     registry = Registry()
     backends: list[dict[str, Any]] = []
     for backend in registry.allowed:
-        roster = registry.roster(home_device(backend))
-        detail = (roster.fingerprints | roster.absent)[backend.name]
+        available = registry.available(home_device(backend))
+        detail = (available.fingerprints | available.absent)[backend.name]
         backends.append(
-            {"name": backend.name, "usable": backend.name in roster.fingerprints, "detail": detail}
+            {"name": backend.name, "usable": backend.name in available.fingerprints, "detail": detail}
         )
     failures = registry.failures.items()
     return backends + [
@@ -60,15 +60,15 @@ def _backends() -> list[dict[str, Any]]:
 
 
 def _store(config: Config) -> dict[str, Any]:
-    archive = Archive.for_reading(config)
+    store = SelectionStore.for_reading(config)
     try:
         state = {
             "usable": True,
-            "detail": f"{len(archive.selections())} selections, mode {config.cache.mode}",
+            "detail": f"{len(store.selections())} selections, mode {config.cache.mode}",
         }
     except StoreError as error:
         state = {"usable": False, "detail": str(error)}
-    return {"name": str(archive.file.path)} | state
+    return {"name": str(store.file.path)} | state
 
 
 def _warm_path() -> dict[str, object]:

@@ -11,7 +11,7 @@ from convengine.cli.onnx_layers import read_onnx
 from convengine.cli.output import Output
 from convengine.cli.workloads import PASSES, problems_of, read_workload
 from convengine.config import Config
-from convengine.dispatch.workspace import site_for
+from convengine.dispatch.workspace import device_context
 from convengine.errors import ConfigError, ConvEngineWarning, StoreError, UnsupportedError
 from convengine.ir.notation import parse_problem
 from convengine.ir.problem import Problem
@@ -19,7 +19,7 @@ from convengine.ir.tensor import Layout, device_name
 from convengine.planning import report
 from convengine.planning.planner import Origin, Planner, Program
 from convengine.planning.registry import Registry
-from convengine.planning.store import Archive
+from convengine.planning.store import SelectionStore
 from convengine.runtimes import runtime_for
 
 
@@ -34,7 +34,9 @@ class _DevicePlanner:
     def program(self, problem: Problem) -> Program:
         runtime = runtime_for(self.device)
         with runtime.activate():
-            return self.planner.program(problem, site_for(runtime, ForeignAdapter(), None, 0), settle=True)
+            return self.planner.program(
+                problem, device_context(runtime, ForeignAdapter(), None, 0), settle=True
+            )
 
 
 def _summary(program: Program) -> dict[str, Any]:
@@ -79,7 +81,7 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
         problems = problems_of(layers, tuner.device, *settings)
     except ConfigError as error:
         raise ConfigError(f"{path}, {error}") from error
-    file = Archive(config, read_only=False).file
+    file = SelectionStore(config, read_only=False).file
     file.update({})  # Fails now, and not after the work, if the file cannot be written.
 
     rows: list[dict[str, Any]] = []

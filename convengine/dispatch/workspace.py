@@ -11,7 +11,7 @@ from convengine.dispatch.request import naming
 from convengine.errors import AllocatorError, ArgumentError, ArgumentTypeError, OutOfMemoryError
 from convengine.ir.tensor import align_scratch, scratch_spec
 from convengine.planning.offers import scratch_bytes
-from convengine.planning.profiler import Site
+from convengine.planning.profiler import DeviceContext
 from convengine.runtimes import Runtime
 
 # `allocator(nbytes, device, stream)` returns a dense array of any library and type, of at least that size.
@@ -52,9 +52,11 @@ def scratch_factory(
     return make
 
 
-def site_for(runtime: Runtime, adapter: ArrayAdapter, allocator: Allocator | None, stream: int) -> Site:
+def device_context(
+    runtime: Runtime, adapter: ArrayAdapter, allocator: Allocator | None, stream: int
+) -> DeviceContext:
     def allocate(nbytes: int) -> tuple[object, int]:
         owner, address = scratch_factory(nbytes, adapter, allocator, runtime.device)(stream)
         return owner, align_scratch(address)
 
-    return Site(runtime, allocate, stream)
+    return DeviceContext(runtime, allocate, stream)

@@ -44,7 +44,7 @@ class Kind(StrEnum):
 
     @property
     def narrow(self) -> str:
-        """The role of the tensor that has one element for each place of the filter."""
+        """The role of the tensor that has one element for each position of the filter."""
         return "x" if self.is_deconv else "y"
 
 
@@ -69,12 +69,12 @@ class Axis(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """The extent that all places of the filter cover together, padding included."""
+        """The extent that all positions of the filter cover together, padding included."""
         return (self.narrow - 1) * self.stride + self.window
 
     @property
     def overhang(self) -> int:
-        """How far the filter's last place goes past the wide tensor's end. Negative if it stops short."""
+        """How far the filter's last position goes past the wide tensor's end. Negative if it stops short."""
         return self.reach - self.before - self.wide
 
     @property

@@ -18,7 +18,7 @@ from convengine.planning.offers import (
     backend_offers,
     scratch_bytes,
 )
-from convengine.planning.profiler import Bench, Site, WrongResult
+from convengine.planning.profiler import DeviceContext, Profiler, WrongResult
 from convengine.planning.records import Outcome, Trial, flatten
 from convengine.planning.registry import describe_error
 from convengine.planning.schedule import Mode, Schedule
@@ -35,10 +35,10 @@ _CRAMPED = (Outcome.OVER_LIMIT, Outcome.OUT_OF_MEMORY)
 
 
 @dataclass
-class Meet:
+class TuningSession:
     """What the contests for one caller's problem, inner ones included, have in common."""
 
-    site: Site
+    context: DeviceContext
     mode: Mode
     clock: BudgetClock = field(default_factory=lambda: BudgetClock(set()))
     short_of_memory: bool = False
@@ -51,7 +51,7 @@ class _Entry:
 
     name: str
     backend: str | None = None
-    is_gamble: bool = False
+    is_speculative: bool = False
     outcome: Outcome = Outcome.SKIPPED
     reason: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
@@ -69,26 +69,26 @@ class _Entry:
 class Contest:
     """Every candidate is verified before it is timed, so a wrong one neither wins nor sets the pace."""
 
-    def __init__(self, problem: Problem, scope: Scope, meet: Meet) -> None:
+    def __init__(self, problem: Problem, scope: Scope, session: TuningSession) -> None:
         self._problem = problem
         self._scope = scope
-        self._meet = meet
+        self._session = session
         self._entries: list[_Entry] = []
-        self._race: Race[_Entry] = Race(self._measure, meet.clock.now)
-        self._bench: Bench | None = None
-        self._benchless = False
+        self._race: Race[_Entry] = Race(self._measure, session.clock.now)
+        self._profiler: Profiler | None = None
+        self._lacks_buffers = False
         natives = [self._native_offers(backend) for backend in scope.backends]
-        self._schedule = Schedule(problem, scope, natives, meet.mode, meet.clock.now)
+        self._schedule = Schedule(problem, scope, natives, session.mode, session.clock.now)
 
     def run(self) -> tuple[Built | None, tuple[Trial, ...]]:
         for offer in self._schedule.queue:
             self._consider(offer)
-        for offer in self._schedule.rescues:
-            if all(entry.is_gamble and not offer.is_gamble for entry in self._standing()):
+        for offer in self._schedule.enabling:
+            if all(entry.is_speculative and not offer.is_speculative for entry in self._standing()):
                 self._consider(offer)
         self._consider_splitting()
         winner = self._finish()
-        self._bench = None  # The race and this object refer to each other, and the memory cannot wait.
+        self._profiler = None  # The race and this object refer to each other, and the memory cannot wait.
         return winner, tuple(entry.trial() for entry in self._entries)
 
     def _standing(self) -> list[_Entry]:
@@ -96,7 +96,7 @@ class Contest:
 
     def _native_offers(self, backend: Backend) -> list[Offer]:
         try:
-            with self._meet.clock.step(f"list {backend.name}"):
+            with self._session.clock.step(f"list {backend.name}"):
                 return list(backend_offers(backend, self._problem, self._scope.tier))
         except Exception as error:
             self._entries.append(_Entry(self._scope.name_of(backend.name), backend.name))
@@ -119,13 +119,13 @@ class Contest:
                 return
 
     def _consider(self, offer: Offer) -> _Entry:
-        entry = _Entry(self._scope.name_of(offer.choice.label), offer.choice.backend, offer.is_gamble)
+        entry = _Entry(self._scope.name_of(offer.choice.label), offer.choice.backend, offer.is_speculative)
         objection = offer.objection(self._scope)
-        if not objection and self._meet.mode is Mode.TIMED:
+        if not objection and self._session.mode is Mode.TIMED:
             self._race.leader_s()  # A lone entrant now has a rival. Timing it may use up the budget.
         if objection:
             entry.lose(Outcome.FORBIDDEN, objection)
-        elif self._standing() and (self._meet.mode is Mode.RANKED or self._benchless):
+        elif self._standing() and (self._session.mode is Mode.RANKED or self._lacks_buffers):
             entry.reason = "an earlier candidate was taken without timing"
         elif self._standing() and (reason := self._schedule.reason_to_skip(offer)):
             entry.reason = reason
@@ -143,64 +143,64 @@ class Contest:
 
     def _copies_lose(self, offer: Offer) -> bool:
         """Timing a rewrite's own steps costs far less than its inner contests would."""
-        if self._meet.mode is not Mode.TIMED or not self._bench or not self._standing():
+        if self._session.mode is not Mode.TIMED or not self._profiler or not self._standing():
             return False
-        with self._meet.clock.step("build copies"):
-            steps, bench = offer.own_steps(self._problem, self._scope), self._bench
+        with self._session.clock.step("build copies"):
+            steps, profiler = offer.own_steps(self._problem, self._scope), self._profiler
         if steps is None or (leader_s := self._race.leader_s()) == math.inf:
             return False
         calls = calls_in_a_sample(leader_s)
-        return all(bench.measure(steps, calls) > _COPIES_SHARE * leader_s * calls for _ in range(2))
+        return all(profiler.measure(steps, calls) > _COPIES_SHARE * leader_s * calls for _ in range(2))
 
     def _try(self, offer: Offer, entry: _Entry, scope: Scope) -> None:
         def choose(_number: int, inner: Problem, inside: Scope) -> Built:
-            winner, trials = Contest(inner, inside, self._meet).run()
+            winner, trials = Contest(inner, inside, self._session).run()
             entry.inner += trials
             if winner is None:
                 raise UnsupportedError(NO_INNER_KERNEL)
             return winner
 
-        clock, source = self._meet.clock, offer.backend.name if offer.backend else offer.candidate.name
+        clock, source = self._session.clock, offer.backend.name if offer.backend else offer.candidate.name
         with clock.step(f"build {source}"):
             built = offer.build(self._problem, scope, choose)
         entry.name, entry.backend = scope.name_of(built.choice.name), built.choice.leaf.backend
         entry.facts["workspace_bytes"] = scratch_bytes(built.kernel.workspace_bytes)
-        bench = self._open_bench()
-        if bench is None:
-            self._meet.site.allocate(built.kernel.workspace_bytes)  # At least its scratch must fit.
+        profiler = self._open_profiler()
+        if profiler is None:
+            self._session.context.allocate(built.kernel.workspace_bytes)  # At least its scratch must fit.
             entry.built, entry.reason = built, "neither checked nor timed: no memory for buffers to try it on"
             return
         start = clock.now()
         with clock.step(f"check {source}"):
-            entry.facts["error"], first_run_s = bench.verify(built.kernel)
+            entry.facts["error"], first_run_s = profiler.verify(built.kernel)
         # A library may generate or load code in a first run, so that is no sample, and costs no budget.
         clock.refund(min(first_run_s, clock.now() - start))
         entry.built = built
-        if self._meet.mode is Mode.TIMED:
+        if self._session.mode is Mode.TIMED:
             self._race.enter(entry)
             others_s = dict(self._race.times_s)
             if entry in others_s:
                 self._schedule.record(offer, others_s.pop(entry), min(others_s.values(), default=math.inf))
 
-    def _open_bench(self) -> Bench | None:
-        if self._bench is None and not self._benchless:
-            exhaustive = self._meet.mode is Mode.EXHAUSTIVE
+    def _open_profiler(self) -> Profiler | None:
+        if self._profiler is None and not self._lacks_buffers:
+            exhaustive = self._session.mode is Mode.EXHAUSTIVE
             try:
-                with self._meet.clock.step("buffers"):
-                    self._bench = Bench(
-                        self._problem, self._meet.site, self._scope.policy.precision, exhaustive
+                with self._session.clock.step("buffers"):
+                    self._profiler = Profiler(
+                        self._problem, self._session.context, self._scope.policy.precision, exhaustive
                     )
             except MemoryError:
                 if self._scope.policy.deterministic or exhaustive:
                     raise
-                self._meet.short_of_memory = self._meet.unchecked = self._benchless = True
-        return self._bench
+                self._session.short_of_memory = self._session.unchecked = self._lacks_buffers = True
+        return self._profiler
 
     def _measure(self, entry: _Entry, calls: int) -> float | None:
-        assert self._bench
+        assert self._profiler
         assert entry.built
         try:
-            return self._bench.measure(entry.built.kernel, calls)
+            return self._profiler.measure(entry.built.kernel, calls)
         except Exception as error:
             self._record_failure(entry, error)
             return None
@@ -213,7 +213,7 @@ class Contest:
             case MemoryError():
                 if self._scope.policy.deterministic:  # The choice must not depend on the memory that is free.
                     raise error
-                self._meet.short_of_memory = True
+                self._session.short_of_memory = True
                 entry.lose(Outcome.OUT_OF_MEMORY, str(error))
             case OverLimit():
                 entry.facts["workspace_bytes"] = error.needed_bytes

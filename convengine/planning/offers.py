@@ -84,7 +84,7 @@ class Offer:
         return f"{self.backend.name}:{self.candidate.name}" if self.backend else self.candidate.name
 
     @property
-    def is_gamble(self) -> bool:
+    def is_speculative(self) -> bool:
         return self.rewrite in GAMBLES
 
     def objection(self, scope: Scope) -> str:

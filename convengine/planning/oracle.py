@@ -39,7 +39,7 @@ def _pattern(role: str, dtype: DType, scale: float) -> NDArray[Any]:
 class Oracle:
     """`expected` holds the result's elements at `offsets`; errors are relative to `magnitude`.
 
-    The sample has the corners, borders and first and last channels, and random places between them.
+    The sample has the corners, borders and first and last channels, and random positions between them.
     `exhaustive` takes every element, and `with_nans` puts a few NaNs into the activations.
     """
 
@@ -112,25 +112,25 @@ class Oracle:
         others = self._random.integers(extent, size=max(count - 2, 0)).tolist()
         return np.array(sorted({0, *others, extent - 1}))
 
-    def _places(self, shape: Sequence[int], count: int) -> Indices:
-        """[axis, place]: two opposite corners, then places that lie on a border in half of their axes."""
+    def _positions(self, shape: Sequence[int], count: int) -> Indices:
+        """[axis, position]: two opposite corners, then some that lie on a border in half of their axes."""
         if self._exhaustive or math.prod(shape) <= count:
             return np.indices(shape).reshape(len(shape), -1)
         last = np.array(shape)[:, None] - 1
-        places = self._random.integers(last + 1, size=(len(shape), count))
-        sides = self._random.integers(4, size=places.shape)
+        positions = self._random.integers(last + 1, size=(len(shape), count))
+        sides = self._random.integers(4, size=positions.shape)
         sides[:, :2] = 0, 1
-        return np.where(sides == 0, 0, np.where(sides == 1, last, places))
+        return np.where(sides == 0, 0, np.where(sides == 1, last, positions))
 
     def _data_sums(self) -> tuple[list[Indices], Values]:
-        """A forward or backward-data pass, as [channel, place]."""
+        """A forward or backward-data pass, as [channel, position]."""
         problem = self._problem
         shape, transposed = problem.result.shape, problem.kind.result == problem.kind.wide
         channels = self._some(shape[1], _MAX_CHANNELS)
         count = min(max(_MAX_PRODUCTS // (problem.terms * len(channels)), 8), _MAX_POSITIONS)
-        places = self._places((shape[0], *shape[2:]), count)
+        positions = self._positions((shape[0], *shape[2:]), count)
 
-        # Index arrays are [result channel, place, summed channel, *taps].
+        # Index arrays are [result channel, position, summed channel, *taps].
         def along(axis: int, values: Indices) -> Indices:
             return values.reshape([-1 if i == axis else 1 for i in range(3 + len(problem.axes))])
 
@@ -140,13 +140,13 @@ class Oracle:
         source_channels = within if problem.groups == 1 else own // written * summed + within
         weight_channels = [source_channels, own % written] if transposed else [own, within]
 
-        # In a transposed pass, which taps reach a place depends on its phase within the stride.
-        phases = np.zeros(places.shape[1], np.int64)
-        for axis, row in zip(problem.axes, places[1:], strict=True):
+        # In a transposed pass, which taps reach a position depends on its phase within the stride.
+        phases = np.zeros(positions.shape[1], np.int64)
+        for axis, row in zip(problem.axes, positions[1:], strict=True):
             phases = phases * axis.stride + (row + axis.before) % axis.stride if transposed else phases
-        sums = np.zeros((len(channels), places.shape[1]))
+        sums = np.zeros((len(channels), positions.shape[1]))
         for phase in sorted(set(phases.tolist())):
-            samples, *rows = places[:, phases == phase]
+            samples, *rows = positions[:, phases == phase]
             taps, sources, inside = [], [], np.ones(1, bool)
             for index, (axis, row) in enumerate(zip(problem.axes, rows, strict=True)):
                 taps.append(along(3 + index, _taps_at(axis, int(row[0]), transposed)))
@@ -164,7 +164,7 @@ class Oracle:
             sums[:, phases == phase] = np.einsum("...i,...i->...", *rows_of)
             most = inside.reshape(len(samples), length // summed).sum(axis=1).max()
             self._longest_sum = max(self._longest_sum, int(most) * summed)
-        return [places[0][None], channels[:, None], *(row[None] for row in places[1:])], sums
+        return [positions[0][None], channels[:, None], *(row[None] for row in positions[1:])], sums
 
     def _filter_sums(self) -> tuple[list[Indices], Values]:
         """A backward-filter pass, as [narrow channel, wide channel of its group, tap]."""
@@ -172,7 +172,7 @@ class Oracle:
         shape, kind = problem.w.shape, problem.kind
         side = min(max(round((_MAX_PRODUCTS / problem.terms) ** (1 / 3)), 2), _MAX_CHANNELS // 2)
         narrow_channels, within = self._some(shape[0], side), self._some(shape[1], side)
-        taps = self._places(shape[2:], side + 1)
+        taps = self._positions(shape[2:], side + 1)
         groups = (
             narrow_channels // (shape[0] // problem.groups) if problem.groups > 1 else np.zeros(1, np.int64)
         )

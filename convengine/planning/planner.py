@@ -29,14 +29,14 @@ from convengine.planning.keys import Key, unscaled_line
 from convengine.planning.nvtx import nvtx_range
 from convengine.planning.offers import Built
 from convengine.planning.policy import Policy
-from convengine.planning.profiler import Site
+from convengine.planning.profiler import DeviceContext
 from convengine.planning.records import Choice, Selection
 from convengine.planning.registry import Registry
 from convengine.planning.schedule import Mode
 from convengine.planning.search import History, Search
 from convengine.planning.stats import Counters
 from convengine.planning.stats import Stats as Stats  # Released pickles name it here.
-from convengine.planning.store import Archive
+from convengine.planning.store import SelectionStore
 from convengine.rewrites.compose import compose
 from convengine.rewrites.lowering import Lowering
 from convengine.runtimes import Runtime
@@ -95,10 +95,12 @@ class Planner:
         self._recalls = self._tunes or config.selection == "cached_only"
         self._recalls |= config.selection == "tune" and config.cache.mode == "read_only"
         has_file = self._recalls and config.cache.mode != "memory"
-        self._archive = (
-            Archive(config, read_only=config.cache.mode == "read_only" and not ahead) if has_file else None
+        self._store = (
+            SelectionStore(config, read_only=config.cache.mode == "read_only" and not ahead)
+            if has_file
+            else None
         )
-        self.selections: SelectionCache[str, Selection] = SelectionCache(config.cache.capacity, self._archive)
+        self.selections: SelectionCache[str, Selection] = SelectionCache(config.cache.capacity, self._store)
         self._programs: weakref.WeakValueDictionary[tuple[Problem, Runtime], Program]
         self._programs = weakref.WeakValueDictionary()
         self._policy = Policy(
@@ -114,12 +116,12 @@ class Planner:
         self._families: KeyedLock[str] = KeyedLock()
         self._history = History()
 
-    def program(self, problem: Problem, site: Site, settle: bool = False) -> Program:
+    def program(self, problem: Problem, context: DeviceContext, settle: bool = False) -> Program:
         """`settle` asks for a selection of the problem's own, in place of a borrowed or provisional one."""
-        earlier = self._programs.get((problem, site.runtime))
+        earlier = self._programs.get((problem, context.runtime))
         if earlier and not (settle and earlier.calls_left is not None):
             return earlier
-        if site.runtime.is_capturing(site.stream):
+        if context.runtime.is_capturing(context.stream):
             raise CaptureError(
                 f"{problem} is new to this engine, and cannot be prepared while a CUDA graph is being "
                 "captured. Warm up first: make the same call once before the capture"
@@ -127,7 +129,9 @@ class Planner:
         start = time.perf_counter()
         with keeping_interrupts():
             program = (
-                _trivial(problem, site.runtime) if problem.is_empty else self._plan(problem, site, settle)
+                _trivial(problem, context.runtime)
+                if problem.is_empty
+                else self._plan(problem, context, settle)
             )
         if program.selection and program.selection.provisional:
             # It gets another chance, ever more rarely in case the pressure is there to stay.
@@ -138,7 +142,7 @@ class Planner:
             tuning_s = elapsed_s if program.origin is Origin.TUNED else 0
             self.counters.add(**{_COUNTERS[program.origin]: 1}, tuning_s=tuning_s)
         log.info("%s: %s, %s in %.3f s", problem, program.built.choice.name, program.origin, elapsed_s)
-        self._programs[problem, site.runtime] = program
+        self._programs[problem, context.runtime] = program
         return program
 
     def retire(self, program: Program) -> None:
@@ -158,25 +162,27 @@ class Planner:
         program.calls_left = 0
 
     def close(self) -> None:
-        if self._archive:
-            self._archive.file.flush()
+        if self._store:
+            self._store.file.flush()
         self.selections.clear()
 
-    def _plan(self, problem: Problem, site: Site, settle: bool) -> Program:
+    def _plan(self, problem: Problem, context: DeviceContext, settle: bool) -> Program:
         pin = self._pins.get(unscaled_line(problem), "") if self._pins else ""
         exclude = self._policy.exclude + self._failed.get(problem, ())
         policy = replace(self._policy, exclude=exclude, pin=pin, direct=self._direct and not pin)
-        roster = self._registry.roster(problem.device)
+        available = self._registry.available(problem.device)
         if (limit := self._squeezed.pop(problem, None)) is not None:
-            search = Search(problem, roster, replace(policy, workspace_limit=limit), site, self._history)
+            search = Search(
+                problem, available, replace(policy, workspace_limit=limit), context, self._history
+            )
             try:
                 return self._rank(search, provisional=True)
             except UnsupportedError as error:
                 raise OutOfMemoryError(f"scratch cannot be allocated, and with less {error}") from error
-        search = Search(problem, roster, policy, site, self._history)
+        search = Search(problem, available, policy, context, self._history)
         if not self._recalls or (problem in self._failed and not self._tunes):
             return self._rank(search)
-        key = Key.of(problem, site.runtime.model, policy)
+        key = Key.of(problem, context.runtime.model, policy)
         if program := self._find(search, policy, settle):
             return program
         if policy.direct:
@@ -184,16 +190,18 @@ class Planner:
             lax = replace(policy, direct=False)
             if program := self._find(search, lax, settle):
                 return program
-            if not self._tunes and self._find(Search(problem, roster, lax, site, self._history), lax, settle):
+            if not self._tunes and self._find(
+                Search(problem, available, lax, context, self._history), lax, settle
+            ):
                 return self._rank(search)  # The problem was tuned ahead, so this is no miss.
         if self._tunes:
-            if not settle and self._archive and self._archive.is_tuned_elsewhere(str(key), site.runtime.unit):
+            if not settle and self._store and self._store.is_tuned_elsewhere(str(key), context.runtime.unit):
                 # Ranks meet the same problems in the same order. Going on to the next splits the work.
                 return replace(self._rank(search), calls_left=_CALLS_BEFORE_WAITING)
             with self._family_turn(key):  # Whoever held it may have tuned a relative.
                 return self._borrow(search, key, settle) or self._tune(search, key, settle)
         if self._config.selection == "cached_only":
-            trouble = self._archive and self._archive.trouble
+            trouble = self._store and self._store.trouble
             raise CacheMissError(
                 f"selection is 'cached_only', and nothing usable is stored for {problem} on {key.model} "
                 f"with the policy {policy}. "
@@ -207,7 +215,7 @@ class Planner:
 
     def _find(self, search: Search, policy: Policy, settle: bool) -> Program | None:
         """Recalls or borrows a selection that was made under `policy`, if the search's own allows it."""
-        key = Key.of(search.problem, search.site.runtime.model, policy)
+        key = Key.of(search.problem, search.context.runtime.model, policy)
         program = self._recall(search, key, settle)
         if not program and policy.deterministic and not self._tunes:
             # What was tuned without determinism serves, if its winner is deterministic.
@@ -223,7 +231,7 @@ class Planner:
             yield
             return
         family = key.prefix(same_weights=self._config.cache.key == "auto")
-        others = self._archive.file.claim(family, "family") if self._archive else contextlib.nullcontext()
+        others = self._store.file.claim(family, "family") if self._store else contextlib.nullcontext()
         with self._families.hold(family), others:
             yield
 
@@ -239,7 +247,9 @@ class Planner:
         if not self._is_fresh(search, selection) or (settle and selection.provisional):
             return None
         if built := search.rebuild(selection):
-            return Program(search.problem, search.site.runtime, built, Origin.RECALLED, selection, str(key))
+            return Program(
+                search.problem, search.context.runtime, built, Origin.RECALLED, selection, str(key)
+            )
         # It was made for other scales, and a new scale must not cost a tuning.
         return self._rank(search) if _has_other_scales(selection, search.problem) else None
 
@@ -260,7 +270,7 @@ class Planner:
             return None
         prefix = key.prefix(same_weights=auto)
         texts = {text for text in self.selections.keys() if text.startswith(prefix)}  # noqa: SIM118
-        texts.update(self._archive.file.keys(prefix) if self._archive else ())
+        texts.update(self._store.file.keys(prefix) if self._store else ())
         relatives = sorted(
             filter(None, map(Key.parse, texts - {str(key)})), key=lambda k: (key.distance(k), k)
         )
@@ -286,15 +296,15 @@ class Planner:
             return None
         calls = CALLS_BEFORE_TUNING if auto and self._tunes else None
         return Program(
-            search.problem, search.site.runtime, built, Origin.BORROWED, selection, str(lender), calls
+            search.problem, search.context.runtime, built, Origin.BORROWED, selection, str(lender), calls
         )
 
     def _tune(self, search: Search, key: Key, settle: bool) -> Program:
         found: list[Program] = []
-        runtime = search.site.runtime
+        runtime = search.context.runtime
 
         def select() -> Selection:
-            others = self._archive.device_turn(runtime.unit) if self._archive else None
+            others = self._store.device_turn(runtime.unit) if self._store else None
             with (
                 _timing.hold(runtime.unit),
                 others or contextlib.nullcontext(True) as alone,
@@ -318,7 +328,7 @@ class Planner:
         selection, built = search.select(Mode.RANKED)
         if provisional:
             selection = selection.model_copy(update={"provisional": True})
-        return Program(search.problem, search.site.runtime, built, Origin.RANKED, selection)
+        return Program(search.problem, search.context.runtime, built, Origin.RANKED, selection)
 
 
 def _add(found: list[Program], program: Program | None) -> bool:

@@ -27,7 +27,7 @@ _POISON = {size: np.frombuffer(b"\xfa\x7f" * (size // 2), f"u{size}") for size i
 
 
 @dataclass(frozen=True)
-class Site:
+class DeviceContext:
     """Where kernels are tried."""
 
     runtime: Runtime
@@ -51,61 +51,65 @@ class Verdict(NamedTuple):
 class _Buffer:
     """Memory between two guard bands."""
 
-    def __init__(self, site: Site, nbytes: int, shift_bytes: int = 0) -> None:
-        self._site = site
+    def __init__(self, context: DeviceContext, nbytes: int, shift_bytes: int = 0) -> None:
+        self._context = context
         self.nbytes = nbytes
-        self._owner, start = site.allocate(align_scratch(nbytes + shift_bytes) + 2 * _GUARD_BYTES)
+        self._owner, start = context.allocate(align_scratch(nbytes + shift_bytes) + 2 * _GUARD_BYTES)
         self.address = start + _GUARD_BYTES + shift_bytes
 
     def fill(self, pattern: NDArray[Any]) -> None:
         bits = pattern.view(f"u{pattern.itemsize}")
-        self._site.runtime.fill(self.address, self.nbytes // bits.itemsize, bits, self._site.stream)
+        self._context.runtime.fill(self.address, self.nbytes // bits.itemsize, bits, self._context.stream)
 
     def count_changed(self, pattern: NDArray[Any]) -> int:
         bits = pattern.view(f"u{pattern.itemsize}")
         count = self.nbytes // bits.itemsize
-        return count - self._site.runtime.count_matches(self.address, count, bits, self._site.stream)
+        return count - self._context.runtime.count_matches(self.address, count, bits, self._context.stream)
 
     def sample(self) -> bytes:
         """Evenly spaced parts of its contents."""
         count = self.nbytes // 2
-        spec = TensorSpec((count,), DType.FLOAT16, self._site.runtime.device)
+        spec = TensorSpec((count,), DType.FLOAT16, self._context.runtime.device)
         offsets = np.arange(0, count, count // _SAMPLED_ELEMENTS + 1)
-        return self._site.runtime.gather(spec, self.address, offsets, self._site.stream).tobytes()
+        return self._context.runtime.gather(spec, self.address, offsets, self._context.stream).tobytes()
 
     def poison(self, used_bytes: int) -> None:
         """Poisons the part in use and the guards round it."""
         count = (used_bytes + 1) // 2 + _GUARD_BYTES
-        self._site.runtime.fill(self.address - _GUARD_BYTES, count, _POISON[2], self._site.stream)
+        self._context.runtime.fill(self.address - _GUARD_BYTES, count, _POISON[2], self._context.stream)
 
     def guards_hold(self, used_bytes: int) -> bool:
-        runtime, count = self._site.runtime, _GUARD_BYTES // 2
+        runtime, count = self._context.runtime, _GUARD_BYTES // 2
         starts = self.address - _GUARD_BYTES, self.address + used_bytes + used_bytes % 2
-        return all(runtime.count_matches(at, count, _POISON[2], self._site.stream) == count for at in starts)
+        return all(
+            runtime.count_matches(at, count, _POISON[2], self._context.stream) == count for at in starts
+        )
 
 
-class Bench:
+class Profiler:
     """One problem's operands. Making it, and using a kernel that needs more scratch, allocate memory.
 
     `exhaustive` compares every element, on operands with the least alignment that they may have.
     """
 
-    def __init__(self, problem: Problem, site: Site, precision: Precision, exhaustive: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, context: DeviceContext, precision: Precision, exhaustive: bool = False
+    ) -> None:
         self._problem = problem
-        self._site = site
+        self._context = context
         self._bound = tolerance(problem.dtype, precision, problem.terms)
         self._buffers: dict[str, _Buffer] = {}
         addresses = {}
-        site.runtime.require_free(sum(spec.span_bytes for spec in problem.tensors.values()))
+        context.runtime.require_free(sum(spec.span_bytes for spec in problem.tensors.values()))
         for role, spec in problem.tensors.items():
             # A CPU's problem does not tell alignments apart, and is timed on the usual, good one.
             shift = spec.alignment % MAX_ALIGNMENT if exhaustive or spec.device != "cpu" else 0
             low = spec.bounds[0]
-            buffer = self._buffers[role] = _Buffer(site, spec.span_bytes, (shift + low) % MAX_ALIGNMENT)
+            buffer = self._buffers[role] = _Buffer(context, spec.span_bytes, (shift + low) % MAX_ALIGNMENT)
             addresses[role] = buffer.address - low
         self._operands = Operands(**addresses)
         self._result = self._buffers[problem.kind.result]
-        self._workspace = _Buffer(site, 0)
+        self._workspace = _Buffer(context, 0)
         self._packed: dict[str, _Buffer] = {}
         self._oracle = Oracle(problem, exhaustive)
         self._nan_oracle = Oracle(problem, exhaustive, with_nans=True) if precision == "strict" else None
@@ -135,7 +139,7 @@ class Bench:
         """
         self._load(self._oracle)
         issued_s, done_s = self._run(kernel, self._prepare(kernel), calls)
-        runtime = self._site.runtime
+        runtime = self._context.runtime
         own_s = calls * (runtime.call_s + runtime.scratch_s * bool(kernel.workspace_bytes))
         return done_s + max(issued_s + own_s - done_s, 0) / 2
 
@@ -149,21 +153,21 @@ class Bench:
 
     def _prepare(self, kernel: Kernel) -> Operands:
         if kernel.workspace_bytes > self._workspace.nbytes:
-            self._site.runtime.require_free(kernel.workspace_bytes)
-            self._workspace = _Buffer(self._site, kernel.workspace_bytes)
+            self._context.runtime.require_free(kernel.workspace_bytes)
+            self._workspace = _Buffer(self._context, kernel.workspace_bytes)
         packing = kernel.packing
         if packing is None:
             return self._operands
         if packing.key not in self._packed:
-            packed = _Buffer(self._site, packing.nbytes)
+            packed = _Buffer(self._context, packing.nbytes)
             packed.poison(packing.nbytes)
-            packing.run(self._operands.w, packed.address, self._site.stream)
+            packing.run(self._operands.w, packed.address, self._context.stream)
             self._packed[packing.key] = packed
         return self._operands._replace(packed=self._packed[packing.key].address)
 
     def _run(self, kernel: Kernel, operands: Operands, calls: int) -> tuple[float, float]:
         """The seconds until the host has issued the calls, and until the device has done them."""
-        runtime, stream, workspace = self._site.runtime, self._site.stream, self._workspace.address
+        runtime, stream, workspace = self._context.runtime, self._context.stream, self._workspace.address
         runtime.synchronize(stream)
         start = time.perf_counter()
         for _ in range(calls):
@@ -172,7 +176,7 @@ class Bench:
         runtime.synchronize(stream)
         return issued_s, time.perf_counter() - start
 
-    def _check(self, kernel: Kernel, oracle: Oracle, context: str = "", in_place: bool = False) -> Verdict:
+    def _check(self, kernel: Kernel, oracle: Oracle, situation: str = "", in_place: bool = False) -> Verdict:
         spec, role = self._problem.result, self._problem.kind.result
         self._load(oracle)
         operands = self._prepare(kernel)
@@ -193,19 +197,23 @@ class Bench:
 
         for name, (buffer, used_bytes) in guarded.items():
             if not buffer.guards_hold(used_bytes):
-                raise WrongResult(f"{context}it wrote outside its {name}")
+                raise WrongResult(f"{situation}it wrote outside its {name}")
         for name, pattern in oracle.patterns.items():
             if self._buffers[name].count_changed(pattern):
-                raise WrongResult(f"{context}it changed its input {name}")
+                raise WrongResult(f"{situation}it changed its input {name}")
         if packed and packed.sample() != packed_before:
-            raise WrongResult(f"{context}it changed its packed weights")
+            raise WrongResult(f"{situation}it changed its packed weights")
         written = spec.size if in_place else self._result.count_changed(_POISON[spec.dtype.itemsize])
         if written != spec.size:
-            raise WrongResult(f"{context}it set {written} elements of a result that has {spec.size}")
-        actual = self._site.runtime.gather(spec, getattr(operands, role), oracle.offsets, self._site.stream)
+            raise WrongResult(f"{situation}it set {written} elements of a result that has {spec.size}")
+        actual = self._context.runtime.gather(
+            spec, getattr(operands, role), oracle.offsets, self._context.stream
+        )
         error = oracle.error(actual)
         if error == np.inf:
-            raise WrongResult(f"{context}its NaNs or infinities are not those of the reference")
+            raise WrongResult(f"{situation}its NaNs or infinities are not those of the reference")
         if error > self._bound:
-            raise WrongResult(f"{context}its error is {error:.1e}, and the bound is {self._bound:.1e}", error)
+            raise WrongResult(
+                f"{situation}its error is {error:.1e}, and the bound is {self._bound:.1e}", error
+            )
         return Verdict(error, elapsed_s)

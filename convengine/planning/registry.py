@@ -23,7 +23,7 @@ REFERENCE = "reference"
 _loading: KeyedLock[str] = KeyedLock()  # By type of device.
 
 
-class Roster(NamedTuple):
+class AvailableBackends(NamedTuple):
     """Who may compute on one device."""
 
     backends: tuple[Backend, ...]  # In rank order.
@@ -50,7 +50,7 @@ class Registry:
     def __init__(self, plugins: Iterable[object] = (), allowed: Sequence[str] | None = None) -> None:
         self.backends: dict[str, Backend] = {}
         self.failures: dict[str, str] = {}
-        self._rosters: dict[str, Roster] = {}
+        self._available: dict[str, AvailableBackends] = {}
         self._listed = allowed is not None
         for plugin in plugins:
             self._load(getattr(plugin, "__name__", type(plugin).__name__), functools.partial(_same, plugin))
@@ -72,7 +72,7 @@ class Registry:
         for name, reason in registry.failures.items():
             warnings.warn(f"the plugin {name!r} is left out: {reason}", ConvEngineWarning, stacklevel=3)
         for backend in registry.allowed if names else ():
-            if why := registry.roster(home_device(backend)).absent.get(backend.name):
+            if why := registry.available(home_device(backend)).absent.get(backend.name):
                 raise UnavailableError(f"the backend {backend.name!r} cannot run here: {why}")
         return registry
 
@@ -81,12 +81,12 @@ class Registry:
         """That of the first backend that the config lists, and the CPU if it lists none."""
         return home_device(self.allowed[0]) if self._listed else "cpu"
 
-    def roster(self, device: str) -> Roster:
+    def available(self, device: str) -> AvailableBackends:
         # A backend loads its library when it is first asked, and should not have to guard that itself.
         with _loading.hold(device.partition(":")[0]):
-            if device not in self._rosters:
-                self._rosters[device] = self._muster(device)
-            return self._rosters[device]
+            if device not in self._available:
+                self._available[device] = self._find_available(device)
+            return self._available[device]
 
     def _own_spelling(self, name: str) -> str:
         """The name of the loaded backend that `name` stands for, in any letter case."""
@@ -98,7 +98,7 @@ class Registry:
             raise UnavailableError(f"the plugin {found!r} failed to load: {self.failures[found]}")
         return found
 
-    def _muster(self, device: str) -> Roster:
+    def _find_available(self, device: str) -> AvailableBackends:
         fingerprints, absent = {}, {}
         for backend in self.allowed:
             if backend.device_type not in ("any", device.partition(":")[0]):
@@ -110,7 +110,9 @@ class Registry:
                 absent[backend.name] = str(error)
             except Exception as error:
                 absent[backend.name] = f"its fingerprint raised {describe_error(error)}"
-        return Roster(tuple(b for b in self.allowed if b.name in fingerprints), fingerprints, absent)
+        return AvailableBackends(
+            tuple(b for b in self.allowed if b.name in fingerprints), fingerprints, absent
+        )
 
     def _load(self, name: str, load: Callable[[], object]) -> None:
         try:

@@ -31,7 +31,7 @@ class Mode(Enum):
 
 
 class Schedule:
-    """`queue` competes, and `rescues` are for when only gambles in it work. `natives` go by backend."""
+    """`queue` competes, and `enabling` are for when only gambles in it work. `natives` go by backend."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Schedule:
         self._scope = scope
         self._clock = clock
         self._splits: list[Offer] = []
-        self.rescues: list[Offer] = []
+        self.enabling: list[Offer] = []
         sources, fast_copies = list(natives), scope.runtime.fast_copies
         for rewrite in scope.rewrites:
             offers = rewrite_offers(rewrite, problem)
@@ -53,10 +53,10 @@ class Schedule:
                 self._splits = offers
                 continue
             rivals = [offer for offer in offers if rewrite.competes(problem, offer.candidate, fast_copies)]
-            rivals = [offer for offer in rivals if not (offer.is_gamble and mode is Mode.RANKED)]
+            rivals = [offer for offer in rivals if not (offer.is_speculative and mode is Mode.RANKED)]
             sources += [[offer] for offer in rivals]
-            self.rescues[:0] = [offer for offer in offers if offer not in rivals]  # The mildest first.
-        self.rescues.sort(key=lambda offer: offer.is_gamble)
+            self.enabling[:0] = [offer for offer in offers if offer not in rivals]  # The mildest first.
+        self.enabling.sort(key=lambda offer: offer.is_speculative)
         # When timing, each source's best comes first, in case the budget runs out.
         rows = itertools.zip_longest(*sources) if timed else sources
         offered = [offer for row in rows for offer in row if offer]

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from convengine.errors import ConvEngineWarning, DeviceError, OutOfMemoryError, UnsupportedError
 from convengine.ir.problem import Problem
 from convengine.planning.budget import BudgetClock
-from convengine.planning.contest import NO_INNER_KERNEL, Contest, Meet
+from convengine.planning.contest import NO_INNER_KERNEL, Contest, TuningSession
 from convengine.planning.offers import Built, Scope, restore
 from convengine.planning.policy import Policy
-from convengine.planning.profiler import Bench, Site
+from convengine.planning.profiler import DeviceContext, Profiler
 from convengine.planning.records import Outcome, Selection, Trial, flatten
-from convengine.planning.registry import REFERENCE, Roster
+from convengine.planning.registry import REFERENCE, AvailableBackends
 from convengine.planning.schedule import Mode
 from convengine.plugin_api.kernel import Tier
 from convengine.rewrites import REWRITES
@@ -36,26 +36,31 @@ class Search:
     """One problem, under one policy, on one device."""
 
     def __init__(
-        self, problem: Problem, roster: Roster, policy: Policy, site: Site, history: History
+        self,
+        problem: Problem,
+        available: AvailableBackends,
+        policy: Policy,
+        context: DeviceContext,
+        history: History,
     ) -> None:
         self.problem = problem
         self.policy = policy
-        self.site = site
-        self._roster = roster
+        self.context = context
+        self._available = available
         self._history = history
-        self.fingerprints = roster.fingerprints | {"(rewrites)": " ".join(r.name for r in REWRITES)}
+        self.fingerprints = available.fingerprints | {"(rewrites)": " ".join(r.name for r in REWRITES)}
 
     def select(self, mode: Mode, budget_s: float = math.inf) -> tuple[Selection, Built]:
         trials: tuple[Trial, ...] = ()
-        meet = Meet(self.site, mode, BudgetClock(self._history.steps))
-        deadline = meet.clock.now() + budget_s
+        session = TuningSession(self.context, mode, BudgetClock(self._history.steps))
+        deadline = session.clock.now() + budget_s
         for number, scope in enumerate(self._stages()):
             if not scope.rewrites:
-                meet.mode = Mode.RANKED  # The reference is never timed.
-            built, more = Contest(self.problem, replace(scope, deadline=deadline), meet).run()
+                session.mode = Mode.RANKED  # The reference is never timed.
+            built, more = Contest(self.problem, replace(scope, deadline=deadline), session).run()
             trials += tuple(trial for trial in more if trial not in trials)
             if built:
-                self._warn(built, trials, fell_back=number > 0, unchecked=meet.unchecked)
+                self._warn(built, trials, fell_back=number > 0, unchecked=session.unchecked)
                 # A backend that raised may be well again next time, and a fallback must not outlast that.
                 mishap = number > 0 and any(trial.outcome is Outcome.FAILED for _, trial in flatten(trials))
                 skipped = any(trial.outcome is Outcome.SKIPPED for _, trial in flatten(trials))
@@ -67,10 +72,10 @@ class Search:
                     fallback=number > 0,
                     trials=trials,
                     budget_s=budget_s if skipped and math.isfinite(budget_s) else None,
-                    provisional=meet.short_of_memory or mishap,
+                    provisional=session.short_of_memory or mishap,
                 )
                 return selection, built
-        error = OutOfMemoryError if meet.short_of_memory else UnsupportedError
+        error = OutOfMemoryError if session.short_of_memory else UnsupportedError
         raise error(f"no backend can compute {self.problem} on {self.problem.device}:{self._reasons(trials)}")
 
     def rebuild(self, selection: Selection, borrowed: bool = False) -> Built | None:
@@ -93,21 +98,21 @@ class Search:
 
     def _verify(self, built: Built) -> None:
         try:
-            bench = Bench(self.problem, self.site, self.policy.precision)
+            profiler = Profiler(self.problem, self.context, self.policy.precision)
         except MemoryError:
             if self.policy.deterministic:
                 raise
             return  # It passed on a relative, which is more than an unchecked first choice has done.
-        bench.verify(built.kernel)
+        profiler.verify(built.kernel)
 
     def _stages(self) -> Iterator[Scope]:
-        backends = self._roster.backends
+        backends = self._available.backends
         rivals = tuple(backend for backend in backends if backend.name != REFERENCE)
         if rivals:
             for tier in Tier:
-                yield Scope(self.site.runtime, self.policy, rivals, tier)
+                yield Scope(self.context.runtime, self.policy, rivals, tier)
         if reference := tuple(backend for backend in backends if backend.name == REFERENCE):
-            yield Scope(self.site.runtime, self.policy, reference, rewrites=())
+            yield Scope(self.context.runtime, self.policy, reference, rewrites=())
 
     def _warn(self, built: Built, trials: tuple[Trial, ...], fell_back: bool, unchecked: bool) -> None:
         problem, backend = self.problem, built.choice.leaf.backend
@@ -133,8 +138,10 @@ class Search:
             warnings.warn(messages[topic], ConvEngineWarning, stacklevel=2)
 
     def _reasons(self, trials: tuple[Trial, ...]) -> str:
-        reasons: dict[str, dict[str, None]] = {name: {why: None} for name, why in self._roster.absent.items()}
-        reasons |= {backend.name: {} for backend in self._roster.backends}
+        reasons: dict[str, dict[str, None]] = {
+            name: {why: None} for name, why in self._available.absent.items()
+        }
+        reasons |= {backend.name: {} for backend in self._available.backends}
         for _, trial in flatten(trials):
             if trial.reason and trial.outcome not in (Outcome.SLOWER, Outcome.SKIPPED):
                 reasons.setdefault(trial.backend or "rewrites", {})[trial.reason] = None
@@ -142,5 +149,5 @@ class Search:
         return "".join(
             f"\n  {name}: {'; '.join(list(whys)[:_MAX_REASONS]) or 'offers nothing'}"
             for name, whys in reasons.items()
-            if whys or name in self._roster.fingerprints.keys() - {REFERENCE}
+            if whys or name in self._available.fingerprints.keys() - {REFERENCE}
         )

@@ -35,7 +35,7 @@ def _store_path(config: Config) -> Path:
     return cache_directory() / "selections.db"
 
 
-class Archive:
+class SelectionStore:
     """The Store of an engine's SelectionCache. A row that does not validate is a miss."""
 
     def __init__(self, config: Config, read_only: bool, path: Path | None = None) -> None:
@@ -48,7 +48,7 @@ class Archive:
         )
 
     @classmethod
-    def for_reading(cls, config: Config) -> Archive:
+    def for_reading(cls, config: Config) -> SelectionStore:
         """The config's file. If the config may write it, reading undoes a write that was cut short."""
         return cls(config, read_only=config.cache.mode != "read_write")
 

@@ -18,9 +18,9 @@ _FEW_CHANNELS = 8
 def _flipped(axis: Axis) -> Axis:
     """The conv's axis. Phase `p` of its output `q` is wide index `q * stride + p - before % stride`."""
     taps, skipped = -(-axis.taps // axis.stride), axis.before // axis.stride
-    places = -(-(axis.wide + axis.before % axis.stride) // axis.stride)
-    before, after = (taps - 1) * axis.dilation - skipped, places + skipped - axis.narrow
-    return Axis(axis.narrow, places, taps, 1, axis.dilation, before, after)
+    positions = -(-(axis.wide + axis.before % axis.stride) // axis.stride)
+    before, after = (taps - 1) * axis.dilation - skipped, positions + skipped - axis.narrow
+    return Axis(axis.narrow, positions, taps, 1, axis.dilation, before, after)
 
 
 def _can_flip(problem: Problem) -> bool:
@@ -89,17 +89,17 @@ class DepthToSpace:
         unit = lanes // math.gcd(lanes, phases)
         padded = -(-channels // unit) * unit
         conv, views = _conv(lowering, padded)
-        places = [_flipped(axis).narrow for axis in problem.axes]
-        sums = lowering.temporary(problem.narrow.dense(shape=(batch, phases * padded, *places)))
+        positions = [_flipped(axis).narrow for axis in problem.axes]
+        sums = lowering.temporary(problem.narrow.dense(shape=(batch, phases * padded, *positions)))
         lowering.compute(views | {"y": sums}, replace(conv, epilogue=Epilogue()))
 
         def by_phase(wide: View) -> View:
             for index, axis in reversed(list(enumerate(problem.axes))):
-                parts = (places[index], axis.stride), (axis.stride, 1)
+                parts = (positions[index], axis.stride), (axis.stride, 1)
                 wide = wide.spread(index + 2, parts, -(axis.before % axis.stride))
             return wide
 
-        rank = len(places)
+        rank = len(positions)
         pairs = (axis for index in range(rank) for axis in (rank + 2 + index, 1 + index))
         sums = sums.split(1, *problem.stride, padded).permuted(0, rank + 1, *pairs)
         lowering.finish(sums.cut(1, 0, channels), by_phase)

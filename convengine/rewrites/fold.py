@@ -1,4 +1,4 @@
-"""Neighbouring places of the wide tensor as more channels, for layers that have few."""
+"""Neighbouring positions of the wide tensor as more channels, for layers that have few."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _MAX_FOLDED_CHANNELS = 128  # When the windows overlap, so that the copy grows w
 
 
 class _Folding(NamedTuple):
-    """An axis of the inner problem, each place of which holds `phases` of the outer one's."""
+    """An axis of the inner problem, each position of which holds `phases` of the outer one's."""
 
     inner: Axis
     phases: int = 1
-    step: int = 1  # On the outer axis, from one place to the next,
+    step: int = 1  # On the outer axis, from one position to the next,
     gap: int = 1  # from one phase to the next,
     start: int = 0  # and where the first is.
 
@@ -39,7 +39,7 @@ def _folding(axis: Axis, how: object, even: bool = False) -> _Folding:
 
 
 def _foldings(problem: Problem, candidate: Candidate) -> tuple[list[_Folding], int]:
-    """With the channels of each phase, which zeros fill up so that a place is a whole number of vectors."""
+    """With the channels of each phase, which zeros fill up to a whole number of vectors a position."""
     *others, width = problem.axes
     channels, lanes = problem.wide.shape[1], MAX_ALIGNMENT // problem.dtype.itemsize
     foldings = [_folding(axis, candidate.params["others"]) for axis in others]
@@ -109,6 +109,6 @@ class Fold:
 
 
 def _phases_as_channels(view: View) -> View:
-    """From [first, channel, (place, phase) for each axis] to [first, phases, channel, places]."""
+    """From [first, channel, (position, phase) for each axis] to [first, phases, channel, positions]."""
     count = len(view.spec.shape)
     return view.permuted(0, *range(3, count, 2), 1, *range(2, count, 2))

@@ -12,7 +12,7 @@ from convengine.ir.tensor import Layout, TensorSpec
 
 
 def _stride_as_channels(problem: Problem) -> Problem | None:
-    """As in an inverse STFT: a hop's places are the channels of one place."""
+    """As in an inverse STFT: a hop's positions are the channels of one position."""
     width = problem.axes[-1]
     hop, tensors = width.stride, {role: problem.tensors[role] for role in (problem.kind.wide, "w")}
     fits = (

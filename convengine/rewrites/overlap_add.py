@@ -22,13 +22,13 @@ _FEW_SUMS = 2**20
 
 
 def _frames(lowering: Lowering) -> View:
-    """Adds the product, and gives it as [batch, channel, (narrow place, tap) for each axis]."""
+    """Adds the product, and gives it as [batch, channel, (narrow position, tap) for each axis]."""
     problem, w = lowering.problem, lowering.operands["w"]
-    (batch, inputs, *places), rank = problem.narrow.shape, len(problem.axes)
+    (batch, inputs, *positions), rank = problem.narrow.shape, len(problem.axes)
     order = [*range(2, rank + 2), 1] if w.spec.likely_layout is Layout.CHANNELS_LAST else range(1, rank + 2)
     w, ones = w.permuted(0, *order), (1,) * rank
     outputs = math.prod(w.spec.shape[1:])
-    frames = lowering.temporary(problem.narrow.dense(shape=(batch, outputs, *places)))
+    frames = lowering.temporary(problem.narrow.dense(shape=(batch, outputs, *positions)))
     matrix = lowering.converted(w, problem.w.dense(shape=(inputs, outputs, *ones)))
     pointwise = replace(problem, stride=ones, padding=((0, 0),) * rank, epilogue=Epilogue())
     lowering.compute({problem.kind.wide: frames, "w": matrix}, pointwise)
@@ -38,7 +38,7 @@ def _frames(lowering: Lowering) -> View:
 
 
 class OverlapAdd:
-    """Each narrow place gives a frame of the filter's size, as in an inverse STFT.
+    """Each narrow position gives a frame of the filter's size, as in an inverse STFT.
 
     The frames' sums are shorter than the result's, and there are more of them to do at once. They are
     partial sums, which 16 bits would round.

@@ -23,7 +23,7 @@ def _dense(axis: Axis) -> Axis:
 
 
 class SpaceToBatch:
-    """Places that are a dilation apart meet only each other, and so make a sample of their own."""
+    """Positions that are a dilation apart meet only each other, and so make a sample of their own."""
 
     name = "space_to_batch"
 
@@ -42,7 +42,7 @@ class SpaceToBatch:
         extents = {kind.wide: [axis.wide for axis in axes], kind.narrow: [axis.narrow for axis in axes]}
 
         def by_phase(role: str, view: View) -> View:
-            """As [sample, channel, phases, places]."""
+            """As [sample, channel, phases, positions]."""
             for index, axis in reversed(list(enumerate(problem.axes))):
                 start = -(axis.before % axis.dilation) if role == kind.wide else 0
                 view = view.spread(
@@ -50,7 +50,7 @@ class SpaceToBatch:
                 )
             return view.permuted(0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2))
 
-        views, places = {}, range(rank + 2, 2 * rank + 2)
+        views, positions = {}, range(rank + 2, 2 * rank + 2)
         for role, shape in extents.items():
             outer = lowering.operands[role]
             batch, channels, *_ = outer.spec.shape
@@ -58,12 +58,12 @@ class SpaceToBatch:
             if role == kind.result:
                 views[role] = lowering.temporary(spec)
             else:
-                source = by_phase(role, outer).permuted(0, *range(2, rank + 2), 1, *places)
+                source = by_phase(role, outer).permuted(0, *range(2, rank + 2), 1, *positions)
                 views[role] = lowering.converted(source, spec)
         padding = tuple((axis.before, axis.after) for axis in axes)
         lowering.compute(views, replace(problem, padding=padding, dilation=(1,) * rank, epilogue=Epilogue()))
         if kind.result != "w":
             sums = views[kind.result].split(0, problem.x.shape[0], *problem.dilation)
-            sums = sums.permuted(0, rank + 1, *range(1, rank + 1), *places)
+            sums = sums.permuted(0, rank + 1, *range(1, rank + 1), *positions)
             lowering.finish(sums, functools.partial(by_phase, kind.result))
         return lowering

@@ -114,7 +114,7 @@ def _band_of_narrow(axis: Axis, start: int, stop: int) -> _Band:
 
 
 def _band_of_wide(axis: Axis, start: int, stop: int) -> _Band:
-    # From the first place of the filter that reaches `start`, or the last one that begins before it.
+    # From the first position of the filter that reaches `start`, or the last one that begins before it.
     first = min(
         -((axis.window - 1 - start - axis.before) // axis.stride), (start + axis.before) // axis.stride
     )

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from convengine.arrays.foreign import ForeignAdapter
-from convengine.dispatch.workspace import site_for
+from convengine.dispatch.workspace import device_context
 from convengine.ir.precision import Precision
 from convengine.ir.problem import Problem
-from convengine.planning.contest import Contest, Meet
+from convengine.planning.contest import Contest, TuningSession
 from convengine.planning.offers import Scope
 from convengine.planning.policy import Policy
 from convengine.planning.records import Outcome, Trial, flatten
@@ -46,10 +46,10 @@ def check_problem(backend: Backend | str, problem: Problem, precision: Precision
     """
     backend = resolve(backend)
     runtime = runtime_for(problem.device)
-    meet = Meet(site_for(runtime, ForeignAdapter(), None, 0), Mode.EXHAUSTIVE)
+    session = TuningSession(device_context(runtime, ForeignAdapter(), None, 0), Mode.EXHAUSTIVE)
     with runtime.activate():
         scopes = [Scope(runtime, Policy(precision=precision), (backend,), tier) for tier in Tier]
-        return [trial for scope in scopes for _, trial in flatten(Contest(problem, scope, meet).run()[1])]
+        return [trial for scope in scopes for _, trial in flatten(Contest(problem, scope, session).run()[1])]
 
 
 def tally(backend: Backend, problems: Iterable[Problem], precision: Precision) -> Tally:

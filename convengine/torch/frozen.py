@@ -135,7 +135,7 @@ class FrozenConv(nn.Module):
 
 
 class FrozenLinear(FrozenConv):
-    """A Linear layer as the 1x1 convolution that it is on the places of an image."""
+    """A Linear layer as the 1x1 convolution that it is on the positions of an image."""
 
     def __init__(self, linear: nn.Linear, engine: Engine | None) -> None:
         conv = nn.Conv2d(linear.in_features, linear.out_features, 1, device="meta")
@@ -146,8 +146,8 @@ class FrozenLinear(FrozenConv):
         super().__init__(conv, engine, channels_last=True)
 
     def forward(self, x: Tensor, side_input: None = None) -> Tensor:
-        places = x.reshape(1, 1, -1, x.shape[-1]).movedim(-1, 1)
-        return super().forward(places).movedim(1, -1).reshape(*x.shape[:-1], self.out_channels)
+        positions = x.reshape(1, 1, -1, x.shape[-1]).movedim(-1, 1)
+        return super().forward(positions).movedim(1, -1).reshape(*x.shape[:-1], self.out_channels)
 
 
 def _is_plain_call(x: Any, side_input: Any) -> bool:

@@ -10,7 +10,7 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
-from convengine.planning.profiler import Bench, Site
+from convengine.planning.profiler import DeviceContext, Profiler
 from convengine.plugin_api.gpu import Function
 from convengine.runtimes.cpu.runtime import CpuRuntime
 from convengine.runtimes.cuda import elementwise, frames
@@ -74,4 +74,8 @@ def verify(kernel, problem, precision):
         owner, address = runtime.allocate(nbytes + 256, 0)
         return owner, -(-address // 256) * 256
 
-    return Bench(problem, Site(runtime, allocate, 0), precision, exhaustive=True).verify(kernel).error
+    return (
+        Profiler(problem, DeviceContext(runtime, allocate, 0), precision, exhaustive=True)
+        .verify(kernel)
+        .error
+    )

@@ -67,8 +67,8 @@ def _boxes(operation: Elementwise) -> Iterator[tuple[tuple[slice, ...], bool]]:
         runs: list[tuple[dict[int, slice], bool]] = []
         for index in itertools.product(*(range(shape[axis]) for axis in short)):
             start = limit.start + sum(limit.steps[axis] * i for axis, i in zip(short, index, strict=True))
-            places = start + limit.steps[long] * np.arange(shape[long])
-            inside = (places >= 0) & (places < limit.extent)
+            positions = start + limit.steps[long] * np.arange(shape[long])
+            inside = (positions >= 0) & (positions < limit.extent)
             edges = [0, *(np.flatnonzero(np.diff(inside)) + 1).tolist(), shape[long]]
             fixed = {axis: slice(i, i + 1) for axis, i in zip(short, index, strict=True)}
             runs += [(fixed | {long: slice(a, b)}, bool(inside[a])) for a, b in itertools.pairwise(edges)]
@@ -137,8 +137,8 @@ def frame_sum(operation: FrameSum) -> Callable[[int, int, int], None]:
         sums[...] = 0
         with np.errstate(all="ignore"):
             for taps in itertools.product(*by_axis):
-                places, parts = zip(*taps, strict=True)
-                sums[..., *places] += terms[..., *itertools.chain(*parts)]
+                positions, parts = zip(*taps, strict=True)
+                sums[..., *positions] += terms[..., *itertools.chain(*parts)]
 
     return run
 
@@ -146,8 +146,8 @@ def frame_sum(operation: FrameSum) -> Callable[[int, int, int], None]:
 def _taps(
     extent: int, start: int, hop: int, frames: int, length: int
 ) -> Iterator[tuple[slice, tuple[slice, int]]]:
-    """For each tap of one axis: the places that it falls on, and the frames that it comes from."""
+    """For each tap of one axis: the positions that it falls on, and the frames that it comes from."""
     for tap in range(length):
-        places, sources = landings(start + tap, hop, frames, extent)
-        if places:
-            yield slice(places.start, places.stop, hop), (slice(sources.start, sources.stop), tap)
+        positions, sources = landings(start + tap, hop, frames, extent)
+        if positions:
+            yield slice(positions.start, positions.stop, hop), (slice(sources.start, sources.stop), tap)

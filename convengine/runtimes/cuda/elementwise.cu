@@ -29,7 +29,7 @@ struct Arguments {
     double conv_scale, side_scale, alpha;
     long long count;  // Of threads, or of tiles.
     long long tiled_extent[2];
-    long long places[RANK];      // On each axis: threads, elements or tiles.
+    long long counts[RANK];      // On each axis: threads, elements or tiles.
     long long reciprocal[RANK];  // Times 2 ** shift: dividing by multiplying is exact below 2 ** 31.
     long long shift[RANK];
     long long step[kRows][RANK];
@@ -37,16 +37,16 @@ struct Arguments {
     long long limit[kRows];
 };
 
-struct Place {
+struct Position {
     Index at[RANK];
 
-    __device__ Place(const Arguments& a, Unsigned number) {
+    __device__ Position(const Arguments& a, Unsigned number) {
         UNROLL (axis, RANK - 1) {
             const Unsigned rest =
                 sizeof(Index) > 4
-                    ? number / a.places[axis]
+                    ? number / a.counts[axis]
                     : (unsigned long long)number * unsigned(a.reciprocal[axis]) >> unsigned(a.shift[axis]);
-            at[axis] = number - rest * Unsigned(a.places[axis]);
+            at[axis] = number - rest * Unsigned(a.counts[axis]);
             number = rest;
         }
         at[RANK - 1] = number;
@@ -69,13 +69,13 @@ struct Place {
 
 template <Row row, typename T, Reading reading>
 struct Operand {
-    __device__ static T* at(const Arguments& a, const Place& place) {
-        return static_cast<T*>(a.address[row]) + place.sum(a, row);
+    __device__ static T* at(const Arguments& a, const Position& position) {
+        return static_cast<T*>(a.address[row]) + position.sum(a, row);
     }
 
-    __device__ static void read(MATH (&values)[LANES], const Arguments& a, const Place& place) {
-        const T* first = at(a, place);
-        const auto inside = [&](int lane) { return row != kSource || place.is_inside(a, lane); };
+    __device__ static void read(MATH (&values)[LANES], const Arguments& a, const Position& position) {
+        const T* first = at(a, position);
+        const auto inside = [&](int lane) { return row != kSource || position.is_inside(a, lane); };
         if constexpr (reading == kVector) {
             load<LANES>(values, first, inside(0));
         } else {
@@ -87,14 +87,14 @@ struct Operand {
     }
 };
 
-__device__ void finish(const Arguments& a, const Place& place, MATH (&values)[LANES]) {
+__device__ void finish(const Arguments& a, const Position& position, MATH (&values)[LANES]) {
 #ifdef SIDE
     MATH side[LANES];
-    Operand<kSide, SIDE>::read(side, a, place);
+    Operand<kSide, SIDE>::read(side, a, position);
 #endif
 #ifdef BIAS
     MATH bias[LANES];
-    Operand<kBias, BIAS>::read(bias, a, place);
+    Operand<kBias, BIAS>::read(bias, a, position);
 #endif
     UNROLL (i, LANES) {
         values[i] *= MATH(a.conv_scale);
@@ -106,37 +106,37 @@ __device__ void finish(const Arguments& a, const Place& place, MATH (&values)[LA
 #endif
         values[i] = activate<Activation::ACTIVATION>(values[i], MATH(a.alpha));
     }
-    store<LANES>(Operand<kResult, RESULT>::at(a, place), values);
+    store<LANES>(Operand<kResult, RESULT>::at(a, position), values);
 }
 
 #if ACROSS
 
 extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Arguments a) {
     __shared__ MATH square[TILE][TILE + 1];  // The odd row length spreads a column over all banks.
-    const Place tile(a, blockIdx.x);
+    const Position tile(a, blockIdx.x);
     const auto within = [&](int along0, int along1) {
-        Place place = tile;
-        place.at[0] = tile.at[0] * TILE + along0;
-        place.at[1] = tile.at[1] * TILE + along1;
-        return place;
+        Position position = tile;
+        position.at[0] = tile.at[0] * TILE + along0;
+        position.at[1] = tile.at[1] * TILE + along1;
+        return position;
     };
-    const auto exists = [&](const Place& place) {
-        return place.at[0] < Index(a.tiled_extent[0]) && place.at[1] < Index(a.tiled_extent[1]);
+    const auto exists = [&](const Position& position) {
+        return position.at[0] < Index(a.tiled_extent[0]) && position.at[1] < Index(a.tiled_extent[1]);
     };
     await_earlier_kernels();
     UNROLL (round, TILE * TILE / ACROSS / THREADS) {
         const int first = (round * THREADS + threadIdx.x) * ACROSS;
-        const Place place = within(first / TILE, first % TILE);
-        load<ACROSS>(&square[first / TILE][first % TILE], Operand<kSource, SOURCE>::at(a, place),
-                     exists(place));
+        const Position position = within(first / TILE, first % TILE);
+        load<ACROSS>(&square[first / TILE][first % TILE], Operand<kSource, SOURCE>::at(a, position),
+                     exists(position));
     }
     __syncthreads();
     UNROLL (round, TILE * TILE / LANES / THREADS) {
         const int first = (round * THREADS + threadIdx.x) * LANES;
-        const Place place = within(first % TILE, first / TILE);
+        const Position position = within(first % TILE, first / TILE);
         MATH values[LANES];
         UNROLL (i, LANES) values[i] = square[first % TILE + i][first / TILE];
-        if (exists(place)) finish(a, place, values);
+        if (exists(position)) finish(a, position, values);
     }
 }
 
@@ -146,13 +146,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Argument
     const Unsigned number = (Unsigned)blockIdx.x * THREADS + threadIdx.x;
     await_earlier_kernels();
     if (number >= (Unsigned)a.count) return;
-    const Place place(a, number);
-    if (CLIPS && !place.is_inside(a, 0)) return;
+    const Position position(a, number);
+    if (CLIPS && !position.is_inside(a, 0)) return;
     MATH values[LANES] = {};
 #ifdef SOURCE
-    Operand<kSource, SOURCE>::read(values, a, place);
+    Operand<kSource, SOURCE>::read(values, a, position);
 #endif
-    finish(a, place, values);
+    finish(a, position, values);
 }
 
 #endif

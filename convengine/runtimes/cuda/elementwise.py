@@ -67,12 +67,12 @@ def prepare(operation: Elementwise) -> tuple[Source, int, bytes]:
         axes.insert(1, axes.pop(other))
         across = len(_widest_lanes([axes[1], axes[0], *axes[2:]], _SOURCE, operation.source, 1).steps)
         lanes = _widest_lanes(axes, _RESULT, operation.result, 1)
-        places = [-(-axis.extent // _TILE) for axis in axes[:2]] + [axis.extent for axis in axes[2:]]
+        counts = [-(-axis.extent // _TILE) for axis in axes[:2]] + [axis.extent for axis in axes[2:]]
     else:
         lanes = _widest_lanes(axes, _RESULT, operation.result, len(axes), operation.clips)
         axes = [axis for axis in lanes.outer if axis.extent > 1] or lanes.outer[:1]
-        places = [axis.extent for axis in axes]
-    count = math.prod(places)
+        counts = [axis.extent for axis in axes]
+    count = math.prod(counts)
     # With room for the threads and tiles that overhang the end.
     largest = 2 * max(operation.result.size, *(s.span_bytes // s.dtype.itemsize for s in operands if s))
     source = Source.of(
@@ -90,13 +90,13 @@ def prepare(operation: Elementwise) -> tuple[Source, int, bytes]:
         ACTIVATION=epilogue.activation or "none",
         **{_OPERANDS[row]: (s.dtype, _reading(lanes, row, s)) for row, s in enumerate(operands) if s},
     )
-    shifts = [31 + (extent - 1).bit_length() for extent in places]
+    shifts = [31 + (extent - 1).bit_length() for extent in counts]
     starts = [0] * _FIRST_LIMIT + [limit.start for limit in limits]
     integers = (
         count,
         *([axis.extent for axis in axes[:2]] if across else (0, 0)),
-        *places,
-        *(-(-(2**shift) // extent) for shift, extent in zip(shifts, places, strict=True)),
+        *counts,
+        *(-(-(2**shift) // extent) for shift, extent in zip(shifts, counts, strict=True)),
         *shifts,
         *(axis.steps[row] for row in range(len(starts)) for axis in axes),
         *(start + step for row, start in enumerate(starts) for step in lanes.row(row)),

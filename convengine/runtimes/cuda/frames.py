@@ -19,7 +19,9 @@ def build(gpu: Gpu, operation: FrameSum) -> Callable[[int, int, int], None]:
     # To the kernel, each sample and each channel is a frame of one tap.
     axes = [_pack_axis(*outer[axis], 0, 1, *inner[axis], 1, 0) for axis in range(2)]
     spatial = zip(outer[2:], operation.starts, operation.hops, inner[2::2], inner[3::2], strict=True)
-    axes += [_pack_axis(*whole, start, hop, *places, *taps) for whole, start, hop, places, taps in spatial]
+    axes += [
+        _pack_axis(*whole, start, hop, *positions, *taps) for whole, start, hop, positions, taps in spatial
+    ]
     source = Source.of(__package__, "frames.cu", REAL=result.dtype, RANK=len(axes))
     launch = gpu.load(source, "add_frames", _THREADS).launcher(-(-result.size // _THREADS))
     constants = b"".join(axes)
