@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 INSTALLED_CUDA = $(firstword $(foreach n,12 13,$(if $(wildcard $(VENV)/lib/*/site-packages/nvidia_cudnn_cu$(n)-*),cuda$(n))))
 DRIVERS_CUDA = $(if $(shell command -v nvidia-smi),$(if $(shell nvidia-smi | grep 'Version: 12\.'),cuda12,cuda13))
 CUDA = $(or $(INSTALLED_CUDA),$(if $(filter examples,$*),$(DRIVERS_CUDA),cuda13))
-NATIVE_SOURCES := $(shell find convengine plugins tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+BUILT := $(VENV)/built
+C_SOURCES := $(shell find convengine plugins -name '*.[ch]')
+NATIVE_SOURCES := $(shell find convengine plugins examples tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 # Two workers share the cores, so their idle threads must sleep.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
@@ -54,6 +56,11 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/%.stamp: pyproject.toml setup.py $(filter-out tests/%,$(filter %.c %.h,$(NATIVE_SOURCES))) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*$(CUDA:%=,%)]"
+$(BUILT): pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+# An extra's packages. pip reads them from the package that is installed, and compiles nothing.
+$(VENV)/%.stamp: $(BUILT)
+	$(BIN)/python -m pip install --quiet "convengine[$*$(CUDA:%=,%)]"
 	@touch $@

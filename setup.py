@@ -1,10 +1,14 @@
 """The parts in C, and our copy of oneDNN. Without either the install still works, and `doctor` says so."""
 
 import importlib.metadata
+import itertools
 import os
 import platform
 import shutil
 import sysconfig
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +25,17 @@ ONEDNN_RUNS_HERE = platform.machine() == "x86_64" and platform.libc_ver()[0] == 
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")  # Free-threaded Python has none.
 ABI_MACROS = [("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else []
 
-WARM_PATH = {
+HEADER = Path("convengine/include/convengine.h")
+PLAIN_MODULES = {
+    "convengine.executor._executor": "convengine/executor/_executor.c",
     "convengine.dispatch._fast_path": "convengine/dispatch/_fast_path.c",
     "convengine.runtimes.cuda._calls": "convengine/runtimes/cuda/_calls.c",
     "convengine_cudnn._execute": "plugins/cudnn/convengine_cudnn/_execute.c",
+    "convengine_onednn._execute": "plugins/onednn/convengine_onednn/_execute.c",
 }
+# These are compiled for each instruction set and precision. The other two both use the first.
+VECTOR = Path("convengine/runtimes/cpu/vector")
+STEPS = Path("convengine/runtimes/cpu/kernels")
 KERNELS = Path("plugins/simd/convengine_simd/kernels")
 FLAGS = [
     "-O2",
@@ -45,19 +55,34 @@ if platform.machine() == "x86_64":
     ]
 
 
-def kernels(instruction_set: str, precision: int) -> Extension:
-    name = f"_{instruction_set}_{precision}"
+def module(
+    name: str, sources: list[str], folders: Sequence[Path] = (), macros: Sequence[Any] = (), **options: Any
+) -> Extension:
     return Extension(
-        f"convengine_simd.{name}",
-        sorted(map(str, KERNELS.glob("*.c"))),
-        depends=sorted(map(str, KERNELS.glob("*.h"))),
-        define_macros=[("PRECISION", str(precision)), ("MODULE_INIT", f"PyInit_{name}"), *ABI_MACROS],
-        extra_compile_args=FLAGS + INSTRUCTION_SETS[instruction_set],
-        extra_link_args=["-fopenmp"],
-        libraries=["m"],
+        name,
+        sources,
+        include_dirs=[str(HEADER.parent), str(VECTOR)],
+        depends=[str(HEADER), *(str(path) for folder in folders for path in folder.glob("*.h"))],
+        define_macros=[*macros, *ABI_MACROS],
         optional=True,
         py_limited_api=STABLE_ABI,
+        **options,
     )
+
+
+def vector_modules(package: str, folder: Path, instruction_sets: Iterable[str]) -> Iterator[Extension]:
+    sources = sorted(str(path) for each in (folder, VECTOR) for path in each.glob("*.c"))
+    for instruction_set, precision in itertools.product(instruction_sets, (32, 64)):
+        name = f"_{instruction_set}_{precision}"
+        yield module(
+            f"{package}.{name}",
+            sources,
+            (folder, VECTOR),
+            [("PRECISION", str(precision)), ("MODULE_INIT", f"PyInit_{name}")],
+            extra_compile_args=FLAGS + INSTRUCTION_SETS[instruction_set],
+            extra_link_args=["-fopenmp"],
+            libraries=["m"],
+        )
 
 
 def copy_onednn(folder: Path) -> None:
@@ -80,25 +105,32 @@ class BuildNative(build_ext):
             )
 
     def build_extensions(self) -> None:
-        """The same sources make several modules at once, so each needs its own folder for objects."""
-        self.parallel = os.cpu_count()
-        compile_sources = self.compiler.compile
+        """Compiles each source once for each set of flags, in a folder of that set's, and on all cores."""
+        self.parallel = len(self.extensions)  # These threads only wait for the pool, and link.
+        compile_sources, lock = self.compiler.compile, threading.Lock()
+        objects: dict[tuple[str, str], Future[list[str]]] = {}
 
-        def compile_apart(sources: list[str], output_dir: str, macros: Any, **options: Any) -> list[str]:
+        def compile_once(sources: list[str], output_dir: str, macros: Any, **options: Any) -> list[str]:
             folder = os.path.join(output_dir, dict(macros).get("MODULE_INIT", ""))
-            return compile_sources(sources, output_dir=folder, macros=macros, **options)
+            with lock:
+                for source in sources:
+                    if (folder, source) not in objects:
+                        objects[folder, source] = pool.submit(
+                            compile_sources, [source], folder, macros, **options
+                        )
+            return [objects[folder, source].result()[0] for source in sources]
 
-        self.compiler.compile = compile_apart
-        super().build_extensions()
+        self.compiler.compile = compile_once
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            super().build_extensions()
 
 
 setup(
     ext_modules=[
-        *(
-            Extension(name, [source], define_macros=ABI_MACROS, optional=True, py_limited_api=STABLE_ABI)
-            for name, source in WARM_PATH.items()
-        ),
-        *(kernels(name, precision) for name in INSTRUCTION_SETS for precision in (32, 64)),
+        *(module(name, [source]) for name, source in PLAIN_MODULES.items()),
+        # Copies wait for memory, so they have no build for AVX-512.
+        *vector_modules("convengine.runtimes.cpu", STEPS, [s for s in INSTRUCTION_SETS if s != "avx512"]),
+        *vector_modules("convengine_simd", KERNELS, INSTRUCTION_SETS),
     ],
     cmdclass={"build_ext": BuildNative},
     setup_requires=[f"{ONEDNN}==2023.2.0"] if ONEDNN_RUNS_HERE else [],

@@ -10,6 +10,7 @@ from convengine.api import (
     deconv_backward_data,
     deconv_backward_filter,
     default_engine,
+    get_include,
 )
 from convengine.arrays import Array, ArrayAdapter, register_array_adapter, to_device
 from convengine.config import Config
@@ -64,6 +65,7 @@ __all__ = [
     "deconv_backward_data",
     "deconv_backward_filter",
     "default_engine",
+    "get_include",
     "register_array_adapter",
     "selection",
     "testing",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
 from convengine.config import Config
@@ -19,6 +20,11 @@ _default: SelectionCache[str, Engine] = SelectionCache(1)
 def default_engine() -> Engine:
     """The engine of the module's functions. It reads the environment when it is first needed."""
     return _default.recall("") or _default.get_or_select("", lambda: Engine(Config.from_environment()))
+
+
+def get_include() -> str:
+    """The folder of convengine.h, which declares what `plan.native` holds, for a compiler's `-I`."""
+    return str(Path(__file__).parent / "include")
 
 
 def _on_default_engine(method: Callable[Concatenate[Engine, P], Any]) -> Callable[P, Any]:

@@ -1,6 +1,8 @@
 """All that a plugin needs. docs/backends.md explains how the parts fit."""
 
+from convengine._support.extensions import address_of, optional_extension
 from convengine.errors import BackendError, OutOfMemoryError, UnavailableError, UnsupportedError
+from convengine.executor import Run, chain, native_run
 from convengine.ir.epilogue import Activation, Epilogue
 from convengine.ir.problem import Axis, Kind, Problem
 from convengine.ir.tensor import DType, Layout, TensorSpec, align_scratch
@@ -39,14 +41,19 @@ __all__ = [
     "OutOfMemoryError",
     "Packing",
     "Problem",
+    "Run",
     "Source",
     "TensorSpec",
     "Tier",
     "UnavailableError",
     "UnsupportedError",
+    "address_of",
     "align_scratch",
+    "chain",
     "device_model",
     "gpu_for",
     "hookimpl",
+    "native_run",
     "nvidia_library",
+    "optional_extension",
 ]

@@ -5,52 +5,45 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from convengine.arrays import adapters
 from convengine.arrays.adapter import stream_handle
 from convengine.arrays.recycling import forget_buffers
 from convengine.config import Config
-from convengine.dispatch.call_key import identify
-from convengine.dispatch.fast_path import Routes
-from convengine.dispatch.launch import Launch, ScratchShortage
+from convengine.dispatch.dispatcher import Dispatcher
+from convengine.dispatch.launch import Launch
 from convengine.dispatch.packed import PackedWeights
+from convengine.dispatch.realignment import count_realignment
 from convengine.dispatch.relayout import compacted, fitted
 from convengine.dispatch.request import Request, examine, naming
 from convengine.dispatch.workspace import Allocator, device_context
 from convengine.errors import (
     ArgumentError,
     ArgumentTypeError,
-    BackendError,
     ConvEngineError,
-    ConvEngineWarning,
 )
 from convengine.ir.arguments import Options
 from convengine.ir.notation import parse_kind
 from convengine.ir.precision import Precision
 from convengine.ir.problem import Kind
 from convengine.passes import Passes, plan_arguments
-from convengine.plan import Plan
-from convengine.planning.planner import Planner, Program
+from convengine.plan import Plan, Terms
+from convengine.planning.planner import Planner
+from convengine.planning.program import Program
 from convengine.planning.registry import Registry
 from convengine.planning.stats import Stats
 from convengine.plugin_api.kernel import Kernel
 from convengine.runtimes import runtime_for
-from convengine.selection import SelectionCache
 
 # Compiled graphs can hold only numbers.
 numbered_engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
-_REALIGNED = (
-    "an operand's address is no multiple of its elements' size, as with weights that are mapped from a file, "
-    "so each call copies it. Copy it once yourself to save that time"
-)
 
 
-class Engine(Passes):
+class Engine(Dispatcher, Passes):
     """The six passes under one Config, each tuned at its own first call. It is thread-safe.
 
     `allocator(nbytes, device, stream)` provides scratch, as a dense array of any library. `plugins`
@@ -71,9 +64,7 @@ class Engine(Passes):
         self._plugins = tuple(plugins)
         self._registry = Registry.for_config(self._config.backends, self._plugins)
         self._planner = Planner(self._config, self._registry)
-        self._launches: SelectionCache[Hashable, Launch] = SelectionCache(self._config.cache.capacity)
-        self._routes = Routes()
-        self._follow = self._routes.follow
+        super().__init__(self._config.cache.capacity, self._planner)
         self._variants: dict[tuple[Precision, bool, bool], Engine] = {}
         self._closed = False
         self._number = next(_numbers)
@@ -81,6 +72,7 @@ class Engine(Passes):
 
     @property
     def config(self) -> Config:
+        """The settings that it was made with."""
         return self._config
 
     @property
@@ -115,8 +107,9 @@ class Engine(Passes):
         )
         request = examine(checked_kind, arrays, options, handle, planning=True)
         program, kernel = self._prepare(request, arrays, handle, settle=True)
-        limit_bytes = self._config.workspace_limit
-        return Plan(request, copy.deepcopy(options), program, kernel, self._allocator, limit_bytes)
+        weights = arrays[1] if request.problem.prepacked else None
+        terms = Terms(self._allocator, self._config.workspace_limit, self._planner.counters)
+        return Plan(request, copy.deepcopy(options), program, kernel, weights, terms)
 
     def stats(self) -> Stats:
         """Counts of how problems got their kernels, and of all that took a slower way."""
@@ -125,8 +118,7 @@ class Engine(Passes):
     def close(self) -> None:
         """Stores what could not be stored before, and drops the caches. Plans that are held still run."""
         self._closed = True
-        self._launches.clear()
-        self._routes.clear()
+        self._forget_launches()
         self._planner.close()
         while self._variants:
             self._variants.popitem()[1].close()
@@ -157,94 +149,25 @@ class Engine(Passes):
         if (variant := self._variants.get(key)) is None:
             config = config.model_copy(update={"precision": precision, "deterministic": deterministic})
             variant = Engine(config, self._allocator, self._plugins)
-            variant._planner = Planner(config, variant._registry, direct=direct)
+            variant._planner = variant._replanner = Planner(config, variant._registry, direct=direct)
             variant._planner.counters = self._planner.counters
             variant = self._variants.setdefault(key, variant)
         return variant
 
-    def _call(self, kind: Kind, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]) -> Any:
-        try:
-            result = self._follow(kind, arrays, stream, options)
-        except Exception as error:
-            return self._call_in_python(kind, arrays, stream, options, error)
-        return self._call_in_python(kind, arrays, stream, options) if result is None else result
-
-    def _call_in_python(
-        self,
-        kind: Kind,
-        arrays: Sequence[Any],
-        stream: Any,
-        options: tuple[Any, ...],
-        failure: Exception | None = None,
-    ) -> Any:
-        """`failure` is what the kernel has just raised on its route."""
-        given = stream is not None
-        key, addresses, owners, handle = identify(
-            kind, arrays, stream_handle(stream) if given else None, options
-        )
-        launch = self._launches.recall(key)
-        if launch is None or launch.program.calls_left is not None:
-            launch = self._launch(key, kind, arrays, Options(*options), handle)
-        self._planner.selections.recall(launch.program.key)  # It leaves memory with its last plan.
-        if launch.may_have_route and not given and launch.program.calls_left is None:
-            self._routes.learn(key, handle, lambda: launch.route(arrays, handle, self._touches(key, launch)))
-        try:
-            if failure:
-                launch.blame(failure)
-            return launch.run(arrays, addresses, owners, handle, given)
-        except ScratchShortage:
-            if self._config.deterministic or not launch.program.built.kernel.workspace_bytes:
-                raise
-            self._planner.squeeze(launch.program)
-        except BackendError as error:
-            self._planner.retire(launch.program)
-            if addresses[3] and addresses[3] == addresses[4]:
-                raise  # The side input may be overwritten in part, so the call cannot be made again.
-            warnings.warn(f"{error}. Another candidate takes its place", ConvEngineWarning, stacklevel=3)
-        finally:
-            if launch.program.calls_left == 0:
-                self._routes.clear()
-        return self._call_in_python(kind, arrays, stream, options)
-
-    def _touches(self, key: Hashable, launch: Launch) -> tuple[Callable[[], None], ...]:
-        return self._launches._touches(key) + self._planner.selections._touches(launch.program.key)
-
-    def _launch(
-        self, key: Hashable, kind: Kind, arrays: Sequence[Any], options: Options, stream: int
+    def _bind(
+        self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int, settle: bool
     ) -> Launch:
-        """The launch for a call that is new, or whose program is to be replaced in time."""
         self._require_open()
-        due = False
-
-        def still_serves(launch: Launch) -> bool:
-            nonlocal due
-            program = launch.program
-            if program.calls_left is None:
-                return True
-            # A borrowed kernel can wait for the end of a capture to be replaced. One that failed cannot.
-            due = not program.calls_left or (
-                program.calls_left == 1 and not program.runtime.is_capturing(stream)
-            )
-            return not due
-
-        def bind() -> Launch:
-            self._routes.clear()  # Another launch may have to make room.
-            request = examine(kind, arrays, options, stream)
-            program, kernel = self._prepare(request, arrays, stream, settle=due)
-            return Launch(request, program, kernel, arrays, self._allocator)
-
-        launch = self._launches.get_or_select(key, bind, still_serves)
-        if launch.program.calls_left:
-            launch.program.calls_left = max(launch.program.calls_left - 1, 1)
-        return launch
+        request = examine(kind, arrays, Options(*options), stream)
+        program, kernel = self._prepare(request, arrays, stream, settle)
+        return Launch(request, program, kernel, arrays, self._allocator)
 
     def _prepare(
         self, request: Request, arrays: Sequence[Any], stream: int, settle: bool
     ) -> tuple[Program, Kernel]:
         problem, runtime = request.problem, runtime_for(request.problem.device)
         context = device_context(runtime, adapters[type(arrays[0])], self._allocator, stream)
-        if request.misaligned:
-            self._planner.counters.count_slower_way("realignments", _REALIGNED)
+        count_realignment(request.misaligned, self._planner.counters)
         with runtime.activate():
             if (compact := compacted(problem)) is not problem:
                 program = self._planner.program(compact, context, settle)

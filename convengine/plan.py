@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from convengine.arrays.adapter import stream_handle
-from convengine.dispatch.call_key import identify
-from convengine.dispatch.fast_path import Routes
+from convengine.dispatch.dispatcher import Dispatcher
+from convengine.dispatch.export import native_capsule
 from convengine.dispatch.launch import Launch
-from convengine.dispatch.realignment import realigning
+from convengine.dispatch.packed import PackedWeights
+from convengine.dispatch.realignment import count_realignment, realigning
 from convengine.dispatch.relayout import fitted
 from convengine.dispatch.request import Request, examine
 from convengine.dispatch.workspace import Allocator
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.ir.arguments import Options, argument_names
+from convengine.ir.problem import Kind
+from convengine.ir.roles import EPILOGUE_ROLES
 from convengine.planning.offers import scratch_bytes
-from convengine.planning.planner import Program
+from convengine.planning.program import Program
 from convengine.planning.records import Trial
 from convengine.planning.report import explain
+from convengine.planning.stats import Counters
 from convengine.plugin_api.kernel import Kernel
-from convengine.selection import SelectionCache
 
 _MAX_LAUNCHES = 64
 
 
-class Plan:
+class Terms(NamedTuple):
+    """What a plan keeps of its engine."""
+
+    allocator: Allocator | None
+    limit_bytes: int
+    counters: Counters
+
+
+class Plan(Dispatcher):
     """What `Engine.plan` returns. It never tunes, is thread-safe, and outlives eviction and its engine."""
 
     def __init__(
@@ -34,18 +45,17 @@ class Plan:
         options: Options,
         program: Program,
         kernel: Kernel,
-        allocator: Allocator | None,
-        limit_bytes: int,
+        weights: PackedWeights | None,
+        terms: Terms,
     ) -> None:
+        super().__init__(_MAX_LAUNCHES)
         self._request = request
         self._kind = request.problem.kind
         self._options = options
         self._program = program
         self._kernel = kernel
-        self._allocator = allocator
-        self._limit_bytes = limit_bytes
-        self._launches: SelectionCache[Hashable, Launch] = SelectionCache(_MAX_LAUNCHES)
-        self._routes = Routes()
+        self._weights = weights
+        self._terms = terms
 
     @property
     def problem(self) -> str:
@@ -76,9 +86,20 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """All the scratch that a call needs, the rewrites' temporaries included."""
-        planned = self._request
-        kernel = realigning(self._kernel, planned.problem, planned.misaligned, self._program.runtime)
-        return scratch_bytes(kernel.workspace_bytes)
+        return scratch_bytes(self._whole_kernel.workspace_bytes)
+
+    @functools.cached_property
+    def native(self) -> object:
+        """A PyCapsule of convengine.h's `convengine_kernel`, which C can run on any thread, without the GIL.
+
+        It takes tensors with the planned strides and alignment, and keeps alive all else that it needs. If
+        the plan was made with prepacked weights, it uses those.
+        """
+        return native_capsule(self._request, self._whole_kernel, self._weights, self._program.runtime)
+
+    @functools.cached_property
+    def _whole_kernel(self) -> Kernel:
+        return realigning(self._kernel, self._request.misaligned, self._program.runtime)
 
     @property
     def trials(self) -> tuple[Trial, ...]:
@@ -112,32 +133,21 @@ class Plan:
         alignment than planned is copied, which takes scratch beyond that.
         """
         arrays = x, w, bias, side_input, out
-        try:
-            result = self._routes.follow(self._kind, arrays, stream, None) if workspace is None else None
-        except Exception as error:
-            self._bind(arrays, identify(self._kind, arrays, None, None)[-1]).blame(error)
-        if result is not None:
-            return result
-        given = stream is not None
-        key, addresses, owners, handle = identify(
-            self._kind, arrays, stream_handle(stream) if given else None, None
-        )
-        launch = self._launches.recall(key)
-        if launch is None:
-            launch = self._launches.get_or_select(key, lambda: self._bind(arrays, handle))
-        if launch.may_have_route and not given and workspace is None:
-            self._routes.learn(key, handle, lambda: launch.route(arrays, handle, ()))
-        return launch.run(arrays, addresses, owners, handle, given, workspace)
+        if workspace is None:
+            return self._call(self._kind, arrays, stream, ())
+        return self._call_in_python(self._kind, arrays, stream, (), workspace)
 
-    def _bind(self, arrays: Sequence[Any], stream: int) -> Launch:
-        self._routes.clear()  # Another launch may have to make room.
-        names, planned = argument_names(self._kind), self._request
-        for name, array, spec in zip(names[2:4], arrays[2:4], planned.specs[2:4], strict=True):
-            if (array is None) != (spec is None):
-                state, wanted = ("missing", f"{name}=") if spec else ("given", "none")
-                raise ArgumentError(f"{name} is {state}; expected {wanted}, as when the plan was made")
-        request = examine(self._kind, arrays, self._options, stream)
-        for name, given, spec in zip(names, request.specs, planned.specs, strict=True):
+    def _bind(
+        self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int, settle: bool
+    ) -> Launch:
+        planned, terms = self._request, self._terms
+        for role, array in zip(kind.call_roles, arrays, strict=True):
+            if role in EPILOGUE_ROLES and (array is not None) != (role in planned.specs):
+                state, wanted = ("missing", f"{role}=") if array is None else ("given", "none")
+                raise ArgumentError(f"{role} is {state}; expected {wanted}, as when the plan was made")
+        request = examine(kind, arrays, self._options, stream)
+        for name, role in zip(argument_names(kind), kind.call_roles, strict=True):
+            given, spec = request.specs.get(role), planned.specs.get(role)
             for fact in ("shape", "dtype", "device") if given and spec else ():
                 if getattr(given, fact) != getattr(spec, fact):
                     raise (ArgumentTypeError if fact == "dtype" else ArgumentError)(
@@ -150,5 +160,7 @@ class Plan:
             )
         kernel = self._kernel
         if request.problem != planned.problem:
-            kernel = fitted(self._program, request.problem, self._limit_bytes, stream)
-        return Launch(request, self._program, kernel, arrays, self._allocator)
+            kernel = fitted(self._program, request.problem, terms.limit_bytes, stream)
+        if not planned.misaligned:
+            count_realignment(request.misaligned, terms.counters)
+        return Launch(request, self._program, kernel, arrays, terms.allocator)

@@ -117,6 +117,7 @@ class ReferenceBackend:
     name = "reference"
     device_type = "any"
     api_version = 1
+    is_last_resort = True
 
     def fingerprint(self, device: str) -> str:
         return "1"

@@ -63,6 +63,7 @@ class Anything(reference.ReferenceBackend):
     """It takes every inner problem as it is, on any device, so that a pinned rewrite is the only one."""
 
     name = "anything"
+    is_last_resort = False
 
 
 def plain(problem):

@@ -133,8 +133,9 @@ def test_the_c_modules_compile_against_all_of_pythons_names_as_they_must_without
         "-fsyntax-only",
         "-fopenmp",
         "-DPRECISION=32",
+        *(f"-I{ROOT}/convengine/{folder}" for folder in ("include", "runtimes/cpu/vector")),
         "-DMODULE_INIT=init",
         f"-I{sysconfig.get_path('include')}",
     )
-    assert len(modules) >= 4
+    assert len(modules) >= 7
     run("cc", *options, *modules)

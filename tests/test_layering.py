@@ -15,6 +15,7 @@ PARTS = [
     "ir",
     "config",
     "passes",
+    "executor",
     "plugin_api",
     "runtimes",
     "backend",

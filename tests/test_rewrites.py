@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import convengine as ce
+from convengine.backend import Operands
 from convengine.ir.epilogue import Activation, Epilogue
 from convengine.ir.notation import parse_problem
 from convengine.ir.tensor import Layout, TensorSpec
@@ -122,6 +123,7 @@ def test_the_runtimes_elementwise_step_between_all_layouts(shape, dtypes, device
                 (Elementwise(specs[0], specs[1], epilogue), ACTIVATIONS[epilogue.activation](sums, 0.3)),
             ):
                 with runtime.activate():
-                    runtime.elementwise(step)(*(array.data_ptr() for array in arrays), 0)
+                    y, x, *rest = (array.data_ptr() for array in arrays)
+                    runtime.build(step)(Operands(x, 0, y, *rest), 0, 0)
                 bound = 4 * torch.finfo(result.dtype).eps
                 np.testing.assert_allclose(result.double().cpu(), expected.double().cpu(), bound, 8 * bound)

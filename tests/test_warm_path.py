@@ -14,7 +14,7 @@ from convengine.dispatch import call_key
 from convengine.ir.problem import Kind
 from tests.support import assert_conv, engine, normal, run_python
 
-pytestmark = pytest.mark.skipif(call_key.native is None, reason="it was installed without a C compiler")
+pytestmark = pytest.mark.skipif(call_key.extension is None, reason="it was installed without a C compiler")
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_calls_have_one_key_in_c_only_if_they_have_one_in_python():
 
 
 @pytest.mark.parametrize("how", ["plain", "prepacked", "out", "plan", "unfused"])
-def test_a_warm_call_takes_its_route(how, device, in_python):
+def test_a_warm_call_takes_the_fast_path(how, device, in_python):
     (x, w), own = tensors(device), engine(pin={"conv x=2x4x6x6 w=4x4x3x3 side_input": "unfuse"})
     extra = {"out": {"out": x.new_empty(2, 4, 4, 4)}, "unfused": {"side_input": x.new_zeros(2, 4, 4, 4)}}
     weights = own.prepack(w) if how == "prepacked" else w
@@ -59,7 +59,7 @@ def test_a_warm_call_takes_its_route(how, device, in_python):
         assert bool(in_python) == (number == 0)
 
 
-def test_a_route_serves_other_weights_alike_and_keeps_none_alive(device):
+def test_the_fast_path_serves_other_weights_alike_and_keeps_none_alive(device):
     (x, w), own = tensors(device), engine()
     for _ in range(3):
         packed = own.prepack(w.normal_())
@@ -71,7 +71,7 @@ def test_a_route_serves_other_weights_alike_and_keeps_none_alive(device):
     assert dropped() is None
 
 
-def test_a_route_keeps_every_refusal(device):
+def test_the_fast_path_keeps_every_refusal(device):
     (x, w), own = tensors(device), engine()
     out = torch.empty_like(x)
     w.requires_grad_()

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from convengine.arrays import dlpack
 from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.ir.roles import Operands
 from convengine.ir.tensor import Described, DType, TensorSpec, dense_strides
-from convengine.runtimes import runtime_for
+from convengine.runtimes import Copy, runtime_for
 
 
 class Array(Described):
@@ -38,7 +39,7 @@ class Array(Described):
         twin, runtime = Array(self._spec), self._runtime
         self._await_values(0)
         with runtime.activate():
-            runtime.copy(twin._address, self._address, self._spec.span_bytes, 0)
+            runtime.build(Copy(self._spec.span_bytes))(Operands(self._address, 0, twin._address), 0, 0)
             runtime.synchronize(0)
         return twin
 

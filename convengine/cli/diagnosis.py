@@ -72,8 +72,10 @@ def _store(config: Config) -> dict[str, Any]:
 
 
 def _warm_path() -> dict[str, object]:
-    detail = "built" if call_key.native else "not built, so calls cost more; install again with a C compiler"
-    return {"name": "warm path in C", "usable": call_key.native is not None, "detail": detail}
+    detail = (
+        "built" if call_key.extension else "not built, so calls cost more; install again with a C compiler"
+    )
+    return {"name": "warm path in C", "usable": call_key.extension is not None, "detail": detail}
 
 
 def _clashes() -> list[dict[str, object]]:

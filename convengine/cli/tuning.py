@@ -17,7 +17,8 @@ from convengine.ir.notation import parse_problem
 from convengine.ir.problem import Problem
 from convengine.ir.tensor import Layout, device_name
 from convengine.planning import report
-from convengine.planning.planner import Origin, Planner, Program
+from convengine.planning.planner import Planner
+from convengine.planning.program import Origin, Program
 from convengine.planning.registry import Registry
 from convengine.planning.store import SelectionStore
 from convengine.runtimes import runtime_for

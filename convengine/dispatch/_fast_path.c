@@ -1,7 +1,7 @@
 // The warm path for the commonest calls, at a fraction of its cost in Python.
 //
-// `identify` is identity.py's, with a string of bytes for its key, and `follow` takes one of routes.py's
-// routes. Neither knows a library or a device: a Shortcut says how each type of array is read. Whatever
+// `identify` is call_key.py's, with a string of bytes for its key, and `call` takes one of fast_path.py's
+// fast paths. Neither knows a library or a device: a Shortcut says how each type of array is read. Whatever
 // they cannot do is left to the Python code, which also words every error.
 
 #include <Python.h>
@@ -9,24 +9,27 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "convengine.h"
+
 enum { MAX_ALIGNMENT = 16, SCRATCH_ALIGNMENT = 256, DLPACK_CPU = 1, DLPACK_CUDA = 2 };
-enum { FIRST, SECOND, BIAS, SIDE_INPUT, OUT, ARRAYS, PACKED = ARRAYS, OPERANDS };
-// The fields of a Route.
-enum {
-    TOUCHES,
-    IS_READY,
-    NEW_RESULT,
-    NEW_SCRATCH,
-    ACCESS,
-    BOUNDS,
-    MARK_WRITTEN,
-    PACKING,
-    ORDER,
-    NEW_OPERANDS,
-    RUN
-};
-// The arguments of both functions. The extra one is `identify`'s fallback, or `follow`'s routes.
+// A call has an array for each role but the packed weights': its two inputs first, and its result last.
+enum { ROLES = CONVENGINE_ROLE_COUNT, ARRAYS = ROLES - 1, FIRST = 0, SECOND, OUT = ARRAYS - 1, PACKED };
+// The fields of a FastPath.
+enum { LRU_UPDATES, IS_READY, NEW_RESULT, NEW_SCRATCH, ACCESS, MARK_WRITTEN, PACKING, NUMBERS };
+// The arguments of both functions. The extra one is `identify`'s fallback, or `call`'s fast paths.
 enum { SHORTCUTS, THREAD_COUNT, EXTRA, KIND, ARRAY_TUPLE, STREAM, OPTIONS, ARGUMENTS };
+
+typedef struct {
+    convengine_run run;
+    void* context;
+    int64_t order[ROLES];  // The position of each role's array.
+    int64_t count;
+    struct Bounds {
+        int64_t position, low, high;
+    } bounds[];  // The bytes of each array that is not empty, with the result's last.
+} Numbers;
+
+static PyObject *raise_failure, *copies_name;
 
 // DLPack's DLTensor and DLPackExchangeAPI, of major version 1.
 typedef struct {
@@ -54,11 +57,11 @@ typedef struct {
     void* stream;
     bool on_gpu;
     int device_index;
-} Place;
+} Location;
 
 typedef struct {
     Key key;
-    Place places[ARRAYS];
+    Location locations[ARRAYS];
 } Call;
 
 // Each of these returns false where it cannot go on, perhaps with an exception set.
@@ -100,27 +103,28 @@ static bool put_value(Key* key, PyObject* value) {
     return going;
 }
 
-static bool read_exchanged(Key* key, PyObject* array, PyObject* capsule, Place* place, bool wants_stream) {
+static bool read_exchanged(Key* key, PyObject* array, PyObject* capsule, Location* location,
+                           bool wants_stream) {
     const Exchange* exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     Tensor t;
     if (!exchange || exchange->major != 1 || !exchange->view || exchange->view(array, &t)) return false;
-    place->address = t.data + t.byte_offset;
-    place->on_gpu = t.device_type == DLPACK_CUDA;
-    place->device_index = t.device_index;
-    if (!t.data || !t.strides || !(place->on_gpu || t.device_type == DLPACK_CPU)) return false;
-    if (wants_stream && place->on_gpu &&
-        exchange->current_stream(t.device_type, t.device_index, &place->stream))
+    location->address = t.data + t.byte_offset;
+    location->on_gpu = t.device_type == DLPACK_CUDA;
+    location->device_index = t.device_index;
+    if (!t.data || !t.strides || !(location->on_gpu || t.device_type == DLPACK_CPU)) return false;
+    if (wants_stream && location->on_gpu &&
+        exchange->current_stream(t.device_type, t.device_index, &location->stream))
         return false;
     const int32_t facts[] = {t.device_type, t.device_index, t.rank, t.dtype,
-                             (uintptr_t)place->address % MAX_ALIGNMENT};
+                             (uintptr_t)location->address % MAX_ALIGNMENT};
     const size_t length = t.rank * sizeof(int64_t);
     return put(key, facts, sizeof facts) && put(key, t.shape, length) && put(key, t.strides, length);
 }
 
-static bool read_buffer(Key* key, PyObject* array, Place* place) {
+static bool read_buffer(Key* key, PyObject* array, Location* location) {
     Py_buffer b;
     if (PyObject_GetBuffer(array, &b, PyBUF_STRIDES)) return false;
-    place->address = b.buf;
+    location->address = b.buf;
     uintptr_t offsets = (uintptr_t)b.buf;
     for (int axis = 0; axis < b.ndim; ++axis) offsets |= b.strides[axis];
     const size_t length = b.ndim * sizeof(Py_ssize_t);
@@ -130,7 +134,8 @@ static bool read_buffer(Key* key, PyObject* array, Place* place) {
     return going;
 }
 
-static bool read_array(Key* key, PyObject* shortcuts, PyObject* array, Place* place, bool wants_stream) {
+static bool read_array(Key* key, PyObject* shortcuts, PyObject* array, Location* location,
+                       bool wants_stream) {
     PyObject* shortcut = PyObject_GetItem(shortcuts, (PyObject*)Py_TYPE(array));
     PyObject* label = shortcut && PyTuple_Check(shortcut)
                           ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(shortcut, 0), array, NULL)
@@ -140,12 +145,12 @@ static bool read_array(Key* key, PyObject* shortcuts, PyObject* array, Place* pl
     if (going) {
         PyObject* access = PyTuple_GetItem(shortcut, 1);
         if (access == Py_None) {
-            going = read_buffer(key, array, place);
+            going = read_buffer(key, array, location);
         } else if (PyCapsule_CheckExact(access)) {
-            going = read_exchanged(key, array, access, place, wants_stream);
+            going = read_exchanged(key, array, access, location, wants_stream);
         } else {
             PyObject* address = PyObject_GetAttr(array, access);
-            going = address && (place->address = PyLong_AsVoidPtr(address));
+            going = address && (location->address = PyLong_AsVoidPtr(address));
             Py_XDECREF(address);
         }
     }
@@ -157,16 +162,16 @@ static bool read_array(Key* key, PyObject* shortcuts, PyObject* array, Place* pl
 static bool read_call(Call* call, PyObject* const* arguments) {
     Key* key = &call->key;
     key->length = 0;
-    memset(call->places, 0, sizeof call->places);
+    memset(call->locations, 0, sizeof call->locations);
     bool going = put_tagged(key, 'k', (intptr_t)arguments[KIND]) && put_value(key, arguments[OPTIONS]);
     for (int i = 0; going && i < ARRAYS; ++i) {
         PyObject* array = PyTuple_GetItem(arguments[ARRAY_TUPLE], i);
         const bool wants_stream = i == FIRST && arguments[STREAM] == Py_None;
-        going = array == Py_None
-                    ? i > SECOND && put(key, "n", 1)
-                    : array && read_array(key, arguments[SHORTCUTS], array, &call->places[i], wants_stream);
+        going = array == Py_None ? i > SECOND && put(key, "n", 1)
+                                 : array && read_array(key, arguments[SHORTCUTS], array, &call->locations[i],
+                                                       wants_stream);
     }
-    if (!going || call->places[FIRST].on_gpu) return going;
+    if (!going || call->locations[FIRST].on_gpu) return going;
     PyObject* count = PyObject_CallNoArgs(arguments[THREAD_COUNT]);
     going = count && put_value(key, count);
     Py_XDECREF(count);
@@ -199,9 +204,10 @@ static PyObject* identify(PyObject* module, PyObject* const* arguments, Py_ssize
                                             arguments[OPTIONS], NULL);
     }
     char* addresses[ARRAYS];
-    for (int i = 0; i < ARRAYS; ++i) addresses[i] = call.places[i].address;
+    for (int i = 0; i < ARRAYS; ++i) addresses[i] = call.locations[i].address;
     PyObject* key = PyBytes_FromStringAndSize(call.key.bytes, call.key.length);
-    PyObject* handle = stream == Py_None ? PyLong_FromVoidPtr(call.places[FIRST].stream) : Py_NewRef(stream);
+    PyObject* handle =
+        stream == Py_None ? PyLong_FromVoidPtr(call.locations[FIRST].stream) : Py_NewRef(stream);
     return Py_BuildValue("NNON", key, tuple_of(addresses, ARRAYS), arrays, handle);
 }
 
@@ -217,12 +223,8 @@ static bool succeeded(PyObject* outcome) {
     return outcome;
 }
 
-static long long number_at(PyObject* tuple, int index) {
-    return PyLong_AsLongLong(PyTuple_GetItem(tuple, index));
-}
-
 // `maker` gives an array with its address, or a bare one, which must be on the device of `first`.
-static PyObject* make(PyObject* maker, PyObject* access, const Place* first, char** address) {
+static PyObject* make(PyObject* maker, PyObject* access, const Location* first, char** address) {
     PyObject* made = PyObject_CallNoArgs(maker);
     if (made && PyTuple_CheckExact(made)) {
         PyObject* array = Py_NewRef(PyTuple_GetItem(made, 0));
@@ -232,78 +234,71 @@ static PyObject* make(PyObject* maker, PyObject* access, const Place* first, cha
     }
     Key unused;
     unused.length = 0;
-    Place place = {0};
-    if (made &&
-        !(read_exchanged(&unused, made, access, &place, false) && place.device_index == first->device_index))
+    Location location = {0};
+    if (made && !(read_exchanged(&unused, made, access, &location, false) &&
+                  location.device_index == first->device_index))
         Py_CLEAR(made);
-    *address = place.address;
+    *address = location.address;
     return made;
 }
 
-// `bounds` has a (position, low, high) for each array, with the result's last.
-static bool lies_apart(PyObject* bounds, char* const* addresses) {
-    const Py_ssize_t last = PyTuple_Size(bounds) - 1;
-    PyObject* out = PyTuple_GetItem(bounds, last);
-    const char *start = addresses[OUT] + number_at(out, 1), *end = addresses[OUT] + number_at(out, 2);
-    for (Py_ssize_t i = 0; i < last; ++i) {
-        PyObject* other = PyTuple_GetItem(bounds, i);
-        const char* at = addresses[number_at(other, 0)];
-        if (at + number_at(other, 1) < end && start < at + number_at(other, 2)) return false;
+static bool lies_apart(const Numbers* numbers, char* const* addresses) {
+    const struct Bounds* out = &numbers->bounds[numbers->count - 1];
+    const char *start = addresses[OUT] + out->low, *end = addresses[OUT] + out->high;
+    for (const struct Bounds* other = numbers->bounds; other < out; ++other) {
+        const char* at = addresses[other->position];
+        if (at + other->low < end && start < at + other->high) return false;
     }
     return true;
 }
 
 static bool find_packed(PyObject* weights, PyObject* packing, char** address) {
-    static PyObject* name;
-    if (!name && !(name = PyUnicode_InternFromString("_copies"))) return false;
-    PyObject* copies = PyObject_GetAttr(weights, name);
+    PyObject* copies = PyObject_GetAttr(weights, copies_name);
     PyObject* copy = copies ? PyDict_GetItemWithError(copies, packing) : NULL;
     if (copy) *address = PyLong_AsVoidPtr(PyTuple_GetItem(copy, 1));
     Py_XDECREF(copies);
     return copy;
 }
 
-static bool run(PyObject* route, char* const* addresses, const char* workspace, void* stream) {
-    char* by_role[OPERANDS];
-    for (int i = 0; i < OPERANDS; ++i) by_role[i] = addresses[number_at(PyTuple_GetItem(route, ORDER), i)];
-    PyObject* plain = tuple_of(by_role, OPERANDS);
-    PyObject* operands =
-        plain ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(route, NEW_OPERANDS), plain, NULL) : NULL;
-    PyObject* start =
-        PyLong_FromSize_t(((size_t)workspace + SCRATCH_ALIGNMENT - 1) & -(size_t)SCRATCH_ALIGNMENT);
-    PyObject* handle = PyLong_FromVoidPtr(stream);
-    const bool going =
-        operands && start && handle &&
-        succeeded(PyObject_CallFunctionObjArgs(PyTuple_GetItem(route, RUN), operands, start, handle, NULL));
-    Py_XDECREF(plain);
-    Py_XDECREF(operands);
-    Py_XDECREF(start);
-    Py_XDECREF(handle);
-    return going;
+static const Numbers* numbers_of(PyObject* path) {
+    return (const Numbers*)PyBytes_AsString(PyTuple_GetItem(path, NUMBERS));
+}
+
+static bool run(const Numbers* numbers, char* const* addresses, const char* scratch, void* stream) {
+    union {
+        void* by_role[ROLES];
+        convengine_operands operands;
+    } table;
+    for (int i = 0; i < ROLES; ++i) table.by_role[i] = addresses[numbers->order[i]];
+    void* workspace = (void*)(((uintptr_t)scratch + SCRATCH_ALIGNMENT - 1) & -(uintptr_t)SCRATCH_ALIGNMENT);
+    PyThreadState* state = PyEval_SaveThread();
+    const int status = numbers->run(numbers->context, &table.operands, workspace, stream);
+    PyEval_RestoreThread(state);
+    return !status || succeeded(PyObject_CallFunction(raise_failure, "i", status));
 }
 
 // Does all that comes before the kernel's run but for allocating.
-static bool is_clear(PyObject* route, PyObject* arrays, char** addresses) {
-    PyObject *touches = PyTuple_GetItem(route, TOUCHES), *packing = PyTuple_GetItem(route, PACKING);
-    for (Py_ssize_t i = 0; i < PyTuple_Size(touches); ++i)
-        if (!succeeded(PyObject_CallNoArgs(PyTuple_GetItem(touches, i)))) return false;
-    return is_true(PyObject_CallNoArgs(PyTuple_GetItem(route, IS_READY))) &&
-           (!addresses[OUT] || lies_apart(PyTuple_GetItem(route, BOUNDS), addresses)) &&
+static bool is_clear(PyObject* path, PyObject* arrays, char** addresses) {
+    PyObject *updates = PyTuple_GetItem(path, LRU_UPDATES), *packing = PyTuple_GetItem(path, PACKING);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(updates); ++i)
+        if (!succeeded(PyObject_CallNoArgs(PyTuple_GetItem(updates, i)))) return false;
+    return is_true(PyObject_CallNoArgs(PyTuple_GetItem(path, IS_READY))) &&
+           (!addresses[OUT] || lies_apart(numbers_of(path), addresses)) &&
            (packing == Py_None || find_packed(PyTuple_GetItem(arrays, SECOND), packing, &addresses[PACKED]));
 }
 
 static PyObject* declined(void) { return may_retry() ? Py_NewRef(Py_None) : NULL; }
 
-static PyObject* take(PyObject* route, const Call* call, PyObject* arrays) {
-    PyObject *access = PyTuple_GetItem(route, ACCESS), *new_scratch = PyTuple_GetItem(route, NEW_SCRATCH);
-    const Place* first = &call->places[FIRST];
-    char *addresses[OPERANDS] = {0}, *workspace = NULL;
-    for (int i = 0; i < ARRAYS; ++i) addresses[i] = call->places[i].address;
-    if (!is_clear(route, arrays, addresses)) return declined();
+static PyObject* take(PyObject* path, const Call* call, PyObject* arrays) {
+    PyObject *access = PyTuple_GetItem(path, ACCESS), *new_scratch = PyTuple_GetItem(path, NEW_SCRATCH);
+    const Location* first = &call->locations[FIRST];
+    char *addresses[ROLES] = {0}, *workspace = NULL;
+    for (int i = 0; i < ARRAYS; ++i) addresses[i] = call->locations[i].address;
+    if (!is_clear(path, arrays, addresses)) return declined();
 
     const bool has_out = addresses[OUT];
     PyObject* result = has_out ? Py_NewRef(PyTuple_GetItem(arrays, OUT))
-                               : make(PyTuple_GetItem(route, NEW_RESULT), access, first, &addresses[OUT]);
+                               : make(PyTuple_GetItem(path, NEW_RESULT), access, first, &addresses[OUT]);
     if (!result) return declined();
     PyObject* scratch =
         new_scratch == Py_None ? Py_NewRef(Py_None) : make(new_scratch, access, first, &workspace);
@@ -311,36 +306,45 @@ static PyObject* take(PyObject* route, const Call* call, PyObject* arrays) {
         Py_DECREF(result);
         return declined();
     }
-    PyObject* mark_written = PyTuple_GetItem(route, MARK_WRITTEN);
-    if (!run(route, addresses, workspace, first->stream) ||
+    PyObject* mark_written = PyTuple_GetItem(path, MARK_WRITTEN);
+    if (!run(numbers_of(path), addresses, workspace, first->stream) ||
         (has_out && !succeeded(PyObject_CallFunctionObjArgs(mark_written, result, NULL))))
         Py_CLEAR(result);
     Py_DECREF(scratch);
     return result;
 }
 
-static PyObject* follow(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
+static PyObject* call_fast(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
     if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "expected %d arguments", ARGUMENTS);
-    PyObject* routes = arguments[EXTRA];
+    PyObject* paths = arguments[EXTRA];
     Call call;
-    if (arguments[STREAM] != Py_None || PyDict_Size(routes) < 1 || !read_call(&call, arguments) ||
-        !put(&call.key, &call.places[FIRST].stream, sizeof(void*)))
+    if (arguments[STREAM] != Py_None || PyDict_Size(paths) < 1 || !read_call(&call, arguments) ||
+        !put(&call.key, &call.locations[FIRST].stream, sizeof(void*)))
         return declined();
     PyObject* key = PyBytes_FromStringAndSize(call.key.bytes, call.key.length);
-    // Another thread may drop the route while its kernel runs.
-    PyObject* route = Py_XNewRef(key ? PyDict_GetItemWithError(routes, key) : NULL);
+    // Another thread may drop the path while its kernel runs.
+    PyObject* path = Py_XNewRef(key ? PyDict_GetItemWithError(paths, key) : NULL);
     Py_XDECREF(key);
-    if (!route) return declined();
-    PyObject* result = take(route, &call, arguments[ARRAY_TUPLE]);
-    Py_DECREF(route);
+    if (!path) return declined();
+    PyObject* result = take(path, &call, arguments[ARRAY_TUPLE]);
+    Py_DECREF(path);
     return result;
+}
+
+static int find_objects(PyObject* module) {
+    PyObject* executor = PyImport_ImportModule("convengine.executor._executor");
+    raise_failure = executor ? PyObject_GetAttrString(executor, "raise_failure") : NULL;
+    Py_XDECREF(executor);
+    return raise_failure && (copies_name = PyUnicode_InternFromString("_copies")) ? 0 : -1;
 }
 
 static PyMethodDef methods[] = {
     {"identify", (PyCFunction)(void (*)(void))identify, METH_FASTCALL, NULL},
-    {"follow", (PyCFunction)(void (*)(void))follow, METH_FASTCALL, NULL},
+    {"call", (PyCFunction)(void (*)(void))call_fast, METH_FASTCALL, NULL},
     {NULL},
 };
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "convengine.dispatch._fast_path", .m_methods = methods};
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, find_objects}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "convengine.dispatch._fast_path",
+                                 .m_methods = methods, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__fast_path(void) { return PyModuleDef_Init(&definition); }

@@ -9,32 +9,37 @@ from typing import Any, NoReturn
 
 from convengine.arrays import adapters, shortcuts
 from convengine.arrays.protocols import has_only_cuda_interface, producers_stream
-from convengine.dispatch.fast_path import Route
+from convengine.dispatch.fast_path import FastPath, pack_numbers
 from convengine.dispatch.packed import PackedWeights
 from convengine.dispatch.realignment import realigning
 from convengine.dispatch.request import Request, require_stream_fits, share_memory
 from convengine.dispatch.workspace import Allocator, locate_buffer, scratch_factory
 from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError, OutOfMemoryError
+from convengine.executor import chain
 from convengine.ir.arguments import argument_names
+from convengine.ir.roles import PACKED, POSITIONS, ROLES
 from convengine.ir.tensor import SCRATCH_ALIGNMENT, scratch_spec
 from convengine.planning.offers import scratch_bytes
-from convengine.planning.planner import Program
+from convengine.planning.program import Program
 from convengine.planning.registry import describe_error
 from convengine.plugin_api.kernel import Kernel, Operands
 from convengine.runtimes.base import StreamOrdered
 
-_SIDE_INPUT, _OUT = 3, 4
+_SIDE_INPUT, _OUT = POSITIONS["side_input"], POSITIONS["out"]
 _new_tuple = tuple.__new__
 # A captured graph names a kernel's code and packed weights for as long as it lives, which we cannot see.
 _captured: set[object] = set()
 
 
 class ScratchShortage(OutOfMemoryError):
-    """Nothing has been written, so a kernel that needs less may take the call."""
+    """Scratch could not be allocated. Nothing has been written, so a kernel with less may take the call."""
 
 
 class Launch:
-    """`kernel` is the program's own, or that with copies round it for arrays of other layouts."""
+    """A kernel, ready for one kind of call: arrays of one library, with the same shapes and strides.
+
+    `kernel` is the program's own, or that with copies round it for arrays of other layouts.
+    """
 
     def __init__(
         self,
@@ -45,20 +50,21 @@ class Launch:
         allocator: Allocator | None,
     ) -> None:
         problem, adapter = request.problem, adapters[type(arrays[0])]
-        kernel = realigning(kernel, problem, request.misaligned, program.runtime)
+        kernel = realigning(kernel, request.misaligned, program.runtime)
         self.program = program
         self._runtime = program.runtime
         self._kernel = kernel
         self._names = argument_names(problem.kind)
         self._result = request.result
-        self._specs = (*request.specs[:_OUT], request.result)
+        self._specs = (*map(request.specs.get, problem.kind.call_roles[:_OUT]), request.result)
         self._bounds = [
             (position, *spec.bounds) for position, spec in enumerate(self._specs) if spec and spec.size
         ]
         self._new_result = adapter.factory(request.result)
         self._new_scratch = scratch_factory(kernel.workspace_bytes, adapter, allocator, problem.device)
-        roles = (*problem.kind.inputs, "bias", "side_input", problem.kind.result, "packed")
-        self._by_role = operator.itemgetter(*map(roles.index, Operands._fields))
+        # Where each operand stands among the call's arrays, which the packed weights follow.
+        self._order = tuple(map((*problem.kind.call_roles, PACKED).index, ROLES))
+        self._by_role = operator.itemgetter(*self._order)
         side_input = problem.epilogue.side_input
         self._may_be_in_place = side_input is not None and side_input.strides == problem.y.strides
         self._on_gpu = problem.device != "cpu"
@@ -69,7 +75,7 @@ class Launch:
         self._one_library = adapter.orders_reuse and all(
             adapters[type(array)] is adapter and not has_only_cuda_interface(array) for array in plain
         )
-        self.may_have_route = allocator is None and (self._one_library or not self._on_gpu)
+        self.may_be_fast = allocator is None and (self._one_library or not self._on_gpu)
 
     def run(
         self,
@@ -80,6 +86,7 @@ class Launch:
         stream_given: bool,
         workspace: Any = None,
     ) -> Any:
+        """Allocates the result and scratch, runs the kernel, and returns the result."""
         runtime, kernel = self._runtime, self._kernel
         if not runtime.is_current():
             with runtime.activate():
@@ -88,7 +95,7 @@ class Launch:
             require_stream_fits(stream, runtime.device)
             if runtime.is_capturing(stream):
                 _captured.update((self, arrays[1]) if self._prepacked else (self,))
-        first, second, bias, side_input, address = addresses
+        *inputs, address = addresses
         result = arrays[_OUT]
         if result is None:
             result, address = self._new_result(stream)
@@ -109,7 +116,7 @@ class Launch:
                 runtime.order(other, stream)
         try:
             packed = arrays[1]._packed(kernel.packing, runtime, stream) if kernel.packing else 0
-            operands = _new_tuple(Operands, self._by_role((first, second, bias, side_input, address, packed)))
+            operands = _new_tuple(Operands, self._by_role((*inputs, address, packed)))
             kernel.run(operands, -(-start // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT, stream)
         except Exception as error:
             self.blame(error)
@@ -133,31 +140,27 @@ class Launch:
         name, problem = self.program.built.choice.name, self.program.problem
         raise BackendError(f"{name} raised {describe_error(error)}, on {problem}") from error
 
-    def route(
-        self, arrays: Sequence[Any], stream: int, touches: tuple[Callable[[], object], ...]
-    ) -> Route | None:
-        """For calls like this one, on their current stream, that need no `_guard`."""
+    def fast_path(
+        self, arrays: Sequence[Any], stream: int, lru_updates: tuple[Callable[[], object], ...]
+    ) -> FastPath | None:
+        """What C needs to run calls like this one on their current stream, if they need no `_guard`."""
         runtime, kernel, adapter = self._runtime, self._kernel, adapters[type(arrays[0])]
         shortcut = shortcuts[type(arrays[0])]
         if not shortcut or not self._result.size:
             return None
         if self._on_gpu and self._prepacked and arrays[1]._home_stream != stream:
             return None
-        scratch = scratch_spec(kernel.workspace_bytes, runtime.device)
-        return Route(
-            touches,
-            (lambda: runtime.is_current() and not runtime.is_capturing(stream))
-            if stream
-            else runtime.is_current,
+        scratch, steps = scratch_spec(kernel.workspace_bytes, runtime.device), chain(kernel.run).native
+        return FastPath(
+            lru_updates,
+            runtime.readiness_test(stream),
             adapter._maker(self._result, stream),
             adapter._maker(scratch, stream, private=True) if kernel.workspace_bytes else None,
             shortcut.access,
-            tuple(self._bounds),
             functools.partial(adapter.mark_written, stream=stream),
             kernel.packing.key if kernel.packing else None,
-            self._by_role(range(len(Operands._fields))),
-            functools.partial(_new_tuple, Operands),
-            kernel.run,
+            pack_numbers(steps, self._order, self._bounds),
+            steps,
         )
 
     def _guard(

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 from convengine.arrays import ArrayAdapter, register_array_adapter
 from convengine.arrays.adapter import Inspected, Located, Shortcut
-from convengine.dispatch.realignment import realign, realigned_bytes
+from convengine.dispatch.realignment import realigning
 from convengine.errors import ArgumentTypeError, CaptureError
 from convengine.ir.tensor import Described, TensorSpec, align_scratch, dense_strides, scratch_spec
-from convengine.plugin_api.kernel import Packing
+from convengine.plugin_api.kernel import Kernel, Operands, Packing
 from convengine.runtimes import Elementwise, Runtime, runtime_for
 
 
@@ -29,11 +29,13 @@ class PackedWeights(Described):
         runtime = runtime_for(source.device)
         with runtime.activate():
             self._owner, self._address = self._allocate(self._spec.span_bytes, runtime, stream)
-            if source.size and address % source.dtype.itemsize:
-                _room, start = self._allocate(realigned_bytes(source), runtime, stream)
-                address = realign(source, address, start, runtime, stream)
             if source.size:
-                runtime.elementwise(Elementwise(self._spec, source))(self._address, address, 0, 0, stream)
+                misaligned = {"x": source} if address % source.dtype.itemsize else {}
+                copy = realigning(Kernel(runtime.build(Elementwise(self._spec, source))), misaligned, runtime)
+                _room, start = (
+                    self._allocate(copy.workspace_bytes, runtime, stream) if misaligned else (None, 0)
+                )
+                copy.run(Operands(address, 0, self._address), start, stream)
             runtime.synchronize(stream)  # So that any stream may read it.
 
     def __deepcopy__(self, memo: object) -> PackedWeights:

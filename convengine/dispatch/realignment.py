@@ -5,42 +5,40 @@ No kernel may read those, so their bytes are copied first.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
-from convengine.ir.problem import Problem
+from convengine.executor import Address, chain
+from convengine.ir.roles import SLOTS, WORKSPACE
 from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec, align_scratch
-from convengine.plugin_api.kernel import Kernel, Operands
-from convengine.runtimes import Runtime
+from convengine.planning.stats import Counters
+from convengine.plugin_api.kernel import Kernel
+from convengine.runtimes import Copy, Runtime
+
+_MESSAGE = (
+    "an operand's address is no multiple of its elements' size, as with weights that are mapped from a file, "
+    "so each call copies it. Copy it once yourself to save that time"
+)
 
 
-def realigned_bytes(spec: TensorSpec) -> int:
-    """The room that `realign` needs."""
-    return align_scratch(spec.span_bytes + MAX_ALIGNMENT)
+def count_realignment(misaligned: Mapping[str, TensorSpec], counters: Counters) -> None:
+    """Counts a new kind of call in the stats, if it has any such input."""
+    if misaligned:
+        counters.count_slower_way("realignments", _MESSAGE)
 
 
-def realign(spec: TensorSpec, address: int, room: int, runtime: Runtime, stream: int) -> int:
-    """Copies a tensor into the aligned memory at `room`, with its strides. Returns the copy's address."""
-    low = spec.bounds[0]
-    start = room + low % MAX_ALIGNMENT
-    runtime.copy(start, address + low, spec.span_bytes, stream)
-    return start - low
-
-
-def realigning(kernel: Kernel, problem: Problem, roles: Sequence[str], runtime: Runtime) -> Kernel:
-    """The kernel, run on copies of the inputs in those roles, which follow its own workspace."""
-    if not roles:
+def realigning(kernel: Kernel, misaligned: Mapping[str, TensorSpec], runtime: Runtime) -> Kernel:
+    """The kernel, run on copies of the inputs in those roles. The copies follow its own workspace."""
+    if not misaligned:
         return kernel
+    addresses: dict[str, Address] = {name: (name, 0) for name in SLOTS}
     copies, nbytes = [], align_scratch(kernel.workspace_bytes)
-    for role in roles:
-        spec = problem.tensors[role]
-        copies.append((Operands._fields.index(role), spec, nbytes))
-        nbytes += realigned_bytes(spec)
-
-    def run(operands: Operands, workspace: int, stream: int) -> None:
-        addresses = list(operands)
-        for index, spec, offset in copies:
-            addresses[index] = realign(spec, addresses[index], workspace + offset, runtime, stream)
-        kernel.run(Operands(*addresses), workspace, stream)
-
-    return replace(kernel, run=run, workspace_bytes=nbytes)
+    for role, spec in misaligned.items():
+        low = spec.bounds[0]
+        start = nbytes + low % MAX_ALIGNMENT
+        copies.append(
+            chain(runtime.build(Copy(spec.span_bytes))).on({"x": (role, low), "y": (WORKSPACE, start)})
+        )
+        addresses[role] = WORKSPACE, start - low
+        nbytes += align_scratch(spec.span_bytes + MAX_ALIGNMENT)
+    return replace(kernel, run=chain(*copies, chain(kernel.run).on(addresses)), workspace_bytes=nbytes)

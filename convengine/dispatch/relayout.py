@@ -7,7 +7,7 @@ from dataclasses import replace
 from convengine.errors import ArgumentError, CaptureError
 from convengine.ir.problem import Problem
 from convengine.planning.offers import scratch_bytes
-from convengine.planning.planner import Program
+from convengine.planning.program import Program
 from convengine.plugin_api.kernel import Kernel
 from convengine.rewrites.compose import compose
 from convengine.rewrites.lowering import Lowering

@@ -1,4 +1,4 @@
-"""Reads a call's five arrays: the two operands, then bias, side input and out, each of which may be None."""
+"""Reads a call's arrays, which come in the order of `roles.POSITIONS`, and checks them."""
 
 from __future__ import annotations
 
@@ -32,20 +32,24 @@ class Request(NamedTuple):
 
     problem: Problem
     result: TensorSpec  # In the caller's order of axes, as are `specs`.
-    specs: tuple[TensorSpec | None, ...]
-    misaligned: tuple[str, ...]  # The roles of the inputs that no kernel can read where they are.
+    specs: dict[str, TensorSpec]  # Of the arrays that were given, by role.
+    misaligned: dict[str, TensorSpec]  # The inputs that no kernel can read where they are, by role.
 
 
 def examine(
     kind: Kind, arrays: Sequence[Any], options: Options, stream: int, planning: bool = False
 ) -> Request:
-    """When `planning`, nothing runs on the arrays, so they may be TensorSpecs, or require gradients."""
-    specs: list[TensorSpec | None] = []
+    """The request that a call makes. Bad arguments raise ArgumentError or ArgumentTypeError.
+
+    When `planning`, nothing runs on the arrays, so they may be TensorSpecs, or require gradients.
+    """
+    specs: dict[str, TensorSpec] = {}
     misaligned: list[str] = []
-    roles = *kind.inputs, "bias", "side_input", kind.result
-    for name, role, array in zip(argument_names(kind), roles, arrays, strict=True):
-        if array is None or (planning and isinstance(array, TensorSpec)):
-            specs.append(array)
+    for name, role, array in zip(argument_names(kind), kind.call_roles, arrays, strict=True):
+        if array is None:
+            continue
+        if planning and isinstance(array, TensorSpec):
+            specs[role] = array
             continue
         if isinstance(array, PackedWeights) and name != "w":
             raise ArgumentTypeError(f"{name} is {array!r}; expected an array, as only w may be prepacked")
@@ -62,7 +66,7 @@ def examine(
             raise ArgumentError(
                 "out is read-only, misaligned or a copy; expected an array that can be written"
             )
-        specs.append(spec)
+        specs[role] = spec
         misaligned += [role] * is_misaligned
 
     problem, result = describe(kind, specs, options, prepacked=isinstance(arrays[1], PackedWeights))
@@ -72,10 +76,11 @@ def examine(
             f"out has shape {result.shape} and strides {result.strides}, so that its elements overlap; "
             "expected each to have memory of its own"
         )
-    return Request(problem, result, tuple(specs), tuple(misaligned))
+    return Request(problem, result, specs, {role: problem.tensors[role] for role in misaligned})
 
 
 def require_stream_fits(stream: int, device: str) -> None:
+    """Raises ArgumentError for a stream with arrays on the CPU."""
     if stream and device == "cpu":
         raise ArgumentError(f"stream is {stream}; expected None for arrays on the CPU")
 
@@ -91,7 +96,7 @@ def _overlaps_itself(spec: TensorSpec) -> bool:
 
 
 def share_memory(one: TensorSpec, one_address: int, other: TensorSpec, other_address: int) -> bool:
-    """Exact, so that two slices of one buffer may interleave. It reads no element, so a GPU's will do."""
+    """Whether two tensors have a byte in common. It reads no element, so they may be on a GPU."""
     try:
         return bool(
             np.shares_memory(one.as_numpy(one_address), other.as_numpy(other_address), _MAX_OVERLAP_WORK)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -42,23 +42,23 @@ class Options(NamedTuple):
 
 
 def argument_names(kind: Kind) -> tuple[str, ...]:
-    """What the public function calls its five arrays, in the order in which they are passed around."""
-    first, second = ("dy" if role == "y" else role for role in kind.inputs)
-    return first, second, "bias", "side_input", "out"
+    """What the public function calls each of its arrays, in the order of `roles.POSITIONS`."""
+    return *("dy" if role == "y" else role for role in kind.call_roles[:-1]), "out"
 
 
 def describe(
-    kind: Kind, specs: Sequence[TensorSpec | None], options: Options, prepacked: bool = False
+    kind: Kind, specs: Mapping[str, TensorSpec | None], options: Options, prepacked: bool = False
 ) -> tuple[Problem, TensorSpec]:
     """The problem that a call poses, and its result in the caller's order of axes.
 
-    `specs` follow `argument_names`; the last three may be None.
+    `specs` go by role. Only the pass's two inputs must be there.
     """
-    first, second, bias, side_input, out = specs
     names = argument_names(kind)
+    by_name = {name: specs.get(role) for name, role in zip(names, kind.call_roles, strict=True)}
+    first, second, bias, side_input, out = map(by_name.get, (*names[:2], "bias", "side_input", "out"))
     if first is None or second is None:
         raise ArgumentTypeError(f"{names[first is not None]} is None; expected an array")
-    _check_types(names, first, specs)
+    _check_types(names, first, by_name)
 
     shapes = dict(zip(kind.inputs, (first.shape, second.shape), strict=True))
     labels = {role: f"{name} of shape {shapes[role]}" for role, name in zip(kind.inputs, names, strict=False)}
@@ -68,7 +68,7 @@ def describe(
         labels[kind.result] = f"{name}={shapes[kind.result]}"
     rank = len(first.shape)
     _check_ranks(rank, shapes, labels)
-    for name, spec in zip(names, specs, strict=True):
+    for name, spec in by_name.items():
         if spec and _is_too_large(spec):
             raise ArgumentError(
                 f"{name} has shape {spec.shape} and strides {spec.strides}, which no memory holds"
@@ -114,8 +114,8 @@ def _is_too_large(spec: TensorSpec) -> bool:
     return max(dense_bytes, spec.span_bytes) > MAX_TENSOR_BYTES
 
 
-def _check_types(names: Sequence[str], first: TensorSpec, specs: Sequence[TensorSpec | None]) -> None:
-    for name, spec in zip(names, specs, strict=True):
+def _check_types(names: Sequence[str], first: TensorSpec, by_name: Mapping[str, TensorSpec | None]) -> None:
+    for name, spec in by_name.items():
         if spec is None:
             continue
         if spec.device != first.device:

@@ -51,14 +51,15 @@ def parse_problem(line: str, device: str = "cpu") -> Problem:
     forward = Kind.DECONV if kind.is_deconv else Kind.CONV
     if not kind.is_deconv and "output_padding" in fields:
         raise ArgumentError(f"output_padding is given for {kind}; expected it for a deconv pass only")
-    y = tensor("y") if "y" in fields else describe(forward, (x, w, None, None, None), options)[1]
+    y = tensor("y") if "y" in fields else describe(forward, {"x": x, "w": w}, options)[1]
     bias = side_input = None
     if "bias" in fields:
         match = _match("bias", fields["bias"])
         bias = _stored(match, y.shape[1:2], DType.of(match["head"] or dtypes[0]), device, layout)
     if "side_input" in fields:
         side_input = tensor("side_input") if fields["side_input"] else y
-    problem = describe(forward, (x, w, bias, side_input, y), options, "prepacked" in fields)[0]
+    specs = {"x": x, "w": w, "y": y, "bias": bias, "side_input": side_input}
+    problem = describe(forward, specs, options, "prepacked" in fields)[0]
     if (kind != forward and problem.epilogue) or (kind.result == "w" and problem.prepacked):
         raise ArgumentError(f"{kind} cannot take the epilogue or the prepacked weights of {line!r}")
     return replace(problem, kind=kind)

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convengine.ir.epilogue import Epilogue
+from convengine.ir.roles import EPILOGUE_ROLES
 from convengine.ir.tensor import DType, Ints, TensorSpec, landings
 
 
@@ -36,6 +37,11 @@ class Kind(StrEnum):
     def inputs(self) -> tuple[str, str]:
         """The roles of the tensors that are read, in the order of the public function's arguments."""
         return {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}[self.result]
+
+    @property
+    def call_roles(self) -> tuple[str, ...]:
+        """The role of each of a call's arrays, in the order of `roles.POSITIONS`."""
+        return *self.inputs, *EPILOGUE_ROLES, self.result
 
     @property
     def wide(self) -> str:
@@ -122,7 +128,7 @@ class Problem:
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:
         """Every tensor of the pass by role: x, w, y, and bias and side_input where there are any."""
-        extras = {"bias": self.epilogue.bias, "side_input": self.epilogue.side_input}
+        extras = {role: getattr(self.epilogue, role) for role in EPILOGUE_ROLES}
         return {"x": self.x, "w": self.w, "y": self.y} | {role: t for role, t in extras.items() if t}
 
     @property
@@ -165,7 +171,8 @@ class Problem:
     def with_tensors(self, tensors: dict[str, TensorSpec]) -> Problem:
         """The same pass on other tensors, given by role."""
         new = self.tensors | {role: spec.canonical() for role, spec in tensors.items()}
-        epilogue = replace(self.epilogue, bias=new.get("bias"), side_input=new.get("side_input"))
+        extras: dict[str, Any] = {role: new.get(role) for role in EPILOGUE_ROLES}
+        epilogue = replace(self.epilogue, **extras)
         return replace(self, x=new["x"], w=new["w"], y=new["y"], epilogue=epilogue)
 
     def __str__(self) -> str:

@@ -34,13 +34,11 @@ def _spec(name: str, array: jax.Array | None) -> TensorSpec | None:
 def _forward(kind: Kind, arrays: tuple[Any, ...], options: Options, engine: Engine | None) -> jax.Array:
     """XLA fuses the epilogue with what follows, and JAX differentiates it, by its scales too."""
     x, w, bias, side_input = tensors = [None if array is None else jnp.asarray(array) for array in arrays]
-    specs = [
-        _spec(name, array) for name, array in zip(("x", "w", "bias", "side_input"), tensors, strict=True)
-    ]
+    specs = {role: _spec(role, array) for role, array in zip(kind.call_roles, tensors, strict=False)}
     scalars = {name: getattr(options, name) for name in ("conv_scale", "side_input_scale", "alpha")}
     # A traced scale may turn out to be below 1, so its stand-in is.
     stand_ins: dict[str, Any] = {name: 0.5 for name, value in scalars.items() if isinstance(value, jax.Array)}
-    problem, result = describe(kind, [*specs, None], options._replace(**stand_ins))
+    problem, result = describe(kind, specs, options._replace(**stand_ins))
     assert x is not None
     assert w is not None
 

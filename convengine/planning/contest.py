@@ -23,7 +23,6 @@ from convengine.planning.records import Outcome, Trial, flatten
 from convengine.planning.registry import describe_error
 from convengine.planning.schedule import Mode, Schedule
 from convengine.plugin_api.kernel import Backend
-from convengine.rewrites.split import Split
 from convengine.selection import Race
 from convengine.selection.tuner import calls_in_a_sample
 
@@ -111,7 +110,7 @@ class Contest:
             wanted = tried[0].outcome in _CRAMPED
         else:
             large = any(spec.span_bytes >= _LARGE_BYTES for spec in self._problem.tensors.values())
-            wanted = bool(cramped) or large or Split.name in self._scope.policy.pin
+            wanted = bool(cramped) or large or self._schedule.is_pinned_to_split
         sizes = [trial.workspace_bytes or 0 for trial in (cramped[:1] if self._standing() else cramped)]
         for offer in self._schedule.splits(min(sizes, default=0)) if wanted else ():
             entry = self._consider(offer)

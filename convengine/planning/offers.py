@@ -14,9 +14,9 @@ from convengine.ir.tensor import SCRATCH_ALIGNMENT
 from convengine.planning.policy import Policy
 from convengine.planning.records import CHAIN, Choice
 from convengine.plugin_api.kernel import Backend, Candidate, Kernel, Note, Tier
-from convengine.rewrites import GAMBLES, REWRITES
+from convengine.rewrites import REWRITES
 from convengine.rewrites.compose import compose
-from convengine.rewrites.lowering import Rewrite, Transform
+from convengine.rewrites.lowering import Rewrite, Strategy, Transform
 from convengine.runtimes import Runtime
 
 
@@ -85,7 +85,11 @@ class Offer:
 
     @property
     def is_speculative(self) -> bool:
-        return self.rewrite in GAMBLES
+        return self.rewrite is not None and self.rewrite.strategy is Strategy.SPECULATIVE
+
+    @property
+    def piece_count(self) -> int:
+        return self.rewrite.piece_count(self.candidate) if self.rewrite else 1
 
     def objection(self, scope: Scope) -> str:
         return scope.policy.objection((*scope.path, self.choice.label), self.candidate, bool(self.rewrite))

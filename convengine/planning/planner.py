@@ -9,8 +9,7 @@ import logging
 import time
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from enum import StrEnum
+from dataclasses import replace
 
 from convengine._support.interrupts import keeping_interrupts
 from convengine._support.locks import KeyedLock
@@ -30,6 +29,7 @@ from convengine.planning.nvtx import nvtx_range
 from convengine.planning.offers import Built
 from convengine.planning.policy import Policy
 from convengine.planning.profiler import DeviceContext
+from convengine.planning.program import Origin, Program, Status
 from convengine.planning.records import Choice, Selection
 from convengine.planning.registry import Registry
 from convengine.planning.schedule import Mode
@@ -51,14 +51,6 @@ _CALLS_BEFORE_WAITING = 2  # The second call takes what the other process has ch
 _timing: KeyedLock[str] = KeyedLock()  # By device, for all the engines of a process.
 
 
-class Origin(StrEnum):
-    TUNED = "tuned by this engine"
-    RECALLED = "recalled from the cache"
-    BORROWED = "borrowed from a similar problem"
-    RANKED = "taken by rank, without timing"
-    TRIVIAL = "there is nothing to multiply"
-
-
 _COUNTERS = {
     Origin.TUNED: "tunings",
     Origin.RECALLED: "recalls",
@@ -67,22 +59,10 @@ _COUNTERS = {
 }
 
 
-@dataclass(eq=False)
-class Program:
-    """A problem with its kernel."""
-
-    problem: Problem
-    runtime: Runtime
-    built: Built
-    origin: Origin
-    selection: Selection | None = None
-    key: str = ""
-    calls_left: int | None = None  # Until it is replaced, if it will be. 0 once it has failed.
-    retries: int = 0  # How many provisional programs came before it.
-
-
 class Planner:
-    """`ahead` is for tuning ahead of time, which times and writes whatever the config says, since a config
+    """Gives each problem its Program.
+
+    `ahead` is for tuning ahead of time, which times and writes whatever the config says, since a config
     for deployment never does. `direct` allows only direct sums, unless a problem is pinned.
     """
 
@@ -117,9 +97,9 @@ class Planner:
         self._history = History()
 
     def program(self, problem: Problem, context: DeviceContext, settle: bool = False) -> Program:
-        """`settle` asks for a selection of the problem's own, in place of a borrowed or provisional one."""
+        """The problem's program. `settle` asks for one of its own, in place of an interim one."""
         earlier = self._programs.get((problem, context.runtime))
-        if earlier and not (settle and earlier.calls_left is not None):
+        if earlier and not (settle and earlier.status is not Status.SETTLED):
             return earlier
         if context.runtime.is_capturing(context.stream):
             raise CaptureError(
@@ -136,7 +116,7 @@ class Planner:
         if program.selection and program.selection.provisional:
             # It gets another chance, ever more rarely in case the pressure is there to stay.
             program.retries = earlier.retries + 1 if earlier else 0
-            program.calls_left = CALLS_BEFORE_TUNING * 4**program.retries
+            program.replace_at_call(CALLS_BEFORE_TUNING * 4**program.retries)
         elapsed_s = time.perf_counter() - start
         if program.origin in _COUNTERS:
             tuning_s = elapsed_s if program.origin is Origin.TUNED else 0
@@ -152,6 +132,10 @@ class Planner:
         self._withdraw(program)
         self.counters.add(failures=1)
 
+    def may_squeeze(self, program: Program) -> bool:
+        """Whether another kernel with less scratch may take the program's place."""
+        return not self._config.deterministic and program.built.kernel.workspace_bytes > 0
+
     def squeeze(self, program: Program) -> None:
         """Has the problem's next selection make do with half of the scratch that could not be had."""
         self._squeezed[program.problem] = program.built.kernel.workspace_bytes // 2
@@ -159,9 +143,10 @@ class Planner:
 
     def _withdraw(self, program: Program) -> None:
         self._programs.pop((program.problem, program.runtime), None)
-        program.calls_left = 0
+        program.fail()
 
     def close(self) -> None:
+        """Stores what could not be stored before, and forgets the selections."""
         if self._store:
             self._store.file.flush()
         self.selections.clear()
@@ -197,7 +182,7 @@ class Planner:
         if self._tunes:
             if not settle and self._store and self._store.is_tuned_elsewhere(str(key), context.runtime.unit):
                 # Ranks meet the same problems in the same order. Going on to the next splits the work.
-                return replace(self._rank(search), calls_left=_CALLS_BEFORE_WAITING)
+                return self._rank(search).replace_at_call(_CALLS_BEFORE_WAITING)
             with self._family_turn(key):  # Whoever held it may have tuned a relative.
                 return self._borrow(search, key, settle) or self._tune(search, key, settle)
         if self._config.selection == "cached_only":
@@ -294,10 +279,10 @@ class Planner:
         )
         if built is None:
             return None
-        calls = CALLS_BEFORE_TUNING if auto and self._tunes else None
-        return Program(
-            search.problem, search.context.runtime, built, Origin.BORROWED, selection, str(lender), calls
+        program = Program(
+            search.problem, search.context.runtime, built, Origin.BORROWED, selection, str(lender)
         )
+        return program.replace_at_call(CALLS_BEFORE_TUNING) if auto and self._tunes else program
 
     def _tune(self, search: Search, key: Key, settle: bool) -> Program:
         found: list[Program] = []

@@ -15,10 +15,8 @@ import pluggy
 from convengine._support.locks import KeyedLock
 from convengine.errors import ConfigError, ConvEngineWarning, UnavailableError, brief, nearest_known
 from convengine.plugin_api import hookspecs
-from convengine.plugin_api.kernel import API_VERSION, Backend
+from convengine.plugin_api.kernel import API_VERSION, Backend, is_last_resort
 from convengine.runtimes import device_model, gpu_names
-
-REFERENCE = "reference"
 
 _loading: KeyedLock[str] = KeyedLock()  # By type of device.
 
@@ -62,7 +60,9 @@ class Registry:
             if allowed is None or not wanted <= {name.lower() for name in (*self.backends, *self.failures)}:
                 self._load(point.name, point.load)
         if allowed is None:
-            allowed = sorted(self.backends, key=lambda name: (name == REFERENCE, name in given))
+            allowed = sorted(
+                self.backends, key=lambda name: (is_last_resort(self.backends[name]), name in given)
+            )
         self.allowed = [self.backends[name] for name in dict.fromkeys(map(self._own_spelling, allowed))]
 
     @classmethod

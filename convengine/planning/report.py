@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from convengine.errors import printable
-from convengine.planning.planner import Origin, Program
+from convengine.planning.program import Origin, Program
 from convengine.planning.records import Outcome, Trial, flatten
 
 COLUMNS = "candidate", "time", "scratch", "error", "outcome"

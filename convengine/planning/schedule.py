@@ -10,8 +10,7 @@ from enum import Enum, auto
 
 from convengine.ir.problem import Problem
 from convengine.planning.offers import Offer, Scope, rewrite_offers
-from convengine.rewrites.split import Split, piece_count
-from convengine.rewrites.unfuse import Unfuse
+from convengine.rewrites.lowering import Strategy
 
 # Libraries list one algorithm with dozens of params, the likeliest first. Once _PATIENT_SHARE of the
 # budget is spent, the rest are skipped after _PATIENCE in a row that fail to beat the leader by _GAIN.
@@ -31,7 +30,11 @@ class Mode(Enum):
 
 
 class Schedule:
-    """`queue` competes, and `enabling` are for when only gambles in it work. `natives` go by backend."""
+    """The order of one contest's offers.
+
+    Those in `queue` compete. Those in `enabling` are tried if only speculative rewrites have worked.
+    `natives` has a list of offers for each backend.
+    """
 
     def __init__(
         self,
@@ -45,12 +48,14 @@ class Schedule:
         self._scope = scope
         self._clock = clock
         self._splits: list[Offer] = []
+        self.is_pinned_to_split = False
         self.enabling: list[Offer] = []
         sources, fast_copies = list(natives), scope.runtime.fast_copies
         for rewrite in scope.rewrites:
             offers = rewrite_offers(rewrite, problem)
-            if isinstance(rewrite, Split):
+            if rewrite.strategy is Strategy.SPLITTING:
                 self._splits = offers
+                self.is_pinned_to_split = rewrite.name in scope.policy.pin
                 continue
             rivals = [offer for offer in offers if rewrite.competes(problem, offer.candidate, fast_copies)]
             rivals = [offer for offer in rivals if not (offer.is_speculative and mode is Mode.RANKED)]
@@ -82,7 +87,7 @@ class Schedule:
     def splits(self, needed_bytes: int) -> list[Offer]:
         """Ever finer, from the first whose pieces could bring `needed_bytes` within the limit."""
         limit = self._scope.policy.workspace_limit
-        enough = [offer for offer in self._splits if piece_count(offer.candidate) * limit >= needed_bytes]
+        enough = [offer for offer in self._splits if offer.piece_count * limit >= needed_bytes]
         return enough or self._splits[-1:]
 
     def scope_for(self, offer: Offer) -> Scope:
@@ -90,7 +95,7 @@ class Schedule:
         scope, now = self._scope, self._clock()
         later = self.queue[self.queue.index(offer) + 1 :] if offer in self.queue else []
         shares = 1 + sum(bool(other.rewrite) for other in later) + any(other.backend for other in later)
-        outrun = self._fused if isinstance(offer.rewrite, Unfuse) else scope.outrun
+        outrun = self._fused if offer.rewrite and offer.rewrite.removes_epilogue else scope.outrun
         return replace(scope, deadline=now + (scope.deadline - now) / shares, outrun=outrun)
 
     def reason_to_skip(self, offer: Offer) -> str:

@@ -1,4 +1,4 @@
-"""Finds a problem's kernel in stages: first choices, then fallbacks, then the reference."""
+"""Finds a problem's kernel in stages: first choices, then fallbacks, then the last resort."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from convengine.planning.offers import Built, Scope, restore
 from convengine.planning.policy import Policy
 from convengine.planning.profiler import DeviceContext, Profiler
 from convengine.planning.records import Outcome, Selection, Trial, flatten
-from convengine.planning.registry import REFERENCE, AvailableBackends
+from convengine.planning.registry import AvailableBackends
 from convengine.planning.schedule import Mode
-from convengine.plugin_api.kernel import Tier
+from convengine.plugin_api.kernel import Tier, is_last_resort
 from convengine.rewrites import REWRITES
 
 _SLOW_REFERENCE_FLOPS = 1e11
@@ -48,6 +48,7 @@ class Search:
         self.context = context
         self._available = available
         self._history = history
+        self._last_resorts = {each.name: each for each in available.backends if is_last_resort(each)}
         self.fingerprints = available.fingerprints | {"(rewrites)": " ".join(r.name for r in REWRITES)}
 
     def select(self, mode: Mode, budget_s: float = math.inf) -> tuple[Selection, Built]:
@@ -56,7 +57,7 @@ class Search:
         deadline = session.clock.now() + budget_s
         for number, scope in enumerate(self._stages()):
             if not scope.rewrites:
-                session.mode = Mode.RANKED  # The reference is never timed.
+                session.mode = Mode.RANKED  # A last resort is never timed.
             built, more = Contest(self.problem, replace(scope, deadline=deadline), session).run()
             trials += tuple(trial for trial in more if trial not in trials)
             if built:
@@ -106,13 +107,12 @@ class Search:
         profiler.verify(built.kernel)
 
     def _stages(self) -> Iterator[Scope]:
-        backends = self._available.backends
-        rivals = tuple(backend for backend in backends if backend.name != REFERENCE)
+        rivals = tuple(each for each in self._available.backends if each.name not in self._last_resorts)
         if rivals:
             for tier in Tier:
                 yield Scope(self.context.runtime, self.policy, rivals, tier)
-        if reference := tuple(backend for backend in backends if backend.name == REFERENCE):
-            yield Scope(self.context.runtime, self.policy, reference, rewrites=())
+        if self._last_resorts:
+            yield Scope(self.context.runtime, self.policy, tuple(self._last_resorts.values()), rewrites=())
 
     def _warn(self, built: Built, trials: tuple[Trial, ...], fell_back: bool, unchecked: bool) -> None:
         problem, backend = self.problem, built.choice.leaf.backend
@@ -123,11 +123,11 @@ class Search:
         }
         if unchecked:
             messages["unchecked"] = f"there was no memory to check {built.choice.name} on, for {problem}"
-        if backend == REFERENCE:
+        if backend in self._last_resorts:
             if problem.flops > _SLOW_REFERENCE_FLOPS or (
                 problem.device != "cpu" and not self.policy.backends
             ):
-                messages[REFERENCE] = f"{problem} runs on the slow reference backend:{self._reasons(trials)}"
+                messages[backend] = f"{problem} runs on the slow {backend} backend:{self._reasons(trials)}"
         elif fell_back:
             messages[f"{backend} fell back"] = (
                 f"none of {backend}'s first choices works for {problem}, so it runs on the fallback "
@@ -149,5 +149,5 @@ class Search:
         return "".join(
             f"\n  {name}: {'; '.join(list(whys)[:_MAX_REASONS]) or 'offers nothing'}"
             for name, whys in reasons.items()
-            if whys or name in self._available.fingerprints.keys() - {REFERENCE}
+            if whys or name in self._available.fingerprints.keys() - self._last_resorts.keys()
         )

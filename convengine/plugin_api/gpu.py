@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol, TypeAlias
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
-# Takes the kernel's one parameter, a struct, and the stream.
-Launcher: TypeAlias = Callable[[bytes, int], None]
+from convengine.executor import Run
+from convengine.ir.roles import SLOTS, Operands
 
 
 class Source(NamedTuple):
@@ -18,7 +20,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, package: str, file: str, **defines: object) -> Source:
-        """A tuple becomes a list with commas, as for a template's arguments."""
+        """The source with those macros. A tuple becomes a list with commas, as for a template's arguments."""
         return cls(package, file, tuple(f"{name}={_spell(value)}" for name, value in defines.items()))
 
 
@@ -28,12 +30,37 @@ def _spell(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value)
 
 
+class Launcher(ABC):
+    """A CUDA kernel with its grid. The kernel has one parameter, a struct."""
+
+    @abstractmethod
+    def __call__(self, parameter: bytes, stream: int) -> None:
+        """Launches it with those bytes for its parameter."""
+
+    def bind(self, roles: Sequence[str], constants: bytes = b"") -> Run:
+        """A Kernel's `run`, which launches it with the addresses of `roles` followed by `constants`.
+
+        A role is a field of Operands, or "workspace".
+        """
+        slots, pack = [SLOTS[role] for role in roles], struct.Struct(f"{len(roles)}Q").pack
+
+        def run(operands: Operands, workspace: int, stream: int) -> None:
+            table = *operands, workspace
+            self(pack(*(table[slot] for slot in slots)) + constants, stream)
+
+        return run
+
+
 class Function(NamedTuple):
+    """A CUDA kernel that has been loaded."""
+
     resident_blocks: int  # How many blocks the GPU runs at once.
     launcher: Callable[[int], Launcher]  # For a number of blocks.
 
 
 class Gpu(Protocol):
+    """Describes one GPU, and compiles and loads kernels for it."""
+
     compiler: str
     driver: tuple[int, int]  # The newest CUDA that the driver supports, such as (13, 0).
     capability: int  # 90 for sm_90.

@@ -1,18 +1,9 @@
 """Native objects, and who owns them."""
 
 import ctypes
-import importlib
 import os
 import weakref
 from collections.abc import Callable
-from types import ModuleType
-
-
-def optional_extension(name: str) -> ModuleType | None:
-    try:
-        return importlib.import_module(name)
-    except ImportError:  # The package was installed without a C compiler.
-        return None
 
 
 class Handle:

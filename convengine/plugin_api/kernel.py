@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
+from convengine.executor import Run
 from convengine.ir.problem import Problem
+from convengine.ir.roles import Operands as Operands
 
 API_VERSION = 1
 
@@ -47,20 +49,6 @@ class Candidate:
         return f"{self.name}({params})" if params else self.name
 
 
-class Operands(NamedTuple):
-    """The addresses of a problem's tensors, by role, and 0 for those it does not have.
-
-    `side_input` may equal `y` if the two have the same strides. Nothing else overlaps the result.
-    """
-
-    x: int
-    w: int
-    y: int
-    bias: int = 0
-    side_input: int = 0
-    packed: int = 0
-
-
 @dataclass(frozen=True)
 class Packing:
     """How a kernel transforms constant weights, once, into `Operands.packed`.
@@ -73,23 +61,32 @@ class Packing:
     nbytes: int
     run: Callable[[int, int, int], None]
 
+    @classmethod
+    def of(cls, key: str, nbytes: int, run: Run) -> Packing:
+        """The packing that a kernel's `run` does, which reads `w`, writes `packed` and has no workspace."""
+        return cls(key, nbytes, lambda w, packed, stream: run(Operands(0, w, 0, packed=packed), 0, stream))
+
 
 @dataclass(frozen=True)
 class Kernel:
     """A built candidate. Any number of threads may call `run(operands, workspace, stream)` at once.
 
     It writes the result's elements and `workspace_bytes` at `workspace`, and nothing else. The device
-    is current while it runs. On a GPU it queues its work on `stream` and does not wait.
+    is current while it runs. On a GPU it queues its work on `stream` and does not wait. A `run` in
+    Python holds the GIL. One from `native_run` or `Launcher.bind` does not.
     """
 
-    run: Callable[[Operands, int, int], None]
+    run: Run
     workspace_bytes: int = 0
     packing: Packing | None = None
 
 
 @runtime_checkable
 class Backend(Protocol):
-    """Does the arithmetic on one type of device. Making one must be cheap and load no library."""
+    """Does the arithmetic on one type of device. Making one must be cheap and load no library.
+
+    One that also has `is_last_resort = True` is never timed, and serves only what no other backend can.
+    """
 
     name: str
     device_type: str  # "cpu", "cuda", or "any".
@@ -109,3 +106,8 @@ class Backend(Protocol):
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
         """Builds one of `candidates(problem, ...)`, or raises UnsupportedError."""
+
+
+def is_last_resort(backend: Backend) -> bool:
+    """Whether the backend serves only what no other can. The attribute is optional."""
+    return getattr(backend, "is_last_resort", False)

@@ -14,21 +14,21 @@ from convengine.rewrites.split import Split
 from convengine.rewrites.unfuse import Unfuse
 from convengine.rewrites.widen import Widen
 
-_FFT = Fft()
-_RESHAPING = OverlapAdd(), Fold(), SpaceToBatch(), DepthToSpace(), Flip(), MergeGroups()
-
 # Outermost first. An inner problem may use only later rewrites, so no set of them is tried in two
 # orders. Those that need temporaries come after Split, whose pieces make the temporaries smaller. Those
 # that reshape the problem come before Unfuse, since their last copy can apply the epilogue.
 REWRITES: tuple[Rewrite, ...] = (
     As2d(),
     Split(),
-    _FFT,
+    Fft(),
     Widen(),
-    *_RESHAPING,
+    OverlapAdd(),
+    Fold(),
+    SpaceToBatch(),
+    DepthToSpace(),
+    Flip(),
+    MergeGroups(),
     Unfuse(),
     ExplicitPadding(),
     ChangeLayout(),
 )
-# These change the arithmetic, and only timing can tell whether that pays.
-GAMBLES: frozenset[Rewrite] = frozenset({_FFT, *_RESHAPING})

@@ -5,11 +5,11 @@ from dataclasses import replace
 from convengine.ir.problem import Problem
 from convengine.ir.tensor import TensorSpec
 from convengine.plugin_api.kernel import Candidate
-from convengine.rewrites.lowering import Lowering
+from convengine.rewrites.lowering import Lowering, Rewrite
 from convengine.rewrites.view import View
 
 
-class As2d:
+class As2d(Rewrite):
     """It costs nothing, and libraries keep their best kernels for two axes."""
 
     name = "as_2d"

@@ -2,119 +2,81 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
+from convengine.executor import Address, StepList, chain
 from convengine.ir.problem import Problem
+from convengine.ir.roles import PACKED, WORKSPACE, Operands
 from convengine.ir.tensor import align_scratch
-from convengine.plugin_api.kernel import Kernel, Operands, Packing
-from convengine.rewrites.lowering import PACKED, WORKSPACE, Inner, Lowering, Transform
+from convengine.plugin_api.kernel import Kernel, Packing
+from convengine.rewrites.lowering import Inner, Lowering, Transform
 from convengine.rewrites.view import View
-from convengine.runtimes import Elementwise, Fourier, FrameSum, Runtime
-
-# A step finds its addresses in one tuple: the operands, the workspace, and a 0 for absent tensors.
-_SLOTS = {name: slot for slot, name in enumerate((*Operands._fields, WORKSPACE, None))}
-_Step = Callable[[Sequence[int], int], None]
-_Place = tuple[str | None, int]
+from convengine.runtimes import Runtime
 
 
 def compose(lowering: Lowering, kernels: Mapping[Problem, Kernel], runtime: Runtime) -> Kernel:
+    """The kernel of a rewrite: one flat list of its steps and those of its inner kernels."""
     if _only_relabels(lowering):
         return kernels[lowering.inner_problems[0]]
-    packs = _Packs(lowering, runtime)
+    packed = _PackedLayout(lowering, runtime)
     steps = [
         _transform(step, runtime)
         if isinstance(step, Transform)
-        else _inner(step, kernels[step.problem], packs, lowering.temporary_bytes)
+        else _inner(step, kernels[step.problem], packed, lowering.temporary_bytes)
         for step in lowering.steps
     ]
-
-    def run(operands: Operands, workspace: int, stream: int) -> None:
-        bases = (*operands, workspace, 0)
-        for step in steps:
-            step(bases, stream)
-
     # Inner problems run one after another, so they share the workspace that follows the temporaries.
     inner_bytes = max((kernel.workspace_bytes for kernel in kernels.values()), default=0)
-    return Kernel(run, lowering.temporary_bytes + inner_bytes, packs.packing())
+    return Kernel(chain(*steps), lowering.temporary_bytes + inner_bytes, packed.packing())
 
 
 def _only_relabels(lowering: Lowering) -> bool:
     """Whether the one step reads the operands where they are, so that its kernel serves as it is."""
     match lowering.steps:
         case [Inner(views=views)]:
-            return all(_place(view) == (role, 0) for role, view in views.items())
+            return all(view.address == (role, 0) for role, view in views.items())
     return False
 
 
-def _place(view: View | None) -> _Place:
-    return (view.buffer, view.offset_bytes) if view else (None, 0)
+def _addresses(step: Transform | Inner) -> dict[str, Address]:
+    return {role: view.address for role, view in step.views.items()}
 
 
-def _resolver(places: Sequence[_Place]) -> Callable[[Sequence[int]], Any]:
-    """A function from the buffers' addresses to those of `places`."""
-    pick = operator.itemgetter(*(_SLOTS[buffer] for buffer, _ in places))
-    offsets = [offset for _, offset in places]
-    if not any(offsets):
-        return pick
-    return lambda bases: map(operator.add, pick(bases), offsets)
+def _transform(step: Transform, runtime: Runtime) -> StepList:
+    return chain(runtime.build(step.operation)).on(_addresses(step))
 
 
-def _runtimes_kernel(step: Transform, runtime: Runtime) -> Callable[..., None]:
-    match step.operation:
-        case Elementwise():
-            return runtime.elementwise(step.operation)
-        case Fourier():
-            return runtime.fourier(step.operation)
-        case FrameSum():
-            return runtime.frame_sum(step.operation)
-    return runtime.spectral_product(step.operation)
+def _inner(step: Inner, kernel: Kernel, packed: _PackedLayout, workspace_offset: int) -> StepList:
+    addresses = _addresses(step) | {WORKSPACE: (WORKSPACE, workspace_offset)}
+    if kernel.packing:
+        addresses[PACKED] = packed.add(step.views["w"], kernel.packing)
+    return chain(kernel.run).on(addresses)
 
 
-def _transform(step: Transform, runtime: Runtime) -> _Step:
-    run = _runtimes_kernel(step, runtime)
-    resolve = _resolver([_place(view) for view in step.views])
-
-    def transform(bases: Sequence[int], stream: int) -> None:
-        run(*resolve(bases), stream)
-
-    return transform
-
-
-def _inner(step: Inner, kernel: Kernel, packs: _Packs, workspace_offset: int) -> _Step:
-    packed = packs.place_for(step.views["w"], kernel.packing) if kernel.packing else (None, 0)
-    resolve = _resolver([_place(step.views.get(role)) for role in Operands._fields[:-1]] + [packed])
-    run, workspace = kernel.run, _SLOTS[WORKSPACE]
-
-    def inner(bases: Sequence[int], stream: int) -> None:
-        run(tuple.__new__(Operands, resolve(bases)), bases[workspace] + workspace_offset, stream)
-
-    return inner
-
-
-class _Packs:
+class _PackedLayout:
     """Lays out the packed weights: the rewrite's own copies, then each inner kernel's."""
 
     def __init__(self, lowering: Lowering, runtime: Runtime) -> None:
         self._own = tuple(lowering.packing_steps)
         self._steps = [_transform(step, runtime) for step in self._own]
         self._nbytes = lowering.packed_bytes
-        self._offsets: dict[tuple[_Place, str], int] = {}
+        self._offsets: dict[tuple[Address, str], int] = {}
 
-    def place_for(self, weights: View, packing: Packing) -> _Place:
-        key = _place(weights), packing.key
+    def add(self, weights: View, packing: Packing) -> Address:
+        """Makes room for an inner kernel's copy of `weights`, and returns where that lies."""
+
+        def pack(operands: Operands, workspace: int, stream: int) -> None:
+            packing.run(operands.w, operands.packed, stream)
+
+        key = weights.address, packing.key
         if key not in self._offsets:
             self._offsets[key] = self._nbytes
-            resolve = _resolver([_place(weights), (PACKED, self._nbytes)])
-            self._steps.append(lambda bases, stream: packing.run(*resolve(bases), stream))  # type: ignore[call-arg]
+            self._steps.append(chain(pack).on({"w": weights.address, PACKED: (PACKED, self._nbytes)}))
             self._nbytes += align_scratch(packing.nbytes)
         return PACKED, self._offsets[key]
 
     def packing(self) -> Packing | None:
-        def run(w: int, packed: int, stream: int) -> None:
-            bases = (*Operands(0, w, 0, packed=packed), 0, 0)
-            for step in self._steps:
-                step(bases, stream)
-
-        return Packing(repr((self._own, self._offsets)), self._nbytes, run) if self._steps else None
+        """What fills all of it, if there is anything to pack."""
+        if not self._steps:
+            return None
+        return Packing.of(repr((self._own, self._offsets)), self._nbytes, chain(*self._steps))

@@ -6,9 +6,10 @@ import math
 from dataclasses import replace
 
 from convengine.ir.problem import Axis, Problem
+from convengine.ir.roles import WORKSPACE
 from convengine.ir.tensor import Layout
 from convengine.plugin_api.kernel import Candidate, Note
-from convengine.rewrites.lowering import Lowering, Transform
+from convengine.rewrites.lowering import Lowering, Rewrite, Strategy, Transform
 from convengine.rewrites.view import View
 from convengine.runtimes import Fourier, SpectralProduct
 
@@ -26,10 +27,11 @@ def _length(axis: Axis) -> int:
     return min(factor << max((-(-least // factor) - 1).bit_length(), 1) for factor in odd)
 
 
-class Fft:
+class Fft(Rewrite):
     """It leaves no inner problem, and never computes in 16 bits. Constant weights keep their spectra."""
 
     name = "fft"
+    strategy = Strategy.SPECULATIVE
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         if math.prod(problem.w.shape[2:]) < _MIN_TAPS or max(*problem.stride, *problem.dilation) > 1:
@@ -69,10 +71,10 @@ class Fft:
             for index, start in enumerate(starts[role], start=2):
                 padded = padded.cut(index, -start, buffers[role].spec.shape[index] - start)
             lowering.transform(buffers[role], padded)
-            lowering.add(Transform(transforms[role], (buffers[role], scratch[role])))
+            lowering.add(Transform(transforms[role], {"y": buffers[role], WORKSPACE: scratch[role]}))
         lowering.add(_product(problem, buffers))
         sums = buffers[kind.result]
-        lowering.add(Transform(transforms[kind.result], (sums, scratch[kind.result])))
+        lowering.add(Transform(transforms[kind.result], {"y": sums, WORKSPACE: scratch[kind.result]}))
         for index, start in enumerate(starts[kind.result], start=2):
             sums = sums.cut(index, start, start + problem.result.shape[index])
         lowering.finish(sums, lambda result: result, scale=1 / math.prod(lengths))
@@ -100,4 +102,5 @@ def _product(problem: Problem, buffers: dict[str, View]) -> Transform:
     else:
         views = w.permuted(*turned), wide.permuted(*turned), narrow.permuted(*turned)
     result, left, right = (view.spec for view in views)
-    return Transform(SpectralProduct(result, left, right, conjugates_right=kind.result != kind.wide), views)
+    product = SpectralProduct(result, left, right, conjugates_right=kind.result != kind.wide)
+    return Transform(product, dict(zip("yxw", views, strict=True)))

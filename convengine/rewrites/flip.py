@@ -9,7 +9,7 @@ from convengine.ir.epilogue import Epilogue
 from convengine.ir.problem import Axis, Kind, Problem
 from convengine.ir.tensor import MAX_ALIGNMENT
 from convengine.plugin_api.kernel import Candidate, Note
-from convengine.rewrites.lowering import Lowering, may_defer_epilogue
+from convengine.rewrites.lowering import Lowering, Rewrite, Strategy, may_defer_epilogue
 from convengine.rewrites.view import View
 
 _FEW_CHANNELS = 8
@@ -45,10 +45,11 @@ def _conv(lowering: Lowering, channels: int) -> tuple[Problem, dict[str, View]]:
     return conv, {"x": operands[problem.kind.narrow], "w": w}
 
 
-class Flip:
+class Flip(Rewrite):
     """At stride 1 only the weights are copied, and libraries' forward kernels are their best."""
 
     name = "flip"
+    strategy = Strategy.SPECULATIVE
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         return [Candidate(self.name)] if _can_flip(problem) and max(problem.stride) == 1 else []
@@ -65,10 +66,11 @@ class Flip:
         return lowering
 
 
-class DepthToSpace:
+class DepthToSpace(Rewrite):
     """The conv gives each phase of the stride as channels of their own, and a copy deals them out."""
 
     name = "depth_to_space"
+    strategy = Strategy.SPECULATIVE
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         strided = max(problem.stride) > 1 and problem.groups == 1

@@ -10,7 +10,7 @@ from convengine.ir.problem import Axis, Problem
 from convengine.ir.tensor import MAX_ALIGNMENT, Layout
 from convengine.plugin_api.kernel import Candidate, Note
 from convengine.rewrites.fold_views import VIEWS
-from convengine.rewrites.lowering import Lowering
+from convengine.rewrites.lowering import Lowering, Rewrite, Strategy
 from convengine.rewrites.view import View
 
 _FEW_CHANNELS = 8
@@ -49,7 +49,7 @@ def _foldings(problem: Problem, candidate: Candidate) -> tuple[list[_Folding], i
     return foldings, -(-channels // unit) * unit
 
 
-class Fold:
+class Fold(Rewrite):
     """An axis folded by its `stride` is space-to-depth. One folded by its `window` has one tap left.
 
     A patch embedding so becomes a matrix product or, with only its width folded, often a mere view.
@@ -57,6 +57,7 @@ class Fold:
     """
 
     name = "fold"
+    strategy = Strategy.SPECULATIVE
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         channels, width = problem.wide.shape[1], problem.axes[-1]

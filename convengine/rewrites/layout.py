@@ -3,10 +3,10 @@
 from convengine.ir.problem import Problem
 from convengine.ir.tensor import Layout, TensorSpec
 from convengine.plugin_api.kernel import Candidate
-from convengine.rewrites.lowering import Lowering
+from convengine.rewrites.lowering import Lowering, Rewrite
 
 
-class ChangeLayout:
+class ChangeLayout(Rewrite):
     """Copies only the tensors that are not in that layout already."""
 
     name = "layout"

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from enum import Enum, auto
 
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.problem import Problem
+from convengine.ir.roles import PACKED, WORKSPACE
 from convengine.ir.tensor import DType, TensorSpec, align_scratch
 from convengine.plugin_api.kernel import Candidate
 from convengine.rewrites.view import View
-from convengine.runtimes import Elementwise, Fourier, FrameSum, SpectralProduct
-
-WORKSPACE = "workspace"
-PACKED = "packed"
+from convengine.runtimes import Elementwise, Step
 
 
 @dataclass(frozen=True)
 class Transform:
-    """A step that the runtime does. `views` are in the order that its kernel takes their addresses."""
+    """A step that the runtime does. `views` go by role."""
 
-    operation: Elementwise | Fourier | SpectralProduct | FrameSum
-    views: tuple[View | None, ...]
+    operation: Step
+    views: Mapping[str, View]
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Lowering:
 
     @property
     def operands(self) -> dict[str, View]:
+        """The outer problem's tensors, by role."""
         return {role: View(role, spec) for role, spec in self.problem.tensors.items()}
 
     @property
@@ -53,6 +53,7 @@ class Lowering:
         return list(dict.fromkeys(step.problem for step in self.steps if isinstance(step, Inner)))
 
     def temporary(self, spec: TensorSpec) -> View:
+        """Room in the workspace for a tensor like `spec`."""
         view = View(WORKSPACE, spec, self.temporary_bytes)
         self.temporary_bytes += align_scratch(spec.span_bytes)
         return view
@@ -66,8 +67,8 @@ class Lowering:
         return view
 
     def add(self, step: Transform) -> None:
-        result = step.views[0]
-        (self.packing_steps if result and result.buffer == PACKED else self.steps).append(step)
+        """Adds a step to each call, or to the packing if it writes packed weights."""
+        (self.packing_steps if step.views["y"].buffer == PACKED else self.steps).append(step)
 
     def converted(self, source: View, spec: TensorSpec) -> View:
         """An input as a tensor like `spec`, whose axes may each join several of the source's.
@@ -97,7 +98,8 @@ class Lowering:
         operation = Elementwise(
             result.spec, source.spec if source else None, epilogue, limits, bool(result.limits)
         )
-        self.add(Transform(operation, (result, source, bias, side_input)))
+        views = {"y": result, "x": source, "bias": bias, "side_input": side_input}
+        self.add(Transform(operation, {role: view for role, view in views.items() if view}))
 
     def finish(self, sums: View, arrange: Callable[[View], View], scale: float = 1) -> None:
         """Adds the step from `sums` to the result, with the epilogue. `arrange` gives it their shape."""
@@ -140,16 +142,36 @@ def may_defer_epilogue(problem: Problem) -> bool:
     return problem.dtype is not DType.FLOAT16 or abs(problem.epilogue.conv_scale) >= 1
 
 
-class Rewrite(Protocol):
+class Strategy(Enum):
+    """What a rewrite is for, which decides when a contest tries it."""
+
+    ENABLING = auto()  # It lets more kernels take the problem, and does the same arithmetic.
+    SPECULATIVE = auto()  # It changes the arithmetic, and only timing can tell whether that pays.
+    SPLITTING = auto()  # Its candidates are ever finer pieces, for a problem that does not fit whole.
+
+
+class Rewrite(ABC):
+    """A way to turn a problem into steps of the runtime and inner problems."""
+
     name: str
+    strategy = Strategy.ENABLING
+    removes_epilogue = False  # Whether its inner problem is the outer one, less the epilogue.
 
+    @abstractmethod
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
-        """Empty where the rewrite would change nothing, or could serve no purpose."""
+        """Its variants for `problem`: none where it would change nothing, or could serve no purpose."""
 
+    @abstractmethod
     def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
         """Whether it could be faster than a kernel that takes `problem` as it is.
 
         If not, it is tried only when nothing else works.
         """
 
-    def lower(self, problem: Problem, candidate: Candidate) -> Lowering: ...
+    @abstractmethod
+    def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
+        """The steps of one of its candidates."""
+
+    def piece_count(self, candidate: Candidate) -> int:
+        """Into how many pieces a candidate cuts the problem."""
+        return 1

@@ -4,16 +4,17 @@ from dataclasses import replace
 
 from convengine.ir.problem import Problem
 from convengine.plugin_api.kernel import Candidate, Note
-from convengine.rewrites.lowering import Lowering
+from convengine.rewrites.lowering import Lowering, Rewrite, Strategy
 from convengine.runtimes import Limit
 
 _MERGED_CHANNELS = 16, 8, 32  # The widths of vectors and matrix units, the likeliest to pay first.
 
 
-class MergeGroups:
+class MergeGroups(Rewrite):
     """The products with zeros fill lanes that would idle. Only the weights are copied."""
 
     name = "merge_groups"
+    strategy = Strategy.SPECULATIVE
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         channels = max(problem.w.shape[0] // problem.groups, problem.w.shape[1])

@@ -10,7 +10,7 @@ from convengine.ir.epilogue import Epilogue
 from convengine.ir.problem import Problem
 from convengine.ir.tensor import Layout
 from convengine.plugin_api.kernel import Candidate
-from convengine.rewrites.lowering import Lowering, Transform
+from convengine.rewrites.lowering import Lowering, Rewrite, Strategy, Transform
 from convengine.rewrites.view import View
 from convengine.runtimes import FrameSum
 
@@ -37,7 +37,7 @@ def _frames(lowering: Lowering) -> View:
     return frames.split(1, *w.spec.shape[1:]).permuted(0, channel, *pairs)
 
 
-class OverlapAdd:
+class OverlapAdd(Rewrite):
     """Each narrow position gives a frame of the filter's size, as in an inverse STFT.
 
     The frames' sums are shorter than the result's, and there are more of them to do at once. They are
@@ -45,6 +45,7 @@ class OverlapAdd:
     """
 
     name = "overlap_add"
+    strategy = Strategy.SPECULATIVE
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         fits = problem.kind.result == problem.kind.wide and problem.dtype is problem.dtype.accumulator
@@ -62,7 +63,8 @@ class OverlapAdd:
         frames, result = _frames(lowering), lowering.operands[problem.kind.wide]
         sums = lowering.temporary(result.spec.dense()) if problem.epilogue else result
         starts = tuple(-axis.before for axis in problem.axes)
-        lowering.add(Transform(FrameSum(sums.spec, frames.spec, starts, problem.stride), (sums, frames)))
+        frame_sum = FrameSum(sums.spec, frames.spec, starts, problem.stride)
+        lowering.add(Transform(frame_sum, {"y": sums, "x": frames}))
         if problem.epilogue:
             lowering.finish(sums, lambda wide: wide)
         return lowering

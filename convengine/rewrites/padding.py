@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from convengine.ir.problem import Problem
 from convengine.plugin_api.kernel import Candidate
-from convengine.rewrites.lowering import Lowering
+from convengine.rewrites.lowering import Lowering, Rewrite
 
 
-class ExplicitPadding:
+class ExplicitPadding(Rewrite):
     """Gives the wide tensor exactly the extent that the filter reaches, so that no padding is left.
 
     Where that tensor is read, it is copied into zeros. Where it is written, it is cut out afterwards.

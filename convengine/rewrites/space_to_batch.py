@@ -9,7 +9,7 @@ from dataclasses import replace
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.problem import Axis, Problem
 from convengine.plugin_api.kernel import Candidate, Note
-from convengine.rewrites.lowering import Lowering, may_defer_epilogue
+from convengine.rewrites.lowering import Lowering, Rewrite, Strategy, may_defer_epilogue
 from convengine.rewrites.view import View
 
 
@@ -22,10 +22,11 @@ def _dense(axis: Axis) -> Axis:
     return Axis(wide, narrow, axis.taps, 1, 1, before, narrow + axis.taps - 1 - before - wide)
 
 
-class SpaceToBatch:
+class SpaceToBatch(Rewrite):
     """Positions that are a dilation apart meet only each other, and so make a sample of their own."""
 
     name = "space_to_batch"
+    strategy = Strategy.SPECULATIVE
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         dilated = [axis for axis in problem.axes if axis.dilation > 1]

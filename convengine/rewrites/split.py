@@ -11,16 +11,17 @@ from convengine.ir.epilogue import Epilogue
 from convengine.ir.problem import Axis, Problem
 from convengine.ir.tensor import DType
 from convengine.plugin_api.kernel import Candidate
-from convengine.rewrites.lowering import Lowering
+from convengine.rewrites.lowering import Lowering, Rewrite, Strategy
 from convengine.rewrites.view import View
 
 _MAX_PIECES = 4096
 
 
-class Split:
+class Split(Rewrite):
     """Cuts the batch, and once samples stand alone, one spatial axis too. Candidates get ever finer."""
 
     name = "split"
+    strategy = Strategy.SPLITTING
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         batch, extent = problem.x.shape[0], _cut_extent(problem, _cut_axis(problem))
@@ -33,6 +34,9 @@ class Split:
 
     def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
         return False
+
+    def piece_count(self, candidate: Candidate) -> int:
+        return int(candidate.params["batch"]) * int(candidate.params["extent"])
 
     def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
         lowering = Lowering(problem)
@@ -52,10 +56,6 @@ class Split:
         if narrow:
             lowering.transform(dw, total)
         return lowering
-
-
-def piece_count(candidate: Candidate) -> int:
-    return int(candidate.params["batch"]) * int(candidate.params["extent"])
 
 
 def _doubling(most: int) -> list[int]:

@@ -5,13 +5,14 @@ from dataclasses import replace
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.problem import Problem
 from convengine.plugin_api.kernel import Candidate
-from convengine.rewrites.lowering import Lowering, may_defer_epilogue
+from convengine.rewrites.lowering import Lowering, Rewrite, may_defer_epilogue
 
 
-class Unfuse:
+class Unfuse(Rewrite):
     """A fused kernel can be many times slower than the plain one followed by one elementwise pass."""
 
     name = "unfuse"
+    removes_epilogue = True
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         return [Candidate(self.name)] if problem.epilogue and may_defer_epilogue(problem) else []

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from convengine.executor import Address
 from convengine.ir.tensor import Ints, TensorSpec
 from convengine.runtimes import Limit
 
@@ -21,6 +22,11 @@ class View:
     spec: TensorSpec
     offset_bytes: int = 0
     limits: tuple[Limit, ...] = ()
+
+    @property
+    def address(self) -> Address:
+        """Its buffer with its offset."""
+        return self.buffer, self.offset_bytes
 
     def cut(self, axis: int, start: int, stop: int) -> View:
         """The range may reach past the axis's ends."""

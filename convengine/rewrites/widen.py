@@ -2,10 +2,10 @@
 
 from convengine.ir.problem import Problem
 from convengine.plugin_api.kernel import Candidate
-from convengine.rewrites.lowering import Lowering
+from convengine.rewrites.lowering import Lowering, Rewrite
 
 
-class Widen:
+class Widen(Rewrite):
     """Computes a 16-bit problem in float32, and gives a float64 one its bias in float64."""
 
     name = "widen"

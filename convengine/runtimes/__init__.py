@@ -1,17 +1,20 @@
 """One Runtime for each device, made on first use."""
 
 from convengine.plugin_api.gpu import Gpu
-from convengine.runtimes.base import Elementwise, Fourier, FrameSum, Limit, Runtime, SpectralProduct
+from convengine.runtimes.base import Runtime
 from convengine.runtimes.cpu.runtime import cpu_runtime, thread_count
 from convengine.runtimes.cuda import cuda_card, cuda_runtime, gpu_names
+from convengine.runtimes.steps import Copy, Elementwise, Fourier, FrameSum, Limit, SpectralProduct, Step
 
 __all__ = [
+    "Copy",
     "Elementwise",
     "Fourier",
     "FrameSum",
     "Limit",
     "Runtime",
     "SpectralProduct",
+    "Step",
     "device_model",
     "gpu_for",
     "gpu_names",
@@ -21,14 +24,14 @@ __all__ = [
 
 
 def runtime_for(device: str) -> Runtime:
-    """Raises UnavailableError if there is no such device. A CPU's runtime holds today's thread count."""
+    """The device's runtime, or UnavailableError. A CPU's is the one for the calling thread's thread count."""
     if device == "cpu":
         return cpu_runtime(thread_count())
     return cuda_runtime(int(device.removeprefix("cuda:")))
 
 
 def gpu_for(device: str) -> Gpu:
-    """Raises UnavailableError, saying what is missing, if `device` cannot be used."""
+    """The Gpu of `device`. Raises UnavailableError, saying what is missing, if it cannot be used."""
     return cuda_card(int(device.removeprefix("cuda:"))).gpu
 
 

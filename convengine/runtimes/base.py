@@ -5,94 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.ir.epilogue import Epilogue
-from convengine.ir.tensor import DType, Ints, TensorSpec
-
-# Takes the addresses of result, source, bias and side input, then the stream.
-ElementwiseKernel: TypeAlias = Callable[[int, int, int, int, int], None]
-
-
-class Limit(NamedTuple):
-    """The elements for which `0 <= start + sum(steps * index) < extent`."""
-
-    start: int
-    steps: Ints
-    extent: int
-
-
-@dataclass(frozen=True)
-class Elementwise:
-    """`result = epilogue(source)`, between any strides and types. No source stands for zeros.
-
-    The source or the side input may be the result itself. Outside any of the `limits`, the source is not
-    read and counts as zero; or, if the step `clips`, nothing is read or written.
-    """
-
-    result: TensorSpec
-    source: TensorSpec | None
-    epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
-    limits: tuple[Limit, ...] = ()
-    clips: bool = False
-
-    @property
-    def operands(self) -> tuple[TensorSpec | None, ...]:
-        """Result, source, bias and side input, all with the result's shape."""
-        bias = self.epilogue.bias
-        if bias:
-            strides = [bias.strides[0] if axis == 1 else 0 for axis in range(len(self.result.shape))]
-            bias = TensorSpec(self.result.shape, bias.dtype, bias.device, strides, bias.alignment)
-        return self.result, self.source, bias, self.epilogue.side_input
-
-
-@dataclass(frozen=True)
-class Fourier:
-    """Unscaled real transforms of `lengths`, in place, of `count` dense signals.
-
-    The last axis has room for its spectrum, as pairs of real and imaginary parts. Its kernel takes the
-    addresses of the signals and of as many bytes of scratch, then the stream.
-    """
-
-    count: int
-    lengths: Ints
-    dtype: DType
-    inverse: bool = False
-
-    @property
-    def shape(self) -> Ints:
-        return self.count, *self.lengths[:-1], 2 * (self.lengths[-1] // 2 + 1)
-
-
-@dataclass(frozen=True)
-class SpectralProduct:
-    """`result[a, g, b] = sum(left[a, g, k] * right[b, g, k] for each k)`, of dense spectra along axis 3.
-
-    Its kernel takes the addresses of the three, then the stream.
-    """
-
-    result: TensorSpec
-    left: TensorSpec
-    right: TensorSpec
-    conjugates_right: bool
-
-
-@dataclass(frozen=True)
-class FrameSum:
-    """The sum of `frames`, which are [batch, channel, (frame, tap) for each axis], and zeros where none lies.
-
-    On an axis, a tap falls on `start + frame * hop + tap`, if `result` has that index. No start is past 0.
-    Its kernel takes the addresses of the two, then the stream.
-    """
-
-    result: TensorSpec
-    frames: TensorSpec
-    starts: Ints
-    hops: Ints
+from convengine.executor import Run, StepList
+from convengine.ir.roles import Operands
+from convengine.ir.tensor import TensorSpec
+from convengine.runtimes.steps import Step
 
 
 class StreamOrdered:
@@ -123,20 +44,8 @@ class Runtime(ABC):
         """The owner and address of new memory. If `private`, only `stream` uses it, within one call."""
 
     @abstractmethod
-    def elementwise(self, operation: Elementwise) -> ElementwiseKernel: ...
-
-    @abstractmethod
-    def fourier(self, operation: Fourier) -> Callable[[int, int, int], None]: ...
-
-    @abstractmethod
-    def spectral_product(self, operation: SpectralProduct) -> Callable[[int, int, int, int], None]: ...
-
-    @abstractmethod
-    def frame_sum(self, operation: FrameSum) -> Callable[[int, int, int], None]: ...
-
-    @abstractmethod
-    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        """Copies bytes within the device, from any address to any other."""
+    def build(self, step: Step) -> Run:
+        """The kernel of one step. It raises UnsupportedError if the device cannot do that one."""
 
     @abstractmethod
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
@@ -158,6 +67,19 @@ class Runtime(ABC):
     def gather(self, spec: TensorSpec, address: int, offsets: NDArray[np.int64], stream: int) -> NDArray[Any]:
         """The elements of a tensor at `offsets` from its first, on the host."""
 
+    def activating(self, steps: StepList) -> Run:
+        """The steps as a function that any thread may call, since it makes this runtime current itself."""
+
+        def run(operands: Operands, workspace: int, stream: int) -> None:
+            with self.activate():
+                steps(operands, workspace, stream)
+
+        return run
+
+    def readiness_test(self, stream: int) -> Callable[[], bool]:
+        """A function that says whether this runtime is current, and `stream` is not being captured."""
+        return lambda: self.is_current() and not self.is_capturing(stream)
+
     def require_free(self, nbytes: int) -> None:  # noqa: B027
         """Raises OutOfMemoryError if `allocate` could grant that much, and writing to it would then fail."""
 
@@ -165,6 +87,7 @@ class Runtime(ABC):
         """Waits for the work on `stream`."""
 
     def is_capturing(self, stream: int) -> bool:
+        """Whether a graph is being captured on `stream`."""
         return False
 
     def mark(self, stream: int) -> object:

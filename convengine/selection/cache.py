@@ -76,7 +76,7 @@ class SelectionCache(Generic[K, V]):
             pass
         return entry.value
 
-    def _touches(self, key: K) -> tuple[Callable[[], None], ...]:
+    def _lru_updates(self, key: K) -> tuple[Callable[[], None], ...]:
         """What `recall` does to the order of use, without the lookup. It raises once the value has left."""
         entry = self._entries.get(key)
         return (functools.partial(self._by_use.move_to_end, entry),) if entry else ()

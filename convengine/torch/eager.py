@@ -49,7 +49,7 @@ class Prepared:
                 ):
                     return _recorded((self, engine), x, w, bias)
                 kind, options = self.forward
-                return call(engine or engine_for(x, self.is_filter), kind, (x, w, bias, None, None), options)
+                return call(engine or engine_for(x, self.is_filter), kind, options, x, w, bias)
             except (ArgumentError, ArgumentTypeError):
                 pass  # The dispatcher gives data to tensors that have none, such as a batch of gradients.
         return dispatch(self.pass_._replace(engine=engine), x, w, bias)
@@ -63,7 +63,7 @@ class EagerConvolution(torch.autograd.Function):
         prepared, engine = ctx.held = held
         ctx.save_for_backward(x, w)
         kind, options = prepared.forward
-        return call(engine or engine_for(x, prepared.is_filter), kind, (x, w, bias, None, None), options)
+        return call(engine or engine_for(x, prepared.is_filter), kind, options, x, w, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -73,10 +73,10 @@ class EagerConvolution(torch.autograd.Function):
             try:
                 if needed[1]:
                     kind, options = prepared.backward_data
-                    dx = call(own, kind, (dy, w, None, None, None), options)
+                    dx = call(own, kind, options, dy, w)
                 if needed[2]:
                     kind, options = prepared.backward_filter
-                    dw = call(own, kind, (x, dy, None, None, None), options)
+                    dw = call(own, kind, options, x, dy)
                 return None, dx, dw, sum_by_channel(dy) if needed[3] else None
             except (ArgumentError, ArgumentTypeError):
                 pass  # As in `Prepared.run`.

@@ -92,7 +92,7 @@ class FrozenConv(nn.Module):
             try:
                 packed, kind, row_major, channels_last = self._packed or self._pack(engine)
                 options = channels_last if self._pass.channels_last or is_channels_last(x) else row_major
-                return call(engine, kind, (x, packed, self._buffers["bias"], side_input, None), options)
+                return call(engine, kind, options, x, packed, self._buffers["bias"], side_input)
             except (ArgumentError, ArgumentTypeError):
                 pass
         return self._in_steps(x, side_input)

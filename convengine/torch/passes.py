@@ -71,7 +71,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 def compute(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     x_shape = pass_.shape if pass_.shape and pass_.result == "x" else first.shape
     engine = pass_.engine or engine_for(first, is_signal_filter(x_shape, pass_.geometry.groups))
-    return call(engine, pass_.kind, (first, second, bias, None, None), pass_.options())
+    return call(engine, pass_.kind, pass_.options(), first, second, bias)
 
 
 def sum_by_channel(gradient: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from importlib import resources
 from pathlib import Path
 
 from convengine.planning.profiler import DeviceContext, Profiler
-from convengine.plugin_api.gpu import Function
+from convengine.plugin_api.gpu import Function, Launcher
+from convengine.runtimes import Elementwise, FrameSum
 from convengine.runtimes.cpu.runtime import CpuRuntime
 from convengine.runtimes.cuda import elementwise, frames
 
@@ -41,16 +42,17 @@ class EmulatedGpu:
 
     def load(self, source, name, threads, shared_bytes=0, rivals=()):
         library = _library(source)
+        return Function(self.processors, functools.partial(_Launcher, library, name, threads, shared_bytes))
 
-        def launch(blocks, arguments, stream):
-            assert (
-                library.launch(
-                    getattr(library, name), blocks, threads, shared_bytes, arguments, len(arguments)
-                )
-                & 1
-            )
 
-        return Function(self.processors, lambda blocks: functools.partial(launch, blocks))
+class _Launcher(Launcher):
+    def __init__(self, library, name, threads, shared_bytes, blocks):
+        self._launch = functools.partial(
+            library.launch, getattr(library, name), blocks, threads, shared_bytes
+        )
+
+    def __call__(self, parameter, stream):
+        assert self._launch(parameter, len(parameter)) & 1
 
 
 class EmulatedRuntime(CpuRuntime):
@@ -59,11 +61,9 @@ class EmulatedRuntime(CpuRuntime):
     def __init__(self):
         super().__init__(1)
 
-    def elementwise(self, operation):
-        return elementwise.build(EmulatedGpu(), operation)
-
-    def frame_sum(self, operation):
-        return frames.build(EmulatedGpu(), operation)
+    def build(self, step):
+        kernels = {Elementwise: elementwise.build, FrameSum: frames.build}
+        return kernels[type(step)](EmulatedGpu(), step) if type(step) in kernels else super().build(step)
 
 
 def verify(kernel, problem, precision):

@@ -1,11 +1,12 @@
-"""The steps of rewrites on the host, in NumPy and SciPy."""
+"""The runtime's steps in NumPy and SciPy: those that are not written in C, and all where C is not built."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,25 +14,49 @@ from numpy.typing import NDArray
 
 from convengine._support.exits import delaying_exit
 from convengine._support.locks import lock_across_fork
+from convengine.executor import Run
+from convengine.ir.roles import Operands
 from convengine.ir.tensor import TensorSpec, landings
-from convengine.runtimes.base import Elementwise, ElementwiseKernel, Fourier, FrameSum, SpectralProduct
+from convengine.runtimes.steps import Copy, Elementwise, Fourier, FrameSum, SpectralProduct, Step
 
 _BLOCK = 8192  # Elements that an epilogue takes at a time, so that its steps meet in the cache.
 _FOURIER_BLOCK = 1 << 18  # Likewise for transforms, whose temporaries SciPy allocates.
 _using_scipys_threads = lock_across_fork()  # A fork stops them, and a transform under way would fail.
 
 
-def elementwise(operation: Elementwise) -> ElementwiseKernel:
+def build(step: Step, threads: int) -> Run:
+    """The kernel of any step. Only Fourier transforms use more than one thread."""
+    match step:
+        case Copy(nbytes):
+            return _copy(nbytes)
+        case Elementwise():
+            return _elementwise(step)
+        case Fourier():
+            return _fourier(step, threads)
+        case SpectralProduct():
+            return _spectral_product(step)
+        case FrameSum():
+            return _frame_sum(step)
+
+
+def _copy(nbytes: int) -> Run:
+    def run(operands: Operands, workspace: int, stream: int) -> None:
+        ctypes.memmove(operands.y, operands.x, nbytes)
+
+    return run
+
+
+def _elementwise(operation: Elementwise) -> Run:
     specs, epilogue = operation.operands, operation.epilogue
     accumulator = operation.result.dtype.accumulator.numpy
-    boxes, zero = list(_boxes(operation)), np.zeros((), accumulator)
+    regions, zero = list(_regions(operation)), np.zeros((), accumulator)
 
-    def run(result: int, source: int, bias: int, side_input: int, stream: int) -> None:
-        addresses = result, source, bias, side_input
+    def run(operands: Operands, workspace: int, stream: int) -> None:
+        addresses = operands.y, operands.x, operands.bias, operands.side_input
         arrays = [spec.as_numpy(at) if spec else zero for spec, at in zip(specs, addresses, strict=True)]
         with np.errstate(all="ignore"):
-            for box, inside in boxes:
-                parts = [array[box] if array.ndim else zero for array in arrays]
+            for region, inside in regions:
+                parts = [array[region] if array.ndim else zero for array in arrays]
                 parts[1] = parts[1] if inside else zero
                 if epilogue:
                     apply_in_blocks(parts)
@@ -58,8 +83,8 @@ def elementwise(operation: Elementwise) -> ElementwiseKernel:
     return run
 
 
-def _boxes(operation: Elementwise) -> Iterator[tuple[tuple[slice, ...], bool]]:
-    """Boxes that tile the result, each with whether it is inside the limits. No two limits share an axis."""
+def _regions(operation: Elementwise) -> Iterator[tuple[tuple[slice, ...], bool]]:
+    """Regions that tile the result, each with whether it is inside the limits, which share no axis."""
     shape = operation.result.shape
     pieces = []
     for limit in operation.limits:
@@ -74,12 +99,12 @@ def _boxes(operation: Elementwise) -> Iterator[tuple[tuple[slice, ...], bool]]:
             runs += [(fixed | {long: slice(a, b)}, bool(inside[a])) for a, b in itertools.pairwise(edges)]
         pieces.append(runs)
 
-    def cut(box: dict[int, slice], depth: int, inside: bool) -> Iterator[tuple[tuple[slice, ...], bool]]:
+    def cut(region: dict[int, slice], depth: int, inside: bool) -> Iterator[tuple[tuple[slice, ...], bool]]:
         if inside and depth < len(pieces):
             for more, still_inside in pieces[depth]:
-                yield from cut(box | more, depth + 1, still_inside)
+                yield from cut(region | more, depth + 1, still_inside)
         elif inside or not operation.clips:
-            yield tuple(box.get(axis, slice(None)) for axis in range(len(shape))), inside
+            yield tuple(region.get(axis, slice(None)) for axis in range(len(shape))), inside
 
     return cut({}, 0, True)
 
@@ -88,14 +113,14 @@ def _complex(array: NDArray[Any]) -> NDArray[Any]:
     return array.view(f"c{2 * array.itemsize}")
 
 
-def fourier(operation: Fourier, threads: int) -> Callable[[int, int, int], None]:
+def _fourier(operation: Fourier, threads: int) -> Run:
     from scipy import fft  # Slow to import, and nothing else needs it.
 
     spec, lengths = TensorSpec(operation.shape, operation.dtype), operation.lengths
     step = max(_FOURIER_BLOCK // math.prod(lengths), 1)
 
-    def run(address: int, _scratch: int, stream: int) -> None:
-        signals = spec.as_numpy(address)
+    def run(operands: Operands, workspace: int, stream: int) -> None:
+        signals = spec.as_numpy(operands.y)
         for start in range(0, operation.count, step):
             block = signals[start : start + step]
             real, spectra = block[..., : lengths[-1]], _complex(block)
@@ -108,12 +133,13 @@ def fourier(operation: Fourier, threads: int) -> Callable[[int, int, int], None]
     return run
 
 
-def spectral_product(operation: SpectralProduct) -> Callable[[int, int, int, int], None]:
+def _spectral_product(operation: SpectralProduct) -> Run:
     step = max(_FOURIER_BLOCK // operation.right.shape[3] // operation.right.shape[0], 1)
 
-    def run(result: int, left: int, right: int, stream: int) -> None:
+    def run(operands: Operands, workspace: int, stream: int) -> None:
+        addresses = operands.y, operands.x, operands.w
         specs = operation.result, operation.left, operation.right
-        arrays = [_complex(s.as_numpy(at)) for s, at in zip(specs, (result, left, right), strict=True)]
+        arrays = [_complex(s.as_numpy(at)) for s, at in zip(specs, addresses, strict=True)]
         with np.errstate(all="ignore"):
             for start, k in itertools.product(range(0, arrays[0].shape[1], step), range(arrays[1].shape[2])):
                 sums, lefts, rights = (array[:, start : start + step] for array in arrays)
@@ -127,13 +153,13 @@ def spectral_product(operation: SpectralProduct) -> Callable[[int, int, int, int
     return run
 
 
-def frame_sum(operation: FrameSum) -> Callable[[int, int, int], None]:
+def _frame_sum(operation: FrameSum) -> Run:
     shape = operation.frames.shape
     axes = operation.result.shape[2:], operation.starts, operation.hops, shape[2::2], shape[3::2]
     by_axis = [list(_taps(*axis)) for axis in zip(*axes, strict=True)]
 
-    def run(result: int, frames: int, stream: int) -> None:
-        sums, terms = operation.result.as_numpy(result), operation.frames.as_numpy(frames)
+    def run(operands: Operands, workspace: int, stream: int) -> None:
+        sums, terms = operation.result.as_numpy(operands.y), operation.frames.as_numpy(operands.x)
         sums[...] = 0
         with np.errstate(all="ignore"):
             for taps in itertools.product(*by_axis):

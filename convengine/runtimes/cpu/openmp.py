@@ -8,11 +8,13 @@ import functools
 import os
 from collections.abc import Iterator
 
+from convengine._support.extensions import address_of
+
 _PAUSE_SOFT = 1
 
 
 class OpenMP:
-    """libgomp. The counts are per thread, and the host may change them between any two calls."""
+    """GNU's OpenMP runtime. Its counts are per thread, and the host may change them between two calls."""
 
     def __init__(self, name: str) -> None:
         library = ctypes.PyDLL(name)  # These calls are too short to be worth releasing the GIL for.
@@ -21,6 +23,9 @@ class OpenMP:
         self.thread_limit: int = library.omp_get_thread_limit()
         self._set_threads = library.omp_set_num_threads
         self._set_dynamic = library.omp_set_dynamic
+        self.addresses = [  # As in a ThreadScope of kernels/module.c.
+            address_of(f) for f in (self.max_threads, self.is_dynamic, self._set_threads, self._set_dynamic)
+        ]
         # A child inherits a pool of workers that do not exist in it, and waits for them for ever.
         # Pausing ends the forking thread's pool; each side then starts a new one when it needs to.
         if pause := getattr(library, "omp_pause_resource_all", None):
@@ -28,7 +33,7 @@ class OpenMP:
 
     @contextlib.contextmanager
     def exactly(self, threads: int) -> Iterator[None]:
-        """Kernels divide their work when they are built, and hang or overrun with another team size."""
+        """Sets this thread's team size for a while. A kernel may hang on another than it was built for."""
         before = self.max_threads(), self.is_dynamic()
         self._set_threads(threads)
         self._set_dynamic(0)
@@ -41,6 +46,7 @@ class OpenMP:
 
 @functools.cache
 def openmp() -> OpenMP | None:
+    """The process's runtime, or None if the system has none."""
     try:
         return OpenMP("libgomp.so.1")
     except OSError:

@@ -1,12 +1,12 @@
-"""The CPU's Runtime, on NumPy."""
+"""The CPU's Runtime."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import platform
 import re
+import struct
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,18 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convengine.errors import OutOfMemoryError
+from convengine.executor import Run, StepList, native_run
 from convengine.ir.tensor import TensorSpec, host_array
-from convengine.runtimes.base import (
-    Elementwise,
-    ElementwiseKernel,
-    Fourier,
-    FrameSum,
-    Runtime,
-    SpectralProduct,
-)
-from convengine.runtimes.cpu import numpy_steps
+from convengine.runtimes.base import Runtime
+from convengine.runtimes.cpu import native_steps, numpy_steps
 from convengine.runtimes.cpu.memory import free_bytes, host_bytes
 from convengine.runtimes.cpu.openmp import openmp
+from convengine.runtimes.steps import Step
 
 _MIN_CHECKED_BYTES = 1 << 25
 _COMPARE_BLOCK = 1 << 18
@@ -46,6 +41,7 @@ def thread_count() -> int:
 
 @functools.cache
 def cpu_runtime(threads: int) -> CpuRuntime:
+    """The one runtime for that number of threads."""
     return CpuRuntime(threads)
 
 
@@ -67,7 +63,7 @@ class CpuRuntime(Runtime):
     """The host, with a fixed number of threads."""
 
     device = unit = "cpu"
-    fast_copies = False  # NumPy copies on one thread.
+    fast_copies = False  # Its memory is slow beside its arithmetic.
 
     def __init__(self, threads: int) -> None:
         self.model = f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
@@ -90,20 +86,20 @@ class CpuRuntime(Runtime):
         if nbytes >= _MIN_CHECKED_BYTES and nbytes > (free := free_bytes()):
             raise OutOfMemoryError(f"{nbytes} bytes do not fit in the {free} that the host has free")
 
-    def elementwise(self, operation: Elementwise) -> ElementwiseKernel:
-        return numpy_steps.elementwise(operation)
+    def build(self, step: Step) -> Run:
+        return native_steps.build(step) or numpy_steps.build(step, self._threads)
 
-    def fourier(self, operation: Fourier) -> Callable[[int, int, int], None]:
-        return numpy_steps.fourier(operation, self._threads)
+    def activating(self, steps: StepList) -> Run:
+        if self._openmp is None:
+            return steps
+        if not ((module := native_steps.extension()) and steps.has_native):
+            return super().activating(steps)
+        inner = steps.native
+        scope = struct.pack("6Pl", *self._openmp.addresses, inner.function, inner.context, self._threads)
+        return native_run(module.RUN_WITH_THREADS, scope, None, inner)
 
-    def spectral_product(self, operation: SpectralProduct) -> Callable[[int, int, int, int], None]:
-        return numpy_steps.spectral_product(operation)
-
-    def frame_sum(self, operation: FrameSum) -> Callable[[int, int, int], None]:
-        return numpy_steps.frame_sum(operation)
-
-    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        ctypes.memmove(target, source, nbytes)
+    def readiness_test(self, stream: int) -> Callable[[], bool]:
+        return self.is_current
 
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
         return host_array(address, nbytes, np.dtype(np.uint8)).copy()

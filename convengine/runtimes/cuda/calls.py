@@ -1,21 +1,25 @@
-"""The driver's calls that every launch makes: through _calls.c, or through ctypes where that is not built."""
+"""The driver's calls that a warm launch makes: through _calls.c, or Python where that is not built."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
+from convengine._support.extensions import address_of, optional_extension
+from convengine.errors import UnsupportedError
+from convengine.executor import Native, Run, chain, native_run
+from convengine.ir.roles import SLOTS, Operands
 from convengine.plugin_api.gpu import Launcher
-from convengine.plugin_api.handle import optional_extension
 from convengine.runtimes.cuda.driver import check, cu
+from convengine.runtimes.cuda.memory import can_be_captured, is_capturing
 
-native = optional_extension(f"{__package__}._calls")
+extension = optional_extension(f"{__package__}._calls")
 
 # A CUlaunchAttribute that allows programmatic stream serialization: see await_earlier_kernels in ptx.cuh.
 _EARLY_START = ctypes.create_string_buffer(struct.pack("I4xi", 6, 1), 72)
+_MAX_PARAMETER_BYTES = 4096
 _pack_config = struct.Struct("7I4xQQI4x").pack  # A CUlaunchConfig.
 
 
@@ -24,37 +28,74 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _address_of(function: Any) -> int | None:
-    return ctypes.cast(function, ctypes.c_void_p).value
+def _addresses(*names: str) -> bytes:
+    return struct.pack(f"{len(names)}P", *(address_of(getattr(_driver(), name)) for name in names))
 
 
-def _check_status(status: int) -> None:
-    check((cu.CUresult(status),))
+def _check_code(code: int) -> None:
+    check((cu.CUresult(code),))
 
 
-def launcher(function: int, blocks: int, threads: int, shared_bytes: int, starts_early: bool) -> Launcher:
-    def config(stream: int) -> bytes:
-        shape = blocks, 1, 1, threads, 1, 1, shared_bytes
-        return _pack_config(*shape, stream, ctypes.addressof(_EARLY_START), starts_early)
+class DriverLauncher(Launcher):
+    """Launches a loaded kernel through the driver, on a grid of one axis."""
 
-    launch, handle = _driver().cuLaunchKernelEx, ctypes.c_void_p(function)
-    if native:
-        return functools.partial(native.launch, _address_of(launch), function, config(0), _check_status)
+    def __init__(
+        self, function: int, blocks: int, threads: int, shared_bytes: int, starts_early: bool
+    ) -> None:
+        self._function = ctypes.c_void_p(function)
+        self._shape = blocks, 1, 1, threads, 1, 1, shared_bytes
+        self._attributes = ctypes.addressof(_EARLY_START), starts_early
 
-    def run(parameter: bytes, stream: int) -> None:
-        if status := launch(config(stream), handle, ctypes.byref(ctypes.c_char_p(parameter)), None):
-            _check_status(status)
+    def __call__(self, parameter: bytes, stream: int) -> None:
+        config, parameters = self._config(stream), ctypes.byref(ctypes.c_char_p(parameter))
+        if code := _driver().cuLaunchKernelEx(config, self._function, parameters, None):
+            _check_code(code)
+
+    def bind(self, roles: Sequence[str], constants: bytes = b"") -> Run:
+        if (nbytes := 8 * len(roles) + len(constants)) > _MAX_PARAMETER_BYTES:
+            raise UnsupportedError(f"its parameter has {nbytes} bytes; the most is {_MAX_PARAMETER_BYTES}")
+        if not extension:
+            return super().bind(roles, constants)
+        table = struct.pack(f"{2 + len(roles)}q", len(roles), len(constants), *(SLOTS[r] for r in roles))
+        launch = _addresses("cuLaunchKernelEx") + bytes(self._function) + self._config(0) + table + constants
+        return native_run(extension.RUN_LAUNCH, launch, _check_code)
+
+    def _config(self, stream: int) -> bytes:
+        return _pack_config(*self._shape, stream, *self._attributes)
+
+
+def copy(nbytes: int) -> Run:
+    """The kernel of a Copy."""
+    if not nbytes:
+        return chain()
+    if extension:
+        context = _addresses("cuMemcpyDtoDAsync_v2") + struct.pack("N", nbytes)
+        return native_run(extension.RUN_COPY, context, _check_code)
+
+    def run(operands: Operands, workspace: int, stream: int) -> None:
+        check(cu.cuMemcpyDtoDAsync(operands.y, operands.x, nbytes, stream))
 
     return run
 
 
-def currency_test(context: int) -> Callable[[], bool]:
-    """A function that says whether `context` is the calling thread's."""
-    if native:
-        return functools.partial(native.is_current, _address_of(_driver().cuCtxGetCurrent), context)
+def activating(context: int, inner: Native) -> Native:
+    """`inner`, run with `context` pushed. It needs the extension."""
+    assert extension
+    functions = _addresses("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+    activation = functions + struct.pack("3P", context, inner.function, inner.context)
+    return Native(extension.RUN_ACTIVATED, activation, _check_code, inner)
 
-    def is_current() -> bool:
-        status, current = cu.cuCtxGetCurrent()
-        return not status and int(current) == context
 
-    return is_current
+def readiness_test(context: int, stream: int) -> Callable[[], bool]:
+    """A function that says whether `context` is the calling thread's, and `stream` is not being captured."""
+    if extension:
+        handles = struct.pack("2P", context, stream if can_be_captured(stream) else 0)
+        return functools.partial(
+            extension.is_ready, _addresses("cuCtxGetCurrent", "cuStreamIsCapturing") + handles
+        )
+
+    def is_ready() -> bool:
+        code, current = cu.cuCtxGetCurrent()
+        return not code and int(current) == context and not is_capturing(stream)
+
+    return is_ready

@@ -7,31 +7,27 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convengine.executor import Run
 from convengine.ir.tensor import MAX_ALIGNMENT, Ints, TensorSpec
 from convengine.plugin_api.gpu import Gpu, Source
-from convengine.runtimes.base import Elementwise, ElementwiseKernel
+from convengine.runtimes.steps import Elementwise, Loop
 
 _THREADS = 256
 _TILE = 64
 _MIN_TILED_EXTENT = 16  # Below this, most of a tile's threads would idle.
 _OPERANDS = "RESULT", "SOURCE", "BIAS", "SIDE"
 _RESULT, _SOURCE, _FIRST_LIMIT = 0, 1, len(_OPERANDS)
-_pack_addresses = struct.Struct("4Q").pack
 
 
-class _Axis(NamedTuple):
-    extent: int
-    steps: Ints  # Each operand's stride, 0 for an absent one, and then each limit's step.
-
-    def coarser(self, factor: int) -> _Axis:
-        return _Axis(self.extent // factor, tuple(step * factor for step in self.steps))
+def _coarser(loop: Loop, factor: int) -> Loop:
+    return Loop(loop.extent // factor, tuple(step * factor for step in loop.steps))
 
 
 class _Lanes(NamedTuple):
     """What one thread takes, and the axes that are left to count threads."""
 
     steps: list[Ints]  # From the first lane to each.
-    outer: list[_Axis]
+    outer: list[Loop]
 
     def row(self, row: int) -> list[int]:
         return [steps[row] for steps in self.steps]
@@ -48,20 +44,17 @@ class _Lanes(NamedTuple):
         return self.row(row) == list(range(len(self.steps))) and not any(start % unit for start in starts)
 
 
-def build(gpu: Gpu, operation: Elementwise) -> ElementwiseKernel:
+def build(gpu: Gpu, operation: Elementwise) -> Run:
+    """The kernel of an Elementwise."""
     source, blocks, constants = prepare(operation)
-    launch = gpu.load(source, "elementwise", _THREADS).launcher(blocks)
-
-    def run(result: int, source: int, bias: int, side_input: int, stream: int) -> None:
-        launch(_pack_addresses(result, source, bias, side_input) + constants, stream)
-
-    return run
+    launcher = gpu.load(source, "elementwise", _THREADS).launcher(blocks)
+    return launcher.bind(("y", "x", "bias", "side_input"), constants)
 
 
 def prepare(operation: Elementwise) -> tuple[Source, int, bytes]:
     """All of a launch that does not depend on addresses: the source, the blocks and the arguments."""
     operands, limits, epilogue = operation.operands, operation.limits, operation.epilogue
-    axes = _merged_axes(operation)
+    axes = operation.loops
     across = 0
     if operation.source and not limits and (other := _sources_innermost(axes)):
         axes.insert(1, axes.pop(other))
@@ -108,29 +101,14 @@ def prepare(operation: Elementwise) -> tuple[Source, int, bytes]:
     return source, count if across else -(-count // _THREADS), arguments
 
 
-def _merged_axes(operation: Elementwise) -> list[_Axis]:
-    """From the result's innermost outward, with neighbours joined where every operand allows it."""
-    shape = operation.result.shape
-    rows = [spec.strides if spec else (0,) * len(shape) for spec in operation.operands]
-    rows += [limit.steps for limit in operation.limits]
-    axes: list[_Axis] = []
-    for index in reversed(operation.result.axis_order):
-        steps = tuple(row[index] for row in rows)
-        if axes and steps == tuple(axes[-1].extent * step for step in axes[-1].steps):
-            axes[-1] = _Axis(axes[-1].extent * shape[index], axes[-1].steps)
-        elif shape[index] > 1:
-            axes.append(_Axis(shape[index], steps))
-    return axes or [_Axis(1, (0,) * len(rows))]
-
-
-def _sources_innermost(axes: list[_Axis]) -> int:
+def _sources_innermost(axes: list[Loop]) -> int:
     """The axis to tile with axis 0, or 0 if tiles would not pay."""
     other = next((index for index, axis in enumerate(axes) if axis.steps[_SOURCE] == 1), 0)
     return other if min(axes[0].extent, axes[other].extent) >= _MIN_TILED_EXTENT else 0
 
 
 def _widest_lanes(
-    axes: Sequence[_Axis], row: int, spec: TensorSpec, most_axes: int, share_limits: bool = False
+    axes: Sequence[Loop], row: int, spec: TensorSpec, most_axes: int, share_limits: bool = False
 ) -> _Lanes:
     """The most lanes, out of the first `most_axes`, that are a vector of the operand of `row`."""
     lanes, index = _Lanes([(0,) * len(axes[0].steps)], list(axes)), 0
@@ -141,7 +119,7 @@ def _widest_lanes(
             continue
         further = [tuple(map(sum, zip(steps, axis.steps, strict=True))) for steps in lanes.steps]
         wider = _Lanes(
-            lanes.steps + further, [*lanes.outer[:index], axis.coarser(2), *lanes.outer[index + 1 :]]
+            lanes.steps + further, [*lanes.outer[:index], _coarser(axis, 2), *lanes.outer[index + 1 :]]
         )
         if axis.extent % 2 or not wider.are_vector(row, spec) or (share_limits and not wider.share_limits):
             break

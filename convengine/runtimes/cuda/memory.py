@@ -22,9 +22,14 @@ class _Shared:
     """Owns memory that any stream may be using."""
 
 
+def can_be_captured(stream: int) -> bool:
+    """Whether a graph can be captured on `stream`, as on all but the legacy default stream."""
+    return stream > 1
+
+
 def is_capturing(stream: int) -> bool:
-    # The default stream cannot be captured.
-    return stream > 1 and bool(check(cu.cuStreamIsCapturing(stream)))
+    """Whether a graph is being captured on `stream`."""
+    return can_be_captured(stream) and bool(check(cu.cuStreamIsCapturing(stream)))
 
 
 class Event:

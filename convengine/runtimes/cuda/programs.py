@@ -38,7 +38,7 @@ class Programs:
         each = check(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
         return Function(
             each * self.processors,
-            lambda blocks: calls.launcher(
+            lambda blocks: calls.DriverLauncher(
                 int(function), blocks, threads, shared_bytes, self.capability >= 90
             ),
         )

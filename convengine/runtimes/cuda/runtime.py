@@ -10,19 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convengine.executor import Run, StepList
 from convengine.ir.tensor import TensorSpec, align_scratch
 from convengine.plugin_api.gpu import Source
-from convengine.runtimes.base import (
-    Elementwise,
-    ElementwiseKernel,
-    Fourier,
-    FrameSum,
-    Runtime,
-    SpectralProduct,
-)
+from convengine.runtimes.base import Runtime
 from convengine.runtimes.cuda import calls, elementwise, frames, memory, spectra
 from convengine.runtimes.cuda.card import Card
 from convengine.runtimes.cuda.driver import check, cu
+from convengine.runtimes.steps import Copy, Elementwise, Fourier, FrameSum, SpectralProduct, Step
 
 _THREADS = 256
 _MAX_PATTERN_BLOCKS = 2048
@@ -30,6 +25,8 @@ PATTERNS = Source.of(__package__, "patterns.cu", THREADS=_THREADS)
 
 
 class CudaRuntime(Runtime):
+    """The Runtime of one GPU."""
+
     fast_copies = True
     call_s = 6e-6
     scratch_s = 3e-6
@@ -38,7 +35,7 @@ class CudaRuntime(Runtime):
         self.gpu, self.model, self.unit = card.gpu, card.model, card.unit
         self.device = f"cuda:{card.index}"
         self._context = check(cu.cuDevicePrimaryCtxRetain(card.handle))
-        self.is_current = calls.currency_test(int(self._context))
+        self.is_current = self.readiness_test(0)
         with self.activate():
             self._memory = memory.Memory(card.index, self._context)
 
@@ -53,17 +50,26 @@ class CudaRuntime(Runtime):
     def allocate(self, nbytes: int, stream: int, private: bool = False) -> tuple[object, int]:
         return self._memory.allocate(nbytes, stream, private)
 
-    def elementwise(self, operation: Elementwise) -> ElementwiseKernel:
-        return elementwise.build(self.gpu, operation)
+    def build(self, step: Step) -> Run:
+        match step:
+            case Copy(nbytes):
+                return calls.copy(nbytes)
+            case Elementwise():
+                return elementwise.build(self.gpu, step)
+            case Fourier():
+                return spectra.fourier(self.device, step)
+            case SpectralProduct():
+                return spectra.product(self.gpu, step)
+            case FrameSum():
+                return frames.build(self.gpu, step)
 
-    def fourier(self, operation: Fourier) -> Callable[[int, int, int], None]:
-        return spectra.fourier(self.device, operation)
+    def activating(self, steps: StepList) -> Run:
+        if calls.extension and steps.has_native:
+            return calls.activating(int(self._context), steps.native)
+        return super().activating(steps)
 
-    def spectral_product(self, operation: SpectralProduct) -> Callable[[int, int, int, int], None]:
-        return spectra.product(self.gpu, operation)
-
-    def frame_sum(self, operation: FrameSum) -> Callable[[int, int, int], None]:
-        return frames.build(self.gpu, operation)
+    def readiness_test(self, stream: int) -> Callable[[], bool]:
+        return calls.readiness_test(int(self._context), stream)
 
     def synchronize(self, stream: int) -> None:
         check(cu.cuStreamSynchronize(stream))
@@ -81,10 +87,6 @@ class CudaRuntime(Runtime):
 
     def keep(self, owners: object, stream: int) -> None:
         self._memory.keep(owners, stream)
-
-    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        if nbytes:
-            check(cu.cuMemcpyDtoDAsync(target, source, nbytes, stream))
 
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
         data = np.empty(nbytes, np.uint8)

@@ -7,15 +7,18 @@ import functools
 import math
 import struct
 import threading
-from collections.abc import Callable
 from ctypes import POINTER, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
+from convengine._support.extensions import address_of
 from convengine.errors import BackendError, OutOfMemoryError, UnsupportedError
+from convengine.executor import Run, native_run
+from convengine.ir.roles import Operands
 from convengine.ir.tensor import DType
 from convengine.plugin_api.gpu import Gpu, Source
-from convengine.runtimes.base import Fourier, SpectralProduct
+from convengine.runtimes.cuda.calls import extension
 from convengine.runtimes.cuda.libraries import nvidia_library
+from convengine.runtimes.steps import Fourier, SpectralProduct
 
 _THREADS = 256
 _ALLOCATION_FAILED = 2
@@ -53,7 +56,8 @@ def _cufft() -> ctypes.CDLL:
 
 
 @functools.cache  # No plan is ever destroyed, since a captured graph may use its tables.
-def fourier(_device: str, operation: Fourier) -> Callable[[int, int, int], None]:
+def fourier(_device: str, operation: Fourier) -> Run:
+    """The kernel of a Fourier, for the current device."""
     cufft, plan, scratch_bytes, lock = _cufft(), c_int(), c_size_t(), threading.Lock()
     name, code = _TRANSFORMS[operation.dtype, operation.inverse]
     rank, default_layout = len(operation.lengths), (None, 1, 0)
@@ -64,25 +68,26 @@ def fourier(_device: str, operation: Fourier) -> Callable[[int, int, int], None]
     if scratch_bytes.value > math.prod(operation.shape) * operation.dtype.itemsize:
         raise UnsupportedError("cuFFT wants more scratch than the signals' size")
     execute = getattr(cufft, f"cufftExec{name}")
+    if extension:
+        functions = map(address_of, (cufft.cufftSetStream, cufft.cufftSetWorkArea, execute))
+        context = struct.pack("4Pi4x", *functions, extension.new_lock(), plan.value)
+        return native_run(extension.RUN_FOURIER, context, lambda code: _check(code, execute, ()))
 
-    def run(signals: int, scratch: int, stream: int) -> None:
+    def run(operands: Operands, workspace: int, stream: int) -> None:
         with lock:
             cufft.cufftSetStream(plan, stream)
-            cufft.cufftSetWorkArea(plan, scratch)
-            execute(plan, signals, signals)
+            cufft.cufftSetWorkArea(plan, workspace)
+            execute(plan, operands.y, operands.y)
 
     return run
 
 
-def product(gpu: Gpu, operation: SpectralProduct) -> Callable[[int, int, int, int], None]:
+def product(gpu: Gpu, operation: SpectralProduct) -> Run:
+    """The kernel of a SpectralProduct."""
     specs = result, left, _ = operation.result, operation.left, operation.right
     source = Source.of(__package__, "spectra.cu", REAL=result.dtype)
-    launch = gpu.load(source, "multiply", _THREADS).launcher(-(-result.size // 2 // _THREADS))
+    launcher = gpu.load(source, "multiply", _THREADS).launcher(-(-result.size // 2 // _THREADS))
     strides = (stride // 2 for spec in specs for stride in spec.strides[:3])
     sign = -1 if operation.conjugates_right else 1
     constants = struct.pack("14qd", *result.shape[:3], result.shape[3] // 2, left.shape[2], *strides, sign)
-
-    def run(result: int, left: int, right: int, stream: int) -> None:
-        launch(struct.pack("3Q", result, left, right) + constants, stream)
-
-    return run
+    return launcher.bind(("y", "x", "w"), constants)

@@ -1,4 +1,4 @@
-// kernel.py's `_execute_in_python`, at a fraction of its cost: it binds addresses to a plan, and runs it.
+// The native kernel of an execution plan: it binds addresses to the plan, and runs it.
 //
 // It links to nothing. ctypes has loaded cuDNN, and a Job holds the addresses of its functions.
 
@@ -6,10 +6,11 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { MAX_TENSORS = 5 };
+#include "convengine.h"
+
 enum { VARIANT_PACK = 16, PACK_IDS = 1000, PACK_ADDRESSES = 1001, PACK_WORKSPACE = 1003 };
 enum { TYPE_INT64 = 3, TYPE_POINTER = 6 };
-enum { JOB, LOCK, FAIL, KEPT, OPERANDS, WORKSPACE, STREAM, ARGUMENTS };
+enum { HOST_ALLOCATION_FAILED = 4003, DEVICE_ALLOCATION_FAILED = 4004 };
 
 typedef struct {
     int (*create)(int kind, void** descriptor);
@@ -20,7 +21,8 @@ typedef struct {
     int (*execute)(void* handle, void* plan, void* pack);
     void *handle, *plan;
     void** handles_stream;  // Guarded by the lock, like the handle and the plan.
-    int64_t count, ids[MAX_TENSORS];
+    PyThread_type_lock lock;
+    int64_t count, ids[];  // A tensor's id is its position among the operands.
 } Job;
 
 static int bind_and_run(const Job* job, void** addresses, void* workspace, void* stream) {
@@ -38,41 +40,30 @@ static int bind_and_run(const Job* job, void** addresses, void* workspace, void*
     return status;
 }
 
-// `fail(status)` raises. The argument after it only keeps the plan alive.
-static PyObject* execute(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-    if (count != ARGUMENTS || PyBytes_Size(arguments[JOB]) != sizeof(Job))
-        return PyErr_Format(PyExc_TypeError, "expected a job and %d more arguments", ARGUMENTS - 1);
-    Job job;
-    memcpy(&job, PyBytes_AsString(arguments[JOB]), sizeof job);
-    void* addresses[MAX_TENSORS];
-    for (int i = 0; i < job.count; ++i) {
-        PyObject* address = PyTuple_GetItem(arguments[OPERANDS], job.ids[i]);
-        addresses[i] = address ? PyLong_AsVoidPtr(address) : NULL;
-    }
-    void *workspace = PyLong_AsVoidPtr(arguments[WORKSPACE]), *stream = PyLong_AsVoidPtr(arguments[STREAM]);
-    PyThread_type_lock lock = PyLong_AsVoidPtr(arguments[LOCK]);
-    if (PyErr_Occurred()) return NULL;
-
-    PyThreadState* state = PyEval_SaveThread();
-    PyThread_acquire_lock(lock, WAIT_LOCK);
-    const int status = bind_and_run(&job, addresses, workspace, stream);
-    PyThread_release_lock(lock);
-    PyEval_RestoreThread(state);
-    return status ? PyObject_CallFunction(arguments[FAIL], "i", status) : Py_NewRef(Py_None);
+static int run(void* context, const convengine_operands* operands, void* workspace, void* stream) {
+    const Job* job = context;
+    void *by_role[CONVENGINE_ROLE_COUNT], *addresses[CONVENGINE_ROLE_COUNT];
+    memcpy(by_role, operands, sizeof by_role);
+    for (int i = 0; i < job->count; ++i) addresses[i] = by_role[job->ids[i]];
+    PyThread_acquire_lock(job->lock, WAIT_LOCK);
+    const int code = bind_and_run(job, addresses, workspace, stream);
+    PyThread_release_lock(job->lock);
+    if (!code) return CONVENGINE_OK;
+    const int lacks_memory = code == HOST_ALLOCATION_FAILED || code == DEVICE_ALLOCATION_FAILED;
+    return CONVENGINE_STATUS(lacks_memory ? CONVENGINE_OUT_OF_MEMORY : CONVENGINE_KERNEL_FAILED, code);
 }
 
-// Its address. It is never freed, like the handle that it guards.
+// The address of a new lock. It is never freed, like the handle that it guards.
 static PyObject* new_lock(PyObject* module, PyObject* unused) {
     PyThread_type_lock lock = PyThread_allocate_lock();
     return lock ? PyLong_FromVoidPtr(lock) : PyErr_NoMemory();
 }
 
-static PyMethodDef methods[] = {
-    {"execute", (PyCFunction)(void (*)(void))execute, METH_FASTCALL, NULL},
-    {"new_lock", new_lock, METH_NOARGS, NULL},
-    {NULL},
-};
+static int add_constants(PyObject* module) { return PyModule_AddIntConstant(module, "RUN", (intptr_t)run); }
+
+static PyMethodDef methods[] = {{"new_lock", new_lock, METH_NOARGS, NULL}, {NULL}};
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, add_constants}, {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "convengine_cudnn._execute",
-                                 .m_methods = methods};
+                                 .m_methods = methods, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__execute(void) { return PyModuleDef_Init(&definition); }

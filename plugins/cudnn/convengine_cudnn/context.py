@@ -5,21 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import importlib
 import threading
 from collections.abc import Iterator, Mapping
-from types import ModuleType
 from typing import Any, NamedTuple
 
-from convengine.backend import Handle
+from convengine.backend import Handle, optional_extension
 from convengine_cudnn.constants import GRAPH_HANDLE, PLAN_HANDLE, Attribute, Descriptor
 from convengine_cudnn.library import library
 
-native: ModuleType | None
-try:
-    native = importlib.import_module(f"{__package__}._execute")
-except ImportError:  # The package was installed without a C compiler.
-    native = None
+extension = optional_extension(f"{__package__}._execute")
 
 
 def _new_handle() -> ctypes.c_void_p:
@@ -43,7 +37,7 @@ class Context:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.native_lock = native and native.new_lock()  # _execute.c takes this one in its place.
+        self.native_lock = extension and extension.new_lock()  # _execute.c takes this one in its place.
         self.handle = _new_handle()
         self.stream = ctypes.c_void_p()  # The handle's.
         self._idle: list[ctypes.c_void_p] = []

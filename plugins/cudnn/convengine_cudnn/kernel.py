@@ -6,9 +6,9 @@ import ctypes
 import functools
 import struct
 
-from convengine.backend import Handle, Kernel, Operands, Problem
+from convengine.backend import Handle, Kernel, Operands, Problem, address_of, native_run
 from convengine_cudnn import constants as c
-from convengine_cudnn.context import Context, context_for, native
+from convengine_cudnn.context import Context, context_for, extension
 from convengine_cudnn.graph import tensor_id
 from convengine_cudnn.library import library
 
@@ -21,24 +21,23 @@ _FUNCTIONS = (
     "SetStream",
     "BackendExecute",
 )
-_MAX_TENSORS = 5
 
 
 def plan_kernel(problem: Problem, plan: Handle) -> Kernel:
+    """The kernel that runs an execution plan, and keeps it alive."""
     cudnn, context = library(), context_for(problem.device)
     ids = [tensor_id(role) for role in problem.tensors]
-    if native:
-        job = _job(context, plan, ids)
-        run = functools.partial(native.execute, job, context.native_lock, cudnn.check, plan)
+    if extension:
+        run = native_run(extension.RUN, _job(context, plan, ids), cudnn.check, plan)
     else:
         run = functools.partial(_execute_in_python, context, plan, ids)
     return Kernel(run, cudnn.numbers(plan, c.PLAN_WORKSPACE_BYTES)[0])
 
 
 def _job(context: Context, plan: Handle, ids: list[int]) -> bytes:
-    functions = (ctypes.cast(getattr(library(), name), ctypes.c_void_p) for name in _FUNCTIONS)
-    pointers = [pointer.value for pointer in (*functions, context.handle, plan._as_parameter_)]
-    fields = *pointers, ctypes.addressof(context.stream), len(ids), *ids, *[0] * (_MAX_TENSORS - len(ids))
+    functions = (address_of(getattr(library(), name)) for name in _FUNCTIONS)
+    handles = context.handle.value, plan._as_parameter_.value, ctypes.addressof(context.stream)
+    fields = *functions, *handles, context.native_lock, len(ids), *ids
     return struct.pack(f"{len(fields)}Q", *fields)
 
 

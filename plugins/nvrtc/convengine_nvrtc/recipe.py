@@ -7,13 +7,13 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convengine.backend import Gpu, Kernel, Operands, Packing, Problem, Source
+from convengine.backend import Gpu, Kernel, Packing, Problem, Run, Source, chain
 from convengine_nvrtc.geometry import ceil_div
 
 ADDERS = 16  # Warps in a block of shares.cuh.
 _PACK_THREADS = 128
 _FRAGMENT_BYTES = 8
-_pack_addresses = struct.Struct("7Q").pack
+_ADDRESSES = "x", "w", "y", "bias", "side_input", "packed", "workspace"  # In problem.cuh's Arguments.
 
 
 class Recipe(NamedTuple):
@@ -48,27 +48,15 @@ def cook(recipe: Recipe, problem: Problem, gpu: Gpu, rivals: Sequence[Recipe] = 
     shares = shares_of(recipe.most_shares, recipe.blocks, function.resident_blocks)
     scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
     constants = struct.pack("2i3f4x", problem.x.shape[0], shares, *scalars)
-    convolve = function.launcher(recipe.blocks * shares)
+    convolve = function.launcher(recipe.blocks * shares).bind(_ADDRESSES, constants)
+
+    def helper(name: str, threads: int, blocks: int) -> Run:
+        return gpu.load(source, name, threads).launcher(blocks).bind(_ADDRESSES, constants)
 
     if recipe.parts_per_share:
-        add_shares = gpu.load(source, "add_shares", 32 * ADDERS).launcher(ceil_div(problem.w.size, 32))
-
-        def run_and_add(operands: Operands, workspace: int, stream: int) -> None:
-            arguments = _pack_addresses(*operands, workspace) + constants
-            convolve(arguments, stream)
-            add_shares(arguments, stream)
-
-        return Kernel(run_and_add, workspace_bytes=4 * problem.w.size * shares * recipe.parts_per_share)
-
-    def run(operands: Operands, workspace: int, stream: int) -> None:
-        convolve(_pack_addresses(*operands, workspace) + constants, stream)
-
-    if not recipe.packed_bytes:
-        return Kernel(run)
-    blocks = ceil_div(recipe.packed_bytes, _FRAGMENT_BYTES * _PACK_THREADS)
-    make_fragments = gpu.load(source, "pack", _PACK_THREADS).launcher(blocks)
-
-    def pack(w: int, packed: int, stream: int) -> None:
-        make_fragments(_pack_addresses(*Operands(0, w, 0, packed=packed), 0) + constants, stream)
-
-    return Kernel(run, packing=Packing(repr(source), recipe.packed_bytes, pack))
+        add_shares = helper("add_shares", 32 * ADDERS, ceil_div(problem.w.size, 32))
+        return Kernel(chain(convolve, add_shares), 4 * problem.w.size * shares * recipe.parts_per_share)
+    if recipe.packed_bytes:
+        pack = helper("pack", _PACK_THREADS, ceil_div(recipe.packed_bytes, _FRAGMENT_BYTES * _PACK_THREADS))
+        return Kernel(convolve, packing=Packing.of(repr(source), recipe.packed_bytes, pack))
+    return Kernel(convolve)

@@ -114,6 +114,7 @@ _CHECKED: dict[str, list[Any]] = {
     "binary_primitive_desc_create": [_P, _P, c_int, _P, _P, _P, _P],
     "primitive_desc_query": [_P, c_int, c_int, _P],
     "primitive_create": [_P, _P],
+    "primitive_execute": [_P, _P, c_int, _P],
     "set_primitive_cache_capacity": [c_int],
 }
 _CHECKED |= {
@@ -132,9 +133,6 @@ _UNCHECKED: dict[str, tuple[Any, list[Any]]] = {
     "memory_desc_get_size": (c_size_t, [_P]),
     "primitive_desc_next_impl": (c_int, [_P]),
     "primitive_desc_query_md": (_P, [_P, c_int, c_int]),
-    # Their callers check these two, since an errcheck would cost each warm call a Python frame.
-    "memory_set_data_handle": (c_int, [_P, _P]),
-    "primitive_execute": (c_int, [_P, _P, c_int, _P]),
 }
 _UNCHECKED |= {
     f"{kind}_destroy": (c_int, [_P])

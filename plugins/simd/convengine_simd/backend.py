@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from convengine.backend import Candidate, Kernel, Note, Packing, Problem, Tier, UnsupportedError
+from convengine.backend import Candidate, Kernel, Note, Packing, Problem, Tier, UnsupportedError, native_run
 from convengine_simd import builds, depthwise, direct, planar, spectral, winograd
 from convengine_simd.builds import Build
 from convengine_simd.costs import Machine
@@ -59,8 +59,8 @@ class SimdBackend:
         packing = None
         if problem.prepacked:
             key = f"simd {self._instruction_set} {method.name} {_packed_form(problem, method, tiling)}"
-            packing = Packing(key, packed_bytes, functools.partial(build.pack, job))
-        return Kernel(functools.partial(build.run, job), workspace_bytes, packing)
+            packing = Packing.of(key, packed_bytes, native_run(build.PACK, job))
+        return Kernel(native_run(build.RUN, job), workspace_bytes, packing)
 
 
 def _packed_form(problem: Problem, method: Method, tiling: Tiling) -> tuple[object, ...]:

@@ -7,21 +7,21 @@ import importlib
 import importlib.util
 from typing import Protocol, cast
 
-from convengine.backend import DType, Operands, UnavailableError
+from convengine.backend import DType, UnavailableError
 
 INSTRUCTION_SETS = "avx512", "avx2", "portable"  # The fastest first.
 
 
 class Build(Protocol):
-    """module.c."""
+    """One compiled module: see module.c."""
 
     LANES: int
     MAX_VECTORS: int
+    RUN: int  # The addresses of its two kernels.
+    PACK: int
 
     def __hash__(self) -> int: ...
     def needs(self, job: bytes, /) -> tuple[int, int, int, int]: ...
-    def pack(self, job: bytes, w: int, packed: int, stream: int, /) -> None: ...
-    def run(self, job: bytes, operands: Operands, workspace: int, stream: int, /) -> None: ...
     def threads(self) -> int: ...
     def support(self) -> dict[str, bool]: ...
 

@@ -1,11 +1,11 @@
 // What Python asks for, and what a method gives. job.py mirrors Job and its enums.
 #pragma once
 
+#include "activations.h"
 #include "errands.h"
+#include "halves.h"
 
 typedef enum { TO_NARROW, TO_WIDE, TO_FILTER } Pass;
-typedef enum { REAL, FLOAT16, BFLOAT16 } Type;
-typedef enum { IDENTITY, RELU, RELU6, LEAKY_RELU, ELU, SIGMOID, TANH, GELU, SILU } Activation;
 enum { DEPTH, HEIGHT, WIDTH, AXES };
 
 // Narrow index i and tap t meet wide index i * stride + t * dilation - before.
@@ -88,14 +88,6 @@ extern const Method direct_to_narrow, direct_to_wide, direct_to_filter;
 extern const Method winograd_to_data, winograd_to_filter;
 extern const Method depthwise_to_data, depthwise_to_filter;
 extern const Method spectral, planar;
-
-// Takes the innermost digit off a task's number.
-INLINE long pop_digit(long* number, long base) {
-    if (base == 1) return 0;
-    const long value = *number % base;
-    *number /= base;
-    return value;
-}
 
 INLINE long window_of(const Axis* axis) { return (axis->taps - 1) * axis->dilation + 1; }
 

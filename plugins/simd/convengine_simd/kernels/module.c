@@ -1,59 +1,30 @@
-// The Python module of one instruction set and precision. Each function's first argument is a Job's bytes.
+// The Python module of one instruction set and precision. Its two kernels have a Job for their context.
 
 #include <Python.h>
 #include <omp.h>
 
+#include "processor.h"
 #include "product.h"
 #include "team.h"
 
-static bool read_job(Job* job, PyObject* const* arguments, Py_ssize_t count, Py_ssize_t expected) {
-    if (count != expected || !PyBytes_Check(arguments[0]) || PyBytes_Size(arguments[0]) != sizeof *job) {
-        PyErr_Format(PyExc_TypeError, "expected a job of %zu bytes and %zd more arguments", sizeof *job,
-                     expected - 1);
-        return false;
-    }
-    memcpy(job, PyBytes_AsString(arguments[0]), sizeof *job);
-    return true;
+static int run(void* job, const convengine_operands* operands, void* workspace, void* stream) {
+    run_job(job, operands, workspace);
+    return CONVENGINE_OK;
 }
 
-// (job) -> the fields of Needs.
-static PyObject* needs(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
+static int pack(void* job, const convengine_operands* operands, void* workspace, void* stream) {
+    pack_filter(job, operands->w, operands->packed);
+    return CONVENGINE_OK;
+}
+
+// (a Job's bytes) -> the fields of Needs.
+static PyObject* needs(PyObject* module, PyObject* bytes) {
     Job job;
-    if (!read_job(&job, arguments, count, 1)) return NULL;
+    if (PyBytes_Size(bytes) != sizeof job)
+        return PyErr_Format(PyExc_TypeError, "expected a job of %zu bytes", sizeof job);
+    memcpy(&job, PyBytes_AsString(bytes), sizeof job);
     const Needs n = needs_of(&job);
     return Py_BuildValue("llll", n.workspace_bytes, n.packed_bytes, n.thread_bytes, n.tasks);
-}
-
-// (job, w, packed, stream)
-static PyObject* pack(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-    Job job;
-    if (!read_job(&job, arguments, count, 4)) return NULL;
-    char *w = PyLong_AsVoidPtr(arguments[1]), *packed = PyLong_AsVoidPtr(arguments[2]);
-    if (PyErr_Occurred()) return NULL;
-    PyThreadState* state = PyEval_SaveThread();
-    pack_filter(&job, w, packed);
-    PyEval_RestoreThread(state);
-    Py_RETURN_NONE;
-}
-
-static char* address_at(PyObject* tuple, int index) {
-    PyObject* item = PyTuple_GetItem(tuple, index);
-    return item ? PyLong_AsVoidPtr(item) : NULL;
-}
-
-// (job, operands, workspace, stream)
-static PyObject* run(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-    Job job;
-    if (!read_job(&job, arguments, count, 4)) return NULL;
-    PyObject* all = arguments[1];
-    const Operands operands = {address_at(all, 0), address_at(all, 1), address_at(all, 2),
-                               address_at(all, 3), address_at(all, 4), address_at(all, 5)};
-    char* workspace = PyLong_AsVoidPtr(arguments[2]);
-    if (PyErr_Occurred()) return NULL;
-    PyThreadState* state = PyEval_SaveThread();
-    run_job(&job, &operands, workspace);
-    PyEval_RestoreThread(state);
-    Py_RETURN_NONE;
 }
 
 static PyObject* threads(PyObject* module, PyObject* unused) {
@@ -62,23 +33,18 @@ static PyObject* threads(PyObject* module, PyObject* unused) {
 
 // Whether the processor and the system can run AVX2 and AVX-512 builds.
 static PyObject* support(PyObject* module, PyObject* unused) {
-    bool avx2 = false, avx512 = false;
-#ifdef __x86_64__
-    avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // All such have F16C.
-    avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-#endif
-    return Py_BuildValue("{sNsN}", "avx2", PyBool_FromLong(avx2), "avx512", PyBool_FromLong(avx512));
+    return Py_BuildValue("{sNsN}", "avx2", PyBool_FromLong(has_avx2()), "avx512",
+                         PyBool_FromLong(has_avx512()));
 }
 
 static int add_constants(PyObject* module) {
-    return PyModule_AddIntMacro(module, LANES) | PyModule_AddIntMacro(module, MAX_VECTORS);
+    return PyModule_AddIntMacro(module, LANES) | PyModule_AddIntMacro(module, MAX_VECTORS) |
+           PyModule_AddIntConstant(module, "RUN", (intptr_t)run) |
+           PyModule_AddIntConstant(module, "PACK", (intptr_t)pack);
 }
 
 static PyMethodDef methods[] = {
-    {"needs", (PyCFunction)(void (*)(void))needs, METH_FASTCALL, NULL},
-    {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
-    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
+    {"needs", needs, METH_O, NULL},
     {"threads", threads, METH_NOARGS, NULL},
     {"support", support, METH_NOARGS, NULL},
     {NULL},

@@ -106,7 +106,7 @@ void pack_filter(const Job* job, char* w, char* packed) {
     run_steps(&(Call){job, .filter = w, .packed = (real*)packed}, &layout, (Step[]){MOVE_FILTER}, 1);
 }
 
-static const real* read_bias(const Job* job, const Operands* operands, real* bias) {
+static const real* read_bias(const Job* job, const convengine_operands* operands, real* bias) {
     if (!operands->bias && !operands->side_input && !job->activation && job->conv_scale == 1) return NULL;
     const long channels = job->groups * outputs_of(job);
     clear(bias, 0, channels + LANES, 1);
@@ -116,7 +116,7 @@ static const real* read_bias(const Job* job, const Operands* operands, real* bia
     return bias;
 }
 
-void run_job(const Job* job, const Operands* operands, char* workspace) {
+void run_job(const Job* job, const convengine_operands* operands, char* workspace) {
     const Layout layout = lay_out(job, &(Arena){(uintptr_t)workspace});
     Call call = {.job = job,
                  .wide = {job->is_deconv ? operands->y : operands->x, job->type, &job->wide},

@@ -1,11 +1,8 @@
 // Runs a job's steps on the threads of the process's OpenMP runtime.
 #pragma once
 
+#include "convengine.h"
 #include "job.h"
-
-typedef struct {
-    char *x, *w, *y, *bias, *side_input, *packed;
-} Operands;
 
 typedef struct {
     long workspace_bytes, packed_bytes, thread_bytes, tasks;
@@ -13,4 +10,4 @@ typedef struct {
 
 Needs needs_of(const Job* job);
 void pack_filter(const Job* job, char* w, char* packed);
-void run_job(const Job* job, const Operands* operands, char* workspace);
+void run_job(const Job* job, const convengine_operands* operands, char* workspace);

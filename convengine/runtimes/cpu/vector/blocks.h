@@ -2,7 +2,7 @@
 // only the buffers, so this is all that a layout or a 16-bit type costs.
 #pragma once
 
-#include "job.h"
+#include "halves.h"
 
 // Lane l of column c is `values[c * pitch + l]`.
 typedef struct {

@@ -1,7 +1,9 @@
 // Vectors of float16 and bfloat16, which are the first half of a vec. Rounding is to the nearest even.
 #pragma once
 
-#include "job.h"
+#include "vector.h"
+
+typedef enum { REAL, FLOAT16, BFLOAT16 } Type;
 
 #if PRECISION == 32
 

@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "halves.h"
-
 INLINE vec load_every_other(const char* from, long count) {
     const long bytes = (2 * count - 1) * sizeof(real);
     const vec second =

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "job.h"
+#include "vector.h"
+
+typedef enum { IDENTITY, RELU, RELU6, LEAKY_RELU, ELU, SIGMOID, TANH, GELU, SILU } Activation;
 
 // In place. A NaN stays a NaN.
 void activate(vec* values, long count, Activation activation, real alpha);

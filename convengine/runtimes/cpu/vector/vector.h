@@ -49,6 +49,14 @@ INLINE long whole_vectors(long count) { return (count + LANES - 1) & -(long)LANE
 // Rows that are an odd number of vectors apart fall into different sets of a cache.
 INLINE long odd_vectors(long count) { return whole_vectors(count) | LANES; }
 
+// Takes the innermost digit off a task's number.
+INLINE long pop_digit(long* number, long base) {
+    if (base == 1) return 0;
+    const long value = *number % base;
+    *number /= base;
+    return value;
+}
+
 INLINE vec load(const real* from) { return *(const vec*)from; }
 INLINE void store(real* to, vec value) { *(vec*)to = value; }
 INLINE vec splat(real value) { return value - (vec){0}; }

@@ -1,0 +1,125 @@
+"""The way from a call to its kernel, which Engine and Plan share."""
+
+from __future__ import annotations
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from convengine.arrays.adapter import stream_handle
+from convengine.dispatch.call_key import identify
+from convengine.dispatch.fast_path import FastPaths
+from convengine.dispatch.launch import Launch, ScratchShortage
+from convengine.errors import BackendError, ConvEngineWarning
+from convengine.ir.problem import Kind
+from convengine.ir.roles import POSITIONS
+from convengine.planning.planner import Planner
+from convengine.planning.program import Status
+from convengine.selection import SelectionCache
+
+_SIDE_INPUT, _OUT = POSITIONS["side_input"], POSITIONS["out"]
+
+
+class Dispatcher(ABC):
+    """Runs calls. It keeps a Launch for each kind of call, and gives the plainest to the fast path in C.
+
+    With a planner, it has that replace interim programs in time, and programs that fail.
+    """
+
+    def __init__(self, capacity: int, replanner: Planner | None = None) -> None:
+        self._replanner = replanner
+        self._launches: SelectionCache[Hashable, Launch] = SelectionCache(capacity)
+        self._fast_paths = FastPaths()
+        self._call_fast = self._fast_paths.call
+
+    @abstractmethod
+    def _bind(
+        self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int, settle: bool
+    ) -> Launch:
+        """Checks a new kind of call, and makes its launch. If `settle`, an interim program will not do."""
+
+    def _call(self, kind: Kind, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]) -> Any:
+        """Runs a call, and returns its result."""
+        try:
+            result = self._call_fast(kind, arrays, stream, options)
+        except Exception as error:
+            return self._call_in_python(kind, arrays, stream, options, failure=error)
+        return self._call_in_python(kind, arrays, stream, options) if result is None else result
+
+    def _call_in_python(
+        self,
+        kind: Kind,
+        arrays: Sequence[Any],
+        stream: Any,
+        options: tuple[Any, ...],
+        workspace: Any = None,
+        failure: Exception | None = None,
+    ) -> Any:
+        """Runs a call that the fast path declined. `failure` is what the kernel raised there, if it ran."""
+        given, planner = stream is not None, self._replanner
+        key, addresses, owners, handle = identify(
+            kind, arrays, stream_handle(stream) if given else None, options
+        )
+        launch = self._launches.recall(key)
+        if launch is None or not self._is_settled(launch):
+            launch = self._launch(key, kind, arrays, options, handle)
+        program = launch.program
+        if planner:
+            planner.selections.recall(program.key)  # It leaves memory with its last launch.
+        if launch.may_be_fast and not given and workspace is None and self._is_settled(launch):
+            self._fast_paths.add(
+                key, handle, lambda: launch.fast_path(arrays, handle, self._lru_updates(key, launch))
+            )
+        try:
+            if failure:
+                launch.blame(failure)
+            return launch.run(arrays, addresses, owners, handle, given, workspace)
+        except ScratchShortage:
+            if not (planner and planner.may_squeeze(program)):
+                raise
+            planner.squeeze(program)
+        except BackendError as error:
+            if not planner:
+                raise
+            planner.retire(program)
+            if addresses[_SIDE_INPUT] and addresses[_SIDE_INPUT] == addresses[_OUT]:
+                raise  # The side input may be overwritten in part, so the call cannot be made again.
+            warnings.warn(f"{error}. Another candidate takes its place", ConvEngineWarning, stacklevel=3)
+        finally:
+            if planner and program.status is Status.FAILED:
+                self._fast_paths.clear()
+        return self._call_in_python(kind, arrays, stream, options, workspace)
+
+    def _is_settled(self, launch: Launch) -> bool:
+        return not self._replanner or launch.program.status is Status.SETTLED
+
+    def _lru_updates(self, key: Hashable, launch: Launch) -> tuple[Callable[[], None], ...]:
+        planner = self._replanner
+        return self._launches._lru_updates(key) + (
+            planner.selections._lru_updates(launch.program.key) if planner else ()
+        )
+
+    def _launch(
+        self, key: Hashable, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int
+    ) -> Launch:
+        """The launch for a call that is new, or whose program is not settled."""
+        is_replacement = False
+
+        def may_serve(launch: Launch) -> bool:
+            nonlocal is_replacement
+            is_replacement = not (self._is_settled(launch) or launch.program.may_serve(stream))
+            return not is_replacement
+
+        def bind() -> Launch:
+            self._fast_paths.clear()  # Another launch may have to make room.
+            return self._bind(kind, arrays, options, stream, settle=is_replacement)
+
+        launch = self._launches.get_or_select(key, bind, may_serve)
+        if self._replanner:
+            launch.program.count_call()
+        return launch
+
+    def _forget_launches(self) -> None:
+        self._launches.clear()
+        self._fast_paths.clear()

@@ -1,0 +1,162 @@
+// y = epilogue(x) between any strides and types, in tiles that the threads share out.
+//
+// A tile has lanes along the first loop and columns along the second. It is gathered into a buffer, which
+// converts it and if need be transposes it, then finished there and scattered. So x or the side input may be
+// y.
+
+#include "activations.h"
+#include "blocks.h"
+#include "kernels.h"
+
+enum { TILE_ELEMENTS = 2048, MAX_LIMITS = 8 };
+// An element has an offset into each operand, and an index for each limit.
+enum { RESULT, SOURCE, BIAS, SIDE_INPUT, OPERANDS, COORDINATES = OPERANDS + MAX_LIMITS };
+enum { ABSENT = -1, FLOAT32 = -2 };  // Beside the Types. Only the bias of a float64 step can be the second.
+
+typedef struct {
+    long extent, tile, steps[COORDINATES];
+} Loop;
+
+typedef struct {
+    long types[OPERANDS], has_epilogue, activation, clips;
+    double conv_scale, side_input_scale, alpha;
+    long limit_count, starts[MAX_LIMITS], extents[MAX_LIMITS];
+    long rank;
+    Loop loops[];  // At least two, and only those have tiles of more than 1.
+} Step;
+
+typedef struct {
+    long lanes, columns, at[COORDINATES];
+} Tile;
+
+typedef struct {
+    long start, stop;
+} Range;
+
+// The part of `range` in which 0 <= index + step * i < extent.
+static Range limited(Range range, long index, long step, long extent) {
+    if (!step) return index >= 0 && index < extent ? range : (Range){0, 0};
+    if (step < 0) return limited(range, extent - 1 - index, -step, extent);
+    return (Range){most(range.start, ceil_div(-index, step)),
+                   least(range.stop, ceil_div(extent - index, step))};
+}
+
+static Tile part_of(const Step* step, Tile tile, Range lanes, Range columns) {
+    for (int i = 0; i < OPERANDS + step->limit_count; ++i)
+        tile.at[i] += lanes.start * step->loops[0].steps[i] + columns.start * step->loops[1].steps[i];
+    tile.lanes = most(lanes.stop - lanes.start, 0);
+    tile.columns = most(columns.stop - columns.start, 0);
+    return tile;
+}
+
+static Place place_of(const Step* step, char* const* data, const Tile* tile, int operand) {
+    const Type type = step->types[operand];
+    return (Place){data[operand] + tile->at[operand] * size_of(type), type, step->loops[0].steps[operand],
+                   step->loops[1].steps[operand]};
+}
+
+// The bias varies along one loop at most. `spare` gets its values along that.
+static void add_bias(const Step* step, char* const* data, const Tile* tile, const Block* block, real* spare) {
+    const bool is_by_lane = step->loops[0].steps[BIAS];
+    const long count = is_by_lane ? tile->lanes : tile->columns,
+               stride = step->loops[!is_by_lane].steps[BIAS];
+    if (step->types[BIAS] == FLOAT32) {
+        clear(spare, 0, whole_vectors(count), 1);
+        for (long i = 0; i < count; ++i) spare[i] = ((const float*)data[BIAS])[tile->at[BIAS] + i * stride];
+    } else {
+        const Place first = place_of(step, data, tile, BIAS);
+        gather(&(Block){spare, 0, count, 1}, whole_vectors(count), &(Place){first.data, first.type, stride});
+    }
+    for (long column = 0; column < block->columns; ++column) {
+        real* values = block->values + column * block->pitch;
+        for (long lane = 0; lane < block->pitch; lane += LANES)
+            store(values + lane,
+                  load(values + lane) + (is_by_lane ? load(spare + lane) : splat(spare[column])));
+    }
+}
+
+static void apply_epilogue(const Step* step, char* const* data, const Tile* tile, const Block* block) {
+    _Alignas(CACHE_LINE) real spare[TILE_ELEMENTS];
+    vec* values = (vec*)block->values;
+    const long count = block->pitch / LANES * block->columns;
+    const real conv_scale = step->conv_scale, side_input_scale = step->side_input_scale;
+    if (conv_scale != 1)
+        for (long i = 0; i < count; ++i) values[i] *= conv_scale;
+    if (step->types[SIDE_INPUT] != ABSENT) {
+        const Place side_input = place_of(step, data, tile, SIDE_INPUT);
+        gather(&(Block){spare, block->pitch, block->lanes, block->columns}, block->pitch, &side_input);
+        for (long i = 0; i < count; ++i) values[i] += side_input_scale * load(spare + i * LANES);
+    }
+    if (step->types[BIAS] != ABSENT) add_bias(step, data, tile, block, spare);
+    activate(values, count, step->activation, step->alpha);
+}
+
+// The source is read only in that rectangle of the tile.
+static void compute(const Step* step, char* const* data, const Tile* tile, Range lanes, Range columns) {
+    _Alignas(CACHE_LINE) real values[TILE_ELEMENTS];
+    const Block block = {values, whole_vectors(tile->lanes), tile->lanes, tile->columns};
+    const Tile inside = part_of(step, *tile, lanes, columns);
+    const long read = step->types[SOURCE] == ABSENT ? 0 : inside.lanes * inside.columns;
+    const bool is_whole = read == tile->lanes * tile->columns;
+    if (!is_whole) memset(values, 0, block.pitch * block.columns * sizeof(real));
+    if (read) {
+        const Place source = place_of(step, data, &inside, SOURCE);
+        real* start = values + columns.start * block.pitch + lanes.start;
+        gather(&(Block){start, block.pitch, inside.lanes, inside.columns},
+               is_whole ? block.pitch : inside.lanes, &source);
+    }
+    if (step->has_epilogue) apply_epilogue(step, data, tile, &block);
+    const Place result = place_of(step, data, tile, RESULT);
+    scatter(&result, &block, &(Finish){0});
+}
+
+// Finds the rectangle that is inside all limits. Where one cuts the tile aslant, each column is a tile.
+static void run_tile(const Step* step, char* const* data, Tile tile) {
+    const Range all_lanes = {0, tile.lanes};
+    Range lanes = all_lanes, columns = {0, tile.columns};
+    for (int i = 0; i < step->limit_count; ++i) {
+        const long index = tile.at[OPERANDS + i], extent = step->extents[i];
+        const long along = step->loops[0].steps[OPERANDS + i], across = step->loops[1].steps[OPERANDS + i];
+        const long length = along * (tile.lanes - 1), width = across * (tile.columns - 1);
+        if (index + least(length, 0) + least(width, 0) >= 0 &&
+            index + most(length, 0) + most(width, 0) < extent)
+            continue;
+        if (length && width) {
+            for (long c = 0; c < tile.columns; ++c)
+                run_tile(step, data, part_of(step, tile, all_lanes, (Range){c, c + 1}));
+            return;
+        }
+        if (width) columns = limited(columns, index, across, extent);
+        else lanes = limited(lanes, index, along, extent);
+    }
+    if (!step->clips) return compute(step, data, &tile, lanes, columns);
+    tile = part_of(step, tile, lanes, columns);
+    if (tile.lanes && tile.columns)
+        compute(step, data, &tile, (Range){0, tile.lanes}, (Range){0, tile.columns});
+}
+
+static Tile tile_numbered(const Step* step, long number) {
+    Tile tile = {0};
+    memcpy(tile.at + OPERANDS, step->starts, sizeof step->starts);
+    for (int axis = 0; axis < step->rank; ++axis) {
+        const Loop* loop = &step->loops[axis];
+        const long start = pop_digit(&number, ceil_div(loop->extent, loop->tile)) * loop->tile;
+        for (int i = 0; i < OPERANDS + step->limit_count; ++i) tile.at[i] += start * loop->steps[i];
+        if (axis == 0) tile.lanes = least(loop->tile, loop->extent - start);
+        if (axis == 1) tile.columns = least(loop->tile, loop->extent - start);
+    }
+    return tile;
+}
+
+int run_elementwise(void* context, const convengine_operands* operands, void* workspace, void* stream) {
+    const Step* step = context;
+    char* const data[] = {operands->y, operands->x, operands->bias, operands->side_input};
+    long tiles = 1, elements = 1;
+    for (int axis = 0; axis < step->rank; ++axis) {
+        tiles *= ceil_div(step->loops[axis].extent, step->loops[axis].tile);
+        elements *= step->loops[axis].extent;
+    }
+#pragma omp parallel for schedule(static) if (elements >= MIN_THREADED_ELEMENTS)
+    for (long number = 0; number < tiles; ++number) run_tile(step, data, tile_numbered(step, number));
+    return CONVENGINE_OK;
+}

@@ -1,0 +1,56 @@
+// y[a, g, b] = sum(x[a, g, k] * w[b, g, k] for each k), of spectra that alternate real and imaginary parts.
+//
+// A task takes one stretch of the spectra of one group, so that it finds its factors in the cache.
+
+#include "kernels.h"
+#include "vector.h"
+
+enum { VECTORS = 8, STRETCH = VECTORS * LANES };
+
+typedef struct {
+    long rows, groups, columns, length, terms;
+    long result[3], left[3], right[3];  // Strides.
+    double sign;                        // -1 conjugates the right factor.
+} Product;
+
+INLINE vec load_first(const real* from, long count) {
+    return count >= LANES ? load(from) : load_bytes(from, count * sizeof(real));
+}
+
+INLINE void sum_products(const Product* p, real* result, const real* left, const real* right, long length) {
+    const ivec lane = lane_numbers();
+    const vec signs = choose(lane % 2 == 0, splat(-p->sign), splat(p->sign));
+    vec sums[VECTORS] = {0};
+    for (long k = 0; k < p->terms; ++k, left += p->left[2], right += p->right[2]) {
+        UNROLL (i, VECTORS) {
+            if (i * LANES >= length) break;
+            const vec a = load_first(left + i * LANES, length - i * LANES);
+            const vec b = load_first(right + i * LANES, length - i * LANES);
+            sums[i] += a * permute(b, lane & ~1) + permute(a, lane ^ 1) * (permute(b, lane | 1) * signs);
+        }
+    }
+    UNROLL (i, VECTORS)
+        if (i * LANES < length) store_first(result + i * LANES, sums[i], length - i * LANES);
+}
+
+int run_spectral_product(void* context, const convengine_operands* operands, void* workspace, void* stream) {
+    const Product* p = context;
+    const long stretches = ceil_div(p->length, STRETCH);
+    const long products = p->rows * p->groups * p->columns * p->length * p->terms;
+#pragma omp parallel for schedule(static) if (products >= MIN_THREADED_ELEMENTS)
+    for (long task = 0; task < p->groups * stretches; ++task) {
+        const long group = task / stretches, start = task % stretches * STRETCH;
+        for (long row = 0; row < p->rows; ++row) {
+            const real* left = (const real*)operands->x + row * p->left[0] + group * p->left[1] + start;
+            for (long column = 0; column < p->columns; ++column) {
+                const real* right =
+                    (const real*)operands->w + column * p->right[0] + group * p->right[1] + start;
+                real* result = (real*)operands->y + row * p->result[0] + group * p->result[1] +
+                               column * p->result[2] + start;
+                if (p->length - start >= STRETCH) sum_products(p, result, left, right, STRETCH);
+                else sum_products(p, result, left, right, p->length - start);
+            }
+        }
+    }
+    return CONVENGINE_OK;
+}

@@ -1,0 +1,90 @@
+"""Fits the runtime's steps to the C in the folder `kernels`."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from types import ModuleType
+
+from convengine._support.extensions import optional_extension
+from convengine.errors import UnsupportedError
+from convengine.executor import Run, native_run
+from convengine.ir.epilogue import Activation
+from convengine.ir.tensor import DType, TensorSpec
+from convengine.runtimes.steps import Copy, Elementwise, Loop, SpectralProduct, Step
+
+# As in elementwise.c.
+_TILE_ELEMENTS = 2048
+_MAX_LIMITS = 8
+_SOURCE = 1
+_REAL, _ABSENT, _FLOAT32 = 0, -1, -2
+_HALVES = {DType.FLOAT16: 1, DType.BFLOAT16: 2}
+_ACTIVATIONS = None, *Activation
+
+_TRANSPOSED_LANES = 64  # Then a tile takes whole cache lines of both tensors.
+_LONG = 8  # From this extent, a loop is worth a tile's columns.
+
+
+@functools.cache
+def extension(accumulator: DType = DType.FLOAT32) -> ModuleType | None:
+    """The best build for that type on this processor, or None if there is none."""
+    bits = 8 * accumulator.itemsize
+    portable = optional_extension(f"{__package__}._portable_{bits}")
+    return (portable and portable.HAS_AVX2 and optional_extension(f"{__package__}._avx2_{bits}")) or portable
+
+
+def build(step: Step) -> Run | None:
+    """The step's kernel, or None if C has none for its kind, or is not built."""
+    match step:
+        case Copy(nbytes) if module := extension():
+            return native_run(module.RUN_COPY, struct.pack("N", nbytes))
+        case Elementwise(result) if module := extension(result.dtype.accumulator):
+            return native_run(module.RUN_ELEMENTWISE, _elementwise(step, module.LANES))
+        case SpectralProduct(result) if module := extension(result.dtype):
+            return native_run(module.RUN_SPECTRAL_PRODUCT, _spectral_product(step))
+    return None
+
+
+def _elementwise(step: Elementwise, lanes: int) -> bytes:
+    epilogue, limits = step.epilogue, step.limits
+    if len(limits) > _MAX_LIMITS:
+        raise UnsupportedError(f"a copy has {len(limits)} limits; the most is {_MAX_LIMITS}")
+    unused = [0] * (_MAX_LIMITS - len(limits))
+    types = (_type(spec, step.result.dtype.accumulator) for spec in step.operands)
+    kinds = *types, bool(epilogue), _ACTIVATIONS.index(epilogue.activation), step.clips
+    scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
+    loops = _tiled(step.loops, lanes)
+    numbers = [len(limits), *(limit.start for limit in limits), *unused]
+    numbers += *(limit.extent for limit in limits), *unused, len(loops)
+    for loop, tile in loops:
+        numbers += loop.extent if step.result.size else 0, tile, *loop.steps, *unused
+    return struct.pack(f"{len(kinds)}l3d{len(numbers)}l", *kinds, *scalars, *numbers)
+
+
+def _type(spec: TensorSpec | None, accumulator: DType) -> int:
+    if spec is None:
+        return _ABSENT
+    return _REAL if spec.dtype is accumulator else _HALVES.get(spec.dtype, _FLOAT32)
+
+
+def _tiled(loops: list[Loop], vector_lanes: int) -> list[tuple[Loop, int]]:
+    """The loops, each with a tile's extent along it: first that of its lanes, then that of its columns.
+
+    Lanes follow the result's innermost loop, and columns the source's, unless those are too short.
+    """
+    along, *rest = loops
+    rest = rest or [Loop(1, (0,) * len(along.steps))]
+    across = max(rest, key=lambda loop: (min(loop.extent, _LONG), abs(loop.steps[_SOURCE]) == 1))
+    rest.remove(across)
+    if 2 * along.extent < vector_lanes and across.extent > along.extent:
+        along, across = across, along
+    transposes = any(abs(b) == 1 < abs(a) for a, b in zip(along.steps[:2], across.steps[:2], strict=True))
+    widest = max(_TRANSPOSED_LANES, _TILE_ELEMENTS // across.extent) if transposes else _TILE_ELEMENTS
+    pitch = max(min(-(-along.extent // vector_lanes), widest // vector_lanes), 1) * vector_lanes
+    return [(along, pitch), (across, _TILE_ELEMENTS // pitch), *((loop, 1) for loop in rest)]
+
+
+def _spectral_product(step: SpectralProduct) -> bytes:
+    strides = (stride for spec in (step.result, step.left, step.right) for stride in spec.strides[:3])
+    sign = -1 if step.conjugates_right else 1
+    return struct.pack("14ld", *step.result.shape, step.left.shape[2], *strides, sign)

@@ -1,0 +1,117 @@
+"""The steps that a runtime builds: all that lies between convolutions.
+
+A step's kernel is called like any other. It reads `x`, and `w` if it has a second input, and it writes `y`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from convengine.ir.epilogue import Epilogue
+from convengine.ir.tensor import DType, Ints, TensorSpec
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A copy of bytes, from any address to any other."""
+
+    nbytes: int
+
+
+class Limit(NamedTuple):
+    """The elements for which `0 <= start + sum(steps * index) < extent`."""
+
+    start: int
+    steps: Ints
+    extent: int
+
+
+class Loop(NamedTuple):
+    """One loop of an elementwise step."""
+
+    extent: int
+    steps: Ints  # The stride of each of the step's `operands`, 0 for an absent one, then each limit's step.
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """`result = epilogue(source)`, between any strides and types. No source stands for zeros.
+
+    The source or the side input may be the result itself. Outside any of the `limits`, the source is not
+    read and counts as zero; or, if the step `clips`, nothing is read or written.
+    """
+
+    result: TensorSpec
+    source: TensorSpec | None
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
+    limits: tuple[Limit, ...] = ()
+    clips: bool = False
+
+    @property
+    def operands(self) -> tuple[TensorSpec | None, ...]:
+        """Result, source, bias and side input, all with the result's shape."""
+        bias = self.epilogue.bias
+        if bias:
+            strides = [bias.strides[0] if axis == 1 else 0 for axis in range(len(self.result.shape))]
+            bias = TensorSpec(self.result.shape, bias.dtype, bias.device, strides, bias.alignment)
+        return self.result, self.source, bias, self.epilogue.side_input
+
+    @property
+    def loops(self) -> list[Loop]:
+        """Its axes from the result's innermost outward, with neighbours joined where all operands allow."""
+        shape = self.result.shape
+        rows = [spec.strides if spec else (0,) * len(shape) for spec in self.operands]
+        rows += [limit.steps for limit in self.limits]
+        loops: list[Loop] = []
+        for axis in reversed(self.result.axis_order):
+            steps = tuple(row[axis] for row in rows)
+            if loops and steps == tuple(loops[-1].extent * step for step in loops[-1].steps):
+                loops[-1] = Loop(loops[-1].extent * shape[axis], loops[-1].steps)
+            elif shape[axis] > 1:
+                loops.append(Loop(shape[axis], steps))
+        return loops or [Loop(1, (0,) * len(rows))]
+
+
+@dataclass(frozen=True)
+class Fourier:
+    """Unscaled real transforms of `lengths`, in place, of `count` dense signals.
+
+    The last axis has room for its spectrum, as pairs of real and imaginary parts. The signals are `y`, and
+    the workspace must be as large.
+    """
+
+    count: int
+    lengths: Ints
+    dtype: DType
+    inverse: bool = False
+
+    @property
+    def shape(self) -> Ints:
+        return self.count, *self.lengths[:-1], 2 * (self.lengths[-1] // 2 + 1)
+
+
+@dataclass(frozen=True)
+class SpectralProduct:
+    """`result[a, g, b] = sum(left[a, g, k] * right[b, g, k] for each k)`, of dense spectra along axis 3."""
+
+    result: TensorSpec
+    left: TensorSpec
+    right: TensorSpec
+    conjugates_right: bool
+
+
+@dataclass(frozen=True)
+class FrameSum:
+    """The sum of `frames`, which are [batch, channel, (frame, tap) for each axis], and zeros where none lies.
+
+    On an axis, a tap falls on `start + frame * hop + tap`, if `result` has that index. No start is past 0.
+    """
+
+    result: TensorSpec
+    frames: TensorSpec
+    starts: Ints
+    hops: Ints
+
+
+Step: TypeAlias = Copy | Elementwise | Fourier | SpectralProduct | FrameSum
