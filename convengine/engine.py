@@ -30,7 +30,7 @@ from convengine.ir.notation import parse_kind
 from convengine.ir.precision import Precision
 from convengine.ir.problem import Kind
 from convengine.passes import Passes, plan_arguments
-from convengine.plan import Plan, Terms
+from convengine.plan import Plan
 from convengine.planning.planner import Planner
 from convengine.planning.program import Program
 from convengine.planning.registry import Registry
@@ -108,8 +108,10 @@ class Engine(Dispatcher, Passes):
         request = examine(checked_kind, arrays, options, handle, planning=True)
         program, kernel = self._prepare(request, arrays, handle, settle=True)
         weights = arrays[1] if request.problem.prepacked else None
-        terms = Terms(self._allocator, self._config.workspace_limit, self._planner.counters)
-        return Plan(request, copy.deepcopy(options), program, kernel, weights, terms)
+        limit_bytes, counters = self._config.workspace_limit, self._planner.counters
+        return Plan(
+            request, copy.deepcopy(options), program, kernel, self._allocator, limit_bytes, weights, counters
+        )
 
     def stats(self) -> Stats:
         """Counts of how problems got their kernels, and of all that took a slower way."""

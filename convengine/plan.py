@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from convengine.dispatch.dispatcher import Dispatcher
 from convengine.dispatch.export import native_capsule
@@ -28,14 +28,6 @@ from convengine.plugin_api.kernel import Kernel
 _MAX_LAUNCHES = 64
 
 
-class Terms(NamedTuple):
-    """What a plan keeps of its engine."""
-
-    allocator: Allocator | None
-    limit_bytes: int
-    counters: Counters
-
-
 class Plan(Dispatcher):
     """What `Engine.plan` returns. It never tunes, is thread-safe, and outlives eviction and its engine."""
 
@@ -45,8 +37,10 @@ class Plan(Dispatcher):
         options: Options,
         program: Program,
         kernel: Kernel,
-        weights: PackedWeights | None,
-        terms: Terms,
+        allocator: Allocator | None,
+        limit_bytes: int,
+        _weights: PackedWeights | None = None,
+        _counters: Counters | None = None,
     ) -> None:
         super().__init__(_MAX_LAUNCHES)
         self._request = request
@@ -54,8 +48,10 @@ class Plan(Dispatcher):
         self._options = options
         self._program = program
         self._kernel = kernel
-        self._weights = weights
-        self._terms = terms
+        self._weights = _weights
+        self._allocator = allocator
+        self._limit_bytes = limit_bytes
+        self._counters = _counters or Counters()
 
     @property
     def problem(self) -> str:
@@ -140,7 +136,7 @@ class Plan(Dispatcher):
     def _bind(
         self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int, settle: bool
     ) -> Launch:
-        planned, terms = self._request, self._terms
+        planned = self._request
         for role, array in zip(kind.call_roles, arrays, strict=True):
             if role in EPILOGUE_ROLES and (array is not None) != (role in planned.specs):
                 state, wanted = ("missing", f"{role}=") if array is None else ("given", "none")
@@ -160,7 +156,7 @@ class Plan(Dispatcher):
             )
         kernel = self._kernel
         if request.problem != planned.problem:
-            kernel = fitted(self._program, request.problem, terms.limit_bytes, stream)
+            kernel = fitted(self._program, request.problem, self._limit_bytes, stream)
         if not planned.misaligned:
-            count_realignment(request.misaligned, terms.counters)
-        return Launch(request, self._program, kernel, arrays, terms.allocator)
+            count_realignment(request.misaligned, self._counters)
+        return Launch(request, self._program, kernel, arrays, self._allocator)

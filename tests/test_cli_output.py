@@ -46,7 +46,9 @@ def test_an_export_goes_into_a_pipe(run, tmp_path):
 
 def test_an_export_to_standard_output_by_name_is_nothing_but_the_export(tmp_path):
     (tmp_path / "log").write_text("before\n")
-    assert shell("cache export /dev/stdout >> log", tmp_path).returncode == 0
+    # What /dev/stdout is. Under root, a fault here would replace the system's own link.
+    (tmp_path / "stdout").symlink_to("/proc/self/fd/1")
+    assert shell("cache export stdout >> log", tmp_path).returncode == 0
     assert is_export((tmp_path / "log").read_text().removeprefix("before\n"))
     assert (tmp_path / "log").read_text().startswith("before\n")
 
@@ -88,3 +90,19 @@ def test_an_output_that_cannot_be_written_gives_one_line_and_status_2(tmp_path):
         for line, done in zip(lines, pool.map(lambda line: shell(line, tmp_path), lines), strict=True):
             assert (done.returncode, done.stderr.count("\n")) == (2, 1), (line, done.stderr)
             assert "cannot be written" in done.stderr
+
+
+@pytest.mark.parametrize(("name", "redirection"), [("/dev/fd/3", "3>>log"), ("/proc/self/fd/2", "2>>log")])
+def test_an_export_to_an_open_file_keeps_what_that_holds(name, redirection, tmp_path):
+    (tmp_path / "log").write_text("earlier\n")
+    assert shell(f"cache export {name} {redirection}", tmp_path).returncode == 0
+    first, _, rest = (tmp_path / "log").read_text().partition("\n")
+    assert (first, is_export(rest)) == ("earlier", True)
+
+
+def test_an_export_keeps_the_files_group(run, tmp_path, monkeypatch):
+    (path := tmp_path / "shared.json").write_text("old")
+    before = path.stat().st_ino
+    monkeypatch.setattr(os, "getegid", lambda: path.stat().st_gid + 1)
+    run("cache", "export", path)
+    assert (path.stat().st_ino, is_export(path.read_text())) == (before, True)

@@ -159,3 +159,13 @@ def test_epilogues_types_and_errors(device):
             jax.jit(cej.conv)(x[:, :3], w)
     """
     check(code, device)
+
+
+def test_it_runs_with_jit_disabled():
+    code = """
+        import jax, convengine.jax as cej
+        x = jax.numpy.ones((1, 2, 3))
+        with jax.disable_jit():
+            print(cej.conv(x, x).item(), jax.grad(lambda w: cej.conv(x, w).sum())(x).sum())
+    """
+    assert run_python(code) == "6.0 6.0\n"

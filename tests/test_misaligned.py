@@ -95,3 +95,9 @@ def test_a_model_with_mapped_weights_trains_on_the_engine_and_says_once_what_it_
     assert (own.stats().rankings, own.stats().realignments, own.stats().handbacks) == (5, 3, 0)
     assert caplog.text.count("each call copies it") == 1
     assert_close(cet.freeze(model, x, own)(x), stock(x))
+
+
+def test_a_plan_counts_a_misaligned_operand_that_it_was_not_made_with():
+    x, w, own = normal(1, 4, 6, 6), normal(4, 4, 3, 3), engine()
+    assert_conv(own.plan("conv", x, w)(x, misaligned(w)), x, w)
+    assert own.stats().realignments == 1

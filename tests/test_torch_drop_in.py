@@ -12,7 +12,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import convengine as ce
@@ -251,3 +253,70 @@ def test_what_a_tracer_leaves_to_pytorch_is_counted_once_for_the_graph(tool, cap
         assert_close(graph(x), F.conv1d(x, layer.weight, layer.bias))
     assert own.stats() == type(stats())(handbacks=1)
     assert ("complex64" if tool == "compile" else "exported or traced") in caplog.text
+
+
+def test_equal_layers_compile_one_after_another():
+    x = torch.randn(1, 2, 5, 5)
+    for name in ("deconv", "deconv", "subclass", "subclass"):
+        layer = LAYERS[name]()
+        assert_close(torch.compile(cet.convert(copy.deepcopy(layer)), backend="eager")(x), layer(x))
+
+
+@pytest.mark.parametrize("name", ["conv", "deconv"])
+@pytest.mark.parametrize("way", ["convert", "freeze"])
+def test_a_graph_traced_before_dispatch_depends_on_its_input(name, way):
+    x, layer = torch.randn(1, 2, 5, 5), LAYERS[name]().requires_grad_(False)
+    ours = cet.convert(copy.deepcopy(layer)) if way == "convert" else cet.freeze(layer, x)
+    assert_close(make_fx(ours, pre_dispatch=True)(x)(2 * x), layer(2 * x))
+
+
+def test_forward_mode_works_under_a_dispatch_mode():
+    x, layer, own = torch.randn(1, 2, 5, 5), LAYERS["conv"](), engine()
+
+    def tangents(model):
+        y, pull_back = torch.func.vjp(model, x)
+        return torch.func.linearize(model, x)[1](x), torch.func.linearize(pull_back, y.detach())[1](
+            y.detach()
+        )
+
+    assert_close(tangents(cet.convert(copy.deepcopy(layer), own)), tangents(layer))
+    assert own.stats().handbacks == 0
+
+
+def test_a_deconv_works_inside_higher_order_operators():
+    x, layer = torch.rand(1, 2, 5, 5, requires_grad=True), nn.ConvTranspose2d(2, 2, 3, stride=2)
+    ours = cet.convert(copy.deepcopy(layer))
+    assert_close(torch.cond(x.sum() > 0, lambda x: ours(x), lambda x: -ours(x), (x,)), layer(x))
+    compiled = torch.compile(
+        lambda x: checkpoint(ours, x, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    assert_close(compiled(x), layer(x))
+    assert_close(ours(x[0], output_size=(12, 11)), layer(x[0], output_size=(12, 11)))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_subclass_may_call_the_general_convolution(transposed):
+    class General(nn.Conv2d):
+        def forward(self, x):
+            return torch.convolution(
+                x, self.weight, None, [2, 1], [1, 0], [1, 2], transposed, [int(transposed), 0], 1
+            )
+
+    x, layer, own = torch.randn(1, 2, 5, 5), General(2, 2, 3), engine()
+    expected = layer(x)
+    assert_close(cet.convert(layer, own)(x), expected)
+    assert own.stats().tunings + own.stats().rankings + own.stats().recalls == 1
+
+
+def test_a_layer_that_convert_must_skip_is_counted(caplog):
+    layer, own = LAYERS["conv"](), engine()
+    layer.forward = functools.partial(layer.forward)
+    cet.convert(layer, own)
+    assert own.stats().handbacks == 1
+    assert "replaced its forward method" in caplog.text
+
+
+def test_a_forward_method_that_outlives_its_module_says_so():
+    forward = cet.convert(LAYERS["deconv"]()).forward
+    with pytest.raises(ce.ConvEngineError, match="keep the module"):
+        forward(torch.ones(1, 2, 4, 4))

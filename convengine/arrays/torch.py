@@ -32,7 +32,8 @@ PLAIN_TYPES = torch.Tensor, torch.nn.Parameter  # Other subclasses may hold thei
 def _needs_gradient(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    is_forward_mode = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+    return is_forward_mode and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _label(tensor: torch.Tensor) -> int | None:

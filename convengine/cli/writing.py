@@ -6,6 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
+_OPEN_FILES = "/dev/fd/", "/dev/stderr", "/proc/self/fd/"
+
 
 def is_same_file(path: Path, other: Path) -> bool:
     """By any name or link, and whether or not it exists yet."""
@@ -22,6 +24,10 @@ def is_standard_output(path: Path) -> bool:
 
 def write_file(path: Path, text: str) -> None:
     """What `path` names stays what it is. A plain file is replaced whole, so that a failure loses nothing."""
+    if os.path.abspath(path).startswith(_OPEN_FILES):
+        with path.open("a", encoding="utf-8") as file:  # The shell has emptied it, if that was wanted.
+            file.write(text)
+        return
     real = Path(os.path.realpath(path))
     is_new = not os.path.exists(path) and not os.path.lexists(real)
     if not (is_new or _is_replaceable(real)):
@@ -43,4 +49,5 @@ def _is_replaceable(path: Path) -> bool:
     if not (path.is_file() and all(os.access(each, os.W_OK) for each in (path, path.parent))):
         return False
     facts = path.stat()
-    return (facts.st_nlink, facts.st_uid, facts.st_dev) == (1, os.geteuid(), path.parent.stat().st_dev)
+    is_ours = (facts.st_uid, facts.st_gid) == (os.geteuid(), os.getegid())
+    return is_ours and (facts.st_nlink, facts.st_dev) == (1, path.parent.stat().st_dev)

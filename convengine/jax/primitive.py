@@ -138,8 +138,16 @@ def _shape_of(first: Any, second: Any, *, convolution: Convolution, result: str)
     return result_type(convolution.shapes[_index(result)], first, second)
 
 
+_compiled = jax.jit(primitive.bind, static_argnames=("convolution", "result"))
+
+
+def _eagerly(*operands: Any, **parameters: Any) -> Any:
+    with jax.disable_jit(False):  # Only XLA can lend its buffers.
+        return _compiled(*operands, **parameters)
+
+
 primitive.def_abstract_eval(_shape_of)
-primitive.def_impl(jax.jit(primitive.bind, static_argnames=("convolution", "result")))
+primitive.def_impl(_eagerly)
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(
         primitive,

@@ -17,9 +17,10 @@ from torch._jit_internal import get_closure
 from torch.overrides import TorchFunctionMode
 
 from convengine.engine import Engine
-from convengine.errors import ArgumentTypeError
+from convengine.errors import ArgumentTypeError, ConvEngineError
 from convengine.torch import functional
 from convengine.torch.engines import require_engine
+from convengine.torch.handbacks import hand_back
 from convengine.torch.methods import Computation, method_in
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,6 +31,29 @@ _OURS = {
     getattr(torch, name): getattr(functional, name)
     for name in (f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3))
 }
+_STOCK_DECONV_FORWARDS = tuple(each.forward for each in DECONVS)
+_PATCHED = "something else has replaced its forward method"
+
+
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+    *,
+    engine: Engine | None,
+) -> Tensor:
+    """As `torch.convolution`."""
+    steps = stride, padding, output_padding if transposed else 0, dilation, groups
+    return functional.convolve(transposed, weight.dim() - 2, input, weight, bias, steps, engine)
+
+
+_OURS[torch.convolution] = _convolution
 
 
 def _is_patched(module: nn.Module, *names: str) -> bool:
@@ -77,21 +101,43 @@ def _call(self: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return self(*args, **kwargs)
 
 
+@functools.lru_cache(256)
+def _wrapper(own: Callable[..., Any]) -> Callable[..., Any]:
+    """`_call` with the source and globals of a class's `forward`, which `inspect` and TorchScript read."""
+    # Dynamo keeps what it has compiled on the code object, and expects one set of globals for that.
+    wrapper = functools.update_wrapper(FunctionType(_call.__code__.replace(), get_closure(own)), own)
+    wrapper.__name__ = "__call__"  # Pickle finds a method again by its name.
+    return wrapper
+
+
+def _deconv_forward(module: Any, engine: Engine | None, input: Tensor, output_size: Any = None) -> Tensor:
+    """A stock ConvTranspose's `forward`. A function mode would keep it out of `torch.cond` and the like."""
+    axes, stride, padding, dilation = len(module.kernel_size), module.stride, module.padding, module.dilation
+    output_padding = module._output_padding(
+        input, output_size, stride, padding, module.kernel_size, axes, dilation
+    )
+    steps = stride, padding, output_padding, dilation, module.groups
+    return functional.convolve(True, axes, input, module.weight, module.bias, steps, engine)
+
+
 class _RedirectedForward(Computation):
-    """The class's own `forward`, with its calls of PyTorch's six functions going to ours."""
+    """The class's own `forward`, with its calls of PyTorch's convolutions going to ours."""
 
     name = "forward"
 
     def __init__(self, module: nn.Module, engine: Engine | None) -> None:
         super().__init__(module, engine)
-        # `inspect` and TorchScript need a real method, with the source and the globals of the one it wraps.
-        own = type(module).forward
-        wrapper = functools.update_wrapper(FunctionType(_call.__code__, get_closure(own)), own)
-        wrapper.__name__ = "__call__"  # Pickle finds a method again by its name.
-        vars(module)[self.name] = MethodType(wrapper, self)
+        self._is_stock = type(module).forward in _STOCK_DECONV_FORWARDS
+        vars(module)[self.name] = MethodType(_wrapper(type(module).forward), self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
+        if module is None:
+            raise ConvEngineError(
+                "this forward method's module is gone; keep the module, not only its method"
+            )
+        if self._is_stock and module.padding_mode == "zeros":
+            return _deconv_forward(module, self.engine, *args, **kwargs)
         with _Redirection(self.engine):
             return type(module).forward(module, *args, **kwargs)
 
@@ -105,7 +151,7 @@ def _Forward(module: nn.Module, engine: Engine | None) -> Any:
 def _obstacle(module: nn.Module) -> str:
     """Why its calls would stay with PyTorch, as it now is."""
     if _is_patched(module, "forward", "_conv_forward"):
-        return "something else has replaced its forward method"
+        return _PATCHED
     for weight in module.parameters():
         if weight.dtype not in functional.DTYPES:
             return f"its weights are {weight.dtype}"
@@ -140,4 +186,6 @@ def convert(
             _ConvForward(module, engine)
         elif not _is_patched(module, "forward"):
             _RedirectedForward(module, engine)
+        else:
+            hand_back(engine, _PATCHED)
     return model

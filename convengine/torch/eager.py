@@ -5,6 +5,7 @@ A step that is bound by the host pays for every line here in each layer, so all 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,11 +24,19 @@ from convengine.torch.profiling import call
 
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_pre_dispatch_mode = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
+)
+
+
+def has_dispatch_mode() -> bool:
+    """Whether a dispatch mode is at work, such as a tracer's, before autograd or after it."""
+    return _count_dispatch_modes() > 0 or _has_pre_dispatch_mode()
 
 
 def _is_intercepted() -> bool:
     """Whether forward-mode AD, `torch.func` or a dispatch mode must see the call."""
-    return forward_ad._current_level >= 0 or _are_transforms_active() or _count_dispatch_modes() > 0
+    return forward_ad._current_level >= 0 or _are_transforms_active() or has_dispatch_mode()
 
 
 class Prepared:

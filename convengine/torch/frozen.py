@@ -12,6 +12,7 @@ from convengine.dispatch.packed import PackedWeights
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.ir.problem import Kind, is_signal_filter
+from convengine.torch.eager import has_dispatch_mode
 from convengine.torch.engines import engine_for
 from convengine.torch.functional import convolve, find_geometry
 from convengine.torch.passes import Pass, is_channels_last
@@ -153,6 +154,4 @@ class FrozenLinear(FrozenConv):
 def _is_plain_call(x: Any, side_input: Any) -> bool:
     if type(x) is not Tensor or not (side_input is None or type(side_input) is Tensor):
         return False
-    return not (
-        torch._C._is_any_autocast_enabled() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
-    )
+    return not (torch._C._is_any_autocast_enabled() or torch._C._is_tracing() or has_dispatch_mode())
