@@ -6,6 +6,7 @@ from convengine.executor import Run, chain, native_run
 from convengine.ir.epilogue import Activation, Epilogue
 from convengine.ir.problem import Axis, Kind, Problem
 from convengine.ir.tensor import DType, Layout, TensorSpec, align_scratch
+from convengine.plugin_api.fingerprints import source_digest
 from convengine.plugin_api.gpu import Gpu, Source
 from convengine.plugin_api.handle import Handle
 from convengine.plugin_api.hookspecs import hookimpl
@@ -56,4 +57,5 @@ __all__ = [
     "native_run",
     "nvidia_library",
     "optional_extension",
+    "source_digest",
 ]

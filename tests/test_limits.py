@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from onnx import helper
 
 import convengine as ce
-from convengine._support import limits
+from convengine._support import files, limits
 from convengine.cli import main
 from convengine.cli.workloads import PASSES, problems_of, read_workload
 from convengine.runtimes.cpu import memory as host_memory
@@ -95,6 +95,15 @@ def test_brackets_and_dots_in_strings_and_comments_are_not_nesting(tmp_path):
     noise = "[{." * 100
     (tmp_path / "own.toml").write_text(f"# {noise}\nexclude = [\"\\\"{noise}\", '{noise}', '''\n{noise}''']")
     assert ce.Config.load(tmp_path / "own.toml").exclude == (f'"{noise}', noise, noise)
+
+
+@pytest.mark.parametrize(("read", "start"), [(files.read_json, ""), (files.read_toml, "a = ")])
+def test_the_deepest_nesting_is_read_and_one_level_more_is_not(read, start, tmp_path):
+    (path := tmp_path / "own").write_text(start + "[" * 64 + "1" + "]" * 64)
+    assert "[" * 64 + "1" in str(read(path, 1000))
+    path.write_text(start + "[" * 65 + "]" * 65)
+    with pytest.raises(ce.ConfigError, match="limit of 64 levels"):
+        read(path, 1000)
 
 
 @pytest.mark.parametrize("value", [2**31, 2**63])

@@ -1,47 +1,36 @@
 """Where users' files are, reading those that they write, and reporting what is wrong in them."""
 
+import functools
 import json
 import os
 import re
-import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import platformdirs
 import pydantic
+import tomli
 
 from convengine._support.limits import MAX_NESTING, MAX_VALUES, MIB
 from convengine.errors import ConfigError, brief, printable
 
 _MAX_FINDINGS = 5
-# A string need not be closed to match, so no search starts again inside one.
-_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
-_TOML_PROSE = re.compile(
-    "|".join(
-        (
-            r'"""(?:[^"\\]++|\\[\s\S]|"(?!""))*+"{0,5}',
-            r"'{3}(?:[^']++|'(?!''))*+'{0,5}",
-            _STRING.pattern,
-            r"'[^'\n]*+'?",
-            r"#.*",
-        )
-    )
-)
-_DEEP_KEY = re.compile(rf"\.(?:[^.,=\n]*+\.){{{MAX_NESTING - 1}}}")
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+# No JSON library bounds the number of values, so they are counted first, outside strings. A string need not
+# be closed to match, so no search starts again inside one.
+_JSON_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
 
 
 def cache_directory() -> Path:
-    folder = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(folder):
-        home = os.path.expanduser("~")
-        # Without a home, a place where nothing can be written.
-        folder = os.path.join(home if os.path.isabs(home) else os.devnull, ".cache")
-    return Path(folder, "convengine")
+    """The user's cache folder. Without a home, it is a path where nothing can be written."""
+    try:
+        return platformdirs.user_cache_path("convengine")
+    except RuntimeError:
+        return Path(os.devnull, "convengine")
 
 
 def read_bytes(path: str | os.PathLike[str], max_bytes: int) -> bytes:
+    """A file's contents. One past `max_bytes` is refused before it is read."""
     chunks: list[bytes] = []
     try:
         with Path(path).open("rb") as file:
@@ -67,36 +56,43 @@ def _read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
         raise ConfigError(f"{path}: byte {error.start} is not valid text; save it as UTF-8") from error
 
 
-def _require_modest(source: object, text: str, prose: re.Pattern[str]) -> None:
-    """Looks at a text without its strings and comments, before a parser spends memory and time on it."""
-    # A value and its name have four quotes.
-    structure = prose.sub("", text) if text.count('"') <= 4 * MAX_VALUES else None
-    if structure is None or sum(map(structure.count, ",[{")) > MAX_VALUES:
-        raise ConfigError(f"{source}: it has more than the limit of {MAX_VALUES:,} values")
-    steps = np.frombuffer(structure.encode("ascii", "ignore").translate(_STEPS, _NOT_BRACKETS), np.int8)
-    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING or _DEEP_KEY.search(structure):
-        raise ConfigError(f"{source}: it is nested deeper than the limit of {MAX_NESTING} levels")
-
-
 def read_toml(path: str | os.PathLike[str], max_bytes: int) -> dict[str, Any]:
-    text = _read_text(path, max_bytes)
-    _require_modest(path, text, _TOML_PROSE)
-    try:
-        return tomllib.loads(text)
-    except ValueError as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from error
+    """A TOML file's table. tomli bounds the parts of a key, which cost tomllib quadratic time and memory."""
+    table: dict[str, Any] = _parse(path, "TOML", tomli.loads, _read_text(path, max_bytes))
+    return table
 
 
 def read_json(path: str | os.PathLike[str], max_bytes: int) -> Any:
+    """A JSON file's value."""
     return parse_json(path, _read_text(path, max_bytes))
 
 
 def parse_json(source: object, text: str) -> Any:
-    _require_modest(source, text, _STRING)
+    """The value of a JSON text. Errors start with `source`."""
+    if len(text) > MAX_VALUES and (
+        text.count('"') > 4 * MAX_VALUES  # A value and its name have four quotes.
+        or sum(map(_JSON_STRING.sub("", text).count, ",[{")) > MAX_VALUES
+    ):
+        raise ConfigError(f"{source}: it has more than the limit of {MAX_VALUES:,} values")
+    return _parse(source, "JSON", functools.partial(json.loads, object_pairs_hook=_each_field_once), text)
+
+
+def _parse(source: object, language: str, loads: Callable[[str], Any], text: str) -> Any:
+    too_deep = ConfigError(f"{source}: it is nested deeper than the limit of {MAX_NESTING} levels")
     try:
-        return json.loads(text, object_pairs_hook=_each_field_once)
+        value = loads(text)
+    except RecursionError:
+        raise too_deep from None
     except ValueError as error:
-        raise ConfigError(f"{source}: not valid JSON: {error}") from error
+        raise ConfigError(f"{source}: not valid {language}: {error}") from error
+    # A TOML file's own table has no brackets, and is not counted.
+    level = list(value.values()) if language == "TOML" else [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return value
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    raise too_deep
 
 
 def _each_field_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import contextlib
 import fcntl
 import os
 import threading
-import time
 import weakref
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -16,7 +15,6 @@ K = TypeVar("K", bound=Hashable)
 
 _POLL_S = 0.005
 _keyed_locks: weakref.WeakSet[KeyedLock[Any]] = weakref.WeakSet()
-_open_lock_files: dict[int, tuple[Path, int]] = {}  # By descriptor: the path, and the thread that has it.
 
 
 def lock_across_fork() -> threading.Lock:
@@ -49,24 +47,17 @@ def file_lock(path: Path, timeout_s: float) -> Iterator[bool]:
     Where the file cannot be made or locked there is nobody to wait for, and it yields True. So it does
     in a thread that holds the lock already.
     """
-    holder = path, threading.get_ident()
-    if holder in list(_open_lock_files.values()):
-        yield True
-        return
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _guard:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            _open_lock_files[descriptor] = holder
-    except OSError:
-        descriptor = None
-    try:
-        yield descriptor is None or _wait_for(descriptor, timeout_s)
-    finally:
-        with _guard:
-            if descriptor in _open_lock_files:
-                del _open_lock_files[descriptor]
-                os.close(descriptor)
+    import filelock  # Slow to import, and a warm store takes no lock.
+
+    with contextlib.ExitStack() as held:
+        try:
+            # The file stays, since a process that waits for it may have it open.
+            lock = filelock.FileLock(path, is_singleton=True, preserve_lock_file=True)
+            held.enter_context(lock.acquire(timeout_s, _POLL_S))
+            is_free = True
+        except (OSError, NotImplementedError) as error:
+            is_free = not isinstance(error, filelock.Timeout)
+        yield is_free
 
 
 def is_locked(path: Path) -> bool:
@@ -79,26 +70,9 @@ def is_locked(path: Path) -> bool:
     return False
 
 
-def _wait_for(descriptor: int, timeout_s: float) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(_POLL_S)
-        except OSError:  # The file system has no locks.
-            return True
-        else:
-            return True
-
-
 def _forget_parents_locks() -> None:
     for keyed in _keyed_locks:
         keyed._locks = weakref.WeakValueDictionary()
-    while _open_lock_files:
-        os.close(_open_lock_files.popitem()[0])
 
 
 os.register_at_fork(after_in_child=_forget_parents_locks)

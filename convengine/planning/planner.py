@@ -37,6 +37,7 @@ from convengine.planning.search import History, Search
 from convengine.planning.stats import Counters
 from convengine.planning.stats import Stats as Stats  # Released pickles name it here.
 from convengine.planning.store import SelectionStore
+from convengine.plugin_api.fingerprints import is_current
 from convengine.rewrites.compose import compose
 from convengine.rewrites.lowering import Lowering
 from convengine.runtimes import Runtime
@@ -221,11 +222,13 @@ class Planner:
             yield
 
     def _is_fresh(self, search: Search, selection: Selection) -> bool:
+        stored, present = selection.fingerprints, search.fingerprints
         if self._tunes:
             thorough = selection.budget_s is None or selection.budget_s >= self._config.tuning_budget
-            return thorough and selection.fingerprints == search.fingerprints
+            return thorough and all(is_current(stored.get(b), present.get(b)) for b in stored | present)
+        # A deployment cannot tune again, so an upgrade of ours keeps its winners for as long as they build.
         return all(
-            selection.fingerprints.get(b) == search.fingerprints.get(b, ()) for b in selection.choice.backends
+            is_current(stored.get(b), present.get(b), any_sources=True) for b in selection.choice.backends
         )
 
     def _recalled(self, search: Search, key: Key, selection: Selection, settle: bool) -> Program | None:

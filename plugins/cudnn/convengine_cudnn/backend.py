@@ -17,6 +17,7 @@ from convengine.backend import (
     UnavailableError,
     UnsupportedError,
     gpu_for,
+    source_digest,
 )
 from convengine_cudnn import constants as c
 from convengine_cudnn.constants import Descriptor, NumericalNote
@@ -26,7 +27,6 @@ from convengine_cudnn.kernel import plan_kernel
 from convengine_cudnn.layouts import layouts_of
 from convengine_cudnn.library import library
 
-_REVISION = 1  # Of this plugin's candidates: raising it makes stored selections stale.
 _MAX_KNOBS = 16
 _MAX_NOTES = 32
 # Engines that generate a fused kernel took 0.6 to 3.1 s each, and plain depthwise ones 0.6 to 1.8 s.
@@ -48,7 +48,7 @@ class CudnnBackend:
                 f"{driver[0]}.{driver[1]}. Update the driver, or use a cuDNN for CUDA {driver[0]}"
             )
         override = os.environ.get("NVIDIA_TF32_OVERRIDE")  # It changes what engines do, process-wide.
-        return f"cuDNN {library().release}, revision {_REVISION}" + (
+        return f"cuDNN {library().release}, {source_digest(__package__)}" + (
             f", TF32 override {override}" if override else ""
         )
 

@@ -16,6 +16,7 @@ from convengine.backend import (
     Tier,
     UnsupportedError,
     gpu_for,
+    source_digest,
 )
 from convengine_nvrtc.direct import Direct
 from convengine_nvrtc.geometry import Geometry
@@ -23,7 +24,7 @@ from convengine_nvrtc.mma import Mma
 from convengine_nvrtc.mma_filter import MmaFilter
 from convengine_nvrtc.recipe import Recipe, cook
 
-_REVISION = 1  # Of this plugin's kernels and candidates: raising it makes stored selections stale.
+_SOURCES = __package__, "convengine.runtimes.cuda"  # Its kernels include files of the second.
 _OFFERED = 6  # Each costs a compilation. The best of four tilings averaged within 5% of the best of twenty.
 _OFFERED_ON_TENSOR_CORES = 4
 _COMPILE_S = 0.3
@@ -54,7 +55,7 @@ class NvrtcBackend:
     api_version = 1
 
     def fingerprint(self, device: str) -> str:
-        return f"{gpu_for(device).compiler}, revision {_REVISION}"
+        return f"{gpu_for(device).compiler}, {source_digest(*_SOURCES)}"
 
     def candidates(self, problem: Problem, tier: Tier) -> list[Candidate]:
         if tier is Tier.FALLBACK:

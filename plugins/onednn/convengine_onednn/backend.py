@@ -14,13 +14,13 @@ from convengine.backend import (
     Problem,
     Tier,
     UnsupportedError,
+    source_digest,
 )
 from convengine_onednn import descriptors
 from convengine_onednn.denylist import reason_to_deny
 from convengine_onednn.kernel import build_kernel
 from convengine_onednn.library import DATA_TYPES, ISA_AVX512_BF16, ISA_AVX512_FP16, library
 
-_REVISION = 1  # Of this plugin's candidates: raising it makes stored selections stale.
 _NATIVE_ISAS = {DType.BFLOAT16: ISA_AVX512_BF16, DType.FLOAT16: ISA_AVX512_FP16}
 _MAX_SAMPLE_BYTES = 2**31  # The kernels keep offsets within a sample in 32 bits.
 _MAX_STEP = 2**15  # And they multiply strides and padding in 32 bits.
@@ -34,7 +34,7 @@ class OneDnnBackend:
     api_version = 1
 
     def fingerprint(self, device: str) -> str:
-        return f"oneDNN {library().release}, ISA {library().isa:#x}, revision {_REVISION}"
+        return f"oneDNN {library().release}, ISA {library().isa:#x}, {source_digest(__package__)}"
 
     def candidates(self, problem: Problem, tier: Tier) -> list[Candidate]:
         _require_support(problem)

@@ -6,13 +6,23 @@ import functools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from convengine.backend import Candidate, Kernel, Note, Packing, Problem, Tier, UnsupportedError, native_run
+from convengine.backend import (
+    Candidate,
+    Kernel,
+    Note,
+    Packing,
+    Problem,
+    Tier,
+    UnsupportedError,
+    native_run,
+    source_digest,
+)
 from convengine_simd import builds, depthwise, direct, planar, spectral, winograd
 from convengine_simd.builds import Build
 from convengine_simd.costs import Machine
 from convengine_simd.job import Job, Method, Tiling
 
-_REVISION = 1  # Of this plugin's kernels and candidates: raising it makes stored selections stale.
+_SOURCES = __package__, "convengine.runtimes.cpu"  # Its kernels include files of the second.
 _METHODS = {  # With how many tilings of each are offered.
     Method.DIRECT: (direct.guesses, 3),
     Method.WINOGRAD: (winograd.guesses, 5),
@@ -41,7 +51,7 @@ class SimdBackend:
         return self._named or builds.usable_instruction_sets()[0]
 
     def fingerprint(self, device: str) -> str:
-        return f"{self._instruction_set}, revision {_REVISION}"
+        return f"{self._instruction_set}, {source_digest(*_SOURCES)}"
 
     def candidates(self, problem: Problem, tier: Tier) -> list[Candidate]:
         if tier is Tier.FALLBACK:

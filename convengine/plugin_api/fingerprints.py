@@ -1,0 +1,32 @@
+"""The part of a backend's fingerprint that follows its source code."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+from importlib import resources
+from pathlib import Path
+
+_SUFFIXES = ".py", ".c", ".h", ".cu", ".cuh"
+_DIGEST = re.compile(r"sources [0-9a-f]{12}")
+_RELEASED = "revision 1"  # What stands in its place in released selections, whose kernels are still today's.
+
+
+@functools.cache
+def source_digest(*packages: str) -> str:
+    """Text for a fingerprint that changes with any source file of those packages."""
+    digest = hashlib.sha256()
+    for folder in (Path(str(resources.files(package))) for package in packages):
+        for path in sorted(path for path in folder.rglob("*") if path.suffix in _SUFFIXES):
+            digest.update(bytes(path.relative_to(folder)) + hashlib.sha256(path.read_bytes()).digest())
+    return f"sources {digest.hexdigest()[:12]}"
+
+
+def is_current(stored: str | None, present: str | None, any_sources: bool = False) -> bool:
+    """Whether a stored fingerprint still holds. With `any_sources`, the two may differ in their digests."""
+    if stored is None or present is None:
+        return False
+    if any_sources:
+        stored = _DIGEST.sub(_RELEASED, stored)
+    return stored in (present, _DIGEST.sub(_RELEASED, present))
