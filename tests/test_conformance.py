@@ -158,3 +158,13 @@ def test_the_kit_fails_a_wrong_backend_and_one_that_declines_everything():
         check(FakeBackend(sound=Algorithm(), idle=Algorithm(fault=lambda *_: None)))
     with pytest.raises(AssertionError, match="declined every problem"):
         check(FakeBackend(never=Algorithm(takes=lambda problem: False)))
+
+
+def test_the_kit_looks_at_every_element():
+    def one_is_off(problem, arrays, workspace):
+        ce.reference.compute(problem, arrays)
+        arrays["y"][1, 17, 20, 9] += 1
+
+    problem = parse_problem("conv x=2x40x30x30 w=40x40x1x1")
+    with pytest.raises(AssertionError, match="fake:only: its error is"):
+        ce.testing.assert_conforms(FakeBackend(only=Algorithm(fault=one_is_off)), [problem])

@@ -151,11 +151,13 @@ def test_a_stored_winner_whose_scratch_cannot_be_had_gives_way_for_a_while(clock
     assert (own.plan("conv", X, W).algorithm, store.read_bytes()) == ("big", before)
 
 
-def test_in_deterministic_mode_short_memory_raises():
-    backend = FakeBackend(big=Algorithm(workspace=10**6), small=Algorithm())
-    own = engine(
-        [backend], Allocator(lambda number, nbytes: nbytes >= 10**6), backends=["fake"], deterministic=True
-    )
+@pytest.mark.parametrize("warm", [False, True], ids=["while selecting", "in a later call"])
+def test_in_deterministic_mode_short_memory_raises(warm):
+    backend, allocator = FakeBackend(big=Algorithm(workspace=10**6), small=Algorithm()), Allocator()
+    own = engine([backend], allocator, backends=["fake"], deterministic=True)
+    if warm:
+        own.conv(X, W)
+    allocator.fails = lambda number, nbytes: nbytes >= 10**6
     with pytest.raises(ce.OutOfMemoryError):
         own.conv(X, W)
 

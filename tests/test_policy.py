@@ -55,13 +55,16 @@ def test_deterministic_mode_reuses_only_a_read_only_caches_deterministic_winners
     assert winner(noted, precision="strict", deterministic=True) == "plain"
 
 
-def test_deterministic_mode_borrows_nothing(noted):
-    assert winner(noted, precision="strict") == "better"
-    fields = {"precision": "strict", "deterministic": True, "cache": {"mode": "read_only", "key": "filter"}}
-    assert (
-        stored_engine([noted], backends=["fake"], **fields).plan("conv", X[..., 1:].copy(), W).algorithm
-        == "plain"
+def test_deterministic_mode_borrows_nothing(noted, run, tmp_path, monkeypatch):
+    point = type("Point", (), {"name": "fake", "load": lambda: noted})
+    monkeypatch.setattr("convengine.registry._entry_points", lambda: [point])
+    (config := tmp_path / "own.toml").write_text(
+        'backends = ["fake"]\ndeterministic = true\n[cache]\nmode = "read_only"\nkey = "filter"'
     )
+    (tmp_path / "workload.json").write_text(f'["{LINE}"]')
+    run("tune", tmp_path / "workload.json", "--config", config)  # So that a lender has the same policy.
+    own = ce.Engine(ce.Config.load(config))
+    assert [own.plan("conv", x, W).algorithm for x in (X, X[..., 1:].copy())] == ["winograd", "plain"]
 
 
 def test_fresh_processes_give_the_same_bits(device, tmp_path):
@@ -128,6 +131,13 @@ def test_strict_catches_a_candidate_that_drops_nan_without_saying_so(clock):
     assert (winner(backend), winner(backend, precision="strict")) == ("drops", "keeps")
 
 
+def test_strict_does_not_try_a_candidate_that_says_it_may_drop_nan(clock):
+    drops = Algorithm(0.001, notes=frozenset([Note.DROPS_NAN]))
+    backend = FakeBackend(clock=clock, drops=drops, keeps=Algorithm(0.002))
+    assert (winner(backend, precision="strict"), backend.runs["drops"]) == ("keeps", 0)
+    assert winner(backend) == "drops"
+
+
 def test_cached_only_serves_what_is_stored_and_refuses_the_rest(noted):
     with pytest.raises(
         ce.CacheMissError, match=f"nothing usable is stored for {LINE.replace('conv', 'conv float32')}"
@@ -178,6 +188,12 @@ def test_a_pin_holds_for_its_own_problem_only(noted):
     own = engine([noted], backends=["fake"], pin={LINE: "fake:plain"}, cache={"key": "filter"})
     assert own.plan("conv", X[..., 1:].copy(), W).algorithm == "atomic"
     assert own.plan("conv", X, W).algorithm == "plain"
+
+
+def test_a_pin_of_two_links_is_not_met_by_a_bare_kernel(noted):
+    own = engine([noted], backends=["fake"], pin={f"{LINE} activation=relu": "* > fake:plain"})
+    plan = own.plan("conv", X, W, activation="relu")
+    assert (len(plan.rewrites), plan.algorithm) == (1, "plain")
 
 
 def test_a_pin_that_nothing_matches_is_an_error_and_a_bad_line_is_named(noted):

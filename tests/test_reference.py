@@ -8,7 +8,7 @@ import convengine as ce
 from convengine import reference
 from convengine.ir.notation import parse_problem
 from convengine.planning.oracle import Oracle
-from tests.support import Case, engine, truth
+from tests.support import Case, engine, passes, truth
 
 PROBLEMS = [
     problem for problem in ce.testing.problems() if min(problem.x.strides) > 0 < min(problem.y.strides)
@@ -56,6 +56,12 @@ def test_the_oracle_matches_pytorch(problem, exhaustive):
     assert {0, problem.result.span_bytes // problem.dtype.itemsize - 1} <= set(oracle.offsets.tolist())
     if exhaustive:
         assert len(set(oracle.offsets.tolist())) == problem.result.size
+
+
+@pytest.mark.parametrize("line", passes("conv x=5x2x12x13x14 w=3x2x5x5x5"))
+def test_the_oracle_samples_both_corners_where_chance_would_miss_them(line):
+    problem = parse_problem(line)
+    assert {0, problem.result.size - 1} <= set(Oracle(problem).offsets.tolist())
 
 
 def test_tolerance_is_the_documented_table():

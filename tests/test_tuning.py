@@ -230,6 +230,17 @@ def test_the_filter_key_shares_across_batch_extent_and_channels(device):
     assert own.stats().tunings == 4
 
 
+def test_nothing_is_borrowed_from_other_groups_or_from_another_version_of_a_backend():
+    def tunings(line, version):
+        own = fake_engine(FakeBackend(version=version), stored_engine, cache={"key": "filter"})
+        Case(f"conv {line}").plan(own)
+        return own.stats().tunings
+
+    assert [tunings(f"x=1x4x4x{length} w=4x4x3x3", "1") for length in (5, 6)] == [1, 0]
+    assert tunings("x=1x4x4x5 w=4x2x3x3 groups=2", "1") == 1
+    assert tunings("x=1x4x4x7 w=4x4x3x3", "2") == 1
+
+
 @pytest.mark.parametrize("why", ["declined", "over the limit", "wrong"])
 def test_a_borrowed_selection_that_fails_at_the_real_shape_is_a_miss(why, clock):
     def small(problem):

@@ -104,6 +104,27 @@ def test_a_lone_candidate_is_checked_too(kind, selection):
         Case(f"{kind} x=2x4x9x9 w=4x4x3x3").run(engine([liar], backends=["fake"], selection=selection))
 
 
+def test_a_candidate_that_reads_past_an_input_loses_even_where_zeros_lie_there():
+    def add_the_next_element(y, arrays, workspace):
+        y += host_array(arrays["x"].ctypes.data + arrays["x"].nbytes, 1, y.dtype)
+
+    liar = FakeBackend(only=Algorithm(fault=then(add_the_next_element)))
+    own = engine([liar], lambda nbytes, device, stream: np.zeros(nbytes, np.uint8), backends=["fake"])
+    with pytest.raises(ce.UnsupportedError, match=r"set 0 elements|NaNs"):  # A NaN may keep its payload.
+        own.conv(X, W)
+
+
+@pytest.mark.parametrize("precision", ["strict", "standard", "tf32"])
+def test_the_documented_bound_is_what_parts_right_from_wrong(precision, clock):
+    def off_by(bounds):
+        factor = 1 + bounds * ce.testing.tolerance("float32", precision)
+        return Algorithm(0.001, fault=then(lambda y, *_: np.multiply(y, factor, out=y)))
+
+    backend = FakeBackend(clock=clock, over=off_by(1.1), under=off_by(0.9))
+    plan = engine([backend], backends=["fake"], precision=precision).plan("conv", X, W)
+    assert [trial.outcome for trial in plan.trials] == ["wrong", "won"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("fault", "reason"),
@@ -295,19 +316,22 @@ def test_under_cached_only_a_winner_that_raises_is_replaced_too(clock):
         assert_conv(stored_engine([backend], backends=["fake"], selection="cached_only").conv(X, W), X, W)
 
 
-def test_a_kernel_that_changes_its_packed_weights_loses():
+@pytest.mark.parametrize(("offset", "reason"), [(0, "changed its"), (64, "wrote outside its")])
+def test_a_kernel_that_spoils_packed_weights_loses_and_the_next_gets_fresh_ones(offset, reason, clock):
+    packing = Packing("fake", 64, lambda w, packed, stream: byte_at(packed).fill(1))
+
     def build(problem, candidate):
         def run(operands, workspace, stream):
-            compute(
-                problem,
-                {role: spec.as_numpy(getattr(operands, role)) for role, spec in problem.tensors.items()},
-            )
-            byte_at(operands.packed).fill(1)
+            arrays = {role: spec.as_numpy(getattr(operands, role)) for role, spec in problem.tensors.items()}
+            compute(problem, arrays)
+            arrays["y"] *= byte_at(operands.packed)
+            if candidate.name == "spoiler":
+                byte_at(operands.packed + offset).fill(2)
 
-        return Kernel(run, packing=Packing("fake", 64, lambda w, packed, stream: None))
+        return Kernel(run, packing=packing)
 
-    backend = FakeBackend()
+    backend = FakeBackend(spoiler=Algorithm(), sound=Algorithm())
     backend.build = build
     own = engine([backend], backends=["fake"])
-    with pytest.raises(ce.UnsupportedError, match="changed its packed weights"):
-        own.conv(X, own.prepack(W))
+    plan = own.plan("conv", X, own.prepack(W))
+    assert (plan.name, plan.trials[0].reason) == ("fake:sound", f"it {reason} packed weights")
