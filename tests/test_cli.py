@@ -71,6 +71,25 @@ def test_tune_says_that_its_options_leave_lines_as_they_stand(workload, capsys):
     assert "warning: the options apply to the layers" in capsys.readouterr().err
 
 
+def test_tune_fails_if_a_problem_cannot_be_tuned_and_stores_the_others(run, workload, monkeypatch):
+    monkeypatch.setenv("CONVENGINE_BACKENDS", "onednn")
+    workload.write_text(json.dumps(["conv float64 x=1x2x5 w=2x2x2", "conv x=1x2x5 w=2x2x2"]))
+    (failure,) = run("tune", workload, "--json", status=1)["failures"]
+    assert (failure["layer"], len(run("cache", "list", "--json")["selections"])) == ("layer 1", 1)
+
+
+def test_tune_and_import_fail_if_the_file_cannot_hold_their_selections(run, workload, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVENGINE_BACKENDS", "reference")
+    monkeypatch.setenv("CONVENGINE_CACHE__KEY", "exact")
+    workload.write_text(json.dumps([f"conv x=1x1x1x{length} w=1x1x1x1" for length in range(1, 150)]))
+    run("tune", workload)
+    run("cache", "export", tmp_path / "export.json")
+    run("cache", "clear")
+    monkeypatch.setenv("CONVENGINE_CACHE__MAX_SIZE", "64KiB")
+    assert "or the file is full" in run("tune", workload, status=2)
+    assert "of 149 selections do not fit" in run("cache", "import", tmp_path / "export.json", status=2)
+
+
 def test_diff_shows_where_two_devices_chose_differently(run, workload, tmp_path, monkeypatch, store):
     run("tune", workload)
     export = json.loads(run("cache", "export"))
@@ -138,7 +157,9 @@ def test_other_bad_input_is_named_and_loses_nothing(run, workload, store, tmp_pa
     run("tune", workload)
     before = store.read_bytes()
     (tmp_path / "newer.json").write_text(run("cache", "export").replace('"version": 1', '"version": 2'))
+    (tmp_path / "key.json").write_text(run("cache", "export").replace('"flops": "', '"flops": "-'))
     (tmp_path / "model.onnx").write_bytes(b"no model")
+    assert "expected a key" in run("cache", "import", tmp_path / "key.json", status=2)
     assert "version is 2" in run("cache", "import", tmp_path / "newer.json", status=2)
     assert "not an export" in run("cache", "import", workload, status=2)
     assert "the selection file itself" in run("cache", "export", store, status=2)

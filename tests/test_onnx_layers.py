@@ -31,6 +31,7 @@ def onnx_model(path, op, extent=9, **attributes):
         ("Conv", {"pads": [1, 0, 2, 1], "strides": [2, 1], "dilations": [1, 2]}),
         ("Conv", {"auto_pad": "SAME_UPPER"}),
         ("Conv", {"auto_pad": "SAME_LOWER"}),
+        ("Conv", {"auto_pad": "SAME_UPPER", "strides": [3, 2]}),
         ("ConvTranspose", {"pads": [1, 0, 2, 1], "strides": [2, 3], "output_padding": [1, 2]}),
         ("ConvTranspose", {"auto_pad": "SAME_UPPER", "strides": [2, 2]}),
     ],

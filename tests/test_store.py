@@ -139,6 +139,31 @@ def test_a_newer_or_foreign_file_is_left_untouched(pragma, message, store):
     assert message in warning
 
 
+def test_a_database_with_tables_of_its_own_and_no_id_is_left_untouched(store):
+    store.parent.mkdir(parents=True)
+    sql(store, "CREATE TABLE customers (name TEXT)")
+    before = store.read_bytes()
+    tunings, (warning,) = work(fake_engine())
+    assert (tunings, store.read_bytes()) == (3, before)
+    assert "another program's" in warning
+
+
+def test_a_damaged_file_that_is_opened_read_only_stays_where_it_is(store):
+    store.parent.mkdir(parents=True)
+    store.write_bytes(damaged := b"not a database" * 100)
+    tunings, (warning,) = work(fake_engine(mode="read_only"))
+    assert (tunings, list(store.parent.iterdir()), store.read_bytes()) == (3, [store], damaged)
+    assert "kept in memory" in warning
+
+
+def test_a_write_does_not_bring_back_an_entry_that_another_writer_has_replaced(store):
+    one, other = SqliteStore(store), SqliteStore(store)
+    one.put("a", "old")
+    other.put("a", "new")
+    one.put("b", "any")
+    assert other.items() == {"a": "new", "b": "any"}
+
+
 def test_the_file_may_be_deleted_while_it_is_in_use(store):
     own = fake_engine()
     work(own, [5])
