@@ -6,7 +6,7 @@ import torch
 
 import convengine as ce
 from convengine.ir.notation import parse_problem
-from tests.fakes import FakeBackend
+from tests.fakes import Algorithm, FakeBackend
 from tests.support import engine, normal
 
 X, W, Y = normal(2, 4, 8, 8), normal(6, 4, 3, 3), normal(2, 6, 6, 6)
@@ -48,6 +48,7 @@ BAD_CALLS = [
     ({"out": Y[:1]}, ValueError, r"out has shape \(1, 6, 6, 6\)"),
     ({"out": np.broadcast_to(Y, Y.shape)}, ValueError, "out is read-only"),
     ({"out": torch.zeros(1).expand(Y.shape)}, ValueError, "its elements overlap"),
+    ({"out": torch.zeros(Y.size).as_strided(Y.shape, (216, 36, 5, 1))}, ValueError, "elements overlap"),
     ({"activation": "rleu"}, ValueError, "activation is 'rleu'.*Did you mean 'relu'"),
     ({"activation": abs}, TypeError, "activation is <built-in"),
     ({"activation": "relu", "alpha": 0.1}, ValueError, "alpha is 0.1 with activation='relu'"),
@@ -91,6 +92,10 @@ def test_bad_arguments_are_named_before_any_backend_hears_of_them(changes, kind,
         (lambda: engine().plan("cnov", X, W), "Did you mean 'conv'"),
         (lambda: engine().plan("conv", X, W, strides=2), "unexpected keyword argument 'strides'"),
         (lambda: engine().plan("conv", X, W)(X[:1], W), r"x has shape \(1, 4, 8, 8\); expected the planned"),
+        (
+            lambda: engine().plan("conv", X, W)(X.astype(np.float64), W.astype(np.float64)),
+            "x has dtype float64; expected the planned float32",
+        ),
         (lambda: engine().plan("conv", X, W, normal(6))(X, W), "bias is missing"),
         (lambda: engine().plan("conv", X, W)(X, W, bias=normal(6)), "bias is given"),
         (lambda: engine().plan("conv", X, engine().prepack(W))(X, W), "expected prepacked weights"),
@@ -121,6 +126,47 @@ def test_any_other_overlap_with_out_is_refused_before_a_write(name):
     with pytest.raises(ce.ArgumentError, match=f"(out overlaps {name})|({name} overlaps out)"):
         plan(out=memory[: Y.size].reshape(Y.shape), **arrays)
     assert (memory == 1).all()
+
+
+def test_out_is_not_the_side_input_if_only_their_addresses_agree():
+    out = Y.copy()
+    with pytest.raises(ce.ArgumentError, match="out overlaps side_input"):
+        engine([FakeBackend()], backends=["fake"]).conv(X, W, side_input=out.swapaxes(2, 3), out=out)
+
+
+def test_an_overlap_is_found_below_the_first_element_of_a_reversed_array():
+    memory = normal(X.size)
+    x, out = memory[::-1].reshape(X.shape), memory[: Y.size].reshape(Y.shape)
+    with pytest.raises(ce.ArgumentError, match="out overlaps x"):
+        engine([FakeBackend()], backends=["fake"]).conv(x, W, out=out)
+
+
+def test_an_overlap_that_is_too_hard_to_rule_out_is_refused(monkeypatch):
+    def give_up(*arguments):
+        raise np.exceptions.TooHardError
+
+    monkeypatch.setattr(np, "shares_memory", give_up)
+    x = X.copy()
+    with pytest.raises(ce.ArgumentError, match="out overlaps x"):
+        engine([FakeBackend()], backends=["fake"]).conv(x, W[:4], padding=1, out=x)
+
+
+@pytest.mark.parametrize(
+    ("cut", "message"),
+    [
+        (lambda memory: memory, "workspace overlaps x"),
+        (lambda memory: memory[:2], "workspace has 8 bytes"),
+        (lambda memory: memory[1000::2], "read-only or has gaps"),
+        (lambda memory: np.broadcast_to(memory[1000:], 3000), "read-only or has gaps"),
+    ],
+)
+def test_a_workspace_that_will_not_do_is_refused_by_a_warm_plan_too(cut, message):
+    memory = normal(4000)
+    x = memory[16 : 16 + X.size].reshape(X.shape)
+    plan = engine([FakeBackend(only=Algorithm(workspace=1000))], backends=["fake"]).plan("conv", x, W)
+    plan(x, W)
+    with pytest.raises(ce.ArgumentError, match=message):
+        plan(x, W, workspace=cut(memory))
 
 
 def test_an_unsupported_problem_gives_each_backends_reason():

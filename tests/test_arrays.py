@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -72,9 +73,10 @@ def test_numpy_arrays_of_any_strides_are_read_rightly(view):
         assert_conv(y, x, w)
 
 
-def test_an_out_that_would_have_to_be_copied_is_refused():
+@pytest.mark.parametrize("view", [misaligned, field_of_records, lambda a: a.astype(">f4")])
+def test_an_out_that_would_have_to_be_copied_is_refused(view):
     with pytest.raises(ce.ArgumentError, match="out is read-only, misaligned"):
-        ce.conv(X, W, out=misaligned(normal(2, 6, 6, 6)))
+        ce.conv(X, W, out=view(normal(2, 6, 6, 6)))
 
 
 def test_numpys_bfloat16_is_that_of_ml_dtypes():
@@ -185,6 +187,22 @@ def test_a_read_only_dlpack_array_cannot_be_out():
     out = np.broadcast_to(normal(2, 6, 6, 6), (2, 6, 6, 6))
     with pytest.raises(ce.ArgumentError, match="out is read-only"):
         ce.conv(X, W, out=DLPackOnly(out))
+
+
+def test_a_dlpack_array_starts_at_its_byte_offset():
+    class SecondSample(DLPackOnly):
+        def __dlpack__(self, **options):
+            capsule = self.array[:1].__dlpack__(**options)
+            dlpack.open_capsule(capsule)[0].byte_offset += self.array.strides[0]
+            return capsule
+
+    assert_conv(ce.conv(SecondSample(X), W).numpy(), X[1:], W)
+
+
+def test_an_interface_whose_strides_are_no_whole_elements_is_refused():
+    field = field_of_records(X)
+    with pytest.raises(ce.ArgumentError, match="expected multiples of 4"):
+        ce.conv(SimpleNamespace(__array_interface__=field.__array_interface__), W)
 
 
 def test_a_registered_adapter_makes_the_results():

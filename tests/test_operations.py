@@ -204,6 +204,13 @@ def test_a_plan_copies_arrays_of_other_layouts(device):
     assert_conv(y, x, w)
 
 
+def test_a_plan_keeps_its_arguments_when_the_caller_changes_their_lists():
+    x, w, padding = normal(1, 2, 6, 6), normal(2, 2, 3, 3), [1, 0]
+    plan = engine(selection="heuristic").plan("conv", x, w, padding=padding)
+    padding.reverse()
+    assert_conv(plan(x, w), x, w, padding=(1, 0))
+
+
 @pytest.mark.parametrize("pin", ["onednn:*", "unfuse"])
 def test_a_warm_call_allocates_only_its_result_and_scratch(pin):
     x, w, bias = normal(4, 32, 64, 64), normal(32, 32, 3, 3), normal(32)
