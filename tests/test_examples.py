@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import convengine as ce
 from benchmarks import models
-from benchmarks.checks import dependence
+from benchmarks.checks import dependence, require_same_output
 from benchmarks.networks import NETWORKS
 from benchmarks.sides import Sides
 from convengine.backend import Layout
@@ -167,3 +167,17 @@ def test_the_benchmark_refuses_a_network_with_a_fault_in_its_first_layer(name, m
     for case, wrong in zip(cases, ("conv", "conv_backward_filter"), strict=True):  # noqa: B007 - `spoilt` reads it
         with pytest.raises(AssertionError, match="the results differ"):
             models._measure(name, case, "cpu", own, False)
+
+
+def test_the_benchmark_refuses_to_judge_by_an_output_that_ignores_the_input():
+    output = torch.linspace(1, 2, 10)
+    with pytest.raises(AssertionError, match="hardly depends on the input"):
+        require_same_output("network", output, output, output, 1.01 * output)
+
+
+@pytest.mark.parametrize("wrong", [lambda other: other, lambda other: other * float("nan")])
+def test_the_benchmark_refuses_nans_and_another_inputs_output_however_far_off_pytorch_is(wrong):
+    exact, other = torch.randn(2, 10, generator=torch.Generator().manual_seed(0))
+    require_same_output("network", exact, other, exact, other)
+    with pytest.raises(AssertionError, match="the results differ"):
+        require_same_output("network", wrong(other), other, exact, other)

@@ -148,12 +148,24 @@ def test_epilogues_types_and_errors(device):
         reference = ce.Engine(ce.Config(backends=["reference"], cache={"mode": "memory"}))
         cases = [(np.float32, str(name), 1e-4) for name in ce.backend.Activation]
         cases += (np.float16, None, 4e-3), (ml_dtypes.bfloat16, "relu", 3e-2)
+        cases += [(np.float64, "gelu", 1e-9)]  # Its tanh form is within the bound of float32.
         for dtype, activation, bound in cases:
             x, w, bias, side = (random(shape).astype(dtype) for shape in shapes)
             options = {"padding": "same", "side_input": side, "side_input_scale": -2}
             options["activation"] = activation
             found = jax.jit(lambda scale: cej.conv(x, w, bias, conv_scale=scale, **options))(0.25)
             close(found, reference.conv(x, w, bias, conv_scale=0.25, **options), bound)
+
+        large = np.full((1, 64, 4, 4), 50, np.float16)  # Its sums are out of range until they are scaled.
+        assert cej.conv(large, large, conv_scale=2**-10).item() == 2500
+
+        x, w, bias = random((2, 6, 4)), random((3, 4, 4)), random(4)
+        options = {"activation": "leaky_relu", "alpha": 0.3, "dimension_numbers": ("NWC", "WIO", "NWC")}
+        close(cej.conv(x, w, bias, **options), reference.conv(x, w, bias, **options))
+        with pytest.raises(ce.ArgumentError, match="out is read-only"):
+            reference.conv(x, w, bias, out=jnp.zeros((2, 4, 4)), **options)
+
+        x, w = random(shapes[0]), random(shapes[1])
         assert cej.conv(x[:0], w).shape == (0, 4, 4, 4)
         with pytest.raises(ce.ArgumentError, match="has 3 channels"):
             jax.jit(cej.conv)(x[:, :3], w)

@@ -200,6 +200,12 @@ def test_only_the_gradients_that_are_needed_are_computed():
     assert (selections(), x.grad) == (2, None)
 
 
+def test_autocast_leaves_float64_alone():
+    ours, theirs, tensors = call("conv2d", "cpu")
+    with torch.autocast("cpu"):
+        assert_close(ours(*tensors), theirs(*tensors))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast(device, dtype):
     ours, theirs, tensors = call("conv2d", device, torch.float32)
@@ -231,11 +237,13 @@ def test_an_empty_batch_has_zero_gradients(device):
 def test_pytorchs_switches_choose_the_engine_unless_one_is_given(device, monkeypatch):
     x = torch.ones(1, 1, 3, device=device)
     assert engine_for(x) is ce.default_engine()
+    assert not engine_for(x, is_filter=True).config.deterministic
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     assert engine_for(x).config.precision == ("standard" if device == "cpu" else "tf32")
     torch.use_deterministic_algorithms(True)
     try:
         assert engine_for(x).config.deterministic
+        assert engine_for(x, is_filter=True).config.deterministic
         own = engine()
         assert (cet.conv1d(x, x, engine=own).item(), own.stats().tunings) == (3, 1)
     finally:

@@ -74,6 +74,14 @@ def test_a_forward_that_another_library_has_wrapped_is_copied_with_its_wrapper(d
     assert stats().rankings == 1
 
 
+def test_a_forward_that_another_library_wrapped_first_is_left_in_place():
+    layer, x = nn.ConvTranspose1d(2, 2, 3), torch.randn(1, 2, 5)
+    layer.old_forward, layer.forward = layer.forward, functools.partial(doubled, layer)
+    expected, lines = layer(x), []
+    close(cet.convert(layer, report=lines.append)(x), expected)
+    assert lines == ["ConvTranspose1d stays with PyTorch: something else has replaced its forward method"]
+
+
 def doubled(layer, x):
     return 2 * layer.old_forward(x)
 
@@ -138,9 +146,13 @@ def test_bad_arguments_get_pytorchs_own_error_when_compiled_too(name, shapes, op
     torch._dynamo.reset()
     tensors = [torch.ones(shape) for shape in shapes]
     for wrap in (lambda function: function, torch.compile(backend="eager")):
-        with pytest.raises(RuntimeError) as caught:
-            wrap(getattr(cet, name))(*tensors, **options)
-        assert not isinstance(caught.value, ce.ConvEngineError)
+        causes = []
+        for library in (cet, F):
+            with pytest.raises(RuntimeError) as caught:
+                wrap(lambda library=library: getattr(library, name)(*tensors, **options))()
+            # Dynamo turns any error into a RuntimeError, whose first line ends with the original.
+            causes.append((caught.type, str(caught.value).splitlines()[0].rpartition("): got ")[2]))
+        assert causes[0] == causes[1]
 
 
 def test_the_flop_counter_counts_what_it_does_for_the_stock_model(device):

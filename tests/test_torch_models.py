@@ -256,9 +256,10 @@ class Awkward(nn.Module):
         self.body, self.conv, self.norm, self.kept = (
             body,
             nn.Conv2d(4, 4, 3, padding=1),
-            nn.BatchNorm2d(4),
+            nn.BatchNorm2d(4, eps=0.1),
             [],
         )
+        self.batchwise = nn.BatchNorm2d(4, track_running_stats=False)
 
     def forward(self, x):
         return self.body(self, x)
@@ -296,6 +297,8 @@ def keeps_state(m, x):
         lambda m, x: F.gelu(m.norm(m.conv(m.conv(x))), approximate="tanh"),
         lambda m, x: F.elu(x.mean((2, 3), keepdim=True) + m.norm(m.conv(x)), alpha=2),
         lambda m, x: F.leaky_relu(torch.add(x, m.conv(x), alpha=3), 0.5),
+        lambda m, x: m.batchwise(m.conv(x)),
+        lambda m, x: F.batch_norm(m.conv(x), m.norm.running_mean, m.norm.running_var, training=True),
         lambda m, x: m.conv(x).view(x.shape[0], -1),
         lambda m, x: m.conv(x).view(len(x), -1) if x.sum() > -1e9 else x,
     ],
@@ -320,5 +323,27 @@ def test_a_frozen_model_keeps_hooks_and_takes_autocast_gradients_and_new_weights
     assert len(seen) == 2
     with torch.autocast("cpu"):
         assert frozen(x.detach()).dtype is torch.bfloat16
-    frozen.load_state_dict({name: torch.zeros_like(t) for name, t in frozen.state_dict().items()})
-    assert not frozen(x.detach()).any()
+    for parameter in model.parameters():
+        parameter.detach().normal_()
+    frozen.load_state_dict(cet.freeze(model, x.detach()).state_dict())
+    assert_same_network(frozen, model, x.detach())
+
+
+def test_to_renews_a_frozen_layers_snapshot_of_its_weights():
+    layer, x = nn.Conv2d(3, 4, 3, bias=False), torch.randn(2, 3, 7, 6)
+    frozen = cet.freeze(layer, x)
+    frozen.weight.neg_()
+    close(frozen(x), layer(x))
+    close(frozen.to("cpu")(x), -layer(x))
+
+
+def test_a_graph_that_disagrees_with_the_original_is_given_up(monkeypatch):
+    def fold_wrongly(conv, *terms, fold=FrozenConv.fold):
+        fold(conv, *terms)
+        conv.weight *= 1.005
+
+    monkeypatch.setattr(FrozenConv, "fold", fold_wrongly)
+    model, x = calibrated(mixed_model(), images(4, 7)), torch.randn(2, 3, 7, 6)
+    with pytest.warns(ce.ConvEngineWarning, match="nothing is folded or fused.*differs from the original's"):
+        frozen = cet.freeze(model, x)
+    assert_same_network(frozen, model, x)
