@@ -29,7 +29,7 @@ test: $(VENV)/dev.stamp
 	$(PYTEST) $(ARGS)
 
 test-long: $(VENV)/dev.stamp
-	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_files.py tests/test_limits.py $(ARGS)
+	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_cpu_steps.py tests/test_files.py tests/test_limits.py $(ARGS)
 
 test-huge: $(VENV)/dev.stamp
 	$(BIN)/pytest --huge -m huge $(ARGS)
@@ -44,7 +44,8 @@ test-asan: $(VENV)/dev.stamp
 		$(BIN)/python setup.py --quiet build --build-base $(ASAN) --build-lib $(ASAN)/lib
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(ASAN)/lib $(PYTEST) -o pythonpath="$(ASAN)/lib ." \
-		-m "not gpu" tests/test_sanitized.py tests/test_warm_path.py tests/test_launch_modules.py $(ARGS)
+		-m "not gpu" tests/test_sanitized.py tests/test_warm_path.py tests/test_launch_modules.py \
+		tests/test_executor.py tests/test_native_plans.py tests/test_cpu_steps.py $(ARGS)
 
 bench: $(VENV)/bench.stamp
 	@$(BIN)/python -m benchmarks $(ARGS)

@@ -21,6 +21,7 @@ from examples import select_a_sort
 from examples.classify import __main__ as classify
 from examples.classify import assets
 from examples.classify.resnet import ResNet18
+from examples.native_call import __main__ as native_call
 from tests.support import ROOT, engine, run_python
 
 
@@ -91,6 +92,11 @@ def test_the_example_plugin_installs_enters_the_contest_and_conforms(tmp_path):
         sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1]]))
     """
     assert "1 passed" in run_python(code, source, env={"PYTHONPATH": str(tmp_path / "site")})
+
+
+def test_the_c_example_runs_a_plan_on_its_own_thread(capsys):
+    native_call.main()
+    assert "agrees with a call from Python" in capsys.readouterr().out
 
 
 def test_the_sorting_example_selects_once_a_key(capsys):

@@ -18,6 +18,7 @@ from tests.support import ROOT
 PIP = sys.executable, "-m", "pip", "--quiet"
 OFFLINE = "--no-deps", "--no-index", "--no-build-isolation"
 FOLDERS = "benchmarks", "configs", "convengine", "docs", "examples", "plugins", "tests"
+COMPILED = "simd", "warm path in C", "CPU steps in C", "CUDA launches in C"
 USE = """
 import importlib.resources, json, sys
 {before}
@@ -29,6 +30,7 @@ assert np.allclose(cet.conv2d(torch.from_numpy(x), torch.from_numpy(w)), 144)
 for package, file in (("convengine", "py.typed"), ("convengine_nvrtc", "mma.cu")):
     assert importlib.resources.files(package).joinpath(file).is_file()
 assert ce.__file__.startswith(sys.prefix)
+assert "convengine_kernel" in open(f"{{ce.get_include()}}/convengine.h").read()
 """
 
 
@@ -80,7 +82,7 @@ def test_a_wheel_built_from_the_source_distribution(source, tmp_path):
     assert {*map(str, files), "Makefile", ".clang-format"} - packed == set()
     run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, *source.glob("dist/*.tar.gz"))
     usable = environment_with(*tmp_path.glob("*.whl"), tmp_path / "env")
-    assert (usable["onednn"], usable["simd"], usable["warm path in C"]) == (True, True, True)
+    assert all(usable[name] for name in ("onednn", *COMPILED))
 
 
 def test_a_git_url_on_a_machine_without_a_compiler(source, tmp_path):
@@ -88,7 +90,8 @@ def test_a_git_url_on_a_machine_without_a_compiler(source, tmp_path):
     for command in (["init"], ["add", "."], ["commit", "--message", "All"]):
         run(*git, *command, cwd=source)
     usable = environment_with(f"git+{source.as_uri()}", tmp_path / "env", CC="false")
-    assert (usable["onednn"], usable["simd"], usable["warm path in C"]) == (True, False, False)
+    assert usable["onednn"]
+    assert not any(usable[name] for name in COMPILED)
 
 
 def test_a_target_folder_keeps_onednn(source, tmp_path):

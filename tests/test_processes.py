@@ -30,6 +30,11 @@ RIGHT = """
             pairs = zip(results(engine, extent, kinds), expected(extent, kinds), strict=True)
             return all(abs(a - b).max() <= ce.testing.tolerance("float32") * abs(b).max() for a, b in pairs)
 """
+# As in an install without a C compiler, whose Fourier transforms are SciPy's.
+WITH_SCIPY = """
+        import sys
+        sys.modules["convengine.runtimes.cpu._portable_32"] = None
+"""
 TWO_THREADS = {"OMP_NUM_THREADS": "2", "CONVENGINE_TUNING_BUDGET": "0.02"}
 
 
@@ -66,8 +71,8 @@ def test_fifty_forks_while_another_thread_tunes_and_writes(store):
     assert integrity(store) == "ok"
 
 
-@pytest.mark.parametrize("pin", ["fft", "reference:*"])
-def test_forks_while_another_thread_uses_a_librarys_own_threads(pin):
+@pytest.mark.parametrize(("pin", "before"), [("fft", ""), ("fft", WITH_SCIPY), ("reference:*", "")])
+def test_forks_while_another_thread_uses_a_librarys_own_threads(pin, before):
     code = """
         import os, signal, sys, threading, numpy as np, convengine as ce
         taps, channels = (512, 8) if sys.argv[1] == "fft" else (2, 64)
@@ -87,7 +92,7 @@ def test_forks_while_another_thread_uses_a_librarys_own_threads(pin):
         thread.join()
         print(set(outcomes), engine.stats().failures)
     """
-    assert run_python(code, pin, env=TWO_THREADS) == "{True} 0\n"
+    assert run_python(before + code, pin, env=TWO_THREADS) == "{True} 0\n"
 
 
 @pytest.mark.parametrize("limit", ["OMP_THREAD_LIMIT=1", "OMP_DYNAMIC=true", "one core", "changing"])
@@ -223,7 +228,9 @@ def test_an_exit_with_daemon_threads_at_work_and_plans_alive(work, device):
 
 
 # Each is where a daemon thread would spend its time inside C++ or Rust.
-FRAGILE = """
+FRAGILE = (
+    WITH_SCIPY
+    + """
         import numpy as np, convengine as ce
         from convengine.planning import store, records
         engine = ce.Engine(ce.Config(pin={"conv x=2x8x8000 w=8x8x512": "fft"}))
@@ -236,6 +243,7 @@ FRAGILE = """
             "store": lambda: store._encode(selection),
         }[sys.argv[1]]
 """
+)
 
 
 @pytest.mark.parametrize("work", ["fft", "config", "store"])

@@ -7,9 +7,9 @@ import platform
 from typing import Any
 
 import convengine
+from convengine._support.extensions import optional_extension
 from convengine.cli.output import Output
 from convengine.config import Config
-from convengine.dispatch import call_key
 from convengine.errors import ConvEngineError, StoreError
 from convengine.ir.tensor import device_name
 from convengine.planning.registry import Registry, home_device
@@ -32,6 +32,11 @@ _PACKAGES = (
     "jax",
     "onnx",
 )
+_C_MODULES = {
+    "warm path in C": ("convengine.dispatch._fast_path", "convengine.executor._executor"),
+    "CPU steps in C": ("convengine.runtimes.cpu._portable_32", "convengine.runtimes.cpu._portable_64"),
+    "CUDA launches in C": ("convengine.runtimes.cuda._calls",),
+}
 
 
 def _devices() -> list[dict[str, Any]]:
@@ -71,11 +76,13 @@ def _store(config: Config) -> dict[str, Any]:
     return {"name": str(store.file.path)} | state
 
 
-def _warm_path() -> dict[str, object]:
-    detail = (
-        "built" if call_key.extension else "not built, so calls cost more; install again with a C compiler"
-    )
-    return {"name": "warm path in C", "usable": call_key.extension is not None, "detail": detail}
+def _c_modules() -> list[dict[str, object]]:
+    rows: list[dict[str, object]] = []
+    for name, modules in _C_MODULES.items():
+        usable = all(map(optional_extension, modules))
+        detail = "built" if usable else "not built, so calls cost more; install again with a C compiler"
+        rows.append({"name": name, "usable": usable, "detail": detail})
+    return rows
 
 
 def _clashes() -> list[dict[str, object]]:
@@ -87,13 +94,14 @@ def _clashes() -> list[dict[str, object]]:
 
 
 def doctor(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    """Lists the devices, backends, store, C modules and packages, and says why any is unusable."""
     versions = {"convengine": convengine.__version__, "python": platform.python_version()}
     packages = versions | {package: installed_version(package) for package in _PACKAGES}
     parts = {
         "devices": _devices(),
         "backends": _backends(),
         "stores": [_store(config)],
-        "modules": [_warm_path(), *_clashes()],
+        "modules": [*_c_modules(), *_clashes()],
     }
     output.data(parts | {"packages": packages})
     for title, rows in parts.items():
@@ -107,6 +115,7 @@ def doctor(arguments: argparse.Namespace, config: Config, output: Output) -> int
 
 
 def check(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    """Runs the conformance suite on one backend. The status is 1 if it does not conform."""
     backend = conformance.resolve(arguments.backend)
     suite = problems(device_name(arguments.device or home_device(backend)))
     tally = conformance.tally(backend, output.track(suite, "checking"), config.precision)

@@ -60,7 +60,7 @@ def native_capsule(
 ) -> object:
     """The capsule for calls like `request`. It packs `weights` now, if the kernel wants that."""
     requirements = _requirements(request)
-    if weights:
+    if weights is not None:
         with runtime.activate():
             packed = (
                 weights._packed(kernel.packing, runtime, weights._home_stream or 0) if kernel.packing else 0

@@ -79,14 +79,14 @@ class Native:
 
 
 class _Step(NamedTuple):
+    """One function of a list, with where its operands lie."""
+
     run: Run  # A Native, or a function in Python. Never a list.
     addresses: tuple[Address, ...]  # Of its operands and its workspace, in the list's table.
 
 
 class StepList:
     """Steps that run one after another. It is a kernel's `run`, and one call of it releases the GIL once."""
-
-    has_native = extension is not None
 
     def __init__(self, steps: Iterable[_Step]) -> None:
         self._steps = tuple(steps)
@@ -99,6 +99,11 @@ class StepList:
             return (outer, start + offset) if outer else _NULL
 
         return StepList(_Step(run, tuple(itertools.starmap(moved, own))) for run, own in self._steps)
+
+    @property
+    def has_native(self) -> bool:
+        """Whether the executor in C is built."""
+        return extension is not None
 
     @property
     def python_steps(self) -> int:

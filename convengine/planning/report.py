@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from convengine.errors import printable
+from convengine.executor import chain
 from convengine.planning.program import Origin, Program
 from convengine.planning.records import Outcome, Trial, flatten
 
@@ -12,6 +13,7 @@ COLUMNS = "candidate", "time", "scratch", "error", "outcome"
 
 
 def format_seconds(seconds: float | None) -> str:
+    """A time with three digits and a unit, or a dash for None."""
     if seconds is None:
         return "-"
     seconds = float(f"{seconds:.3g}")
@@ -21,6 +23,7 @@ def format_seconds(seconds: float | None) -> str:
 
 
 def format_bytes(nbytes: int | None) -> str:
+    """A size with a binary unit, or a dash for None."""
     if not nbytes:
         return "-" if nbytes is None else "0"
     power = min(max(nbytes.bit_length() - 1, 0) // 10, 3)
@@ -40,7 +43,7 @@ def _fate(trial: Trial, depth: int) -> str:
 
 
 def trial_rows(trials: tuple[Trial, ...]) -> list[tuple[str, ...]]:
-    """Under COLUMNS, the best first, with a rewrite's inner trials indented below it."""
+    """The trials as rows under COLUMNS, the best first, with a rewrite's inner trials indented below it."""
     return [
         (
             "  " * depth + trial.name,
@@ -54,6 +57,7 @@ def trial_rows(trials: tuple[Trial, ...]) -> list[tuple[str, ...]]:
 
 
 def heading(program: Program) -> list[str]:
+    """The lines that say what a program computes, where, and with which kernel."""
     lines = [
         str(program.problem),
         f"on {program.runtime.model}",
@@ -61,10 +65,13 @@ def heading(program: Program) -> list[str]:
     ]
     if program.selection and program.origin is Origin.BORROWED:
         lines.append(f"the trials are those of {program.selection.problem}")
+    if count := chain(program.built.kernel.run).python_steps:
+        lines.append(f"steps that run in Python, and so take the GIL: {count}")
     return lines
 
 
 def explain(program: Program) -> str:
+    """A program's heading and the table of its trials."""
     rows = [COLUMNS, *trial_rows(program.selection.trials if program.selection else ())]
     widths = [max(len(row[column]) for row in rows) for column in range(4)]
     table = [

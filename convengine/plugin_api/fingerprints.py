@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib
 import re
 from importlib import resources
 from pathlib import Path
+
+from convengine.errors import ArgumentError
 
 _SUFFIXES = ".py", ".c", ".h", ".cu", ".cuh"
 _DIGEST = re.compile(r"sources [0-9a-f]{12}")
@@ -17,7 +20,10 @@ _RELEASED = "revision 1"  # What stands in its place in released selections, who
 def source_digest(*packages: str) -> str:
     """Text for a fingerprint that changes with any source file of those packages."""
     digest = hashlib.sha256()
-    for folder in (Path(str(resources.files(package))) for package in packages):
+    for package in packages:
+        if not hasattr(importlib.import_module(package), "__path__"):
+            raise ArgumentError(f"{package!r} is a single module; expected a package")
+        folder = Path(str(resources.files(package)))
         for path in sorted(path for path in folder.rglob("*") if path.suffix in _SUFFIXES):
             digest.update(bytes(path.relative_to(folder)) + hashlib.sha256(path.read_bytes()).digest())
     return f"sources {digest.hexdigest()[:12]}"

@@ -77,6 +77,7 @@ class Elementwise:
 class Fourier:
     """Unscaled real transforms of `lengths`, in place, of `count` dense signals.
 
+    Each length is a product of twos, threes and fives, and the last is even.
     The last axis has room for its spectrum, as pairs of real and imaginary parts. The signals are `y`, and
     the workspace must be as large.
     """

@@ -11,7 +11,8 @@ from convengine.errors import UnsupportedError
 from convengine.executor import Run, native_run
 from convengine.ir.epilogue import Activation
 from convengine.ir.tensor import DType, TensorSpec
-from convengine.runtimes.steps import Copy, Elementwise, Loop, SpectralProduct, Step
+from convengine.runtimes.cpu import fourier
+from convengine.runtimes.steps import Copy, Elementwise, Fourier, Loop, SpectralProduct
 
 # As in elementwise.c.
 _TILE_ELEMENTS = 2048
@@ -33,13 +34,15 @@ def extension(accumulator: DType = DType.FLOAT32) -> ModuleType | None:
     return (portable and portable.HAS_AVX2 and optional_extension(f"{__package__}._avx2_{bits}")) or portable
 
 
-def build(step: Step) -> Run | None:
-    """The step's kernel, or None if C has none for its kind, or is not built."""
+def build(step: Copy | Elementwise | Fourier | SpectralProduct) -> Run | None:
+    """The step's kernel, or None if the C is not built."""
     match step:
         case Copy(nbytes) if module := extension():
             return native_run(module.RUN_COPY, struct.pack("N", nbytes))
         case Elementwise(result) if module := extension(result.dtype.accumulator):
             return native_run(module.RUN_ELEMENTWISE, _elementwise(step, module.LANES))
+        case Fourier(dtype=dtype) if module := extension(dtype):
+            return fourier.build(step, module)
         case SpectralProduct(result) if module := extension(result.dtype):
             return native_run(module.RUN_SPECTRAL_PRODUCT, _spectral_product(step))
     return None

@@ -1,4 +1,4 @@
-"""The runtime's steps in NumPy and SciPy: those that are not written in C, and all where C is not built."""
+"""The runtime's steps in NumPy and SciPy, for installs whose C is not built."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from convengine._support.exits import delaying_exit
 from convengine._support.locks import lock_across_fork
 from convengine.executor import Run
 from convengine.ir.roles import Operands
-from convengine.ir.tensor import TensorSpec, landings
-from convengine.runtimes.steps import Copy, Elementwise, Fourier, FrameSum, SpectralProduct, Step
+from convengine.ir.tensor import TensorSpec
+from convengine.runtimes.steps import Copy, Elementwise, Fourier, SpectralProduct
 
 _BLOCK = 8192  # Elements that an epilogue takes at a time, so that its steps meet in the cache.
 _FOURIER_BLOCK = 1 << 18  # Likewise for transforms, whose temporaries SciPy allocates.
 _using_scipys_threads = lock_across_fork()  # A fork stops them, and a transform under way would fail.
 
 
-def build(step: Step, threads: int) -> Run:
-    """The kernel of any step. Only Fourier transforms use more than one thread."""
+def build(step: Copy | Elementwise | Fourier | SpectralProduct, threads: int) -> Run:
+    """The step's kernel. Only Fourier transforms use more than one thread."""
     match step:
         case Copy(nbytes):
             return _copy(nbytes)
@@ -35,8 +35,6 @@ def build(step: Step, threads: int) -> Run:
             return _fourier(step, threads)
         case SpectralProduct():
             return _spectral_product(step)
-        case FrameSum():
-            return _frame_sum(step)
 
 
 def _copy(nbytes: int) -> Run:
@@ -151,29 +149,3 @@ def _spectral_product(operation: SpectralProduct) -> Run:
                         np.multiply(factor, factors.swapaxes(0, 1), out=total)
 
     return run
-
-
-def _frame_sum(operation: FrameSum) -> Run:
-    shape = operation.frames.shape
-    axes = operation.result.shape[2:], operation.starts, operation.hops, shape[2::2], shape[3::2]
-    by_axis = [list(_taps(*axis)) for axis in zip(*axes, strict=True)]
-
-    def run(operands: Operands, workspace: int, stream: int) -> None:
-        sums, terms = operation.result.as_numpy(operands.y), operation.frames.as_numpy(operands.x)
-        sums[...] = 0
-        with np.errstate(all="ignore"):
-            for taps in itertools.product(*by_axis):
-                positions, parts = zip(*taps, strict=True)
-                sums[..., *positions] += terms[..., *itertools.chain(*parts)]
-
-    return run
-
-
-def _taps(
-    extent: int, start: int, hop: int, frames: int, length: int
-) -> Iterator[tuple[slice, tuple[slice, int]]]:
-    """For each tap of one axis: the positions that it falls on, and the frames that it comes from."""
-    for tap in range(length):
-        positions, sources = landings(start + tap, hop, frames, extent)
-        if positions:
-            yield slice(positions.start, positions.stop, hop), (slice(sources.start, sources.stop), tap)

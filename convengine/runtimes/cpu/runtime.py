@@ -20,10 +20,10 @@ from convengine.errors import OutOfMemoryError
 from convengine.executor import Run, StepList, native_run
 from convengine.ir.tensor import TensorSpec, host_array
 from convengine.runtimes.base import Runtime
-from convengine.runtimes.cpu import native_steps, numpy_steps
+from convengine.runtimes.cpu import frames, native_steps, numpy_steps
 from convengine.runtimes.cpu.memory import free_bytes, host_bytes
 from convengine.runtimes.cpu.openmp import openmp
-from convengine.runtimes.steps import Step
+from convengine.runtimes.steps import FrameSum, Step
 
 _MIN_CHECKED_BYTES = 1 << 25
 _COMPARE_BLOCK = 1 << 18
@@ -87,6 +87,8 @@ class CpuRuntime(Runtime):
             raise OutOfMemoryError(f"{nbytes} bytes do not fit in the {free} that the host has free")
 
     def build(self, step: Step) -> Run:
+        if isinstance(step, FrameSum):
+            return frames.build(step, self.build)
         return native_steps.build(step) or numpy_steps.build(step, self._threads)
 
     def activating(self, steps: StepList) -> Run:

@@ -38,6 +38,8 @@ static int add_constants(PyObject* module) {
            PyModule_AddIntConstant(module, "RUN_COPY", (intptr_t)run_copy) |
            PyModule_AddIntConstant(module, "RUN_ELEMENTWISE", (intptr_t)run_elementwise) |
            PyModule_AddIntConstant(module, "RUN_SPECTRAL_PRODUCT", (intptr_t)run_spectral_product) |
+           PyModule_AddIntConstant(module, "RUN_LINE_TRANSFORMS", (intptr_t)run_line_transforms) |
+           PyModule_AddIntConstant(module, "RUN_REAL_BUTTERFLIES", (intptr_t)run_real_butterflies) |
            PyModule_AddIntConstant(module, "RUN_WITH_THREADS", (intptr_t)run_with_threads);
 }
 

@@ -13,10 +13,6 @@ typedef struct {
     double sign;                        // -1 conjugates the right factor.
 } Product;
 
-INLINE vec load_first(const real* from, long count) {
-    return count >= LANES ? load(from) : load_bytes(from, count * sizeof(real));
-}
-
 INLINE void sum_products(const Product* p, real* result, const real* left, const real* right, long length) {
     const ivec lane = lane_numbers();
     const vec signs = choose(lane % 2 == 0, splat(-p->sign), splat(p->sign));

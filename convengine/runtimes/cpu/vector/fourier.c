@@ -4,17 +4,18 @@
 
 enum { MAX_RADIX = 5 };
 
-void find_roots(Roots* roots, long length) {
+Roots find_roots(real* room, long length) {
+    const Roots roots = {length, room, room + length};
     const double cosine = cos(2 * M_PI / length), sine = -sin(2 * M_PI / length);
     double re = 1, im = 0;
-    roots->length = length;
     for (long i = 0; i < length; ++i) {
-        roots->cosines[i] = re;
-        roots->sines[i] = im;
+        roots.cosines[i] = re;
+        roots.sines[i] = im;
         const double next = re * cosine - im * sine;
         im = re * sine + im * cosine;
         re = next;
     }
+    return roots;
 }
 
 INLINE void butterfly(int radix, Complex* x) {

@@ -4,18 +4,18 @@
 
 #include "vector.h"
 
-enum { MAX_LENGTH = 256 };
-
 typedef struct {
     vec re, im;
 } Complex;
 
+// The roots of unity of a transform: exp(-2 pi i k / length) for each k below length.
 typedef struct {
     long length;  // A product of twos, threes and fives.
-    real cosines[MAX_LENGTH], sines[MAX_LENGTH];
+    real *cosines, *sines;
 } Roots;
 
-void find_roots(Roots* roots, long length);
+// Works them out in `room`, which takes twice `length` numbers.
+Roots find_roots(real* room, long length);
 // It overwrites both lines, and returns the one that has the spectrum.
 Complex* fourier(const Roots* roots, Complex* line, Complex* spare);
 

@@ -109,6 +109,10 @@ INLINE void store_bytes(void* to, vec value, long bytes) {
 #endif
 }
 
+INLINE vec load_first(const real* from, long count) {
+    return count >= LANES ? load(from) : load_bytes(from, count * sizeof(real));
+}
+
 INLINE void store_first(real* to, vec value, long count) {
     if (count >= LANES) store(to, value);
     else store_bytes(to, value, count * sizeof(real));

@@ -8,6 +8,8 @@
 #include "fourier.h"
 #include "tensors.h"
 
+enum { MAX_LENGTH = 256 };  // Of a transform, along either axis.
+
 typedef struct {
     long lead[AXES];                        // The source's padding at the start.
     long sizes[AXES], counts[AXES], tiles;  // Of the target.
@@ -54,13 +56,14 @@ typedef struct {
     const Call* call;
     const Plan* plan;
     Roots across, down;
+    real root_tables[2][2 * MAX_LENGTH];
     Complex *line, *spare;
 } Work;
 
 INLINE void start_work(Work* work, const Call* call, const Plan* p, Complex* lines, long length) {
     work->call = call, work->plan = p, work->line = lines, work->spare = lines + length;
-    find_roots(&work->down, call->job->tiling.rows);
-    find_roots(&work->across, call->job->tiling.columns);
+    work->down = find_roots(work->root_tables[0], call->job->tiling.rows);
+    work->across = find_roots(work->root_tables[1], call->job->tiling.columns);
 }
 
 // Between one of the sheet's rows and either part of a line.
