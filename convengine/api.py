@@ -18,7 +18,10 @@ _default: SelectionCache[str, Engine] = SelectionCache(1)
 
 
 def default_engine() -> Engine:
-    """The engine of the module's functions. It reads the environment when it is first needed."""
+    """The engine that `convengine.conv` and the other module-level functions run on.
+
+    It reads the environment when it is first needed.
+    """
     return _default.recall("") or _default.get_or_select("", lambda: Engine(Config.from_environment()))
 
 
@@ -28,6 +31,8 @@ def get_include() -> str:
 
 
 def _on_default_engine(method: Callable[Concatenate[Engine, P], Any]) -> Callable[P, Any]:
+    """Turns a method of Engine into a function that calls it on the default engine."""
+
     @functools.wraps(method)
     def function(*args: P.args, **kwargs: P.kwargs) -> Any:
         return method(default_engine(), *args, **kwargs)

@@ -57,7 +57,7 @@ AnyCase = BeforeValidator(_folded)
 
 
 class Fields(pydantic.BaseModel):
-    """A frozen model that answers an unknown field with the nearest known one."""
+    """A frozen pydantic model that rejects an unknown field, and suggests the nearest known one."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
@@ -73,7 +73,7 @@ class Fields(pydantic.BaseModel):
 
 
 class CacheConfig(Fields):
-    """The `[cache]` table."""
+    """The settings of the selection cache: the `[cache]` table of a Config."""
 
     mode: Annotated[Literal["read_write", "read_only", "memory"], AnyCase] = "read_write"
     path: Annotated[Path, AfterValidator(_nameable)] | None = None
@@ -119,7 +119,7 @@ class Config(Fields):
 
     @classmethod
     def from_environment(cls) -> Self:
-        """The file that CONVENGINE_CONFIG names, then variables such as CONVENGINE_CACHE__MODE."""
+        """Reads the file that CONVENGINE_CONFIG names, then applies variables like CONVENGINE_CACHE__MODE."""
         path = os.environ.get(f"{_PREFIX}CONFIG")
         config = cls.load(path) if path else cls()
         for variable, text in sorted(os.environ.items()):
@@ -143,7 +143,10 @@ class Config(Fields):
 
 
 def _is_setting(variable: str) -> bool:
-    """Whether it names a field or is a likely slip for one. Other programs may use our prefix too."""
+    """Whether an environment variable names a field, or is a likely misspelling of one.
+
+    Other programs may use our prefix too.
+    """
     name = variable.removeprefix(_PREFIX).lower()
     known = [*Config.model_fields, *(f"cache__{field}" for field in CacheConfig.model_fields)]
     ours = name.startswith("cache__") or bool(difflib.get_close_matches(name, known, cutoff=0.8))
@@ -151,7 +154,10 @@ def _is_setting(variable: str) -> bool:
 
 
 def _variable_value(variable: str, name: str, text: str) -> object:
-    """Lists are JSON or separated by commas, and tables are JSON."""
+    """The value that an environment variable's text stands for.
+
+    Lists are JSON or separated by commas, and tables are JSON.
+    """
     if name not in ("backends", "exclude", "pin"):
         return text
     if not text.lstrip().startswith(("[", "{")):

@@ -38,16 +38,16 @@ from convengine.planning.stats import Stats
 from convengine.plugin_api.kernel import Kernel
 from convengine.runtimes import runtime_for
 
-# Compiled graphs can hold only numbers.
+# Every live engine by its number, since a compiled PyTorch graph can hold a number but not an Engine.
 numbered_engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
 
 
 class Engine(Dispatcher, Passes):
-    """The six passes under one Config, each tuned at its own first call. It is thread-safe.
+    """Runs the six passes under one Config, and selects a kernel for each problem at its first call.
 
-    `allocator(nbytes, device, stream)` provides scratch, as a dense array of any library. `plugins`
-    are modules or objects with convengine's hooks, or bare backends, beside the installed ones.
+    It is thread-safe. `allocator(nbytes, device, stream)` provides scratch, as a dense array of any library.
+    `plugins` are modules or objects with convengine's hooks, or bare backends, beside the installed ones.
     """
 
     def __init__(
@@ -77,11 +77,14 @@ class Engine(Dispatcher, Passes):
 
     @property
     def device(self) -> str:
-        """Where arrays belong for the config's first backend: the CPU, unless that one takes a GPU's."""
+        """The device for the config's first backend: the CPU, unless that backend takes arrays on a GPU."""
         return self._registry.preferred_device
 
     def prepack(self, w: Any) -> PackedWeights:
-        """A snapshot of constant weights. Kernels keep their own forms of it, each made on first need."""
+        """Takes a snapshot of constant weights, to be passed as `w`.
+
+        Each kernel keeps its own packed form of it, made on first need.
+        """
         self._require_open()
         if isinstance(w, PackedWeights):
             return w
@@ -95,7 +98,7 @@ class Engine(Dispatcher, Passes):
         return PackedWeights(adapter, spec, address, stream)
 
     def plan(self, kind: str, /, *operands: Any, **arguments: Any) -> Plan:
-        """Selects now for the pass named `kind`, given that pass's own arguments.
+        """Selects a kernel now for the pass named `kind`, given that pass's arguments, and returns its Plan.
 
         A TensorSpec may stand for any array. No array is read or written.
         """
@@ -114,7 +117,7 @@ class Engine(Dispatcher, Passes):
         )
 
     def stats(self) -> Stats:
-        """Counts of how problems got their kernels, and of all that took a slower way."""
+        """Counts of how problems got their kernels, and of what took a slower path."""
         return self._planner.counters.stats
 
     def close(self) -> None:
@@ -139,9 +142,10 @@ class Engine(Dispatcher, Passes):
         self.close()
 
     def _variant(self, precision: Precision, deterministic: bool, is_filter: bool) -> Engine:
-        """This engine under a framework's switches. What a variant does counts in this one's stats.
+        """An engine like this one, with the precision and determinism that a framework's switches ask for.
 
-        A signal filter gets direct sums, which keep silence silent, unless the config names a precision.
+        What a variant does counts in this one's stats. Unless the config names a precision, a signal filter
+        gets only direct sums, which give exact zeros where the input is silent.
         """
         config = self._config
         direct = is_filter and "precision" not in config.model_fields_set
@@ -167,6 +171,7 @@ class Engine(Dispatcher, Passes):
     def _prepare(
         self, request: Request, arrays: Sequence[Any], stream: int, settle: bool
     ) -> tuple[Program, Kernel]:
+        """Gets the request's program from the planner, with the kernel to run on the caller's strides."""
         problem, runtime = request.problem, runtime_for(request.problem.device)
         context = device_context(runtime, adapters[type(arrays[0])], self._allocator, stream)
         count_realignment(request.misaligned, self._planner.counters)

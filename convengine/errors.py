@@ -38,7 +38,7 @@ class UnavailableError(UnsupportedError):
 
 
 class CacheMissError(ConvEngineError):
-    """`selection = "cached_only"`, and no selection is stored for the problem."""
+    """No selection is stored for the problem, and `selection = "cached_only"` forbids making one."""
 
 
 class CaptureError(ConvEngineError, RuntimeError):
@@ -70,12 +70,12 @@ class ConvEngineWarning(UserWarning):
 
 
 def brief(value: object) -> str:
-    """Its repr, cut short: a value from a file may be as long as the file."""
+    """A value's repr, cut short, since a value from a file may be as long as the file."""
     return _quoter.repr(value)
 
 
 def printable(text: object) -> str:
-    """Text from a file, without what a terminal would obey."""
+    """The text with "?" for each control character or other code that is unsafe to print."""
     return _UNPRINTABLE.sub("?", str(text))
 
 

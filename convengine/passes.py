@@ -15,7 +15,10 @@ _CONV, _CONV_DATA, _CONV_FILTER, _DECONV, _DECONV_DATA, _DECONV_FILTER = Kind
 
 
 class Passes(ABC):
-    """Each method only puts its arguments in order: five arrays, and the leading fields of Options."""
+    """The six passes as methods, which Engine inherits.
+
+    Each only puts its arguments in order for `_call`: five arrays, and the leading fields of Options.
+    """
 
     @abstractmethod
     def _call(self, kind: Kind, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]) -> Any: ...
@@ -39,12 +42,14 @@ class Passes(ABC):
         out: Any = None,
         stream: Any = None,
     ) -> Any:
-        """`activation(conv_scale * conv(x, w) + side_input_scale * side_input + bias)`, a cross-correlation.
+        """Convolves `x` with `w`, as a cross-correlation, and applies the fused epilogue.
 
-        `x` is [N, C, *spatial] with 1 to 3 spatial axes, `w` is [K, C/groups, *filter] and `bias` is [K].
-        All have one device and one of the four float types, but `bias` may be float32. The result is of
-        `x`'s library, and channels-last if `x` is. Bad arguments raise ArgumentError or
-        ArgumentTypeError. docs/operations.md describes each argument.
+        The result is `activation(conv_scale * conv(x, w) + side_input_scale * side_input + bias)`.
+
+        `x` is [N, C, *spatial] with 1 to 3 spatial axes, `w` is [K, C/groups, *filter] and `bias` is [K]. All
+        have one device and one of the four float types, but `bias` may be float32. The result is of `x`'s
+        library, and channels-last if `x` is. Bad arguments raise ArgumentError or ArgumentTypeError.
+        docs/operations.md describes each argument.
         """
         options = stride, padding, 0, dilation, groups, dimension_numbers, None
         scalars = conv_scale, side_input_scale, activation, alpha
@@ -151,11 +156,13 @@ class Passes(ABC):
 
 
 def _plain(shape: object) -> object:
-    """A torch.Size is a tuple, but far slower to make a key of."""
+    """A torch.Size as a plain tuple, which is far quicker to make a key of."""
     return tuple(shape) if isinstance(shape, tuple) else shape
 
 
 class _Recorder(Passes):
+    """Passes that return their ordered arguments instead of running, for `plan_arguments`."""
+
     def _call(self, kind: Kind, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]) -> Any:
         return arrays, stream, Options(*options)
 

@@ -29,7 +29,10 @@ _MAX_LAUNCHES = 64
 
 
 class Plan(Dispatcher):
-    """What `Engine.plan` returns. It never tunes, is thread-safe, and outlives eviction and its engine."""
+    """One problem's selected kernel, ready to call, as `Engine.plan` returns it.
+
+    It never tunes, is thread-safe, and outlives both eviction from the cache and its engine.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class Plan(Dispatcher):
 
     @property
     def backend(self) -> str:
-        """Who does the arithmetic: "none" for an empty problem, or if a rewrite does it all."""
+        """The name of the backend that computes: "none" for an empty problem, or if a rewrite does it all."""
         return self._program.built.choice.leaf.backend or "none"
 
     @property
@@ -75,7 +78,7 @@ class Plan(Dispatcher):
 
     @property
     def rewrites(self) -> tuple[str, ...]:
-        """The steps round that kernel, from the outside in."""
+        """The names of the rewrites round the backend's kernel, from the outside in."""
         compact = ["compact"] * (self._request.problem != self._program.problem)
         return (*compact, *(link.candidate for link in self._program.built.choice.chain[:-1]))
 
@@ -103,7 +106,7 @@ class Plan(Dispatcher):
         return self._program.selection.trials if self._program.selection else ()
 
     def explain(self) -> str:
-        """The trials as text."""
+        """A table of the trials, as text, under the problem and the winner's name."""
         return explain(self._program)
 
     def __deepcopy__(self, memo: object) -> Plan:

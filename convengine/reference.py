@@ -65,7 +65,7 @@ def _taps(problem: Problem, block: _Block, in_wide: bool) -> Iterator[tuple[tupl
 
 
 def _matrices(array: NDArray[Any], block: _Block, groups: int) -> NDArray[np.float64]:
-    """[groups, channels of a group, elements of the block]."""
+    """A block of a tensor in float64, as [groups, channels of a group, elements of the block]."""
     values = np.ascontiguousarray(array[_index(block)].swapaxes(0, 1), dtype=np.float64)
     return values.reshape(groups, -1, math.prod(map(len, block)))
 
@@ -114,6 +114,8 @@ def _filter_gradient(problem: Problem, arrays: Mapping[str, NDArray[Any]]) -> No
 
 
 class ReferenceBackend:
+    """The backend of last resort, which computes any problem in NumPy, copying a GPU's to the host."""
+
     name = "reference"
     device_type = "any"
     api_version = 1
@@ -145,4 +147,5 @@ class ReferenceBackend:
 
 @hookimpl
 def convengine_backends() -> list[Backend]:
+    """Registers the reference backend, as any plugin does its own."""
     return [ReferenceBackend()]

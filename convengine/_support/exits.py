@@ -18,7 +18,10 @@ _exiting: int | None = None  # The thread that ends the interpreter.
 
 @contextlib.contextmanager
 def delaying_exit() -> Iterator[None]:
-    """An exit waits for the block, which must be short. A thread that comes too late stops before it."""
+    """Makes the interpreter's exit wait for the block, which must be short.
+
+    A thread that arrives after the exit has begun blocks for ever instead of entering.
+    """
     thread = threading.get_ident()
     is_nested = thread in _inside
     try:
@@ -32,7 +35,11 @@ def delaying_exit() -> Iterator[None]:
 
 
 class _AfterExitHandlers:
-    """Acts when `atexit` drops it, after the last handler, which may wait for a daemon thread's work."""
+    """An exit handler whose destructor waits for the threads that are inside `delaying_exit`.
+
+    `atexit` drops it only after the last handler has run, which matters because a handler may wait for a
+    daemon thread's work.
+    """
 
     was_called = False  # Forked workers drop their handlers without exiting.
 

@@ -1,4 +1,4 @@
-"""The modules in C, each of which an install may lack."""
+"""Imports the C extension modules, any of which an install may lack."""
 
 import ctypes
 import importlib

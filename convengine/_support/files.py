@@ -34,7 +34,7 @@ def read_bytes(path: str | os.PathLike[str], max_bytes: int) -> bytes:
     chunks: list[bytes] = []
     try:
         with Path(path).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size  # A pipe or a device tells none, and may never end.
+            size = os.fstat(file.fileno()).st_size  # A pipe or a device has no size, and may never end.
             while size <= max_bytes and (chunk := file.read(MIB)):
                 chunks.append(chunk)
                 size = max(size, (len(chunks) - 1) * MIB + len(chunk))
@@ -48,7 +48,7 @@ def read_bytes(path: str | os.PathLike[str], max_bytes: int) -> bytes:
 
 
 def _read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    """A file's text, from UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     data = read_bytes(path, max_bytes)
     try:
         return data.decode(json.detect_encoding(data))

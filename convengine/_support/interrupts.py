@@ -19,13 +19,17 @@ def _note_and_raise(*_signal: object) -> None:
 
 
 def raise_if_interrupted() -> None:
+    """Raises KeyboardInterrupt if Ctrl-C was pressed inside the current `keeping_interrupts` block."""
     if getattr(_state, "interrupted", False) and getattr(_state, "watching", False):
         raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
 def keeping_interrupts() -> Iterator[None]:
-    """A handler of the host's own is left alone."""
+    """Makes a Ctrl-C inside the block come out as KeyboardInterrupt, even if code there swallows it.
+
+    It does nothing outside the main thread, or if the application has a SIGINT handler of its own.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield

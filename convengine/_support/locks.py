@@ -18,7 +18,7 @@ _keyed_locks: weakref.WeakSet[KeyedLock[Any]] = weakref.WeakSet()
 
 
 def lock_across_fork() -> threading.Lock:
-    """A module's lock for short work that must not be cut in two by a fork, which waits for it."""
+    """A new module-level lock that `fork` waits for, so that it never interrupts the short work inside."""
     lock = threading.Lock()
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock

@@ -13,6 +13,6 @@ _MOVED = {
 
 
 def register_released_paths() -> None:
-    """Pickle imports the package first, and then finds these."""
+    """Adds the old module paths to `sys.modules`, where pickle finds them after importing the package."""
     for old, new in _MOVED.items():
         sys.modules[f"convengine.{old}"] = importlib.import_module(f"convengine.{new}")
