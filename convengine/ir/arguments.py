@@ -109,7 +109,10 @@ def describe(
 
 
 def _is_too_large(spec: TensorSpec) -> bool:
-    """An empty or broadcast array takes little room, but kernels must still be able to count its extents."""
+    """Whether a tensor's span, or its size if it were dense, is beyond MAX_TENSOR_BYTES.
+
+    An empty or broadcast array takes little room, but kernels must still be able to count its extents.
+    """
     dense_bytes = math.prod(filter(None, spec.shape)) * spec.dtype.itemsize
     return max(dense_bytes, spec.span_bytes) > MAX_TENSOR_BYTES
 
@@ -137,7 +140,7 @@ def _check_ranks(rank: int, shapes: dict[str, Ints], labels: dict[str, str]) -> 
 
 
 def axis_orders(kind: Kind, names: object, rank: int) -> dict[str, list[int]]:
-    """For each role, the caller's axis that holds each of ours."""
+    """For each of x, w and y, the caller's axis that holds each axis of PyTorch's order."""
     if names is None:
         return {role: list(range(rank)) for role in "xwy"}
     example = "three strings such as ('NHWC', 'HWIO', 'NHWC')"

@@ -13,6 +13,8 @@ from convengine.ir.tensor import TensorSpec
 
 
 class Activation(StrEnum):
+    """The activation functions that an epilogue can apply."""
+
     RELU = "relu"
     RELU6 = "relu6"
     LEAKY_RELU = "leaky_relu"
@@ -28,7 +30,11 @@ DEFAULT_ALPHAS = {Activation.LEAKY_RELU: 0.01, Activation.ELU: 1.0}
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`activation(conv_scale * value + side_input_scale * side_input + bias)`, with bias along axis 1."""
+    """The elementwise work that is fused after a forward pass.
+
+    It computes `activation(conv_scale * value + side_input_scale * side_input + bias)`, where the bias runs
+    along axis 1.
+    """
 
     bias: TensorSpec | None = None
     side_input: TensorSpec | None = None
@@ -41,7 +47,7 @@ class Epilogue:
         return bool(self.bias or self.side_input or self.activation) or self.conv_scale != 1
 
     def with_default_scalars(self) -> Epilogue:
-        """Epilogues that agree in this share a selection."""
+        """The epilogue with default scales and alpha. Epilogues that agree in this share a selection."""
         alpha = DEFAULT_ALPHAS.get(self.activation, 0.0) if self.activation else 0.0
         return replace(self, conv_scale=1.0, side_input_scale=1.0, alpha=alpha)
 

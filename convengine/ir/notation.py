@@ -20,13 +20,17 @@ _TENSOR = re.compile(r"(?P<head>[^/@]*)(/(?P<layout>cl|-?\d+(,-?\d+)*))?(@(?P<al
 
 
 def parse_kind(name: object) -> Kind:
+    """The Kind of that name. An unknown one raises ArgumentError, which suggests the nearest."""
     if not isinstance(name, str) or name not in list(Kind):
         raise ArgumentError(f"the pass {name!r} is unknown. {nearest_known(str(name), map(str, Kind))}")
     return Kind(name)
 
 
 def parse_problem(line: str, device: str = "cpu") -> Problem:
-    """Reads a line such as EXAMPLE. Tensors go by role, so a backward pass gives x and w too."""
+    """Reads a problem from a line such as EXAMPLE.
+
+    Tensors go by role, so a backward pass gives x and w too.
+    """
     if len(line) > MAX_LINE_LENGTH:
         raise ArgumentError(
             f"the problem {brief(line)} is longer than the limit of {MAX_LINE_LENGTH} characters"

@@ -1,4 +1,4 @@
-"""How wrong a result may be."""
+"""The precision settings, and the bounds on a result's error under each."""
 
 import math
 from typing import Literal, TypeAlias, get_args

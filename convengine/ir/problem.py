@@ -26,6 +26,7 @@ class Kind(StrEnum):
 
     @property
     def is_deconv(self) -> bool:
+        """Whether it is one of the three passes of a transposed convolution."""
         return self.startswith("deconv")
 
     @property
@@ -58,7 +59,10 @@ KINDS = {(kind.is_deconv, kind.result): kind for kind in Kind}
 
 
 class Axis(NamedTuple):
-    """One spatial axis. Narrow index `i` and tap `t` meet wide index `i * stride + t * dilation - before`."""
+    """The geometry of one spatial axis of a problem.
+
+    Narrow index `i` and tap `t` meet wide index `i * stride + t * dilation - before`.
+    """
 
     wide: int
     narrow: int
@@ -92,7 +96,7 @@ class Axis(NamedTuple):
         return min(max(self.before, self.overhang), self.overhang + self.stride - 1)
 
     def meeting(self, tap: int) -> tuple[range, range]:
-        """The wide and the narrow indices that `tap` joins, padding left out."""
+        """The wide and the narrow indices that filter tap `tap` pairs up, without those in the padding."""
         return landings(tap * self.dilation - self.before, self.stride, self.narrow, self.wide)
 
 
@@ -119,10 +123,12 @@ class Problem:
 
     @property
     def dtype(self) -> DType:
+        """The element type of x, w and y."""
         return self.x.dtype
 
     @property
     def device(self) -> str:
+        """The device that all the tensors are on: "cpu" or "cuda:N"."""
         return self.x.device
 
     @cached_property
@@ -133,18 +139,22 @@ class Problem:
 
     @property
     def result(self) -> TensorSpec:
+        """The tensor that the pass writes."""
         return self.tensors[self.kind.result]
 
     @property
     def wide(self) -> TensorSpec:
+        """The tensor that the filter slides over: x of a conv, and y of a deconv."""
         return self.tensors[self.kind.wide]
 
     @property
     def narrow(self) -> TensorSpec:
+        """The tensor with one element for each position of the filter: y of a conv, and x of a deconv."""
         return self.tensors[self.kind.narrow]
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
+        """The geometry of each spatial axis."""
         extents = self.wide.shape[2:], self.narrow.shape[2:], self.w.shape[2:]
         rows = zip(*extents, self.stride, self.dilation, self.padding, strict=True)
         return tuple(Axis(wide, narrow, taps, s, d, *pads) for wide, narrow, taps, s, d, pads in rows)
@@ -156,6 +166,7 @@ class Problem:
 
     @property
     def flops(self) -> int:
+        """The operations of a direct sum: two for each product, those with padding included."""
         return 2 * self.narrow.size * math.prod(self.w.shape[1:])
 
     @property

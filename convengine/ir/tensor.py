@@ -39,7 +39,7 @@ class DType(StrEnum):
 
     @classmethod
     def of(cls, dtype: object) -> DType:
-        """Accepts a name, or a NumPy or PyTorch type."""
+        """The DType for a name, or for a NumPy or PyTorch type."""
         name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
         try:
             return cls(name)
@@ -48,10 +48,12 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """The matching NumPy type, which for bfloat16 is that of ml_dtypes."""
         return _NUMPY_DTYPES[self]
 
     @property
     def itemsize(self) -> int:
+        """The size of one element, in bytes."""
         return _NUMPY_DTYPES[self].itemsize
 
     @property
@@ -75,6 +77,7 @@ class Layout(StrEnum):
     CHANNELS_LAST = "channels_last"
 
     def strides(self, shape: Ints) -> Ints:
+        """The strides, in elements, of a dense tensor of `shape` in this layout."""
         order = list(range(len(shape)))
         if self is Layout.CHANNELS_LAST and len(shape) > 2:
             order.append(order.pop(1))
@@ -92,7 +95,10 @@ def dense_strides(shape: Ints, order: Sequence[int]) -> Ints:
 
 
 def landings(start: int, step: int, count: int, extent: int) -> tuple[range, range]:
-    """The indices `start + i * step`, for `i` below `count`, that an axis of `extent` has, and their `i`."""
+    """Clips the indices `start + i * step`, for `i` below `count`, to an axis of `extent`.
+
+    It returns the indices that are left, and their values of `i`.
+    """
     first = max(0, -(start // step))
     stop = max(min(count, (extent - 1 - start) // step + 1), first)
     return range(first * step + start, stop * step + start, step), range(first, stop)
@@ -125,10 +131,12 @@ def _ints(name: str, values: Sequence[int]) -> Ints:
 
 @dataclass(frozen=True, init=False)
 class TensorSpec:
-    """Stands for an array in `Engine.plan`, and describes one to a backend.
+    """An array's shape, type, device, strides and alignment, without its data.
 
-    `strides` count elements and default to row-major. `alignment` is the number of bytes that the
-    address of the first element is a multiple of.
+    It stands for an array in `Engine.plan`, and describes one to a backend.
+
+    `strides` count elements and default to row-major. `alignment` is the number of bytes that the address of
+    the first element is a multiple of.
     """
 
     shape: Ints
@@ -166,6 +174,7 @@ class TensorSpec:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -180,6 +189,7 @@ class TensorSpec:
 
     @property
     def span_bytes(self) -> int:
+        """The length of `bounds`: the bytes from the lowest element to the end of the highest."""
         low, high = self.bounds
         return high - low
 
@@ -195,7 +205,10 @@ class TensorSpec:
 
     @property
     def likely_layout(self) -> Layout:
-        """Channels-last if the channel axis is the innermost of those longer than 1, else row-major."""
+        """The nearest named layout: channels-last if channels are the innermost axis longer than 1.
+
+        Otherwise it is row-major.
+        """
         steps = [abs(stride) for extent, stride in zip(self.shape, self.strides, strict=True) if extent > 1]
         innermost = min(filter(None, steps), default=None)
         if len(self.shape) > 2 and self.shape[1] > 1 and abs(self.strides[1]) == innermost:
@@ -214,18 +227,20 @@ class TensorSpec:
         return True
 
     def has_layout(self, layout: Layout) -> bool:
+        """Whether the tensor is dense in `layout`. The strides of axes of length 1 do not count."""
         pairs = zip(self.shape, self.strides, layout.strides(self.shape), strict=True)
         return all(extent == 1 or stride == dense for extent, stride, dense in pairs)
 
     def dense(
         self, layout: Layout | None = None, *, shape: Ints | None = None, dtype: DType | None = None
     ) -> TensorSpec:
-        """A new, aligned buffer like this one, by default in the layout that is nearest to its own."""
+        """The spec of a new dense, aligned tensor like this one, by default in its `likely_layout`."""
         shape = self.shape if shape is None else shape
         strides = (layout or self.likely_layout).strides(shape)
         return TensorSpec(shape, dtype or self.dtype, self.device, strides)
 
     def permuted(self, axes: Sequence[int]) -> TensorSpec:
+        """The same memory with its axes in the order `axes`, as in `numpy.transpose`."""
         return replace(
             self,
             shape=tuple(self.shape[axis] for axis in axes),
@@ -259,20 +274,23 @@ class TensorSpec:
 
 
 class Described:
-    """The read-only facts of our own kinds of array."""
+    """The base of Array and PackedWeights, which gives them a read-only shape, dtype and device."""
 
     _spec: TensorSpec
 
     @property
     def shape(self) -> Ints:
+        """The extent of each axis."""
         return self._spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self._spec.dtype
 
     @property
     def device(self) -> str:
+        """Where the data is: "cpu" or "cuda:N"."""
         return self._spec.device
 
     def __repr__(self) -> str:

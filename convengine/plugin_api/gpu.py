@@ -35,7 +35,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def __call__(self, parameter: bytes, stream: int) -> None:
-        """Launches it with those bytes for its parameter."""
+        """Launches the kernel on `stream`, with those bytes for its parameter."""
 
     def bind(self, roles: Sequence[str], constants: bytes = b"") -> Run:
         """A Kernel's `run`, which launches it with the addresses of `roles` followed by `constants`.

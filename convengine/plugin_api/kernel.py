@@ -15,7 +15,10 @@ API_VERSION = 1
 
 
 class Tier(Enum):
-    """FALLBACK candidates aim only at working, and are asked for when no FIRST one does."""
+    """Which of its candidates a backend is asked for.
+
+    FALLBACK candidates aim only at working, and are asked for when no FIRST one does.
+    """
 
     FIRST = "first"
     FALLBACK = "fallback"
@@ -63,7 +66,7 @@ class Packing:
 
     @classmethod
     def of(cls, key: str, nbytes: int, run: Run) -> Packing:
-        """The packing that a kernel's `run` does, which reads `w`, writes `packed` and has no workspace."""
+        """A Packing from a kernel's `run` that reads `w`, writes `packed` and has no workspace."""
         return cls(key, nbytes, lambda w, packed, stream: run(Operands(0, w, 0, packed=packed), 0, stream))
 
 
@@ -83,7 +86,9 @@ class Kernel:
 
 @runtime_checkable
 class Backend(Protocol):
-    """Does the arithmetic on one type of device. Making one must be cheap and load no library.
+    """A source of convolution kernels for one type of device, which is what a plugin implements.
+
+    Making one must be cheap and load no library.
 
     One that also has `is_last_resort = True` is never timed, and serves only what no other backend can.
     """
@@ -99,7 +104,9 @@ class Backend(Protocol):
         """
 
     def candidates(self, problem: Problem, tier: Tier) -> Iterable[Candidate]:
-        """What the backend does natively, likeliest winner first. It runs no kernel.
+        """The kernels that the backend has for `problem` as it is, likeliest winner first.
+
+        It runs no kernel.
 
         To decline with a reason that users can read, raise UnsupportedError.
         """
