@@ -36,6 +36,8 @@ class _Adapters(dict[type, ArrayAdapter]):
 
 
 class _Shortcuts(dict[type, Shortcut | None]):
+    """The Shortcut of each exact array type, or None if it has none, filled as types are met."""
+
     def __missing__(self, array_type: type) -> Shortcut | None:
         return self.setdefault(array_type, adapters[array_type]._shortcut(array_type))
 

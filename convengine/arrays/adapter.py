@@ -23,6 +23,8 @@ Factory: TypeAlias = Callable[[int], tuple[Any, int]]
 
 
 class Inspected(NamedTuple):
+    """An array's TensorSpec, with the other facts that decide whether a call may use the array."""
+
     spec: TensorSpec
     writable: bool = True
     needs_gradient: bool = False
@@ -38,26 +40,30 @@ class Inspected(NamedTuple):
         strides: Sequence[int] | None,
         writable: bool = True,
     ) -> Inspected:
-        """An array whose first element lies at `address`, which may be any byte."""
+        """Describes an array whose first element lies at `address`, which may be any byte."""
         misaligned = address % DType.of(dtype).itemsize != 0
         spec = TensorSpec(shape, dtype, device, strides, alignment_of(0 if misaligned else address))
         return cls(spec, writable and not misaligned, misaligned=misaligned and spec.size > 0)
 
 
 class Shortcut(NamedTuple):
-    """How _fast_path.c reads one type of array, in place of `locate`."""
+    """How the C fast path reads one type of array, in place of calling `ArrayAdapter.locate`."""
 
-    # Numbers or strings for what the access does not show, or None if only `locate` can read this array.
+    # Gives the part of an array's key that `access` does not show, as numbers or strings. It gives None for
+    # an array that only `locate` can read.
     label: Callable[[Any], object]
     # The capsule of DLPack's exchange API, None for the buffer protocol, or the attribute with the address.
     access: object
 
 
 class ArrayAdapter(ABC):
-    """Reads arrays through DLPack or an array interface. A subclass need only say how to make one."""
+    """The engine's interface to one array library: it reads that library's arrays and allocates new ones.
 
-    # Whether memory that a caller drops may be reused only after the work on its stream, so that the
-    # engine need not keep it alive.
+    By default it reads them through DLPack or an array interface, so a subclass need only define `empty`.
+    """
+
+    # Whether the library's allocator is stream-ordered: memory that a caller drops is reused only after the
+    # work on its stream, so the engine need not keep it alive.
     orders_reuse = False
 
     @abstractmethod
@@ -69,18 +75,21 @@ class ArrayAdapter(ABC):
         return 0
 
     def locate(self, array: Any, stream: int) -> Located:
-        """Called for each array of each call. Work on `stream` must see the array's values."""
+        """The array's address, a key for its description, and the owner that keeps the address valid.
+
+        It is called for each array of each call. Work on `stream` must see the array's values.
+        """
         exported = protocols.export(array, stream)
         key: tuple[object, ...] = self, type(array), exported.address % MAX_ALIGNMENT, *exported[1:-1]
         return exported.address, key, exported.owner
 
     def inspect(self, array: Any, stream: int) -> Inspected:
-        """Called when `locate` has given a new key."""
+        """The array's full description, which is asked for only when `locate` has given a new key."""
         address, shape, strides, dtype, device, read_only, _ = protocols.export(array, stream)
         return Inspected.at(address, shape, dtype, device, strides, writable=not read_only)
 
     def locate_buffer(self, array: Any, stream: int) -> tuple[int, str, int]:
-        """The address, device and size in bytes of scratch, which may have any type of element."""
+        """The address, device and size in bytes of a scratch buffer, which may have any element type."""
         address, shape, strides, dtype, device, read_only, _ = protocols.export(array, stream)
         pairs = sorted(
             (stride, extent) for stride, extent in zip(strides or (), shape, strict=False) if extent > 1
@@ -92,7 +101,10 @@ class ArrayAdapter(ABC):
         return address, device, math.prod(shape) * (int(bits[0]) // 8 if bits else 1)
 
     def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
-        """Prepares to make many arrays alike. `private` ones are scratch, used within one call."""
+        """A function that allocates an array like `spec` on a stream, and returns it with its address.
+
+        `private` arrays are scratch, used within one call.
+        """
 
         def make(stream: int) -> tuple[Any, int]:
             array = self.empty(spec, stream)
@@ -110,12 +122,12 @@ class ArrayAdapter(ABC):
         return None
 
     def _maker(self, spec: TensorSpec, stream: int, private: bool = False) -> Callable[[], Any]:
-        """A route's `factory`, for the library's current stream."""
+        """The C fast path's version of `factory`, bound to `stream`, which is the library's current one."""
         return functools.partial(self.factory(spec, private), stream)
 
 
 def stream_handle(stream: Any) -> int:
-    """The handle of a `stream` argument. The legacy default stream, which has two, is 0."""
+    """The integer handle of a `stream` argument. CUDA's legacy default stream, 0 or 1, becomes 0."""
     protocol = getattr(stream, "__cuda_stream__", None)
     handle = stream if protocol is None else (protocol() if callable(protocol) else protocol)[1]
     if isinstance(handle, bool) or not isinstance(handle, int):

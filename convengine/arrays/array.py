@@ -35,7 +35,7 @@ class Array(Described):
                 self._runtime.wait(self._written, stream)
 
     def _copy(self) -> Array:
-        """It waits for the values, so that the consumer may use the copy on any stream."""
+        """Copies the array on its device, and waits, so that the copy may be used on any stream."""
         twin, runtime = Array(self._spec), self._runtime
         self._await_values(0)
         with runtime.activate():

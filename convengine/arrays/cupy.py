@@ -13,7 +13,7 @@ from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
 
 
 class _Stream:
-    """Another library's, in the form that CuPy takes."""
+    """Another library's stream, in the form that CuPy takes."""
 
     def __init__(self, handle: int) -> None:
         self._handle = handle
@@ -23,7 +23,10 @@ class _Stream:
 
 
 def _using(stream: int) -> Any:
-    """The pool reuses a block in the order of the stream that it was taken on."""
+    """A context that makes `stream` CuPy's current one.
+
+    CuPy's pool reuses a block in the order of the stream that it was allocated on.
+    """
     if stream == cupy.cuda.get_current_stream().ptr:
         return contextlib.nullcontext()
     if not stream:
@@ -34,6 +37,8 @@ def _using(stream: int) -> Any:
 
 
 class CupyAdapter(ArrayAdapter):
+    """Reads CuPy arrays directly, and allocates from CuPy's memory pool."""
+
     orders_reuse = True
 
     def empty(self, spec: TensorSpec, stream: int) -> Any:

@@ -14,6 +14,8 @@ _READ_ONLY, _COPIED = 1, 2
 
 
 class Tensor(ctypes.Structure):
+    """DLPack's `DLTensor`."""
+
     _fields_ = (
         ("data", c_void_p),
         ("device_type", c_int32),
@@ -29,6 +31,8 @@ class Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
+    """DLPack's `DLManagedTensorVersioned`."""
+
     _fields_ = (
         ("major", c_uint32),
         ("minor", c_uint32),
@@ -46,7 +50,7 @@ _pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 
 
 def open_capsule(capsule: object) -> tuple[Tensor, bool]:
-    """The tensor in a capsule, valid while the capsule lives, and whether writing to it is useless."""
+    """The tensor in a capsule, valid while the capsule lives, and whether it is read-only or a copy."""
     name = _name(capsule)
     if name == b"dltensor":
         return Tensor.from_address(_pointer(capsule, name)), False

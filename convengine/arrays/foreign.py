@@ -11,7 +11,7 @@ from convengine.runtimes import runtime_for
 
 
 class ForeignAdapter(ArrayAdapter):
-    """Results are Arrays, and all memory is the runtime's own."""
+    """The adapter for any library without its own: results are Arrays, in memory from the runtime."""
 
     def empty(self, spec: TensorSpec, stream: int) -> Array:
         return Array(spec, stream)

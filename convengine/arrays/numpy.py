@@ -23,12 +23,19 @@ _word_at = ctypes.c_size_t.from_address
 
 
 def _address(array: NDArray[Any]) -> int:
-    """Reads the field that NumPy's PyArray_DATA macro reads: a tenth of the cost of `array.ctypes.data`."""
+    """The address of an array's data, read from the field that NumPy's PyArray_DATA macro reads.
+
+    That costs a tenth of `array.ctypes.data`.
+    """
     return _word_at(id(array) + _HEADER_BYTES).value
 
 
 def _readable(array: NDArray[Any]) -> NDArray[Any]:
-    """A copy of what no strides in elements describe: a field of records, or the other byte order."""
+    """The array itself, or a copy if a TensorSpec cannot describe it.
+
+    That is so for the other byte order, and for strides that are not whole elements, as in a field of
+    records.
+    """
     has_whole_steps = array.flags.aligned or not any(stride % array.itemsize for stride in array.strides)
     if has_whole_steps and array.dtype.isnative:
         return array
@@ -50,6 +57,8 @@ _SUPPLY = Supply(
 
 
 class NumpyAdapter(ArrayAdapter):
+    """Reads NumPy arrays directly, and allocates results that start on a cache line."""
+
     array_type = np.ndarray
 
     def empty(self, spec: TensorSpec, stream: int) -> Any:

@@ -16,6 +16,8 @@ _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")  # Their capsules do not 
 
 
 class Exported(NamedTuple):
+    """An array's address and description, as DLPack or an array interface gave them."""
+
     address: int
     shape: Ints
     strides: Ints | None  # In elements. None is row-major.
@@ -26,7 +28,10 @@ class Exported(NamedTuple):
 
 
 def export(array: Any, stream: int) -> Exported:
-    """Also makes `stream` wait for the work that produces the array."""
+    """Reads an array through the first protocol that it supports.
+
+    It also makes `stream` wait for the work that produces the array.
+    """
     if hasattr(array, "__dlpack__"):
         return _from_dlpack(array, stream)
     if hasattr(array, "__cuda_array_interface__"):
@@ -46,6 +51,7 @@ def export(array: Any, stream: int) -> Exported:
 
 
 def has_only_cuda_interface(array: Any) -> bool:
+    """Whether the array offers the CUDA array interface, but not DLPack."""
     return not hasattr(array, "__dlpack__") and hasattr(array, "__cuda_array_interface__")
 
 

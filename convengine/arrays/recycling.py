@@ -13,11 +13,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 MIN_BYTES = 2**18
-_CAPACITY_BYTES = 2**29  # Of the buffers that are watched, whether or not they are in use.
+_CAPACITY_BYTES = 2**29  # Of all the buffers kept for reuse, whether or not they are in use.
 
 
 class Supply(NamedTuple):
-    """One library's buffers. `allocate(nbytes)` gives one with its address, or raises MemoryError."""
+    """How to allocate one library's host buffers, and to tell when one may be reused.
+
+    `allocate(nbytes)` gives a buffer with its address, or raises MemoryError.
+    """
 
     allocate: Callable[[int], tuple[Any, int]]
     is_unused: Callable[[Any], bool]  # By the library, once no Python object refers to it.
@@ -30,11 +33,15 @@ def _references(entry: tuple[Any, int]) -> int:
 
 _UNSHARED = _references((object(), 0))
 _lock = threading.Lock()  # Never waited for, so neither a fork nor a signal's handler can deadlock on it.
-_watched: dict[tuple[Supply, int], list[tuple[Any, int]]] = {}  # At both levels, the last used is last.
+# The buffers kept for reuse, by library and size. The dict and each list are in LRU order, oldest first.
+_watched: dict[tuple[Supply, int], list[tuple[Any, int]]] = {}
 
 
 def recycler(supply: Supply, nbytes: int) -> Callable[[], tuple[Any, int]]:
-    """Its first buffer is not watched, so that tuning and one-off shapes leave nothing behind."""
+    """A function that gives a buffer of `nbytes` with its address, reusing an earlier one if it is free.
+
+    Its first buffer is not kept for reuse, so that tuning and one-off shapes leave nothing behind.
+    """
     uses = itertools.count()
 
     def take() -> tuple[Any, int]:
@@ -49,7 +56,7 @@ def recycler(supply: Supply, nbytes: int) -> Callable[[], tuple[Any, int]]:
 
 
 def forget_buffers() -> None:
-    """Each is then freed with its last array."""
+    """Stops keeping buffers for reuse, so that each is freed with its last array."""
     if _lock.acquire(blocking=False):
         _watched.clear()
         _lock.release()

@@ -61,7 +61,10 @@ def _allocate(nbytes: int) -> tuple[torch.UntypedStorage, int]:
 
 
 def _is_intact(storage: torch.UntypedStorage, address: int, nbytes: int) -> bool:
-    """A user may have resized it, lent it to NumPy, or moved it to memory that another process shares."""
+    """Whether a storage is still as `_allocate` made it.
+
+    A user may have resized it, lent it to NumPy, or moved it to memory that another process shares.
+    """
     is_own = storage.resizable() and not storage.is_shared()
     return is_own and storage.data_ptr() == address and storage.nbytes() == nbytes
 
@@ -75,6 +78,8 @@ def _recycled_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:
 
 
 class TorchAdapter(ArrayAdapter):
+    """Reads PyTorch tensors directly, and allocates through PyTorch."""
+
     orders_reuse = True
 
     def empty(self, spec: TensorSpec, stream: int) -> Any:
@@ -86,7 +91,7 @@ class TorchAdapter(ArrayAdapter):
     def locate(self, array: torch.Tensor, stream: int) -> Located:
         _adopt_thread_count()
         try:
-            if array.is_neg():  # The sign is a flag beside the data.
+            if array.is_neg():  # PyTorch has negated it lazily, so its memory has the wrong sign.
                 with torch.cuda.stream(_as_stream(stream, array.device)) if array.is_cuda else nullcontext():
                     address, resolved_key, owner = self.locate(array.resolve_neg(), stream)
                 return address, (resolved_key, "negated"), owner
@@ -144,7 +149,10 @@ class TorchAdapter(ArrayAdapter):
         torch.autograd.graph.increment_version(array)
 
     def _maker(self, spec: TensorSpec, stream: int, private: bool = False) -> Callable[[], Any]:
-        """On a GPU it may take PyTorch's current device in place of the spec's."""
+        """A function that allocates a tensor like `spec` in the quickest way that PyTorch offers.
+
+        On a GPU it may use PyTorch's current device in place of the spec's.
+        """
         if spec.device == "cpu" and spec.span_bytes >= MIN_BYTES:
             return _recycled_empty(spec)
         if direct := getattr(_DIRECT, f"_empty_strided_{spec.device.partition(':')[0]}", None):
