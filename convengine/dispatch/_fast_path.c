@@ -1,8 +1,9 @@
-// The warm path for the commonest calls, at a fraction of its cost in Python.
+// The fast path: runs the commonest repeated calls at a fraction of their cost in Python.
 //
-// `identify` is call_key.py's, with a string of bytes for its key, and `call` takes one of fast_path.py's
-// fast paths. Neither knows a library or a device: a Shortcut says how each type of array is read. Whatever
-// they cannot do is left to the Python code, which also words every error.
+// `identify` does what call_key.py's `identify_in_python` does, with a string of bytes for the key. `call`
+// looks that key up among the FastPaths of fast_path.py, allocates the result and runs the kernel. Neither
+// knows a library or a device: a Shortcut says how each type of array is read. Whatever they cannot do is
+// left to the Python code, which also writes every error message.
 
 #include <Python.h>
 #include <stdbool.h>
@@ -19,6 +20,7 @@ enum { LRU_UPDATES, IS_READY, NEW_RESULT, NEW_SCRATCH, ACCESS, MARK_WRITTEN, PAC
 // The arguments of both functions. The extra one is `identify`'s fallback, or `call`'s fast paths.
 enum { SHORTCUTS, THREAD_COUNT, EXTRA, KIND, ARRAY_TUPLE, STREAM, OPTIONS, ARGUMENTS };
 
+// A FastPath's kernel, and where its operands come from. `pack_numbers` in fast_path.py writes it.
 typedef struct {
     convengine_run run;
     void* context;
@@ -47,11 +49,13 @@ typedef struct {
     int (*current_stream)(int32_t device_type, int32_t device_index, void** stream);
 } Exchange;
 
+// A call's key: everything about the call but its arrays' addresses.
 typedef struct {
     size_t length;
     char bytes[1024];
 } Key;
 
+// Where one array's data lies. `stream` is its library's current one, if that was asked for.
 typedef struct {
     char* address;
     void* stream;
@@ -64,7 +68,8 @@ typedef struct {
     Location locations[ARRAYS];
 } Call;
 
-// Each of these returns false where it cannot go on, perhaps with an exception set.
+// The `put` and `read` functions append to a key. Each returns false if it cannot, perhaps with an exception
+// set.
 
 static bool put(Key* key, const void* data, size_t length) {
     if (length > sizeof key->bytes - key->length) return false;
@@ -77,7 +82,7 @@ static bool put_tagged(Key* key, char tag, int64_t value) {
     return put(key, &tag, 1) && put(key, &value, sizeof value);
 }
 
-// Types count, since 2.0 == 2 and True == 1. The key's size bounds the recursion.
+// Appends an option's value with its type, since 2.0 == 2 and True == 1. The key's size bounds the recursion.
 static bool put_value(Key* key, PyObject* value) {
     if (value == Py_None) return put(key, "n", 1);
     if (PyLong_CheckExact(value)) {
@@ -103,6 +108,7 @@ static bool put_value(Key* key, PyObject* value) {
     return going;
 }
 
+// Reads an array through DLPack's C exchange API.
 static bool read_exchanged(Key* key, PyObject* array, PyObject* capsule, Location* location,
                            bool wants_stream) {
     const Exchange* exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
@@ -121,6 +127,7 @@ static bool read_exchanged(Key* key, PyObject* array, PyObject* capsule, Locatio
     return put(key, facts, sizeof facts) && put(key, t.shape, length) && put(key, t.strides, length);
 }
 
+// Reads a host array through Python's buffer protocol.
 static bool read_buffer(Key* key, PyObject* array, Location* location) {
     Py_buffer b;
     if (PyObject_GetBuffer(array, &b, PyBUF_STRIDES)) return false;
@@ -134,6 +141,7 @@ static bool read_buffer(Key* key, PyObject* array, Location* location) {
     return going;
 }
 
+// Reads an array in the way that the Shortcut for its type says.
 static bool read_array(Key* key, PyObject* shortcuts, PyObject* array, Location* location,
                        bool wants_stream) {
     PyObject* shortcut = PyObject_GetItem(shortcuts, (PyObject*)Py_TYPE(array));
@@ -159,6 +167,7 @@ static bool read_array(Key* key, PyObject* shortcuts, PyObject* array, Location*
     return going;
 }
 
+// Locates a call's arrays and makes its key, which on a CPU includes the thread count.
 static bool read_call(Call* call, PyObject* const* arguments) {
     Key* key = &call->key;
     key->length = 0;
@@ -178,7 +187,7 @@ static bool read_call(Call* call, PyObject* const* arguments) {
     return going;
 }
 
-// Whether the Python code may try what failed here. It may not after an interrupt.
+// Clears any pending exception so that Python can retry the call. After an interrupt, returns false instead.
 static bool may_retry(void) {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
     PyErr_Clear();
@@ -194,6 +203,7 @@ static PyObject* tuple_of(char* const* addresses, int count) {
     return tuple;
 }
 
+// Returns the call's Identity, from the Python fallback if the call cannot be read here.
 static PyObject* identify(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
     if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "expected %d arguments", ARGUMENTS);
     PyObject *arrays = arguments[ARRAY_TUPLE], *stream = arguments[STREAM];
@@ -211,7 +221,7 @@ static PyObject* identify(PyObject* module, PyObject* const* arguments, Py_ssize
     return Py_BuildValue("NNON", key, tuple_of(addresses, ARRAYS), arrays, handle);
 }
 
-// Takes a new reference, and says whether it is to something true.
+// Consumes a call's result, which is NULL if the call raised, and says whether it is true.
 static bool is_true(PyObject* outcome) {
     const bool truth = outcome && PyObject_IsTrue(outcome) == 1;
     Py_XDECREF(outcome);
@@ -223,7 +233,8 @@ static bool succeeded(PyObject* outcome) {
     return outcome;
 }
 
-// `maker` gives an array with its address, or a bare one, which must be on the device of `first`.
+// Allocates an array by calling `maker`, and stores its address. `maker` returns an (array, address) pair, or
+// just an array, which is then read through `access` and must be on the device of `first`.
 static PyObject* make(PyObject* maker, PyObject* access, const Location* first, char** address) {
     PyObject* made = PyObject_CallNoArgs(maker);
     if (made && PyTuple_CheckExact(made)) {
@@ -242,6 +253,7 @@ static PyObject* make(PyObject* maker, PyObject* access, const Location* first, 
     return made;
 }
 
+// Whether the byte range of `out` overlaps that of no input.
 static bool lies_apart(const Numbers* numbers, char* const* addresses) {
     const struct Bounds* out = &numbers->bounds[numbers->count - 1];
     const char *start = addresses[OUT] + out->low, *end = addresses[OUT] + out->high;
@@ -252,6 +264,7 @@ static bool lies_apart(const Numbers* numbers, char* const* addresses) {
     return true;
 }
 
+// Finds the address of the copy that a PackedWeights holds under the key `packing`, if it has been made.
 static bool find_packed(PyObject* weights, PyObject* packing, char** address) {
     PyObject* copies = PyObject_GetAttr(weights, copies_name);
     PyObject* copy = copies ? PyDict_GetItemWithError(copies, packing) : NULL;
@@ -264,6 +277,7 @@ static const Numbers* numbers_of(PyObject* path) {
     return (const Numbers*)PyBytes_AsString(PyTuple_GetItem(path, NUMBERS));
 }
 
+// Runs the kernel without the GIL. If that fails, it raises the error for the status and returns false.
 static bool run(const Numbers* numbers, char* const* addresses, const char* scratch, void* stream) {
     union {
         void* by_role[ROLES];
@@ -277,7 +291,8 @@ static bool run(const Numbers* numbers, char* const* addresses, const char* scra
     return !status || succeeded(PyObject_CallFunction(raise_failure, "i", status));
 }
 
-// Does all that comes before the kernel's run but for allocating.
+// Does the LRU updates, and says whether the kernel may run: the runtime is current, no graph is being
+// captured, `out` overlaps no input, and the packed weights are there.
 static bool is_clear(PyObject* path, PyObject* arrays, char** addresses) {
     PyObject *updates = PyTuple_GetItem(path, LRU_UPDATES), *packing = PyTuple_GetItem(path, PACKING);
     for (Py_ssize_t i = 0; i < PyTuple_Size(updates); ++i)
@@ -287,8 +302,10 @@ static bool is_clear(PyObject* path, PyObject* arrays, char** addresses) {
            (packing == Py_None || find_packed(PyTuple_GetItem(arrays, SECOND), packing, &addresses[PACKED]));
 }
 
+// The return value that leaves a call to Python: None, or NULL after an interrupt.
 static PyObject* declined(void) { return may_retry() ? Py_NewRef(Py_None) : NULL; }
 
+// Runs a call on its FastPath: checks it, allocates the result and the workspace, and runs the kernel.
 static PyObject* take(PyObject* path, const Call* call, PyObject* arrays) {
     PyObject *access = PyTuple_GetItem(path, ACCESS), *new_scratch = PyTuple_GetItem(path, NEW_SCRATCH);
     const Location* first = &call->locations[FIRST];
@@ -314,6 +331,7 @@ static PyObject* take(PyObject* path, const Call* call, PyObject* arrays) {
     return result;
 }
 
+// The module's `call`: returns the call's result, or None if it has no FastPath or that cannot run it now.
 static PyObject* call_fast(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
     if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "expected %d arguments", ARGUMENTS);
     PyObject* paths = arguments[EXTRA];

@@ -1,4 +1,4 @@
-"""What every call pays for: its arrays' addresses, and a key for all else about it."""
+"""Finds a call's array addresses and its cache key, which covers everything else about the call."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _ABSENT = 0, None, None
 
 
 def identify_in_python(kind: Kind, arrays: Sequence[Any], stream: int | None, options: object) -> Identity:
-    """A call's Identity, for arrays of any library. Without a `stream`, it is the first one's current one."""
+    """A call's Identity, for arrays of any library.
+
+    Without a `stream`, it takes the current stream of the first array's library.
+    """
     first, second, *optional = arrays
     if stream is None:
         stream = adapters[type(first)].current_stream(first)

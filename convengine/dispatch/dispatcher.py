@@ -22,9 +22,10 @@ _SIDE_INPUT, _OUT = POSITIONS["side_input"], POSITIONS["out"]
 
 
 class Dispatcher(ABC):
-    """Runs calls. It keeps a Launch for each kind of call, and gives the plainest to the fast path in C.
+    """Runs calls through an LRU cache that holds a Launch for each call key.
 
-    With a planner, it has that replace interim programs in time, and programs that fail.
+    The simplest launches also get a fast path in C. Given a planner, as an Engine is and a Plan is not, it
+    has the planner replace interim programs when they are due, and programs that fail.
     """
 
     def __init__(self, capacity: int, replanner: Planner | None = None) -> None:
@@ -37,10 +38,13 @@ class Dispatcher(ABC):
     def _bind(
         self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int, settle: bool
     ) -> Launch:
-        """Checks a new kind of call, and makes its launch. If `settle`, an interim program will not do."""
+        """Validates a call with a new key, and makes its Launch.
+
+        If `settle`, an interim program will not do.
+        """
 
     def _call(self, kind: Kind, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]) -> Any:
-        """Runs a call, and returns its result."""
+        """Runs a call and returns its result: on the C fast path if it has one, and otherwise in Python."""
         try:
             result = self._call_fast(kind, arrays, stream, options)
         except Exception as error:
@@ -66,7 +70,7 @@ class Dispatcher(ABC):
             launch = self._launch(key, kind, arrays, options, handle)
         program = launch.program
         if planner:
-            planner.selections.recall(program.key)  # It leaves memory with its last launch.
+            planner.selections.recall(program.key)  # An LRU update, so that a selection in use stays cached.
         if launch.may_be_fast and not given and workspace is None and self._is_settled(launch):
             self._fast_paths.add(
                 key, handle, lambda: launch.fast_path(arrays, handle, self._lru_updates(key, launch))
@@ -112,7 +116,7 @@ class Dispatcher(ABC):
             return not is_replacement
 
         def bind() -> Launch:
-            self._fast_paths.clear()  # Another launch may have to make room.
+            self._fast_paths.clear()  # The new launch may evict one whose kernel a fast path holds.
             return self._bind(kind, arrays, options, stream, settle=is_replacement)
 
         launch = self._launches.get_or_select(key, bind, may_serve)

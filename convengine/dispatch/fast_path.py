@@ -1,4 +1,4 @@
-"""Launches that are so plain that _fast_path.c can run them without Python's help."""
+"""The fast path: launches that are simple enough for _fast_path.c to run on its own."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _MAX_FAST_PATHS = 4096  # A launch has one for each stream that it meets.
 
 
 class FastPath(NamedTuple):
-    """What `Launch.run` does on one stream. If anything before the kernel fails, the call is left to that."""
+    """All that _fast_path.c needs to do the work of `Launch.run` on one stream.
+
+    If anything fails before the kernel runs, the call is left to `Launch.run`.
+    """
 
     lru_updates: tuple[Callable[[], object], ...]
     is_ready: Callable[[], bool]
@@ -32,7 +35,7 @@ class FastPath(NamedTuple):
 
 
 def pack_numbers(steps: Native, order: Sequence[int], bounds: Sequence[tuple[int, int, int]]) -> bytes:
-    """The Numbers of _fast_path.c."""
+    """The bytes of _fast_path.c's `Numbers`: the kernel, its operands' order and their byte ranges."""
     integers = *order, len(bounds), *itertools.chain.from_iterable(bounds)
     return struct.pack(f"2P{len(integers)}q", steps.function, steps.context, *integers)
 
@@ -42,9 +45,10 @@ def _decline(kind: Kind, arrays: Sequence[Any], stream: object, options: object)
 
 
 class FastPaths:
-    """A dispatcher's fast paths. `call` gives a call's result, or None, or raises what its kernel raised.
+    """A dispatcher's fast paths, by call key and stream.
 
-    They hold their kernels, so they are cleared whenever a launch may leave.
+    `call` runs a call and returns its result, or returns None if it declines the call, or raises what the
+    kernel raised. Fast paths keep their kernels alive, so they are cleared whenever a launch may be evicted.
     """
 
     def __init__(self) -> None:
@@ -55,7 +59,7 @@ class FastPaths:
         )
 
     def add(self, key: Hashable, stream: int, make: Callable[[], FastPath | None]) -> None:
-        """Adds what `make` gives for calls with that key, unless it is there or C cannot make the key."""
+        """Adds the fast path that `make` gives, unless there is one already or the key was not made in C."""
         if not isinstance(key, bytes) or (name := key + struct.pack("P", stream)) in self._paths:
             return
         if len(self._paths) >= _MAX_FAST_PATHS:

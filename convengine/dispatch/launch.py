@@ -27,7 +27,8 @@ from convengine.runtimes.base import StreamOrdered
 
 _SIDE_INPUT, _OUT = POSITIONS["side_input"], POSITIONS["out"]
 _new_tuple = tuple.__new__
-# A captured graph names a kernel's code and packed weights for as long as it lives, which we cannot see.
+# Launches and packed weights that a CUDA graph has captured. They are kept for ever, since we cannot see
+# when the graph is destroyed.
 _captured: set[object] = set()
 
 
@@ -36,9 +37,9 @@ class ScratchShortage(OutOfMemoryError):
 
 
 class Launch:
-    """A kernel, ready for one kind of call: arrays of one library, with the same shapes and strides.
+    """A kernel bound to one call key: arrays of the same libraries, shapes and strides.
 
-    `kernel` is the program's own, or that with copies round it for arrays of other layouts.
+    `kernel` is the program's own, or that wrapped in layout conversions for arrays of other layouts.
     """
 
     def __init__(
@@ -134,7 +135,10 @@ class Launch:
         return result
 
     def blame(self, error: Exception) -> NoReturn:
-        """Raises what the caller should see of an error that the kernel raised."""
+        """Re-raises a kernel's error as a BackendError that names the kernel and the problem.
+
+        Errors of capture, of the device and of memory are raised as they are.
+        """
         if isinstance(error, CaptureError | DeviceError | MemoryError):
             raise error
         name, problem = self.program.built.choice.name, self.program.problem
@@ -143,7 +147,10 @@ class Launch:
     def fast_path(
         self, arrays: Sequence[Any], stream: int, lru_updates: tuple[Callable[[], object], ...]
     ) -> FastPath | None:
-        """What C needs to run calls like this one on their current stream, if they need no `_guard`."""
+        """The FastPath for calls like this one on their current stream, or None if C cannot run them.
+
+        It cannot run those that need `_guard`.
+        """
         runtime, kernel, adapter = self._runtime, self._kernel, adapters[type(arrays[0])]
         shortcut = shortcuts[type(arrays[0])]
         if not shortcut or not self._result.size:
@@ -172,9 +179,10 @@ class Launch:
         stream: int,
         stream_given: bool,
     ) -> None:
-        """Does for queued work what its library's stream would do, where that does not cover all of it.
+        """Orders other streams after the queued kernel, and keeps its arrays alive until it is done.
 
-        The caller may drop any array at once, and its memory would be reused under the kernel.
+        This is for calls that one library's stream-ordered allocator does not cover. The caller may drop any
+        array at once, and its memory would be reused while the kernel runs.
         """
         own = adapters[type(arrays[0])]
         if not self._one_library:
@@ -194,7 +202,10 @@ class Launch:
             self._runtime.keep((owners, result, lent), stream)
 
     def _other_libraries_streams(self, arrays: Sequence[Any]) -> set[int]:
-        """Libraries that are read through DLPack are left out: that orders their work itself."""
+        """The current streams of the operands' libraries, other than the first operand's.
+
+        Libraries that are read through DLPack are left out, since that protocol orders their work itself.
+        """
         own = adapters[type(arrays[0])]
         others = ((adapters[type(array)], array) for array in arrays[1:])
         return {

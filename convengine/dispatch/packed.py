@@ -67,6 +67,8 @@ class PackedWeights(Described):
 
 
 class _PackedAdapter(ArrayAdapter):
+    """Lets a call read PackedWeights as it reads any array."""
+
     def empty(self, spec: TensorSpec, stream: int) -> Any:
         raise ArgumentTypeError("prepacked weights can stand only for w")
 

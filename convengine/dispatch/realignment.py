@@ -22,13 +22,16 @@ _MESSAGE = (
 
 
 def count_realignment(misaligned: Mapping[str, TensorSpec], counters: Counters) -> None:
-    """Counts a new kind of call in the stats, if it has any such input."""
+    """Counts a new call key in the stats, if any of its inputs is misaligned."""
     if misaligned:
         counters.count_slower_way("realignments", _MESSAGE)
 
 
 def realigning(kernel: Kernel, misaligned: Mapping[str, TensorSpec], runtime: Runtime) -> Kernel:
-    """The kernel, run on copies of the inputs in those roles. The copies follow its own workspace."""
+    """Wraps a kernel so that it first copies the `misaligned` inputs, and runs on the copies.
+
+    The copies lie in the workspace, after the kernel's own part.
+    """
     if not misaligned:
         return kernel
     addresses: dict[str, Address] = {name: (name, 0) for name in SLOTS}

@@ -1,4 +1,4 @@
-"""Copies round a program's kernel, for arrays that lie otherwise than those it was selected for."""
+"""Wraps a kernel in layout conversions, for arrays with other strides than it was selected for."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _SPARSE_RATIO = 16
 
 
 def compacted(problem: Problem) -> Problem:
-    """With dense tensors for small windows on vast arrays, since tuning would have to allocate their span."""
+    """The problem with a dense tensor in place of each small view of a much larger array.
+
+    Tuning would otherwise have to allocate the view's whole span.
+    """
     sparse = {
         role: spec.dense()
         for role, spec in problem.tensors.items()

@@ -39,7 +39,9 @@ class Request(NamedTuple):
 def examine(
     kind: Kind, arrays: Sequence[Any], options: Options, stream: int, planning: bool = False
 ) -> Request:
-    """The request that a call makes. Bad arguments raise ArgumentError or ArgumentTypeError.
+    """Validates a call's arrays and options, and describes them as a Request.
+
+    Bad arguments raise ArgumentError or ArgumentTypeError.
 
     When `planning`, nothing runs on the arrays, so they may be TensorSpecs, or require gradients.
     """
@@ -86,7 +88,10 @@ def require_stream_fits(stream: int, device: str) -> None:
 
 
 def _overlaps_itself(spec: TensorSpec) -> bool:
-    """True also for the rare strides that interleave without touching."""
+    """Whether two of a tensor's elements may share an address.
+
+    It is also true for the rare strides that interleave without touching.
+    """
     reach = 0
     for stride, extent in sorted(zip(map(abs, spec.strides), spec.shape, strict=True)):
         if extent > 1 and stride <= reach:

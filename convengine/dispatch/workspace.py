@@ -32,7 +32,7 @@ def locate_buffer(name: str, buffer: Any, nbytes: int, device: str, stream: int)
 def scratch_factory(
     kernel_bytes: int, adapter: ArrayAdapter, allocator: Allocator | None, device: str
 ) -> Factory:
-    """Makes buffers that hold `kernel_bytes` once their address has been through `align_scratch`."""
+    """A Factory of buffers that hold `kernel_bytes` once their address has been through `align_scratch`."""
     if allocator is None:
         return adapter.factory(scratch_spec(kernel_bytes, device), private=True)
     nbytes = scratch_bytes(max(kernel_bytes, 1))
@@ -55,6 +55,8 @@ def scratch_factory(
 def device_context(
     runtime: Runtime, adapter: ArrayAdapter, allocator: Allocator | None, stream: int
 ) -> DeviceContext:
+    """The DeviceContext for tuning, whose buffers come from the same source as a call's scratch."""
+
     def allocate(nbytes: int) -> tuple[object, int]:
         owner, address = scratch_factory(nbytes, adapter, allocator, runtime.device)(stream)
         return owner, align_scratch(address)
