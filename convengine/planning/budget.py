@@ -14,7 +14,7 @@ def _disk_reads() -> int:
 
 
 class BudgetClock:
-    """The time of one search, without that of loading libraries and of each kernel's first run.
+    """The clock of one search, which leaves out loading libraries and each kernel's first run.
 
     Otherwise a machine that has just started would try fewer candidates, and store the choice for good.
     `done` holds the steps that the engine has taken before, and gains those that it takes now.
@@ -26,16 +26,19 @@ class BudgetClock:
         self._steps_begun = 0
 
     def now(self) -> float:
+        """The time in seconds, less all that has been refunded."""
         return time.perf_counter() - self._refunded_s
 
     def refund(self, seconds: float) -> None:
+        """Takes time that has passed off the clock, so that it does not count against the budget."""
         self._refunded_s += seconds
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:
-        """A block that costs nothing if it may have loaded a library.
+        """Refunds the time of the block if that may have loaded a library.
 
-        That is the first of its name, and any that reads from disk. One with steps inside is left to those.
+        That is assumed of the first block of each name, and of any that reads from disk. A block with other
+        steps inside it is not refunded itself: only those are.
         """
         self._steps_begun += 1
         number, start, reads = self._steps_begun, self.now(), _disk_reads()

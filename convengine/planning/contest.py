@@ -29,7 +29,7 @@ from convengine.selection.tuner import calls_in_a_sample
 NO_INNER_KERNEL = "nothing computes its inner problem"
 
 _LARGE_BYTES = 2**31  # Past this, backends may decline a tensor whose pieces they would take.
-_COPIES_SHARE = 0.7  # Of the leader's time. No inner kernel does its work in the rest.
+_COPIES_SHARE = 0.7  # A rewrite whose copies take more of the best time than this cannot win.
 _CRAMPED = (Outcome.OVER_LIMIT, Outcome.OUT_OF_MEMORY)
 
 
@@ -41,12 +41,12 @@ class TuningSession:
     mode: Mode
     clock: BudgetClock = field(default_factory=lambda: BudgetClock(set()))
     short_of_memory: bool = False
-    unchecked: bool = False  # So short that some contest had no buffers.
+    unchecked: bool = False  # Some contest had no memory for the buffers to verify its winner on.
 
 
 @dataclass(eq=False)
 class _Entry:
-    """A trial in the making."""
+    """One candidate's state during a contest, which ends as a Trial."""
 
     name: str
     backend: str | None = None
@@ -58,15 +58,20 @@ class _Entry:
     built: Built | None = None
 
     def lose(self, outcome: Outcome, reason: str) -> None:
+        """Takes the candidate out of the contest, and drops its kernel."""
         self.outcome, self.reason, self.built = outcome, reason, None
 
     def trial(self) -> Trial:
+        """The record of how the candidate has fared so far."""
         fields = {name: getattr(self, name) for name in ("name", "backend", "outcome", "reason", "inner")}
         return Trial(**fields, **self.facts)
 
 
 class Contest:
-    """Every candidate is verified before it is timed, so a wrong one neither wins nor sets the pace."""
+    """The autotuning of one problem: it builds, verifies and times the candidates of one Scope.
+
+    Every candidate is verified before it is timed, so a wrong one can neither win nor eliminate others.
+    """
 
     def __init__(self, problem: Problem, scope: Scope, session: TuningSession) -> None:
         self._problem = problem
@@ -80,6 +85,7 @@ class Contest:
         self._schedule = Schedule(problem, scope, natives, session.mode, session.clock.now)
 
     def run(self) -> tuple[Built | None, tuple[Trial, ...]]:
+        """Tries the candidates, and returns the winner, if any works, with every candidate's Trial."""
         for offer in self._schedule.queue:
             self._consider(offer)
         for offer in self._schedule.enabling:
@@ -87,10 +93,11 @@ class Contest:
                 self._consider(offer)
         self._consider_splitting()
         winner = self._finish()
-        self._profiler = None  # The race and this object refer to each other, and the memory cannot wait.
+        self._profiler = None  # Frees its buffers now: this object is in a reference cycle with the race.
         return winner, tuple(entry.trial() for entry in self._entries)
 
     def _standing(self) -> list[_Entry]:
+        """The candidates that have been built and are still in the contest."""
         return [entry for entry in self._entries if entry.built]
 
     def _native_offers(self, backend: Backend) -> list[Offer]:
@@ -103,7 +110,7 @@ class Contest:
             return []
 
     def _consider_splitting(self) -> None:
-        """Pieces compete when nothing fits, or when the likeliest winner does not."""
+        """Tries the problem in pieces, if no candidate fits in memory or the likeliest winner does not."""
         tried = [e for e in self._entries if e.built or e.outcome in _CRAMPED]
         cramped = [t for _, t in flatten(tuple(e.trial() for e in self._entries)) if t.outcome in _CRAMPED]
         if self._standing():
@@ -121,7 +128,7 @@ class Contest:
         entry = _Entry(self._scope.name_of(offer.choice.label), offer.choice.backend, offer.is_speculative)
         objection = offer.objection(self._scope)
         if not objection and self._session.mode is Mode.TIMED:
-            self._race.leader_s()  # A lone entrant now has a rival. Timing it may use up the budget.
+            self._race.leader_s()  # A lone candidate is timed only now, which may use up the budget.
         if objection:
             entry.lose(Outcome.FORBIDDEN, objection)
         elif self._standing() and (self._session.mode is Mode.RANKED or self._lacks_buffers):
@@ -141,7 +148,10 @@ class Contest:
         return entry
 
     def _copies_lose(self, offer: Offer) -> bool:
-        """Timing a rewrite's own steps costs far less than its inner contests would."""
+        """Whether a rewrite's own steps alone take too much of the best time for it to win.
+
+        Timing those costs far less than tuning its inner problems would.
+        """
         if self._session.mode is not Mode.TIMED or not self._profiler or not self._standing():
             return False
         with self._session.clock.step("build copies"):

@@ -1,4 +1,4 @@
-"""The key of a selection. Its fields go from general to particular, so a prefix finds its relatives."""
+"""The key of a selection. Its fields go from general to particular, so a prefix finds similar problems."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _SEPARATOR = "\t"
 
 
 class Key(NamedTuple):
+    """What a Selection is stored under: the device model, the policy and the problem."""
+
     model: str
     policy: str
     family: str  # All of the problem but its batch, extent and channels.
@@ -22,11 +24,13 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, model: str, policy: Policy) -> Key:
+        """The key of `problem` on a device of that model, under `policy`."""
         weights = "x".join(map(str, problem.w.shape[:2]))
         return cls(model, str(policy), _family(problem), weights, str(problem.flops), unscaled_line(problem))
 
     @classmethod
     def parse(cls, text: str) -> Key | None:
+        """The key that `str(key)` wrote as `text`, or None if the text is malformed."""
         fields = text.split(_SEPARATOR)
         key = cls(*fields) if len(fields) == len(cls._fields) else None
         return key if key and key.flops.isdecimal() and len(key.flops) < 40 and int(key.flops) else None
@@ -35,9 +39,11 @@ class Key(NamedTuple):
         return _SEPARATOR.join(self)
 
     def prefix(self, same_weights: bool) -> str:
+        """The start of the keys in this one's family, or only of those with its weights' channel counts."""
         return _SEPARATOR.join(self[: 4 if same_weights else 3]) + _SEPARATOR
 
     def distance(self, other: Key) -> float:
+        """The ratio of the two problems' flops, the larger to the smaller."""
         smaller, larger = sorted((int(self.flops), int(other.flops)))
         return larger / smaller
 

@@ -7,7 +7,10 @@ from contextlib import AbstractContextManager
 
 
 def nvtx_range(name: str) -> AbstractContextManager[object]:
-    """Uses the nvtx package, else PyTorch's binding if CUDA is running there, else nothing."""
+    """A context that marks an NVTX range.
+
+    It uses the nvtx package, else PyTorch's binding if CUDA is running there, else it does nothing.
+    """
     marked: AbstractContextManager[object] = contextlib.nullcontext()
     try:
         marked = importlib.import_module("nvtx").annotate(name)

@@ -1,4 +1,4 @@
-"""What is on offer for a problem, and how an offer becomes a kernel."""
+"""The candidates that backends and rewrites offer for a problem, and how each becomes a kernel."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ from convengine.runtimes import Runtime
 
 
 def scratch_bytes(kernel_bytes: int) -> int:
-    """What a caller must provide, in a buffer of any alignment, for a kernel that needs `kernel_bytes`."""
+    """The size of a caller's buffer, of any alignment, that holds an aligned workspace of `kernel_bytes`."""
     return kernel_bytes and kernel_bytes + SCRATCH_ALIGNMENT
 
 
 class OverLimit(UnsupportedError):
+    """A candidate needs more scratch than `workspace_limit` allows."""
+
     def __init__(self, needed_bytes: int, limit_bytes: int) -> None:
         super().__init__(
             f"it needs {needed_bytes:,} bytes of scratch, and workspace_limit is {limit_bytes:,}"
@@ -34,6 +36,8 @@ class OverLimit(UnsupportedError):
 
 
 class Built(NamedTuple):
+    """A kernel, with the Choice that names it and can build it again."""
+
     choice: Choice
     kernel: Kernel
     leak_free: Choice | None = None  # This choice, or else the best in its place that does not leak.
@@ -41,7 +45,7 @@ class Built(NamedTuple):
 
 @dataclass(frozen=True)
 class Scope:
-    """What one problem, a caller's or an inner one, may draw on."""
+    """The backends, rewrites, workspace and time that one problem, a caller's or an inner one, may use."""
 
     runtime: Runtime
     policy: Policy
@@ -54,11 +58,13 @@ class Scope:
     outrun: frozenset[str] = frozenset()  # Labels that are worth trying only if nothing else works.
 
     def require_room(self, nbytes: int) -> None:
+        """Raises OverLimit unless `nbytes` and the outer rewrites' temporaries fit in the workspace limit."""
         needed = scratch_bytes(self.reserved_bytes + nbytes)
         if needed > self.policy.workspace_limit:
             raise OverLimit(needed, self.policy.workspace_limit)
 
     def name_of(self, label: str) -> str:
+        """A candidate's full name: the labels of the rewrites round it, and then its own."""
         return CHAIN.join((*self.path, label))
 
 
@@ -68,7 +74,7 @@ Choose = Callable[[int, Problem, Scope], Built]
 
 @dataclass(frozen=True, eq=False)
 class Offer:
-    """A candidate of a backend or of a rewrite."""
+    """A candidate, with the backend or the rewrite that offers it."""
 
     candidate: Candidate
     backend: Backend | None = None
@@ -76,6 +82,7 @@ class Offer:
 
     @cached_property
     def choice(self) -> Choice:
+        """The Choice that names this candidate, as yet without choices for any inner problems."""
         return Choice(candidate=str(self.candidate), backend=self.backend.name if self.backend else None)
 
     @property
@@ -85,16 +92,20 @@ class Offer:
 
     @property
     def is_speculative(self) -> bool:
+        """Whether it is a rewrite that changes the arithmetic, so that only timing shows if it pays."""
         return self.rewrite is not None and self.rewrite.strategy is Strategy.SPECULATIVE
 
     @property
     def piece_count(self) -> int:
+        """Into how many pieces it cuts the problem: 1 unless it is a splitting rewrite."""
         return self.rewrite.piece_count(self.candidate) if self.rewrite else 1
 
     def objection(self, scope: Scope) -> str:
+        """Why the scope's policy forbids this candidate, or "" if it is allowed."""
         return scope.policy.objection((*scope.path, self.choice.label), self.candidate, bool(self.rewrite))
 
     def build(self, problem: Problem, scope: Scope, choose: Choose) -> Built:
+        """Builds the candidate's kernel. For a rewrite, `choose` gives the kernel of each inner problem."""
         if self.backend:
             kernel = self.backend.build(problem, self.candidate)
             if not isinstance(kernel, Kernel) or kernel.workspace_bytes < 0:
@@ -133,6 +144,7 @@ class Offer:
 
 
 def backend_offers(backend: Backend, problem: Problem, tier: Tier) -> Iterator[Offer]:
+    """A backend's candidates for `problem` in one tier, as offers."""
     for candidate in backend.candidates(problem, tier):
         if not isinstance(candidate, Candidate):
             raise TypeError(f"candidates gave {candidate!r}; expected a convengine.backend.Candidate")
@@ -140,6 +152,7 @@ def backend_offers(backend: Backend, problem: Problem, tier: Tier) -> Iterator[O
 
 
 def rewrite_offers(rewrite: Rewrite, problem: Problem) -> list[Offer]:
+    """A rewrite's candidates for `problem`, as offers."""
     return [Offer(candidate, rewrite=rewrite) for candidate in rewrite.candidates(problem)]
 
 

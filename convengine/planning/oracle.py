@@ -37,7 +37,9 @@ def _pattern(role: str, dtype: DType, scale: float) -> NDArray[Any]:
 
 
 class Oracle:
-    """`expected` holds the result's elements at `offsets`; errors are relative to `magnitude`.
+    """Test inputs for a problem, with float64 reference values for a sample of its result.
+
+    `expected` holds the result's elements at `offsets`; errors are relative to `magnitude`.
 
     The sample has the corners, borders and first and last channels, and random positions between them.
     `exhaustive` takes every element, and `with_nans` puts a few NaNs into the activations.
@@ -84,14 +86,17 @@ class Oracle:
 
     @np.errstate(all="ignore")
     def error(self, actual: NDArray[Any]) -> float:
-        """The design's measure. It is infinite where only one side is finite."""
+        """The largest difference between `actual` and `expected`, relative to `magnitude`.
+
+        It is infinite where only one side is finite.
+        """
         actual = actual.astype(np.float64)
         differs = (actual != self.expected) & ~(np.isnan(actual) & np.isnan(self.expected))
         gaps = np.abs(actual[differs] - self.expected[differs])
         return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0) / self.magnitude)
 
     def _plant_nans(self, role: str) -> None:
-        """Enough to reach about a third of the sums."""
+        """Puts enough NaNs into one input's pattern to reach about a third of the sums."""
         pattern = self.patterns[role] = self.patterns[role].copy()
         used = min(pattern.size, self._problem.tensors[role].span_bytes // pattern.itemsize)
         pattern[self._random.integers(used, size=used // (3 * self._problem.terms) + 1)] = np.nan
@@ -106,14 +111,17 @@ class Oracle:
         return self._tables[role].take(sum(sorted(parts, key=np.size), first), mode="wrap")
 
     def _some(self, extent: int, count: int) -> Indices:
-        """The first and the last index, and random others."""
+        """A sample of about `count` indices of an axis: the first, the last, and random others."""
         if self._exhaustive or extent <= count:
             return np.arange(extent)
         others = self._random.integers(extent, size=max(count - 2, 0)).tolist()
         return np.array(sorted({0, *others, extent - 1}))
 
     def _positions(self, shape: Sequence[int], count: int) -> Indices:
-        """[axis, position]: two opposite corners, then some that lie on a border in half of their axes."""
+        """A sample of the positions in `shape`, as [axis, position].
+
+        It has two opposite corners, then positions that lie on a border in half of their axes.
+        """
         if self._exhaustive or math.prod(shape) <= count:
             return np.indices(shape).reshape(len(shape), -1)
         last = np.array(shape)[:, None] - 1
@@ -123,7 +131,7 @@ class Oracle:
         return np.where(sides == 0, 0, np.where(sides == 1, last, positions))
 
     def _data_sums(self) -> tuple[list[Indices], Values]:
-        """A forward or backward-data pass, as [channel, position]."""
+        """The sampled indices and sums of a forward or backward-data pass, as [channel, position]."""
         problem = self._problem
         shape, transposed = problem.result.shape, problem.kind.result == problem.kind.wide
         channels = self._some(shape[1], _MAX_CHANNELS)
@@ -167,7 +175,10 @@ class Oracle:
         return [positions[0][None], channels[:, None], *(row[None] for row in positions[1:])], sums
 
     def _filter_sums(self) -> tuple[list[Indices], Values]:
-        """A backward-filter pass, as [narrow channel, wide channel of its group, tap]."""
+        """The sampled indices and sums of a backward-filter pass.
+
+        The sums are [narrow channel, wide channel of its group, tap].
+        """
         problem = self._problem
         shape, kind = problem.w.shape, problem.kind
         side = min(max(round((_MAX_PRODUCTS / problem.terms) ** (1 / 3)), 2), _MAX_CHANNELS // 2)

@@ -1,4 +1,8 @@
-"""Decides whether a problem's selection is recalled, borrowed, tuned or taken by rank."""
+"""Decides how a problem gets its kernel.
+
+A selection is *recalled* from the cache, *borrowed* from a similar problem, *tuned* by timing the candidates,
+or *ranked*: the first candidate that passes its check is taken, without timing.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +51,7 @@ log = logging.getLogger("convengine")
 
 EXACT_SHAPES = 4  # With key = "auto", a layer's first shapes are tuned, and later ones borrow...
 CALLS_BEFORE_TUNING = 100  # ...until they have been called this often.
-_CALLS_BEFORE_WAITING = 2  # The second call takes what the other process has chosen.
+_CALLS_BEFORE_WAITING = 2  # While another process tunes a problem, the second call waits for its choice.
 
 _timing: KeyedLock[str] = KeyedLock()  # By device, for all the engines of a process.
 
@@ -98,7 +102,10 @@ class Planner:
         self._history = History()
 
     def program(self, problem: Problem, context: DeviceContext, settle: bool = False) -> Program:
-        """The problem's program. `settle` asks for one of its own, in place of an interim one."""
+        """Selects and builds the problem's kernel, or returns the Program that it already has.
+
+        `settle` asks for a selection of the problem's own, in place of an interim one.
+        """
         earlier = self._programs.get((problem, context.runtime))
         if earlier and not (settle and earlier.status is not Status.SETTLED):
             return earlier
@@ -138,7 +145,7 @@ class Planner:
         return not self._config.deterministic and program.built.kernel.workspace_bytes > 0
 
     def squeeze(self, program: Program) -> None:
-        """Has the problem's next selection make do with half of the scratch that could not be had."""
+        """Withdraws a program whose scratch could not be allocated, and limits the next to half as much."""
         self._squeezed[program.problem] = program.built.kernel.workspace_bytes // 2
         self._withdraw(program)
 
@@ -153,6 +160,7 @@ class Planner:
         self.selections.clear()
 
     def _plan(self, problem: Problem, context: DeviceContext, settle: bool) -> Program:
+        """Makes a new program by the first way that the config allows: recall, borrow, tune or rank."""
         pin = self._pins.get(unscaled_line(problem), "") if self._pins else ""
         exclude = self._policy.exclude + self._failed.get(problem, ())
         policy = replace(self._policy, exclude=exclude, pin=pin, direct=self._direct and not pin)
@@ -182,9 +190,10 @@ class Planner:
                 return self._rank(search)  # The problem was tuned ahead, so this is no miss.
         if self._tunes:
             if not settle and self._store and self._store.is_tuned_elsewhere(str(key), context.runtime.unit):
-                # Ranks meet the same problems in the same order. Going on to the next splits the work.
+                # The processes of a distributed job meet the same problems in the same order. If this one
+                # goes on to the next instead of waiting, they divide the tuning between them.
                 return self._rank(search).replace_at_call(_CALLS_BEFORE_WAITING)
-            with self._family_turn(key):  # Whoever held it may have tuned a relative.
+            with self._family_turn(key):  # Whoever held the lock may have tuned a similar problem.
                 return self._borrow(search, key, settle) or self._tune(search, key, settle)
         if self._config.selection == "cached_only":
             trouble = self._store and self._store.trouble
@@ -249,6 +258,7 @@ class Planner:
         return found[0] if found else None
 
     def _borrow(self, search: Search, key: Key, settle: bool) -> Program | None:
+        """A program from the selection of the most similar problem, or None if too few have been tuned."""
         auto = self._config.cache.key == "auto"
         if (
             self._config.cache.key == "exact"
@@ -276,7 +286,7 @@ class Planner:
         lender, selection = lenders[0]
         if auto and selection.leak_free:
             selection = selection.model_copy(update={"choice": selection.leak_free})
-        # A first choice may well take this shape, though it did not take the lender's.
+        # A fallback is not borrowed: a first-tier candidate may well take this shape, if not the lender's.
         built = (
             search.select(Mode.RANKED)[1] if selection.fallback else search.rebuild(selection, borrowed=True)
         )
@@ -288,6 +298,7 @@ class Planner:
         return program.replace_at_call(CALLS_BEFORE_TUNING) if auto and self._tunes else program
 
     def _tune(self, search: Search, key: Key, settle: bool) -> Program:
+        """Times the candidates, with the device locked against other tuning, and stores the winner."""
         found: list[Program] = []
         runtime = search.context.runtime
 
@@ -313,6 +324,7 @@ class Planner:
         return found[0]
 
     def _rank(self, search: Search, provisional: bool = False) -> Program:
+        """Takes the first candidate that passes its check, without timing."""
         selection, built = search.select(Mode.RANKED)
         if provisional:
             selection = selection.model_copy(update={"provisional": True})
@@ -341,7 +353,7 @@ def _pinned_line(line: str) -> str:
 
 
 def _trivial(problem: Problem, runtime: Runtime) -> Program:
-    """An empty sum is zero, so all that can be left to do is the epilogue."""
+    """The program of an empty problem, whose sums are all zero, so that only the epilogue is left to do."""
     lowering = Lowering(problem)
     operands = lowering.operands
     if problem.result.size:

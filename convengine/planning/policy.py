@@ -23,6 +23,8 @@ def _matches(name: str, pattern: str) -> bool:
 
 @dataclass(frozen=True)
 class Policy:
+    """The settings that decide which candidates may run. Selections are stored separately for each."""
+
     backends: tuple[str, ...] | None = None
     precision: Precision = "standard"
     deterministic: bool = False

@@ -28,7 +28,7 @@ _POISON = {size: np.frombuffer(b"\xfa\x7f" * (size // 2), f"u{size}") for size i
 
 @dataclass(frozen=True)
 class DeviceContext:
-    """Where kernels are tried."""
+    """The runtime, allocator and stream that kernels are verified and timed with."""
 
     runtime: Runtime
     allocate: Allocate
@@ -36,7 +36,7 @@ class DeviceContext:
 
 
 class WrongResult(Exception):
-    """A kernel ran, and must not be used."""
+    """A kernel ran, but its result was wrong or it wrote where it must not."""
 
     def __init__(self, reason: str, error: float | None = None) -> None:
         super().__init__(reason)
@@ -44,6 +44,8 @@ class WrongResult(Exception):
 
 
 class Verdict(NamedTuple):
+    """The error of a kernel that passed its check, and how long that run took."""
+
     error: float
     first_run_s: float
 
@@ -58,10 +60,12 @@ class _Buffer:
         self.address = start + _GUARD_BYTES + shift_bytes
 
     def fill(self, pattern: NDArray[Any]) -> None:
+        """Fills the buffer with repeats of `pattern`."""
         bits = pattern.view(f"u{pattern.itemsize}")
         self._context.runtime.fill(self.address, self.nbytes // bits.itemsize, bits, self._context.stream)
 
     def count_changed(self, pattern: NDArray[Any]) -> int:
+        """How many elements differ from what `fill(pattern)` would write."""
         bits = pattern.view(f"u{pattern.itemsize}")
         count = self.nbytes // bits.itemsize
         return count - self._context.runtime.count_matches(self.address, count, bits, self._context.stream)
@@ -74,11 +78,12 @@ class _Buffer:
         return self._context.runtime.gather(spec, self.address, offsets, self._context.stream).tobytes()
 
     def poison(self, used_bytes: int) -> None:
-        """Poisons the part in use and the guards round it."""
+        """Fills the first `used_bytes`, and the guard bands round them, with a recognisable NaN."""
         count = (used_bytes + 1) // 2 + _GUARD_BYTES
         self._context.runtime.fill(self.address - _GUARD_BYTES, count, _POISON[2], self._context.stream)
 
     def guards_hold(self, used_bytes: int) -> bool:
+        """Whether the guard bands that `poison(used_bytes)` wrote are untouched."""
         runtime, count = self._context.runtime, _GUARD_BYTES // 2
         starts = self.address - _GUARD_BYTES, self.address + used_bytes + used_bytes % 2
         return all(
@@ -87,7 +92,9 @@ class _Buffer:
 
 
 class Profiler:
-    """One problem's operands. Making it, and using a kernel that needs more scratch, allocate memory.
+    """Verifies and times one problem's kernels, on buffers of its own.
+
+    Making it, and using a kernel that needs more scratch, allocate memory.
 
     `exhaustive` compares every element, on operands with the least alignment that they may have.
     """
@@ -132,10 +139,10 @@ class Profiler:
         return verdict
 
     def measure(self, kernel: Kernel, calls: int) -> float:
-        """The seconds that calls take back to back, on the host and on the device.
+        """The seconds that `calls` runs of the kernel take back to back, on the host and on the device.
 
-        A real call also has work of its own on the host, which hides only behind a device that is busy.
-        What would show of it counts half, since a captured graph pays none.
+        A real call also spends host time on dispatch, which is hidden only while the device is busy. The part
+        that would not be hidden counts half, since a captured graph pays none of it.
         """
         self._load(self._oracle)
         issued_s, done_s = self._run(kernel, self._prepare(kernel), calls)

@@ -33,7 +33,7 @@ class Status(Enum):
 
 @dataclass(eq=False)
 class Program:
-    """A problem with its kernel."""
+    """A problem with its built kernel, where that came from, and whether it is to be replaced."""
 
     problem: Problem
     runtime: Runtime
@@ -47,27 +47,27 @@ class Program:
 
     @property
     def status(self) -> Status:
-        """Whether it is to be replaced."""
+        """Whether the program serves for good, or is to be replaced."""
         return self._status
 
     def replace_at_call(self, number: int) -> Self:
-        """Makes a new program an interim one, which serves the calls before that one."""
+        """Marks a new program as interim: it serves the calls before call `number`, which replaces it."""
         self._status, self._calls_to_serve = Status.INTERIM, number - 1
         return self
 
     def count_call(self) -> None:
-        """Notes that it has been given a call."""
+        """Counts one call, which brings an interim program nearer to its replacement."""
         if self._status is Status.INTERIM:
             self._calls_to_serve -= 1
             if self._calls_to_serve <= 0:
                 self._status = Status.DUE
 
     def fail(self) -> None:
-        """Withdraws it from all further calls."""
+        """Withdraws the program from all further calls."""
         self._status = Status.FAILED
 
     def may_serve(self, stream: int) -> bool:
-        """Whether it may take one more call on `stream`."""
+        """Whether the program may take one more call on `stream`."""
         if self._status is Status.DUE:
             return self.runtime.is_capturing(stream)
         return self._status is not Status.FAILED

@@ -1,4 +1,4 @@
-"""What a contest leaves behind. These are stored as JSON, and validated whenever they are read."""
+"""The records of a contest's results. These are stored as JSON, and validated whenever they are read."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from typing import Annotated
 import pydantic
 
 CHAIN = " > "  # Joins a rewrite's name to that of the kernel inside it.
-_UP_TO_A_FAULT = pydantic.FailFast()  # A million findings would take far more memory than their file.
+# Validation stops at the first error, since a million errors would take far more memory than their file.
+_UP_TO_A_FAULT = pydantic.FailFast()
 
 
 class Record(pydantic.BaseModel):
+    """The base of what is stored: a frozen pydantic model whose numbers are finite."""
+
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
 
 
@@ -27,6 +30,7 @@ class Choice(Record):
 
     @property
     def label(self) -> str:
+        """The candidate's name, after "backend:" unless it is a rewrite's."""
         return f"{self.backend}:{self.candidate}" if self.backend else self.candidate
 
     @property
@@ -41,14 +45,18 @@ class Choice(Record):
 
     @property
     def name(self) -> str:
+        """The labels of the whole `chain`, joined by " > "."""
         return CHAIN.join(link.label for link in self.chain)
 
     @property
     def backends(self) -> set[str]:
+        """The names of all the backends that it uses, in any inner problem."""
         return {self.backend} if self.backend else set().union(*(choice.backends for choice in self.inner))
 
 
 class Outcome(StrEnum):
+    """How a candidate's trial ended."""
+
     WON = "won"
     SLOWER = "slower"
     SKIPPED = "skipped"  # The budget ran out, or an earlier candidate was taken untimed.
@@ -74,6 +82,8 @@ class Trial(Record):
 
 
 class Selection(Record):
+    """The stored result of selecting for one problem: the winner, and every candidate's trial."""
+
     problem: str  # The one that was verified, with its scales.
     choice: Choice
     fingerprints: dict[str, str]  # Of every competitor.
@@ -81,11 +91,12 @@ class Selection(Record):
     fallback: bool = False  # No first-tier candidate worked.
     budget_s: float | None = None  # The tuning budget, if a larger one could try more.
     trials: Annotated[tuple[Trial, ...], _UP_TO_A_FAULT] = ()
-    # Made under pressure, so good enough for this engine but never stored.
+    # Made while memory was short, a backend was failing or the device was busy, so it is never stored.
     provisional: bool = pydantic.Field(default=False, exclude=True)
 
     @property
     def winner(self) -> Trial | None:
+        """The trial of the candidate that won."""
         return next((trial for trial in self.trials if trial.outcome is Outcome.WON), None)
 
 

@@ -22,7 +22,7 @@ _loading: KeyedLock[str] = KeyedLock()  # By type of device.
 
 
 class AvailableBackends(NamedTuple):
-    """Who may compute on one device."""
+    """The backends that can run on one device, and why the others cannot."""
 
     backends: tuple[Backend, ...]  # In rank order.
     fingerprints: dict[str, str]
@@ -31,7 +31,10 @@ class AvailableBackends(NamedTuple):
 
 @functools.cache  # It reads the metadata of every installed distribution.
 def _entry_points() -> list[importlib.metadata.EntryPoint]:
-    """Ours come first, so that installing a plugin does not change an untimed choice."""
+    """The installed plugins' entry points.
+
+    Ours come first, so that installing a plugin does not change an untimed choice.
+    """
     found = importlib.metadata.entry_points(group=hookspecs.GROUP)
     return sorted(
         found, key=lambda point: (point.dist is None or point.dist.name != "convengine", point.name)
@@ -39,11 +42,12 @@ def _entry_points() -> list[importlib.metadata.EntryPoint]:
 
 
 def describe_error(error: BaseException) -> str:
+    """An exception's type and message, as one string."""
     return f"{type(error).__name__}: {error}"
 
 
 class Registry:
-    """The backends of the installed plugins and of `plugins`. A plugin that fails costs only itself."""
+    """The backends of the installed plugins and of `plugins`. A plugin that fails to load is left out."""
 
     def __init__(self, plugins: Iterable[object] = (), allowed: Sequence[str] | None = None) -> None:
         self.backends: dict[str, Backend] = {}
@@ -67,7 +71,10 @@ class Registry:
 
     @classmethod
     def for_config(cls, names: Sequence[str] | None, plugins: Iterable[object] = ()) -> Registry:
-        """Warns of each plugin that failed, and raises if a backend that is named cannot run here."""
+        """The registry for a config's `backends`.
+
+        It warns of each plugin that failed, and raises if a backend that is named cannot run here.
+        """
         registry = cls(plugins, names)
         for name, reason in registry.failures.items():
             warnings.warn(f"the plugin {name!r} is left out: {reason}", ConvEngineWarning, stacklevel=3)
@@ -78,10 +85,11 @@ class Registry:
 
     @property
     def preferred_device(self) -> str:
-        """That of the first backend that the config lists, and the CPU if it lists none."""
+        """The device of the first backend that the config lists, and the CPU if it lists none."""
         return home_device(self.allowed[0]) if self._listed else "cpu"
 
     def available(self, device: str) -> AvailableBackends:
+        """The allowed backends that can run on `device`. The first call may load their libraries."""
         # A backend loads its library when it is first asked, and should not have to guard that itself.
         with _loading.hold(device.partition(":")[0]):
             if device not in self._available:

@@ -24,7 +24,9 @@ _DAUNTING_BUILD_S = 2.0  # and one that takes this long also loses its rank.
 
 
 class Mode(Enum):
-    TIMED = auto()
+    """How a contest picks its winner."""
+
+    TIMED = auto()  # The fastest candidate that passes its check wins.
     RANKED = auto()  # The first candidate that passes wins.
     EXHAUSTIVE = auto()  # Likewise, but all are checked, on every element.
 
@@ -76,8 +78,8 @@ class Schedule:
 
         self.queue = sorted(offered, key=turn)
 
-        # Where the extra pass is slow, a kernel that fuses the epilogue will not win without it. Each
-        # backend's first does try, in case that is not so for this problem.
+        # Where a separate epilogue pass is slow, a kernel that can fuse the epilogue is not tried unfused
+        # as well. Each backend's first candidate is, in case unfusing pays for this problem.
         fused = (offer.choice.label for source in natives for offer in source[1:])
         self._fused = frozenset(fused if timed and not fast_copies else ())
         self._disappointments: Counter[str] = Counter()
@@ -85,13 +87,16 @@ class Schedule:
         self._patient_until = now + _PATIENT_SHARE * (scope.deadline - now)
 
     def splits(self, needed_bytes: int) -> list[Offer]:
-        """Ever finer, from the first whose pieces could bring `needed_bytes` within the limit."""
+        """The offers that split the problem, from the coarsest that could fit `needed_bytes` in the limit."""
         limit = self._scope.policy.workspace_limit
         enough = [offer for offer in self._splits if offer.piece_count * limit >= needed_bytes]
         return enough or self._splits[-1:]
 
     def scope_for(self, offer: Offer) -> Scope:
-        """A rewrite's inner contests share the time left with later rewrites, and with the backends."""
+        """The scope to build an offer in, with its part of the time that is left.
+
+        A rewrite's inner contests share that time with later rewrites, and with the backends.
+        """
         scope, now = self._scope, self._clock()
         later = self.queue[self.queue.index(offer) + 1 :] if offer in self.queue else []
         shares = 1 + sum(bool(other.rewrite) for other in later) + any(other.backend for other in later)
@@ -99,7 +104,7 @@ class Schedule:
         return replace(scope, deadline=now + (scope.deadline - now) / shares, outrun=outrun)
 
     def reason_to_skip(self, offer: Offer) -> str:
-        """To be asked only once some candidate works. Empty if the offer should be tried."""
+        """Why an offer is not worth trying, or "" if it is. Ask only once some candidate works."""
         scope, now = self._scope, self._clock()
         if now >= scope.deadline:
             return "the tuning budget ran out"
@@ -112,6 +117,7 @@ class Schedule:
         return ""
 
     def record(self, offer: Offer, time_s: float, leader_s: float) -> None:
+        """Notes whether an offer beat the best time, so that an algorithm that keeps losing is dropped."""
         if time_s < _GAIN * leader_s:
             self._disappointments[offer.algorithm] = 0
         else:

@@ -26,14 +26,14 @@ _MAX_REASONS = 3  # For each backend, in an error's message.
 
 @dataclass(frozen=True)
 class History:
-    """What an engine's searches do only once."""
+    """The warnings and library loads that an engine's searches have been through, and do not repeat."""
 
     warned: set[str] = field(default_factory=set)  # The topics that need no more warnings.
     steps: set[str] = field(default_factory=set)  # Those whose libraries are loaded.
 
 
 class Search:
-    """One problem, under one policy, on one device."""
+    """The search for one problem's kernel, under one policy, on one device."""
 
     def __init__(
         self,
@@ -52,6 +52,10 @@ class Search:
         self.fingerprints = available.fingerprints | {"(rewrites)": " ".join(r.name for r in REWRITES)}
 
     def select(self, mode: Mode, budget_s: float = math.inf) -> tuple[Selection, Built]:
+        """Runs a contest for each stage until one has a winner, and returns its Selection and kernel.
+
+        If none has, it raises UnsupportedError or OutOfMemoryError with each backend's reasons.
+        """
         trials: tuple[Trial, ...] = ()
         session = TuningSession(self.context, mode, BudgetClock(self._history.steps))
         deadline = session.clock.now() + budget_s
@@ -62,7 +66,7 @@ class Search:
             trials += tuple(trial for trial in more if trial not in trials)
             if built:
                 self._warn(built, trials, fell_back=number > 0, unchecked=session.unchecked)
-                # A backend that raised may be well again next time, and a fallback must not outlast that.
+                # A backend that raised may work next time, so a fallback taken in its place is not stored.
                 mishap = number > 0 and any(trial.outcome is Outcome.FAILED for _, trial in flatten(trials))
                 skipped = any(trial.outcome is Outcome.SKIPPED for _, trial in flatten(trials))
                 selection = Selection(
@@ -80,7 +84,10 @@ class Search:
         raise error(f"no backend can compute {self.problem} on {self.problem.device}:{self._reasons(trials)}")
 
     def rebuild(self, selection: Selection, borrowed: bool = False) -> Built | None:
-        """The kernel of an earlier selection, checked anew unless it was made for this very problem."""
+        """Builds the kernel of an earlier selection, or returns None if that no longer works.
+
+        The kernel is verified again, unless the selection was made for this very problem.
+        """
         for scope in self._stages():
             try:
                 built = restore(selection.choice, self.problem, scope, borrowed)
@@ -103,7 +110,7 @@ class Search:
         except MemoryError:
             if self.policy.deterministic:
                 raise
-            return  # It passed on a relative, which is more than an unchecked first choice has done.
+            return  # It passed on a similar problem, so it is safer than any other unchecked candidate.
         profiler.verify(built.kernel)
 
     def _stages(self) -> Iterator[Scope]:

@@ -14,7 +14,10 @@ _counting = lock_across_fork()
 
 @dataclass(frozen=True)
 class Stats:
-    """How callers' problems got their kernels, and what took a slower way. Warm calls count nothing."""
+    """Counts of how callers' problems got their kernels, and of what took a slower path.
+
+    Warm calls count nothing.
+    """
 
     tunings: int = 0
     recalls: int = 0
@@ -27,19 +30,20 @@ class Stats:
 
 
 class Counters:
-    """An engine's Stats, which its variants add to as well."""
+    """Keeps an engine's Stats up to date. The engine's variants add to the same one."""
 
     def __init__(self) -> None:
         self.stats = Stats()
         self._logged: set[str] = set()
 
     def add(self, **increments: float) -> None:
+        """Adds to the named fields of the stats, from any thread."""
         with _counting:
             totals = {name: getattr(self.stats, name) + more for name, more in increments.items()}
             self.stats = replace(self.stats, **totals)
 
     def count_slower_way(self, counter: str, message: str) -> None:
-        """Adds one to `counter`, and logs `message` if it is new. So it must not vary with the shapes."""
+        """Adds one to `counter`, and logs `message` the first time, so that must not vary with the shapes."""
         self.add(**{counter: 1})
         with _counting:
             is_new = message not in self._logged

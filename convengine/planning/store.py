@@ -36,7 +36,10 @@ def _store_path(config: Config) -> Path:
 
 
 class SelectionStore:
-    """The Store of an engine's SelectionCache. A row that does not validate is a miss."""
+    """Selections as JSON in an SQLite file: the Store behind an engine's SelectionCache.
+
+    A row that does not validate is a miss.
+    """
 
     def __init__(self, config: Config, read_only: bool, path: Path | None = None) -> None:
         self.file = SqliteStore(
@@ -49,7 +52,10 @@ class SelectionStore:
 
     @classmethod
     def for_reading(cls, config: Config) -> SelectionStore:
-        """The config's file. If the config may write it, reading undoes a write that was cut short."""
+        """Opens the config's file for reading.
+
+        If the config may write the file, reading also rolls back a write that was cut short.
+        """
         return cls(config, read_only=config.cache.mode != "read_write")
 
     @property
@@ -69,21 +75,23 @@ class SelectionStore:
         return self.file.claim(key)
 
     def device_turn(self, unit: str) -> AbstractContextManager[bool]:
-        """Keeps other processes from timing on that hardware. Yields False if the wait was in vain."""
+        """A lock that keeps other processes from timing on that hardware. It yields False on a timeout."""
         return self.file.lock(_device_lock(unit))
 
     def is_tuned_elsewhere(self, key: str, unit: str) -> bool:
-        """Whether someone is at work on `key`, while nobody times on that hardware."""
+        """Whether someone else has claimed `key`, while nobody is timing on the hardware `unit`."""
         is_claimed, is_timing = (
             is_locked(lock_path(self.file.path, name)) for name in (claim_name(key), _device_lock(unit))
         )
         return is_claimed and not is_timing
 
     def selections(self) -> dict[Key, Selection]:
+        """All the valid selections in the file, the oldest first."""
         rows = ((Key.parse(key), _decode(text)) for key, text in self.file.items().items())
         return {key: selection for key, selection in rows if key and selection}
 
     def add(self, selections: dict[Key, Selection]) -> None:
+        """Writes the selections in one transaction, replacing any with the same keys."""
         self.file.update({str(key): _encode(selection) for key, selection in selections.items()})
 
 
@@ -108,6 +116,8 @@ def _decode(text: str) -> Selection | None:
 
 
 class _Entry(Record):
+    """One selection of an export, with its key."""
+
     key: Key
     selection: Selection
 
@@ -120,6 +130,8 @@ class _Entry(Record):
 
 
 class _Export(Record):
+    """The schema of the JSON file that `convengine cache export` writes."""
+
     format: Literal["convengine-selections"]
     version: Literal[1]
     entries: Annotated[tuple[_Entry, ...], pydantic.FailFast()]
@@ -133,6 +145,7 @@ class _Export(Record):
 
 
 def export_text(selections: dict[Key, Selection]) -> str:
+    """The selections as the JSON text of an export."""
     entries = [
         {"key": key._asdict(), "selection": selection.model_dump(mode="json", exclude_defaults=True)}
         for key, selection in selections.items()
@@ -141,6 +154,7 @@ def export_text(selections: dict[Key, Selection]) -> str:
 
 
 def read_export(path: str | os.PathLike[str]) -> dict[Key, Selection]:
+    """The selections in an export. A file that is not one raises ConfigError."""
     try:
         export = _Export.model_validate(read_json(path, MAX_EXPORT_BYTES))
     except pydantic.ValidationError as error:

@@ -18,18 +18,20 @@ _changing = lock_across_fork()
 
 
 class Store(Protocol[_Key, V]):
-    """Where selections outlive the process."""
+    """Persistent storage behind a SelectionCache, where selections outlive the process."""
 
-    def get(self, key: _Key) -> V | None: ...
+    def get(self, key: _Key) -> V | None:
+        """The stored value for `key`, or None."""
 
-    def put(self, key: _Key, value: V) -> None: ...
+    def put(self, key: _Key, value: V) -> None:
+        """Stores `value` under `key`."""
 
     def claim(self, key: _Key) -> AbstractContextManager[object]:
         """Keeps other processes from selecting for `key` at the same time."""
 
 
 class _Entry(Generic[V]):
-    """Hashed by identity, so that a hit hashes and compares its key only once."""
+    """A cached value, hashed by identity so that a hit hashes and compares its key only once."""
 
     def __init__(self, value: V) -> None:
         self.value = value
@@ -77,7 +79,10 @@ class SelectionCache(Generic[K, V]):
         return entry.value
 
     def _lru_updates(self, key: K) -> tuple[Callable[[], None], ...]:
-        """What `recall` does to the order of use, without the lookup. It raises once the value has left."""
+        """Functions that mark `key` as just used, as `recall` does, but without the lookup.
+
+        They raise once the value has been evicted.
+        """
         entry = self._entries.get(key)
         return (functools.partial(self._by_use.move_to_end, entry),) if entry else ()
 

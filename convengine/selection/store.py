@@ -32,10 +32,12 @@ _connecting = lock_across_fork()
 
 
 def claim_name(key: str, level: str = "key") -> str:
+    """The name of the lock file for `key`: one of a fixed number for each level, chosen by hash."""
     return f"{level}-{zlib.crc32(key.encode()) % _CLAIM_FILES}"
 
 
 def lock_path(store: Path, name: str) -> Path:
+    """The path of the lock file `name`, in a folder beside the store's file."""
     return store.parent / f"{store.name}.locks" / name
 
 
@@ -64,7 +66,7 @@ class SqliteStore:
         self._unsaved: dict[str, str] = {}
         self._warned = False
         self._trouble = ""  # Why the last operation failed, if it did.
-        # After one wait in vain in a mode, none is made again until that mode gets through.
+        # The connection modes that have timed out. They do not wait again until they have once succeeded.
         self._impatient: set[str] = set()
 
     def get(self, key: str) -> str | None:
@@ -74,6 +76,7 @@ class SqliteStore:
         return None
 
     def keys(self, prefix: str = "") -> list[str]:
+        """The stored keys that start with `prefix`."""
         with self._tolerantly():
             query = "SELECT key FROM selections WHERE key >= ? AND key < ?"
             return [key for (key,) in self._read(query, prefix, prefix + "\U0010ffff")]
@@ -87,6 +90,7 @@ class SqliteStore:
             self.flush()
 
     def flush(self) -> None:
+        """Tries again to write the entries that `put` could not."""
         entries = self._unsaved.copy()
         if entries:
             with self._tolerantly():
@@ -95,16 +99,20 @@ class SqliteStore:
                     self._unsaved.pop(key, None)
 
     def claim(self, key: str, level: str = "key") -> AbstractContextManager[bool]:
-        """Keys share a few files, so claims that are held together must be of different levels."""
+        """A lock that keeps other processes from selecting for `key`.
+
+        Keys share a few files, so claims that are held together must be of different levels.
+        """
         return self.lock(claim_name(key, level))
 
     def lock(self, name: str) -> AbstractContextManager[bool]:
-        """Excludes the other processes that write this file. Yields False if the wait was in vain."""
+        """A lock against the other processes that write this file. It yields False on a timeout."""
         if self._read_only:
             return contextlib.nullcontext(True)
         return file_lock(lock_path(self.path, name), self._claim_timeout_s)
 
     def items(self) -> dict[str, str]:
+        """All the entries, the oldest first."""
         query = "SELECT CAST(key AS TEXT), CAST(value AS TEXT) FROM selections ORDER BY written, key"
         return {key: value for key, value in self._read(query)}  # noqa: C416 - rows are not typed as pairs
 
@@ -117,6 +125,7 @@ class SqliteStore:
                 pass
 
     def clear(self) -> None:
+        """Deletes all the entries."""
         if self.path.exists():
             with self._transaction() as database:
                 database.execute("DELETE FROM selections")
@@ -170,7 +179,7 @@ class SqliteStore:
             raise StoreError(f"{self.path} cannot be used: {cause}") from error
 
     def _has_schema(self, database: sqlite3.Connection) -> bool:
-        """False for a new file. Raises for one that is not ours to touch."""
+        """Whether the file has our table, which a new one has not. Raises if it is not ours to touch."""
         application, version = (_pragma(database, name) for name in ("application_id", "user_version"))
         schema = database.execute("SELECT lower(type), CAST(name AS TEXT), sql FROM sqlite_master").fetchall()
         if not (application or version or schema):

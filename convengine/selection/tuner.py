@@ -16,6 +16,7 @@ _MARGINS = (1.7, 1.3, 1.15, 1.07, 1.0)
 
 
 def calls_in_a_sample(call_s: float) -> int:
+    """How many calls of `call_s` seconds each to time together as one sample."""
     return min(math.ceil(_SAMPLE_S / max(call_s, 1e-9)), _MAX_CALLS)
 
 
@@ -48,13 +49,16 @@ class Race(Generic[T]):
                 self._sample(unmeasured)
 
     def leader_s(self) -> float:
-        """The best time so far. Asking has a lone entrant measured."""
+        """The best time so far. If a lone entrant has not been measured yet, this measures it."""
         for unmeasured in [entrant for entrant in self._running if entrant not in self.times_s]:
             self._sample(unmeasured)
         return min(self.times_s.values(), default=math.inf)
 
     def finish(self, deadline: float = math.inf) -> T | None:
-        """Runs rounds until one entrant is left or `clock()` reaches `deadline`. None if all failed."""
+        """Runs rounds until one entrant is left or `clock()` reaches `deadline`, and returns the fastest.
+
+        It returns None if all failed.
+        """
         for margin in _MARGINS:
             limit_s = margin * min((self.times_s.get(e, math.inf) for e in self._running), default=0)
             self._running = [e for e in self._running if self.times_s.get(e, 0) <= limit_s]
