@@ -10,7 +10,10 @@ from convengine.rewrites.view import View
 
 
 class As2d(Rewrite):
-    """It costs nothing, and libraries keep their best kernels for two axes."""
+    """Runs a 1-D problem as a 2-D one of height 1.
+
+    It costs nothing, and libraries keep their best kernels for two axes.
+    """
 
     name = "as_2d"
 

@@ -21,14 +21,20 @@ _PRODUCT_FLOPS = 40
 
 
 def _length(axis: Axis) -> int:
-    """The least quick, even length at which nothing wraps round onto more than the padding at the start."""
+    """The FFT length for one axis: the least even one with small factors that is long enough.
+
+    At that length, the circular convolution wraps round only onto the padding at the start.
+    """
     least = max(axis.before + axis.wide, axis.reach - axis.before, axis.narrow, axis.taps)
     odd = 1, 3, 5, 9, 15, 25, 27, 45, 75
     return min(factor << max((-(-least // factor) - 1).bit_length(), 1) for factor in odd)
 
 
 class Fft(Rewrite):
-    """It leaves no inner problem, and never computes in 16 bits. Constant weights keep their spectra."""
+    """Computes a convolution with a large filter by FFT, as a product of spectra.
+
+    It leaves no inner problem, and never computes in 16 bits. Constant weights keep their spectra.
+    """
 
     name = "fft"
     strategy = Strategy.SPECULATIVE

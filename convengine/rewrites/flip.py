@@ -16,7 +16,10 @@ _FEW_CHANNELS = 8
 
 
 def _flipped(axis: Axis) -> Axis:
-    """The conv's axis. Phase `p` of its output `q` is wide index `q * stride + p - before % stride`."""
+    """The axis of the forward conv that stands for `axis`.
+
+    Phase `p` of its output `q` is wide index `q * stride + p - before % stride`.
+    """
     taps, skipped = -(-axis.taps // axis.stride), axis.before // axis.stride
     positions = -(-(axis.wide + axis.before % axis.stride) // axis.stride)
     before, after = (taps - 1) * axis.dilation - skipped, positions + skipped - axis.narrow
@@ -30,7 +33,10 @@ def _can_flip(problem: Problem) -> bool:
 
 
 def _conv(lowering: Lowering, channels: int) -> tuple[Problem, dict[str, View]]:
-    """The conv, and its two inputs. It writes `channels` of each group for each phase."""
+    """The forward conv that stands for the problem, and its two inputs.
+
+    It writes `channels` of each group for each phase.
+    """
     problem, operands = lowering.problem, lowering.operands
     axes, groups = [_flipped(axis) for axis in problem.axes], problem.groups
     w = operands["w"].cut(1, 0, channels)
@@ -46,7 +52,10 @@ def _conv(lowering: Lowering, channels: int) -> tuple[Problem, dict[str, View]]:
 
 
 class Flip(Rewrite):
-    """At stride 1 only the weights are copied, and libraries' forward kernels are their best."""
+    """Runs a stride-1 deconv or backward-data pass as a forward conv with the filter reversed.
+
+    Only the weights are copied, and libraries' forward kernels are their best.
+    """
 
     name = "flip"
     strategy = Strategy.SPECULATIVE
@@ -67,7 +76,10 @@ class Flip(Rewrite):
 
 
 class DepthToSpace(Rewrite):
-    """The conv gives each phase of the stride as channels of their own, and a copy deals them out."""
+    """Runs a strided deconv or backward-data pass as a stride-1 conv, followed by depth-to-space.
+
+    The conv gives each phase of the stride as channels of their own, and a copy interleaves them.
+    """
 
     name = "depth_to_space"
     strategy = Strategy.SPECULATIVE

@@ -39,7 +39,10 @@ def _folding(axis: Axis, how: object, even: bool = False) -> _Folding:
 
 
 def _foldings(problem: Problem, candidate: Candidate) -> tuple[list[_Folding], int]:
-    """With the channels of each phase, which zeros fill up to a whole number of vectors a position."""
+    """The folding of each axis, and the number of channels in each phase.
+
+    Zeros pad those channels, so that each position holds a whole number of vectors.
+    """
     *others, width = problem.axes
     channels, lanes = problem.wide.shape[1], MAX_ALIGNMENT // problem.dtype.itemsize
     foldings = [_folding(axis, candidate.params["others"]) for axis in others]
@@ -50,10 +53,13 @@ def _foldings(problem: Problem, candidate: Candidate) -> tuple[list[_Folding], i
 
 
 class Fold(Rewrite):
-    """An axis folded by its `stride` is space-to-depth. One folded by its `window` has one tap left.
+    """Folds neighbouring positions into the channel axis, for layers with too few channels to fill vectors.
 
-    A patch embedding so becomes a matrix product or, with only its width folded, often a mere view.
-    A pass that writes the wide tensor is folded only where every operand is a view.
+    An axis folded by its `stride` is space-to-depth. One folded by its `window` is im2col on that axis, and
+    has one tap left.
+
+    A patch embedding so becomes a matrix product or, with only its width folded, often a mere view. A pass
+    that writes the wide tensor is folded only where every operand is a view.
     """
 
     name = "fold"

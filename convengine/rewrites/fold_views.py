@@ -12,7 +12,10 @@ from convengine.ir.tensor import Layout, TensorSpec
 
 
 def _stride_as_channels(problem: Problem) -> Problem | None:
-    """As in an inverse STFT: a hop's positions are the channels of one position."""
+    """Views each run of `stride` positions on the last axis as the channels of one position.
+
+    An inverse STFT is such a problem, with its hop for the stride.
+    """
     width = problem.axes[-1]
     hop, tensors = width.stride, {role: problem.tensors[role] for role in (problem.kind.wide, "w")}
     fits = (
@@ -31,7 +34,10 @@ def _stride_as_channels(problem: Problem) -> Problem | None:
 
 
 def _depth_as_channels(problem: Problem) -> Problem | None:
-    """One frame of video from as many as the filter is deep. Kernels would try every tap on each of those."""
+    """Views the depth axis as channels, where the filter spans all of it and so has one position there.
+
+    Such a layer makes one frame of video from several. Kernels would try every tap on each of those.
+    """
     depth = problem.axes[0]
     fits = len(problem.axes) == 3 and depth.narrow == 1 and depth.wide == depth.taps == depth.window > 1
     if not fits or depth.before or problem.epilogue or not _all_have(problem.tensors, Layout.ROW_MAJOR):

@@ -7,7 +7,7 @@ from convengine.rewrites.lowering import Lowering, Rewrite
 
 
 class ChangeLayout(Rewrite):
-    """Copies only the tensors that are not in that layout already."""
+    """Runs a problem on dense, aligned copies in one layout, copying only the tensors that need it."""
 
     name = "layout"
 

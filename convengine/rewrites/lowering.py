@@ -18,7 +18,7 @@ from convengine.runtimes import Elementwise, Step
 
 @dataclass(frozen=True)
 class Transform:
-    """A step that the runtime does. `views` go by role."""
+    """A step that the runtime builds, such as a copy or an FFT, with a view for each of its roles."""
 
     operation: Step
     views: Mapping[str, View]
@@ -26,7 +26,7 @@ class Transform:
 
 @dataclass(frozen=True)
 class Inner:
-    """A step that the engine selects a kernel for. `views` go by role."""
+    """A step that is itself a problem, which gets its kernel by selection, with a view for each role."""
 
     problem: Problem
     views: Mapping[str, View]
@@ -49,17 +49,21 @@ class Lowering:
 
     @property
     def inner_problems(self) -> list[Problem]:
-        """Each different one, in the order of its first use."""
+        """The distinct inner problems, in the order of their first use."""
         return list(dict.fromkeys(step.problem for step in self.steps if isinstance(step, Inner)))
 
     def temporary(self, spec: TensorSpec) -> View:
-        """Room in the workspace for a tensor like `spec`."""
+        """Reserves room in the workspace for a tensor like `spec`."""
         view = View(WORKSPACE, spec, self.temporary_bytes)
         self.temporary_bytes += align_scratch(spec.span_bytes)
         return view
 
     def buffer_for(self, source: View, spec: TensorSpec) -> View:
-        """Room for what is made from `source`. What constant weights give is made only once."""
+        """Reserves room for a tensor like `spec` that is computed from `source`.
+
+        If that is the prepacked weights, the room is among the packed weights, so that it is filled only
+        once.
+        """
         if source.buffer != "w" or not self.problem.prepacked:
             return self.temporary(spec)
         view = View(PACKED, spec, self.packed_bytes)
@@ -71,9 +75,9 @@ class Lowering:
         (self.packing_steps if step.views["y"].buffer == PACKED else self.steps).append(step)
 
     def converted(self, source: View, spec: TensorSpec) -> View:
-        """An input as a tensor like `spec`, whose axes may each join several of the source's.
+        """Gives the input `source` as a tensor like `spec`, adding a copy unless it is laid out so already.
 
-        It is copied, unless it lies so already.
+        Each axis of `spec` may join several of the source's.
         """
         if source.lies_as(spec):
             return source.relabelled(spec)
@@ -102,7 +106,10 @@ class Lowering:
         self.add(Transform(operation, {role: view for role, view in views.items() if view}))
 
     def finish(self, sums: View, arrange: Callable[[View], View], scale: float = 1) -> None:
-        """Adds the step from `sums` to the result, with the epilogue. `arrange` gives it their shape."""
+        """Adds the last step, which applies the epilogue to `sums` and writes the result.
+
+        `arrange` views the result and the side input in the shape of `sums`.
+        """
         operands, epilogue = self.operands, self.problem.epilogue
         side_input = arrange(operands["side_input"]) if epilogue.side_input else None
         epilogue = replace(epilogue, conv_scale=epilogue.conv_scale * scale)
@@ -126,7 +133,7 @@ class Lowering:
         self.transform(w, gradient.split_as(w.spec.shape))
 
     def compute_on_copies(self, specs: Mapping[str, TensorSpec]) -> None:
-        """Adds the outer problem, with the roles in `specs` held in new buffers of that kind."""
+        """Adds the outer problem as an inner one, on copies like `specs` of the tensors in those roles."""
         role, operands = self.problem.kind.result, self.operands
         views = {name: self.converted(operands[name], spec) for name, spec in specs.items() if name != role}
         if role not in specs:
@@ -138,7 +145,10 @@ class Lowering:
 
 
 def may_defer_epilogue(problem: Problem) -> bool:
-    """The sums would be stored unscaled, and float16 overflows on sums that the scale brings in range."""
+    """Whether the epilogue may run as a separate step, after the sums have been stored unscaled.
+
+    Not in float16 with a scale below 1: sums that the scale would bring into range could overflow.
+    """
     return problem.dtype is not DType.FLOAT16 or abs(problem.epilogue.conv_scale) >= 1
 
 
@@ -159,18 +169,18 @@ class Rewrite(ABC):
 
     @abstractmethod
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
-        """Its variants for `problem`: none where it would change nothing, or could serve no purpose."""
+        """The rewrite's variants for `problem`: none where it would change nothing, or serve no purpose."""
 
     @abstractmethod
     def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
-        """Whether it could be faster than a kernel that takes `problem` as it is.
+        """Whether the candidate could be faster than a kernel that takes `problem` as it is.
 
         If not, it is tried only when nothing else works.
         """
 
     @abstractmethod
     def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
-        """The steps of one of its candidates."""
+        """The steps that compute `problem` by one of the rewrite's candidates."""
 
     def piece_count(self, candidate: Candidate) -> int:
         """Into how many pieces a candidate cuts the problem."""

@@ -11,7 +11,10 @@ _MERGED_CHANNELS = 16, 8, 32  # The widths of vectors and matrix units, the like
 
 
 class MergeGroups(Rewrite):
-    """The products with zeros fill lanes that would idle. Only the weights are copied."""
+    """Merges small groups into fewer, larger ones, whose weights are block-diagonal.
+
+    The products with zeros fill lanes that would idle. Only the weights are copied.
+    """
 
     name = "merge_groups"
     strategy = Strategy.SPECULATIVE

@@ -38,10 +38,13 @@ def _frames(lowering: Lowering) -> View:
 
 
 class OverlapAdd(Rewrite):
-    """Each narrow position gives a frame of the filter's size, as in an inverse STFT.
+    """Runs a strided deconv or backward-data pass as a matrix product, followed by col2im.
 
-    The frames' sums are shorter than the result's, and there are more of them to do at once. They are
-    partial sums, which 16 bits would round.
+    Each narrow position gives a frame of the filter's size, as in an inverse STFT, and overlapping frames are
+    added.
+
+    The frames' sums are shorter than the result's, and there are more of them to do at once. They are partial
+    sums, which 16 bits would round.
     """
 
     name = "overlap_add"

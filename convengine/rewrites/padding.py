@@ -8,7 +8,7 @@ from convengine.rewrites.lowering import Lowering, Rewrite
 
 
 class ExplicitPadding(Rewrite):
-    """Gives the wide tensor exactly the extent that the filter reaches, so that no padding is left.
+    """Replaces padding with real zeros, by giving the wide tensor exactly the extent that the filter reaches.
 
     Where that tensor is read, it is copied into zeros. Where it is written, it is cut out afterwards.
     """

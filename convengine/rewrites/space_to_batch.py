@@ -14,7 +14,10 @@ from convengine.rewrites.view import View
 
 
 def _dense(axis: Axis) -> Axis:
-    """Whole dilations of padding stay padding, and the rest becomes zeros in the copy."""
+    """The undilated axis that stands for `axis`.
+
+    Whole dilations of padding stay padding, and the rest becomes zeros in the copy.
+    """
     if axis.dilation == 1:
         return axis
     before, rest = divmod(axis.before, axis.dilation)
@@ -23,7 +26,10 @@ def _dense(axis: Axis) -> Axis:
 
 
 class SpaceToBatch(Rewrite):
-    """Positions that are a dilation apart meet only each other, and so make a sample of their own."""
+    """Runs a dilated problem as an undilated one on a larger batch of smaller samples.
+
+    Positions that are a dilation apart meet only each other, and so make a sample of their own.
+    """
 
     name = "space_to_batch"
     strategy = Strategy.SPECULATIVE

@@ -18,7 +18,11 @@ _MAX_PIECES = 4096
 
 
 class Split(Rewrite):
-    """Cuts the batch, and once samples stand alone, one spatial axis too. Candidates get ever finer."""
+    """Runs a problem in pieces that each need less scratch.
+
+    It cuts the batch and, once each piece has one sample, one spatial axis too. Its candidates get ever
+    finer.
+    """
 
     name = "split"
     strategy = Strategy.SPLITTING
@@ -70,7 +74,11 @@ def _ranges(extent: int, count: int) -> list[tuple[int, int]]:
 
 
 def _cut_extent(problem: Problem, index: int) -> int:
-    """The pieces must tile the result, so it is the wide tensor that is cut where that is written."""
+    """The extent that the pieces divide on one spatial axis.
+
+    The pieces must tile the result, so it is the wide tensor's where that is written, and else the narrow
+    one's.
+    """
     axis = problem.axes[index]
     return axis.wide if problem.kind.result == problem.kind.wide else axis.narrow
 

@@ -9,7 +9,10 @@ from convengine.rewrites.lowering import Lowering, Rewrite, may_defer_epilogue
 
 
 class Unfuse(Rewrite):
-    """A fused kernel can be many times slower than the plain one followed by one elementwise pass."""
+    """Runs a problem without its epilogue, and applies that in a separate step.
+
+    A fused kernel can be many times slower than the plain one followed by one elementwise pass.
+    """
 
     name = "unfuse"
     removes_epilogue = True

@@ -29,11 +29,14 @@ class View:
         return self.buffer, self.offset_bytes
 
     def cut(self, axis: int, start: int, stop: int) -> View:
-        """The range may reach past the axis's ends."""
+        """The slice `start:stop` of one axis, which may reach past the axis's ends."""
         return self.spread(axis, [(stop - start, 1)], start)
 
     def spread(self, axis: int, parts: Sequence[tuple[int, int]], start: int = 0) -> View:
-        """With an axis for each (extent, step) in place of `axis`, whose index is `start + sum(step * i)`."""
+        """The view with one axis for each (extent, step) of `parts` in place of `axis`.
+
+        The new indices `i` stand for the old index `start + sum(step * i)`.
+        """
         spec, (extents, steps) = self.spec, zip(*parts, strict=True)
 
         def spread_over(values: Ints) -> Ints:
@@ -56,11 +59,14 @@ class View:
         return View(self.buffer, spec, self.offset_bytes + shift, tuple(limits))
 
     def split(self, axis: int, *extents: int) -> View:
-        """With several axes, the outermost first, in place of `axis`."""
+        """The view with `axis` reshaped into several axes, the outermost first."""
         return self.spread(axis, [(extent, math.prod(extents[i + 1 :])) for i, extent in enumerate(extents)])
 
     def split_as(self, shape: Ints) -> View:
-        """With `shape`, each run of whose axes multiplies to one of this view's. It has no limits."""
+        """The view reshaped to `shape`, each run of whose axes multiplies to one of this view's.
+
+        This view must have no limits.
+        """
         if shape == self.spec.shape:
             return self
         strides, axes = [], iter(zip(self.spec.shape, self.spec.strides, strict=True))
@@ -73,6 +79,7 @@ class View:
         return replace(self, spec=replace(self.spec, shape=shape, strides=tuple(strides)))
 
     def permuted(self, *axes: int) -> View:
+        """The view with its axes in the order `axes`."""
         limits = (limit._replace(steps=tuple(limit.steps[axis] for axis in axes)) for limit in self.limits)
         return replace(self, spec=self.spec.permuted(axes), limits=tuple(limits))
 
@@ -84,5 +91,5 @@ class View:
         )
 
     def relabelled(self, spec: TensorSpec) -> View:
-        """As the tensor that it `lies_as`."""
+        """The same memory as a tensor like `spec`, for which `lies_as` must hold."""
         return replace(self, spec=replace(spec, alignment=self.spec.alignment))
