@@ -36,7 +36,10 @@ def gpu_for(device: str) -> Gpu:
 
 
 def device_model(device: str) -> str:
-    """What `device` is. Raises UnavailableError, saying what is missing, if it cannot be used."""
+    """The name of the device's model, which selections are stored under.
+
+    Raises UnavailableError, saying what is missing, if it cannot be used.
+    """
     return (
         runtime_for(device).model if device == "cpu" else cuda_card(int(device.removeprefix("cuda:"))).model
     )

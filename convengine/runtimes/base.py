@@ -30,7 +30,7 @@ class Runtime(ABC):
     model: str  # Devices of one model share their selections.
     unit: str  # Names the hardware itself, alike in every process of one machine.
     fast_copies: bool  # Whether a copy can be cheap beside a convolution.
-    # Where a device works beside its host: about how long the host takes round a warm call's kernel,
+    # For an asynchronous device: about how long the host spends on dispatching a warm call,
     call_s = 0.0
     scratch_s = 0.0  # and how much longer if that needs scratch.
     is_current: Callable[[], bool]  # Whether this thread's work would go to this runtime.
@@ -49,7 +49,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
-        """A copy on the host."""
+        """Copies `nbytes` at `address` to a new array on the host, and waits."""
 
     @abstractmethod
     def upload(self, address: int, data: NDArray[Any], stream: int) -> None:
@@ -81,7 +81,7 @@ class Runtime(ABC):
         return lambda: self.is_current() and not self.is_capturing(stream)
 
     def require_free(self, nbytes: int) -> None:  # noqa: B027
-        """Raises OutOfMemoryError if `allocate` could grant that much, and writing to it would then fail."""
+        """Raises OutOfMemoryError if `allocate` would overcommit `nbytes`, so that writing them fails."""
 
     def synchronize(self, stream: int) -> None:  # noqa: B027
         """Waits for the work on `stream`."""
@@ -91,11 +91,11 @@ class Runtime(ABC):
         return False
 
     def mark(self, stream: int) -> object:
-        """Stands for the work that is now on `stream`, and stays valid after that is destroyed."""
+        """Records an event for the work that is now on `stream`. It stays valid after the stream is gone."""
         return None
 
     def wait(self, mark: object, stream: int) -> None:  # noqa: B027
-        """Makes `stream` wait for the marked work."""
+        """Makes `stream` wait for an event from `mark`."""
 
     def order(self, earlier_stream: int, stream: int) -> None:
         """Makes `stream` wait for the work that is now on `earlier_stream`."""

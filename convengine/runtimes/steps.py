@@ -20,7 +20,7 @@ class Copy:
 
 
 class Limit(NamedTuple):
-    """The elements for which `0 <= start + sum(steps * index) < extent`."""
+    """A bounds check on a view: only the elements with `0 <= start + sum(steps * index) < extent` exist."""
 
     start: int
     steps: Ints
@@ -36,10 +36,12 @@ class Loop(NamedTuple):
 
 @dataclass(frozen=True)
 class Elementwise:
-    """`result = epilogue(source)`, between any strides and types. No source stands for zeros.
+    """A step that computes `result = epilogue(source)`, between any strides and types.
 
-    The source or the side input may be the result itself. Outside any of the `limits`, the source is not
-    read and counts as zero; or, if the step `clips`, nothing is read or written.
+    No source stands for zeros.
+
+    The source or the side input may be the result itself. Outside any of the `limits`, the source is not read
+    and counts as zero; or, if the step `clips`, nothing is read or written.
     """
 
     result: TensorSpec
@@ -59,7 +61,7 @@ class Elementwise:
 
     @property
     def loops(self) -> list[Loop]:
-        """Its axes from the result's innermost outward, with neighbours joined where all operands allow."""
+        """The loop nest, from the result's innermost axis outward, with axes merged where possible."""
         shape = self.result.shape
         rows = [spec.strides if spec else (0,) * len(shape) for spec in self.operands]
         rows += [limit.steps for limit in self.limits]
@@ -89,12 +91,17 @@ class Fourier:
 
     @property
     def shape(self) -> Ints:
+        """The shape of the buffer of real numbers that holds the signals, or their spectra."""
         return self.count, *self.lengths[:-1], 2 * (self.lengths[-1] // 2 + 1)
 
 
 @dataclass(frozen=True)
 class SpectralProduct:
-    """`result[a, g, b] = sum(left[a, g, k] * right[b, g, k] for each k)`, of dense spectra along axis 3."""
+    """A step that multiplies spectra and sums the products over channels.
+
+    It computes `result[a, g, b] = sum(left[a, g, k] * right[b, g, k] for each k)`, on dense spectra along
+    axis 3.
+    """
 
     result: TensorSpec
     left: TensorSpec
@@ -104,7 +111,9 @@ class SpectralProduct:
 
 @dataclass(frozen=True)
 class FrameSum:
-    """The sum of `frames`, which are [batch, channel, (frame, tap) for each axis], and zeros where none lies.
+    """A step that adds overlapping frames, as col2im does, and writes zeros where none lies.
+
+    `frames` are [batch, channel, (frame, tap) for each axis].
 
     On an axis, a tap falls on `start + frame * hop + tap`, if `result` has that index. No start is past 0.
     """

@@ -15,6 +15,7 @@ _CGROUP = Path("/sys/fs/cgroup")  # In a container, its own.
 
 
 def host_bytes(nbytes: int) -> NDArray[np.uint8]:
+    """Allocates uninitialised host memory, or raises OutOfMemoryError."""
     try:
         return np.empty(nbytes, np.uint8)
     except MemoryError as error:
@@ -29,7 +30,9 @@ def _number(path: Path, label: str = "") -> int:
 
 
 def free_bytes() -> int:
-    """The least that the machine and the container have left. Cached files count as free.
+    """The free memory of the machine or of the container, whichever is less.
+
+    Cached files count as free.
 
     Linux grants more than this, and kills the process that writes to it.
     """

@@ -1,4 +1,4 @@
-"""Fits the runtime's steps to the C in the folder `kernels`."""
+"""Builds the runtime's steps on the C kernels in the folder `kernels`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LONG = 8  # From this extent, a loop is worth a tile's columns.
 
 @functools.cache
 def extension(accumulator: DType = DType.FLOAT32) -> ModuleType | None:
-    """The best build for that type on this processor, or None if there is none."""
+    """The best build of the C kernels for that type on this processor, or None if there is none."""
     bits = 8 * accumulator.itemsize
     portable = optional_extension(f"{__package__}._portable_{bits}")
     return (portable and portable.HAS_AVX2 and optional_extension(f"{__package__}._avx2_{bits}")) or portable

@@ -33,7 +33,10 @@ class OpenMP:
 
     @contextlib.contextmanager
     def exactly(self, threads: int) -> Iterator[None]:
-        """Sets this thread's team size for a while. A kernel may hang on another than it was built for."""
+        """Sets this thread's OpenMP team size to exactly `threads` inside the block.
+
+        A kernel may hang on another team size than it was built for.
+        """
         before = self.max_threads(), self.is_dynamic()
         self._set_threads(threads)
         self._set_dynamic(0)

@@ -47,7 +47,10 @@ def cpu_runtime(threads: int) -> CpuRuntime:
 
 @functools.cache
 def _processor() -> str:
-    """Virtual machines give different processors one name, so the model and instruction sets join it."""
+    """The processor's name, with a checksum of its model number and instruction sets.
+
+    The name alone is not enough, since virtual machines give different processors the same one.
+    """
     try:
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:
@@ -60,7 +63,7 @@ def _processor() -> str:
 
 
 class CpuRuntime(Runtime):
-    """The host, with a fixed number of threads."""
+    """The Runtime of the host's processors, with a fixed number of threads."""
 
     device = unit = "cpu"
     fast_copies = False  # Its memory is slow beside its arithmetic.

@@ -41,6 +41,7 @@ def cuda_card(index: int) -> Card:
 
 
 def cuda_runtime(index: int) -> CudaRuntime:
+    """The one Runtime of GPU `index`. The first call retains that GPU's primary context."""
     card = cuda_card(index)
     if index not in _runtimes:
         from convengine.runtimes.cuda.runtime import CudaRuntime
@@ -50,7 +51,10 @@ def cuda_runtime(index: int) -> CudaRuntime:
 
 
 def gpu_names() -> list[str]:
-    """Those of all that the driver has, usable or not. Where it has none, "cuda:0" stands for the lack."""
+    """The names of all the driver's GPUs, usable or not.
+
+    Where there is none it gives "cuda:0", so that using that name reports what is missing.
+    """
     try:
         require_bindings()
         from convengine.runtimes.cuda.driver import count_devices

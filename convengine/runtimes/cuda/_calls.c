@@ -22,7 +22,7 @@ typedef struct {
     unsigned attribute_count;
 } Config;
 
-// The kernel's one parameter is the addresses in `slots`, followed by constants.
+// A kernel launch. The kernel's one parameter is the addresses in `slots`, followed by constants.
 typedef struct {
     int (*launch)(const Config*, void* function, void** parameters, void** extra);
     void* function;
@@ -44,6 +44,7 @@ static int run_launch(void* context, const convengine_operands* operands, void* 
                      CONVENGINE_DEVICE_FAILED);
 }
 
+// A device-to-device copy from x to y.
 typedef struct {
     int (*copy)(void* to, void* from, size_t bytes, void* stream);
     size_t bytes;
@@ -54,7 +55,7 @@ static int run_copy(void* context, const convengine_operands* operands, void* wo
     return status_of(copy->copy(operands->y, operands->x, copy->bytes, stream), CONVENGINE_DEVICE_FAILED);
 }
 
-// A plan of cuFFT holds its stream and workspace, so one thread at a time may use it.
+// An FFT of y, in place. A cuFFT plan holds its stream and workspace, so one thread at a time may use it.
 typedef struct {
     int (*set_stream)(int plan, void* stream);
     int (*set_workspace)(int plan, void* workspace);
@@ -73,6 +74,7 @@ static int run_fourier(void* context, const convengine_operands* operands, void*
     return status_of(code, CONVENGINE_KERNEL_FAILED);
 }
 
+// Another native kernel, to be run with a CUDA context made current.
 typedef struct {
     int (*push)(void* cuda_context);
     int (*pop)(void** cuda_context);
@@ -90,13 +92,14 @@ static int run_activated(void* context, const convengine_operands* operands, voi
     return status;
 }
 
+// What `is_ready` checks before a call takes the fast path.
 typedef struct {
     int (*get_current)(void** cuda_context);
     int (*is_capturing)(void* stream, int* state);
     void *cuda_context, *stream;  // The stream is NULL if it is one that cannot be captured.
 } Readiness;
 
-// (a Readiness as bytes) Whether its context is the thread's, and its stream is not being captured.
+// Takes a Readiness as bytes, and says whether its context is current and its stream is not being captured.
 static PyObject* is_ready(PyObject* module, PyObject* bytes) {
     if (PyBytes_Size(bytes) != sizeof(Readiness))
         return PyErr_Format(PyExc_TypeError, "expected a Readiness");

@@ -79,7 +79,7 @@ def copy(nbytes: int) -> Run:
 
 
 def activating(context: int, inner: Native) -> Native:
-    """`inner`, run with `context` pushed. It needs the extension."""
+    """Wraps `inner` so that it runs with the CUDA context `context` current. It needs the extension."""
     assert extension
     functions = _addresses("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
     activation = functions + struct.pack("3P", context, inner.function, inner.context)

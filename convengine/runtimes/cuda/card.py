@@ -14,7 +14,10 @@ _MIN_CAPABILITY = 75
 
 
 class Card:
-    """One GPU. Making it raises UnavailableError, saying what is needed, if the engine cannot use it."""
+    """The identity of one GPU: its model, its UUID and its `Gpu`.
+
+    Making it raises UnavailableError, saying what is needed, if the engine cannot use the GPU.
+    """
 
     def __init__(self, index: int) -> None:
         self.index = index

@@ -24,6 +24,7 @@ _DIGEST_BYTES = 32
 
 @functools.cache
 def version() -> tuple[int, int]:
+    """NVRTC's major and minor version. Raises UnavailableError if NVRTC is missing."""
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError as error:
@@ -32,12 +33,12 @@ def version() -> tuple[int, int]:
 
 
 def capabilities() -> list[int]:
-    """Those that NVRTC compiles for, with 90 for sm_90."""
+    """The compute capabilities that NVRTC compiles for, with 90 for sm_90."""
     return list(_checked(nvrtc.nvrtcGetSupportedArchs()))
 
 
 def kept_cubin(source: Source, architecture: str) -> bytes | None:
-    """What `compile_cubin` left on disk, if that is whole and is the user's own."""
+    """The cubin that `compile_cubin` cached on disk, or None unless it is intact and the user's own."""
     path = _path(source, architecture)
     try:
         with path.open("rb") as file:
@@ -49,7 +50,10 @@ def kept_cubin(source: Source, architecture: str) -> bytes | None:
 
 
 def compile_cubin(source: Source, architecture: str) -> bytes:
-    """Machine code, not PTX, which a driver older than NVRTC would refuse. Other threads run meanwhile."""
+    """Compiles a source to a cubin, and caches that on disk.
+
+    It makes machine code, not PTX, which a driver older than NVRTC would refuse. Other threads run meanwhile.
+    """
     texts = _texts(source.package)
     headers = {name.encode(): text for name, text in texts.items() if name.endswith(".cuh")}
     options = _options(source, architecture)
@@ -102,7 +106,10 @@ def _path(source: Source, architecture: str) -> Path:
 
 
 def _seal(path: Path, cubin: bytes) -> bytes:
-    """It covers the name too, so that one kernel's file cannot pass for another's."""
+    """The checksum that a cached cubin's file starts with.
+
+    It covers the file's name too, so that one kernel's file cannot pass for another's.
+    """
     return hashlib.sha256(path.name.encode() + cubin).digest()
 
 

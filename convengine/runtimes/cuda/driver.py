@@ -23,6 +23,7 @@ def check(outcome: tuple[Any, ...]) -> Any:
 
 
 def count_devices() -> int:
+    """Initializes the driver and counts its GPUs. Raises UnavailableError if that fails."""
     try:
         check(cu.cuInit(0))
         return int(check(cu.cuDeviceGetCount()))
@@ -34,13 +35,14 @@ def count_devices() -> int:
 
 
 def initialize(index: int) -> Any:
-    """The driver's handle of device `index`."""
+    """Initializes the driver, and returns its handle of device `index`."""
     if index >= (count := count_devices()):
         raise UnavailableError(f"there is no cuda:{index}; this machine has {count} GPU(s)")
     return check(cu.cuDeviceGet(index))
 
 
 def attribute(handle: Any, name: str) -> int:
+    """The value of a device's `CU_DEVICE_ATTRIBUTE_<name>`."""
     code = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(check(cu.cuDeviceGetAttribute(code, handle)))
 

@@ -1,4 +1,4 @@
-"""Fits an elementwise operation to the kernels of elementwise.cu."""
+"""Builds an elementwise step on the kernels of elementwise.cu."""
 
 from __future__ import annotations
 
@@ -24,16 +24,18 @@ def _coarser(loop: Loop, factor: int) -> Loop:
 
 
 class _Lanes(NamedTuple):
-    """What one thread takes, and the axes that are left to count threads."""
+    """The elements that one thread handles, its lanes, and the loops that are left to spread over threads."""
 
     steps: list[Ints]  # From the first lane to each.
     outer: list[Loop]
 
     def row(self, row: int) -> list[int]:
+        """Each lane's offset from the first, in the operand or limit with the index `row`."""
         return [steps[row] for steps in self.steps]
 
     @property
     def share_limits(self) -> bool:
+        """Whether a thread's lanes are always all inside each limit, or all outside it."""
         return not any(any(steps[_FIRST_LIMIT:]) for steps in self.steps)
 
     def are_vector(self, row: int, spec: TensorSpec) -> bool:

@@ -1,4 +1,4 @@
-"""Fits a sum of frames to the kernel of frames.cu."""
+"""Builds a FrameSum step on the kernel of frames.cu."""
 
 from __future__ import annotations
 

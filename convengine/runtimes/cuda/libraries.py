@@ -14,6 +14,7 @@ _FIRST_PATHFINDER = 1, 7  # That knows cuDNN.
 
 
 def installed_version(package: str) -> str | None:
+    """The version of an installed distribution, or None if it is not installed."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -21,12 +22,15 @@ def installed_version(package: str) -> str | None:
 
 
 def cudnn_wheels() -> list[int]:
-    """The major version of CUDA that each installed one is for."""
+    """The major version of CUDA that each installed cuDNN wheel is for."""
     return [major for major in FIRST_DRIVERS if installed_version(f"nvidia-cudnn-cu{major}")]
 
 
 def libraries_hint() -> str:
-    """It never names the extra that would overwrite the cuDNN of a framework."""
+    """Advice on how to install NVIDIA's libraries, for an error message.
+
+    It never names the extra that would overwrite the cuDNN of a framework.
+    """
     if wheels := cudnn_wheels():
         return f'pip install ".[cuda{wheels[0]}]" in a clone of convengine'
     return 'in a clone of convengine, pip install ".[cuda13]", or ".[cuda12]" for a driver older than 580'

@@ -33,7 +33,7 @@ def is_capturing(stream: int) -> bool:
 
 
 class Event:
-    """The point that a stream has reached."""
+    """A CUDA event, recorded on `stream` when it is made."""
 
     def __init__(self, stream: int) -> None:
         self.handle = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
@@ -41,6 +41,7 @@ class Event:
         check(cu.cuEventRecord(self.handle, stream))
 
     def is_reached(self) -> bool:
+        """Whether the work before the event is done. It does not wait."""
         return bool(cu.cuEventQuery(self.handle)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
 
 
@@ -68,6 +69,7 @@ class Memory:
         self._captured: list[object] = []
 
     def allocate(self, nbytes: int, stream: int, private: bool) -> tuple[object, int]:
+        """The owner and address of new memory. If `private`, it is freed in stream order with its owner."""
         capturing = is_capturing(stream)
         if capturing and not private:
             raise CaptureError("this library's results cannot be allocated in a CUDA graph; pass out")
@@ -88,6 +90,7 @@ class Memory:
         return owner, address
 
     def keep(self, owners: object, stream: int) -> None:
+        """Keeps `owners` alive until the work now on `stream` is done, or for ever during a graph capture."""
         if is_capturing(stream):
             self._captured.append(owners)  # The graph may be replayed at any time.
             return

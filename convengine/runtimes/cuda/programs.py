@@ -13,7 +13,10 @@ from convengine.runtimes.cuda.driver import attribute, check, cu
 
 
 class Programs:
-    """A `Gpu`. Its kernels stay loaded, since a captured graph may name any of them."""
+    """The `Gpu` of one device, which compiles kernels with NVRTC and loads them through the driver.
+
+    Its kernels stay loaded, since a captured graph may use any of them.
+    """
 
     def __init__(self, handle: Any) -> None:
         self.compiler = "NVRTC {}.{}".format(*compiler.version())
@@ -44,7 +47,7 @@ class Programs:
         )
 
     def _compile(self, source: Source, rivals: Iterable[Source]) -> bytes:
-        """Cores that would idle compile the rivals, which then wait on disk."""
+        """Compiles `source`, while idle cores compile `rivals` into the disk cache."""
         missing = [r for r in rivals if r != source and not compiler.kept_cubin(r, self._architecture)]
         idle_cores = len(os.sched_getaffinity(0)) - 1
         with ThreadPoolExecutor(max(idle_cores, 1)) as pool:
