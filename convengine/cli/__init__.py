@@ -38,7 +38,7 @@ def _passes(text: str) -> Sequence[str]:
 
 
 class _Parser(argparse.ArgumentParser):
-    """Lets a failure to print the help show, which argparse would hide."""
+    """An ArgumentParser that raises if it cannot print its help, where argparse would hide the failure."""
 
     def _print_message(self, message: str, file: Any = None) -> None:
         (file or sys.stderr).write(message)
@@ -108,7 +108,10 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 if something did not tune or conform, or 2 for bad input or output that fails."""
+    """Runs the command, and returns its exit status.
+
+    That is 0, or 1 if something did not tune or conform, or 2 for bad input or output that fails.
+    """
     try:
         if sys.stdout is None:
             raise ConfigError("the output cannot be written: it is closed")

@@ -27,6 +27,7 @@ def _row(key: Key, selection: Selection) -> dict[str, Any]:
 
 
 def list_(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    """Runs `cache list`, which prints the stored selections by device and policy."""
     store = SelectionStore.for_reading(config)
     rows = [_row(*entry) for entry in store.selections().items()]
     output.data({"path": str(store.file.path), "selections": rows})
@@ -44,6 +45,7 @@ def list_(arguments: argparse.Namespace, config: Config, output: Output) -> int:
 
 
 def export(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    """Runs `cache export`, which writes the stored selections as JSON to a file or standard output."""
     store = SelectionStore.for_reading(config)
     selections, target = store.selections(), arguments.file
     if target is None or is_standard_output(target):
@@ -61,6 +63,7 @@ def export(arguments: argparse.Namespace, config: Config, output: Output) -> int
 
 
 def import_(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    """Runs `cache import`, which adds an export's selections to the selection file."""
     store, selections = SelectionStore(config, read_only=False), read_export(arguments.file)
     store.add(selections)
     if missing := set(map(str, selections)) - set(store.file.keys()):
@@ -71,6 +74,7 @@ def import_(arguments: argparse.Namespace, config: Config, output: Output) -> in
 
 
 def clear(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    """Runs `cache clear`, which removes all stored selections."""
     file = SelectionStore(config, read_only=False).file
     count = len(file.keys())  # This also sets a damaged file aside.
     file.clear()
@@ -89,7 +93,10 @@ def _read_any(path: Path, config: Config) -> dict[Key, Selection]:
 
 
 def diff(arguments: argparse.Namespace, config: Config, output: Output) -> int:
-    """Compares the files given; with fewer than two, the config's own file joins them."""
+    """Runs `cache diff`, which shows the problems whose winner differs between devices or files.
+
+    It compares the files given; with fewer than two, the config's own file joins them.
+    """
     sources = [(str(path), _read_any(path, config)) for path in arguments.files]
     if len(sources) < 2:
         sources.insert(0, ("cache", SelectionStore.for_reading(config).selections()))

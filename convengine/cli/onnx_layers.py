@@ -18,6 +18,8 @@ _DTYPES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # By Ten
 
 
 class _Attributes(pydantic.BaseModel, strict=True):
+    """The attributes of a Conv or ConvTranspose node, with their types checked."""
+
     auto_pad: Literal[b"", b"NOTSET", b"VALID", b"SAME_UPPER", b"SAME_LOWER"] = b""
     group: int = 1
     strides: list[pydantic.PositiveInt] = []
@@ -28,7 +30,10 @@ class _Attributes(pydantic.BaseModel, strict=True):
 
 
 def read_onnx(path: str | os.PathLike[str]) -> list[Layer | str]:
-    """Only shapes are read: weights in other files are not opened. A batch that is left open counts as 1."""
+    """The layers of an ONNX model, one for each Conv and ConvTranspose node.
+
+    Only shapes are read: weights in other files are not opened. A batch that is left open counts as 1.
+    """
     try:
         import onnx
         import onnx.inliner
@@ -66,7 +71,10 @@ def read_onnx(path: str | os.PathLike[str]) -> list[Layer | str]:
 
 
 def _count_nodes(model: Any) -> int:
-    """As they would be once inlined: a few functions that each call the next twice can make billions."""
+    """The number of nodes that the model would have with its functions inlined.
+
+    A few functions that each call the next twice can make billions.
+    """
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
 
     @functools.cache

@@ -20,6 +20,7 @@ class Value(NamedTuple):
 
     @property
     def is_fixed(self) -> bool:
+        """Whether the shape is known, with no open extent."""
         return min(self.shape, default=0) > 0
 
 
@@ -32,11 +33,15 @@ class Convolution(NamedTuple):
 
 
 def subgraphs(node: Any) -> Iterator[Any]:
+    """The graphs that a node holds as attributes, such as the branches of an If."""
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def convolutions(model: Any) -> list[Convolution]:
-    """Those of every graph, in order. It changes `model`, which is then good for nothing else."""
+    """The convolutions of the model's graph and subgraphs, in order, with their inferred shapes.
+
+    It changes `model`, which is then good for nothing else.
+    """
     import onnx
 
     def infer() -> list[Convolution]:
@@ -83,7 +88,10 @@ def _convolutions(graph: Any, outer: ChainMap[str, Value]) -> Iterator[Convoluti
 
 
 def _restate(node: Any) -> bool:
-    """If inference would misjudge the node's extents, gives it attributes that yield them more plainly."""
+    """Rewrites the attributes of a node whose shape inference would get wrong, and says whether it did.
+
+    The new attributes give the same extents in a way that inference gets right.
+    """
     from onnx import helper
 
     given = {each.name: each for each in node.attribute}

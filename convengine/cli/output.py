@@ -19,12 +19,15 @@ _PIPE_WIDTH = 1000  # Lines that go to a file or a pipe are not folded.
 
 
 def _literal(text: object) -> Text:
-    """Names come from files, so they are never read as markup."""
+    """Text that Rich prints as it is. Names come from files, so they must never be read as markup."""
     return Text(printable(text))
 
 
 class Output:
-    """Results go to standard output, and progress to standard error."""
+    """Prints a command's results, as text or as JSON.
+
+    Results go to standard output, and progress to standard error.
+    """
 
     def __init__(self, as_json: bool = False) -> None:
         self._as_json = as_json
@@ -33,15 +36,18 @@ class Output:
             self._console.width = _PIPE_WIDTH
 
     def data(self, value: object) -> None:
+        """Prints the whole result as JSON, if `--json` was given."""
         if self._as_json:
             print(json.dumps(value, indent=1))
 
     def line(self, text: str = "") -> None:
+        """Prints a line of text, unless `--json` was given."""
         self._console.print(_literal(text))
 
     def table(
         self, columns: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
     ) -> None:
+        """Prints a table with the columns in `right` aligned to the right, unless `--json` was given."""
         table = Table(box=None, pad_edge=False)
         for column in columns:
             table.add_column(
@@ -58,6 +64,7 @@ class Output:
             print(row.rstrip())
 
     def track(self, items: Collection[T], verb: str, label: Callable[[T], str] = str) -> Iterator[T]:
+        """Yields the items, and shows a progress bar if standard error is a terminal."""
         console = Console(stderr=True)
         columns = (
             progress.TextColumn(verb),

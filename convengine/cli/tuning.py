@@ -33,6 +33,7 @@ class _DevicePlanner:
         self.planner = Planner(config, registry, ahead)
 
     def program(self, problem: Problem) -> Program:
+        """Selects and builds the problem's kernel now, without settling for an interim one."""
         runtime = runtime_for(self.device)
         with runtime.activate():
             return self.planner.program(
@@ -54,6 +55,7 @@ def _summary(program: Program) -> dict[str, Any]:
 
 
 def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    """Runs `tune`, which selects and stores a kernel for each problem of a workload or ONNX model."""
     if config.cache.mode == "memory":
         raise ConfigError("cache.mode is 'memory', so what is tuned ahead would be lost; expected a file")
     tuner = _DevicePlanner(config, arguments.device, ahead=True)
@@ -130,6 +132,7 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
 
 
 def explain(arguments: argparse.Namespace, config: Config, output: Output) -> int:
+    """Runs `explain`, which selects a kernel for one problem and prints how every candidate fared."""
     tuner = _DevicePlanner(config, arguments.device, ahead=False)
     problem = parse_problem(" ".join(arguments.problem), tuner.device)
     (program,) = [tuner.program(each) for each in output.track([problem], "selecting")]

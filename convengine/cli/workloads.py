@@ -25,7 +25,7 @@ _Batches = Annotated[tuple[Annotated[StrictInt, Field(ge=1)], ...], Field(min_le
 
 
 class Layer(Fields):
-    """`x` is one sample's shape, and `w` is in PyTorch's order."""
+    """One conv or deconv layer of a workload. `x` is one sample's shape, and `w` is in PyTorch's order."""
 
     name: str = ""
     group: str = ""
@@ -45,6 +45,7 @@ class Layer(Fields):
     gpu_batches: _Batches = (1,)
 
     def batches(self, device: str) -> tuple[int, ...]:
+        """The batch sizes to tune for on `device`."""
         return self.cpu_batches if device == "cpu" else self.gpu_batches
 
     def problem(
@@ -56,7 +57,10 @@ class Layer(Fields):
         dtype: str | None = None,
         prepacked: bool = False,
     ) -> Problem:
-        """`which` is one of PASSES. Only the forward pass has the epilogue and prepacked weights."""
+        """The problem of one of the layer's passes, at one batch size.
+
+        `which` is one of PASSES. Only the forward pass has the epilogue and prepacked weights.
+        """
         forward = which == "forward"
         words = [self.op if forward else f"{self.op}_{which}", dtype or self.dtype]
         values = {"x": (batch, *self.x)} | self.model_dump(
@@ -82,7 +86,7 @@ def _spell(value: object, separators: str = "x:") -> str:
 
 
 def read_workload(path: str | os.PathLike[str]) -> list[Layer | str]:
-    """A JSON list, each item a layer or a problem's line."""
+    """Reads a workload file: a JSON list, each item a layer or a problem's line."""
     items = read_json(path, MAX_WORKLOAD_BYTES)
     if not isinstance(items, list) or not items:
         raise ConfigError(f"{path}: expected a JSON list of one or more layers")
@@ -106,7 +110,10 @@ def problems_of(
     dtype: str | None = None,
     prepacked: bool = False,
 ) -> dict[Problem, str]:
-    """Each different problem, with the name of the first layer that poses it. A line stands as it is."""
+    """The distinct problems of a workload, each with the name of the first layer that poses it.
+
+    An item that is a problem's line is taken as written: the batches, passes and other settings do not apply.
+    """
     count = sum(
         1 if isinstance(each, str) else len(batches or each.batches(device)) * len(passes) for each in layers
     )

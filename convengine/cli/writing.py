@@ -10,20 +10,24 @@ _OPEN_FILES = "/dev/fd/", "/dev/stderr", "/proc/self/fd/"
 
 
 def is_same_file(path: Path, other: Path) -> bool:
-    """By any name or link, and whether or not it exists yet."""
+    """Whether two paths lead to one file, by any name or link, even if it does not exist yet."""
     with contextlib.suppress(OSError):
         return path.samefile(other)
     return os.path.realpath(path) == os.path.realpath(other)
 
 
 def is_standard_output(path: Path) -> bool:
+    """Whether `path` is the file that standard output writes to."""
     with contextlib.suppress(OSError):
         return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
     return False
 
 
 def write_file(path: Path, text: str) -> None:
-    """What `path` names stays what it is. A plain file is replaced whole, so that a failure loses nothing."""
+    """Writes `text` to `path`, which stays a link, a pipe or a device if it is one.
+
+    A plain file is replaced atomically, so that a failure loses nothing.
+    """
     if os.path.abspath(path).startswith(_OPEN_FILES):
         with path.open("a", encoding="utf-8") as file:  # The shell has emptied it, if that was wanted.
             file.write(text)

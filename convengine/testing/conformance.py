@@ -22,13 +22,15 @@ from convengine.testing.problems import problems as standard_problems
 
 @dataclass
 class Tally:
+    """The totals of a conformance run on one backend."""
+
     passed: int = 0  # Candidates.
     declined: int = 0  # Problems.
     faults: list[tuple[Problem, Trial]] = field(default_factory=list)
 
     @property
     def conforms(self) -> bool:
-        """Declining everything is no pass."""
+        """Whether some candidate passed and none failed, so declining every problem does not conform."""
         return self.passed > 0 and not self.faults
 
 
@@ -53,6 +55,7 @@ def check_problem(backend: Backend | str, problem: Problem, precision: Precision
 
 
 def tally(backend: Backend, problems: Iterable[Problem], precision: Precision) -> Tally:
+    """Checks the backend on each problem, and counts what passed, what failed and what it declined."""
     result = Tally()
     for problem in problems:
         trials = check_problem(backend, problem, precision)

@@ -58,7 +58,7 @@ def _passes(line: str) -> Iterator[str]:
 
 
 def problems(device: str = "cpu") -> list[Problem]:
-    """All six passes, over geometries, layouts, types, strides and epilogues."""
+    """The standard suite: all six passes, over geometries, layouts, types, strides and epilogues."""
     layouts = "", "channels_last"
     typed = [f"{line} {dtype}" for line in _TYPED for dtype in ("float64", "float16", "bfloat16")]
     plain = [f"{line} {layout}" for line, layout in itertools.product((*_GEOMETRIES, *typed), layouts)]
