@@ -32,11 +32,14 @@ def _spec(name: str, array: jax.Array | None) -> TensorSpec | None:
 
 
 def _forward(kind: Kind, arrays: tuple[Any, ...], options: Options, engine: Engine | None) -> jax.Array:
-    """XLA fuses the epilogue with what follows, and JAX differentiates it, by its scales too."""
+    """Runs a forward pass as our primitive, followed by its epilogue in JAX's own operations.
+
+    So XLA fuses the epilogue with what follows, and JAX differentiates it, by its scales too.
+    """
     x, w, bias, side_input = tensors = [None if array is None else jnp.asarray(array) for array in arrays]
     specs = {role: _spec(role, array) for role, array in zip(kind.call_roles, tensors, strict=False)}
     scalars = {name: getattr(options, name) for name in ("conv_scale", "side_input_scale", "alpha")}
-    # A traced scale may turn out to be below 1, so its stand-in is.
+    # A traced scale has no value yet. Its placeholder is below 1, the case in which float16 needs wider sums.
     stand_ins: dict[str, Any] = {name: 0.5 for name, value in scalars.items() if isinstance(value, jax.Array)}
     problem, result = describe(kind, specs, options._replace(**stand_ins))
     assert x is not None
@@ -90,7 +93,7 @@ def conv(
     dimension_numbers: DimensionNumbers = None,
     engine: Engine | None = None,
 ) -> jax.Array:
-    """As `convengine.conv`, under `jit`, `grad`, `jvp` and `vmap`."""
+    """Computes `convengine.conv` on JAX's arrays, also under `jit`, `grad`, `jvp` and `vmap`."""
     geometry = stride, padding, 0, dilation, groups, dimension_numbers, None
     options = Options(*geometry, conv_scale, side_input_scale, activation, alpha)
     return _forward(Kind.CONV, (x, w, bias, side_input), options, engine)
@@ -114,7 +117,7 @@ def deconv(
     dimension_numbers: DimensionNumbers = None,
     engine: Engine | None = None,
 ) -> jax.Array:
-    """As `convengine.deconv`, under `jit`, `grad`, `jvp` and `vmap`."""
+    """Computes `convengine.deconv` on JAX's arrays, also under `jit`, `grad`, `jvp` and `vmap`."""
     geometry = stride, padding, output_padding, dilation, groups, dimension_numbers, None
     options = Options(*geometry, conv_scale, side_input_scale, activation, alpha)
     return _forward(Kind.DECONV, (x, w, bias, side_input), options, engine)

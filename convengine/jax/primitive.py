@@ -23,7 +23,10 @@ from convengine.jax.sharding import gathered, result_type, sharded_as, vary_alik
 
 
 class Convolution(NamedTuple):
-    """All that three passes share. Shapes, and the axes that hold the samples and the groups, go by role."""
+    """The primitive's static parameters, which a forward pass shares with its two backward ones.
+
+    Shapes, and the axes that hold the samples and the groups, are in the order x, w, y.
+    """
 
     is_deconv: bool
     options: Options
@@ -42,7 +45,7 @@ primitive = Primitive("convengine_convolution")
 
 
 def run(convolution: Convolution, result: str, tensors: dict[str, Any]) -> jax.Array:
-    """The pass that gives the tensor in the role `result` from the other two."""
+    """Applies the primitive, to compute the tensor in the role `result` from the other two."""
     operands = vary_alike(*(gathered(tensors[role]) for role in KINDS[False, result].inputs))
     array: jax.Array = primitive.bind(*operands, convolution=convolution, result=result)
     return array
@@ -56,6 +59,8 @@ class _Lent(NamedTuple):
 
 
 class _LentAdapter(ForeignAdapter):
+    """Lets the engine read and write the buffers that XLA gives to a callback."""
+
     def locate(self, array: _Lent, stream: int) -> Located:
         return array.address, array.spec, array
 
@@ -105,7 +110,10 @@ def _transposed(position: int) -> Any:
 
 
 def _batched(operands: Any, mapped: Any, *, convolution: Convolution, result: str) -> tuple[jax.Array, int]:
-    """The mapped axis joins the samples if the weights are shared, and otherwise the groups."""
+    """The primitive's rule for `vmap`.
+
+    The mapped axis joins the samples if the weights are shared, and otherwise the groups.
+    """
     roles = KINDS[False, result].inputs
     leader, leading = next(pair for pair in zip(operands, mapped, strict=True) if pair[1] is not None)
     count = leader.shape[leading]

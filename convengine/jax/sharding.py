@@ -32,7 +32,7 @@ def sharded_as(array: jax.Array, axis: int, other: jax.Array, other_axis: int) -
 
 
 def vary_alike(*operands: jax.Array) -> list[jax.Array]:
-    """Inside `shard_map`, casts each to vary over all the mesh axes that any does.
+    """Inside `shard_map`, casts each operand to vary over all the mesh axes that any of them does.
 
     The transpose of that cast is what sums the gradient of a replicated operand over the devices.
     """

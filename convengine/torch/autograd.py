@@ -23,7 +23,10 @@ from convengine.torch.passes import INPUTS, Pass, sum_by_channel
 def gradients(
     pass_: Pass, inputs: Sequence[Tensor], gradient: Tensor, needed: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of a pass's two inputs and its bias. That of x, w or y is the pass of the other two."""
+    """The gradients of a pass's two inputs and its bias.
+
+    That of x, w or y is itself a pass, on the other two.
+    """
     roles = INPUTS[pass_.result]
     tensors = {roles[0]: inputs[0], roles[1]: inputs[1], pass_.result: gradient}
 
@@ -39,12 +42,16 @@ def gradients(
 
 
 class Convolution(_SingleLevelFunction):
-    """Records the operator for one level of autograd. `below()` runs it for all the others."""
+    """The autograd function that records the operator for one level of autograd.
+
+    `below()` runs it for all the others.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, first: Tensor, second: Tensor, bias: Tensor | None, pass_: Pass, below: Callable[[], Tensor]
     ) -> Tensor:
+        """Runs the operator, and saves its inputs for both modes of differentiation."""
         result = below()
         ctx.pass_, ctx.shape = pass_, result.shape
         ctx.save_for_backward(first, second)
@@ -54,12 +61,14 @@ class Convolution(_SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        """The gradients of the two inputs and the bias."""
         if gradient is None:
             return (None,) * 5
         return *gradients(ctx.pass_, ctx.saved_tensors, gradient, ctx.needs_input_grad), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        """The result's tangent, which by bilinearity is a sum of one pass for each input's tangent."""
         of_first, of_second, of_bias = tangents[:3]
         # PyTorch turns forward mode off here, which would hide these operations from an outer `jvp`.
         with forward_ad._set_fwd_grad_enabled(True):
@@ -95,7 +104,10 @@ def _record(keys: Any, first: Tensor, second: Tensor, bias: Tensor | None, *argu
 
 
 def _batched(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
-    """The mapped axis joins the samples if the weights and the bias are shared, and otherwise the groups."""
+    """The operator's rule for `vmap`.
+
+    The mapped axis joins the samples if the weights and the bias are shared, and otherwise the groups.
+    """
     first, second, bias = (
         t if axis is None else t.movedim(axis, 0) for t, axis in zip(arguments[:3], axes, strict=False)
     )

@@ -48,7 +48,7 @@ def _convolution(
     *,
     engine: Engine | None,
 ) -> Tensor:
-    """As `torch.convolution`."""
+    """Computes `torch.convolution` with convengine."""
     steps = stride, padding, output_padding if transposed else 0, dilation, groups
     return functional.convolve(transposed, weight.dim() - 2, input, weight, bias, steps, engine)
 
@@ -62,7 +62,7 @@ def _is_patched(module: nn.Module, *names: str) -> bool:
 
 
 def is_stock(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> bool:
-    """Whether it is one of those, and computes as they do."""
+    """Whether the module is an instance of one of `classes`, with its forward methods not overridden."""
     base = next((each for each in classes if isinstance(module, each)), None)
     names = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
     return (
@@ -73,7 +73,7 @@ def is_stock(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> bool:
 
 
 class _ConvForward(Computation):
-    """The one method of a stock Conv module that convolves."""
+    """Replaces `_conv_forward`, the one method of a stock Conv module that convolves."""
 
     name = "_conv_forward"
 
@@ -87,6 +87,8 @@ class _ConvForward(Computation):
 
 
 class _Redirection(TorchFunctionMode):
+    """A function mode that sends calls of PyTorch's convolution functions to ours."""
+
     def __init__(self, engine: Engine | None) -> None:
         super().__init__()
         self.engine = engine
@@ -111,7 +113,11 @@ def _wrapper(own: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _deconv_forward(module: Any, engine: Engine | None, input: Tensor, output_size: Any = None) -> Tensor:
-    """A stock ConvTranspose's `forward`. A function mode would keep it out of `torch.cond` and the like."""
+    """Does what a stock ConvTranspose's `forward` does, with convengine.
+
+    `_Redirection` would serve too, but a function mode would keep the module out of `torch.cond` and the
+    like.
+    """
     axes, stride, padding, dilation = len(module.kernel_size), module.stride, module.padding, module.dilation
     output_padding = module._output_padding(
         input, output_size, stride, padding, module.kernel_size, axes, dilation
@@ -149,7 +155,7 @@ def _Forward(module: nn.Module, engine: Engine | None) -> Any:
 
 
 def _obstacle(module: nn.Module) -> str:
-    """Why its calls would stay with PyTorch, as it now is."""
+    """Why a module's calls would stay with PyTorch, with its present type and device, or ""."""
     if _is_patched(module, "forward", "_conv_forward"):
         return _PATCHED
     for weight in module.parameters():
@@ -161,6 +167,7 @@ def _obstacle(module: nn.Module) -> str:
 
 
 def require_model(model: object, engine: object) -> None:
+    """Raises ArgumentTypeError unless `model` is an unscripted Module, and `engine` an Engine or None."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ArgumentTypeError(
             f"model is a {type(model).__name__}; expected a torch.nn.Module that is not scripted"

@@ -1,6 +1,6 @@
-"""The commonest call: a forward pass and its first derivatives, with no tracer, transform or mode at work.
+"""The eager path: a forward pass and its first derivatives, with no tracer, transform or mode at work.
 
-A step that is bound by the host pays for every line here in each layer, so all else is worked out once.
+A host-bound training step pays for every line here in each layer, so all else is worked out once.
 """
 
 from __future__ import annotations
@@ -51,6 +51,7 @@ class Prepared:
         )
 
     def run(self, engine: Engine | None, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        """Runs the forward pass: straight on the engine if it can, else through PyTorch's dispatcher."""
         if not _is_intercepted():
             try:
                 if torch.is_grad_enabled() and (
@@ -65,10 +66,14 @@ class Prepared:
 
 
 class EagerConvolution(torch.autograd.Function):
-    """Without `setup_context`, whose binding of arguments would cost more than a launch does."""
+    """The autograd function of the eager path.
+
+    It has no `setup_context`, whose binding of arguments would cost more than a launch does.
+    """
 
     @staticmethod
     def forward(ctx: Any, held: tuple[Prepared, Engine | None], x: Tensor, w: Tensor, bias: Any) -> Any:
+        """Runs the forward pass on the engine, and saves its inputs."""
         prepared, engine = ctx.held = held
         ctx.save_for_backward(x, w)
         kind, options = prepared.forward
@@ -76,6 +81,7 @@ class EagerConvolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        """Runs the backward passes that are needed, through the dispatcher if they must be recorded."""
         (prepared, engine), (x, w), needed = ctx.held, ctx.saved_tensors, ctx.needs_input_grad
         if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or _is_intercepted()):
             own, dx, dw = engine or engine_for(x, prepared.is_filter), None, None
@@ -92,5 +98,5 @@ class EagerConvolution(torch.autograd.Function):
         return None, *gradients(prepared.pass_._replace(engine=engine), (x, w), dy, needed[1:])
 
 
-# Past Function.apply's own Python, which is all for the transforms.
+# Skips the Python part of Function.apply, which only `torch.func`'s transforms need.
 _recorded: Callable[..., Tensor] = super(torch.autograd.Function, EagerConvolution).apply

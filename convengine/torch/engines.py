@@ -10,12 +10,16 @@ from convengine.errors import ArgumentTypeError
 
 
 def require_engine(engine: object) -> None:
+    """Raises ArgumentTypeError unless `engine` is an Engine or None."""
     if engine is not None and not isinstance(engine, Engine):
         raise ArgumentTypeError(f"engine is {engine!r}; expected a convengine.Engine or None")
 
 
 def engine_for(tensor: torch.Tensor, is_filter: bool = False) -> Engine:
-    """The default engine, or its variant for those switches and for signal filters. Strict stays strict."""
+    """The default engine, or its variant for PyTorch's TF32 and determinism switches and signal filters.
+
+    A precision of "strict" is never relaxed.
+    """
     default = default_engine()
     config = default.config
     precision, deterministic = (

@@ -57,7 +57,7 @@ def freeze(model: nn.Module, example_inputs: Any, engine: Engine | None = None) 
 
 @contextlib.contextmanager
 def _watching(model: nn.Module) -> Iterator[dict[str, bool]]:
-    """For each module that is called, by name: whether it always got positional tensors that suit it."""
+    """Records for each module that is called, by name, whether it always got suitable positional tensors."""
     plain: dict[str, bool] = {}
     names = {module: name for name, module in model.named_modules()}
 
@@ -76,13 +76,15 @@ def _watching(model: nn.Module) -> Iterator[dict[str, bool]]:
 
 
 class _Freezer:
+    """One attempt at freezing a model, with or without tracing and channels-last results."""
+
     def __init__(
         self, plain: Mapping[str, bool], engine: Engine | None, traces: bool, channels_last: bool
     ) -> None:
         self._plain, self._engine, self._traces, self._channels_last = plain, engine, traces, channels_last
 
     def visit(self, module: nn.Module, name: str) -> nn.Module:
-        """What is to take its place: a graph of all of it if there can be one, or else it with such parts."""
+        """The module's replacement: one fused graph if it can be traced, else itself with frozen children."""
         if isinstance(module, CONVS + DECONVS):
             return self._frozen(module, name) or module
         prefix = f"{name}." if name else ""
@@ -114,7 +116,7 @@ class _Freezer:
 
 
 def _outputs(model: nn.Module, inputs: Any) -> list[Tensor]:
-    """On copies of the inputs, with the same random numbers each time."""
+    """Runs the model on copies of the inputs, with the same random numbers each time, for its tensors."""
     inputs = _pytree.tree_map_only(
         Tensor, Tensor.clone, dict(inputs) if isinstance(inputs, Mapping) else inputs
     )

@@ -31,7 +31,10 @@ _SETTINGS = (
 
 
 class _Packed(NamedTuple):
-    """What every call gives the engine. The last two are its options for each layout of the result."""
+    """The arguments that each call of a FrozenConv gives the engine.
+
+    The last two are its options for each layout of the result.
+    """
 
     weights: PackedWeights
     kind: Kind
@@ -40,7 +43,11 @@ class _Packed(NamedTuple):
 
 
 class FrozenConv(nn.Module):
-    """`activation(conv(x) + side_input + bias)`. What the engine cannot take whole is done in steps."""
+    """An inference-only convolution with prepacked weights and a fused epilogue.
+
+    It computes `activation(conv(x) + side_input + bias)`. A call that the engine cannot take whole is done as
+    separate operations.
+    """
 
     out_channels: int
     groups: int
@@ -76,7 +83,7 @@ class FrozenConv(nn.Module):
     def fold(
         self, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> None:
-        """Takes in a batch norm that follows it."""
+        """Folds the batch norm that follows the convolution into its weights and bias."""
         scale = (variance.double() + eps).rsqrt() * (1 if weight is None else weight.double())
         shift = ((0 if self.bias is None else self.bias.double()) - mean.double()) * scale
         geometry, spatial = self._pass.geometry, [1] * (self.weight.dim() - 2)
@@ -86,6 +93,7 @@ class FrozenConv(nn.Module):
         self.bias = (shift if bias is None else shift + bias.double()).to(self.weight.dtype)
 
     def forward(self, x: Tensor, side_input: Any = None) -> Tensor:
+        """Convolves `x`, adds the bias and any `side_input`, and applies the activation."""
         if self._padding:
             x = nn.functional.pad(x, *self._padding)
         if not torch.compiler.is_compiling() and _is_plain_call(x, side_input):
@@ -118,6 +126,7 @@ class FrozenConv(nn.Module):
         return activated
 
     def extra_repr(self) -> str:
+        """The settings that printing the module shows."""
         return ", ".join(f"{name}={getattr(self, name)}" for name in (*_SETTINGS, "activation"))
 
     # The snapshot of the weights is taken again after anything that changes them through the module.
@@ -136,7 +145,7 @@ class FrozenConv(nn.Module):
 
 
 class FrozenLinear(FrozenConv):
-    """A Linear layer as the 1x1 convolution that it is on the positions of an image."""
+    """A frozen Linear layer, computed as a 1x1 convolution over the positions of an image."""
 
     def __init__(self, linear: nn.Linear, engine: Engine | None) -> None:
         conv = nn.Conv2d(linear.in_features, linear.out_features, 1, device="meta")
@@ -147,6 +156,7 @@ class FrozenLinear(FrozenConv):
         super().__init__(conv, engine, channels_last=True)
 
     def forward(self, x: Tensor, side_input: None = None) -> Tensor:
+        """Applies the layer, with any fused activation, to the last axis of `x`."""
         positions = x.reshape(1, 1, -1, x.shape[-1]).movedim(-1, 1)
         return super().forward(positions).movedim(1, -1).reshape(*x.shape[:-1], self.out_channels)
 

@@ -1,4 +1,7 @@
-"""PyTorch's six functions. Whatever is not plainly ours goes to PyTorch, which also words the errors."""
+"""Drop-in versions of PyTorch's six convolution functions.
+
+A call that the engine cannot plainly take goes to PyTorch, which so also writes the error messages.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ _prepared: dict[tuple[Any, ...], Prepared] = {}
 
 
 def _per_axis(value: Any, axes: int, least: int) -> tuple[int, ...]:
-    """Empty if PyTorch would refuse it, or it is not made of plain integers."""
+    """An argument as one integer for each axis, or () if PyTorch would refuse it or it has other types."""
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
     is_valid = len(values) in (1, axes) and all(type(v) is int and v >= least for v in values)
     return values * (axes // len(values)) if is_valid else ()
@@ -41,6 +44,7 @@ def find_geometry(
     dilation: Any,
     groups: Any,
 ) -> Geometry | None:
+    """The Geometry for PyTorch's arguments, or None if they are out of range or not plain integers."""
     axes = len(taps)
     stride, dilation, extra = (
         _per_axis(stride, axes, 1),
@@ -60,7 +64,10 @@ def find_geometry(
 
 
 def _find_pass(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Pass | str:
-    """The pass, or why there is none. A compiled graph cannot hand a call back later, so all is checked."""
+    """The Pass for a call, or the reason why there is none.
+
+    Everything is checked here, since a compiled graph cannot fall back to PyTorch later.
+    """
     if x.dim() != axes + 2 or w.dim() != axes + 2:
         return "its tensors have the wrong number of axes"
     if 0 in x.shape[1:] or 0 in w.shape:
@@ -104,7 +111,7 @@ def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _ours(
     is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
 ) -> Tensor | str:
-    """The result, or the reason why the call is PyTorch's."""
+    """Computes a call with convengine, or returns the reason why it is left to PyTorch."""
     is_compiling = torch.compiler.is_compiling()
     # In PyTorch 2.11, `is_exporting()` is true under torch.compile as well.
     if torch.compiler._is_exporting_flag if is_compiling else torch._C._is_tracing():
@@ -158,7 +165,10 @@ def _compiled(
 def convolve(
     is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
 ) -> Tensor:
-    """`steps` are stride, padding, output padding, dilation and groups."""
+    """Computes a conv or deconv with convengine if it can, and otherwise with PyTorch.
+
+    `steps` are stride, padding, output padding, dilation and groups.
+    """
     if engine is not None:
         require_engine(engine)
     y = _ours(is_deconv, axes, x, w, bias, steps, engine)
@@ -188,7 +198,7 @@ def conv1d(
     *,
     engine: Engine | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.conv1d`."""
+    """A drop-in replacement for `torch.nn.functional.conv1d`."""
     return convolve(False, 1, input, weight, bias, (stride, padding, 0, dilation, groups), engine)
 
 
@@ -203,7 +213,7 @@ def conv2d(
     *,
     engine: Engine | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.conv2d`."""
+    """A drop-in replacement for `torch.nn.functional.conv2d`."""
     return convolve(False, 2, input, weight, bias, (stride, padding, 0, dilation, groups), engine)
 
 
@@ -218,7 +228,7 @@ def conv3d(
     *,
     engine: Engine | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.conv3d`."""
+    """A drop-in replacement for `torch.nn.functional.conv3d`."""
     return convolve(False, 3, input, weight, bias, (stride, padding, 0, dilation, groups), engine)
 
 
@@ -234,7 +244,7 @@ def conv_transpose1d(
     *,
     engine: Engine | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.conv_transpose1d`."""
+    """A drop-in replacement for `torch.nn.functional.conv_transpose1d`."""
     return convolve(True, 1, input, weight, bias, (stride, padding, output_padding, dilation, groups), engine)
 
 
@@ -250,7 +260,7 @@ def conv_transpose2d(
     *,
     engine: Engine | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.conv_transpose2d`."""
+    """A drop-in replacement for `torch.nn.functional.conv_transpose2d`."""
     return convolve(True, 2, input, weight, bias, (stride, padding, output_padding, dilation, groups), engine)
 
 
@@ -266,5 +276,5 @@ def conv_transpose3d(
     *,
     engine: Engine | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.conv_transpose3d`."""
+    """A drop-in replacement for `torch.nn.functional.conv_transpose3d`."""
     return convolve(True, 3, input, weight, bias, (stride, padding, output_padding, dilation, groups), engine)

@@ -30,19 +30,26 @@ _SUMS = operator.add, torch.add, "add"
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Whether the module itself has forward hooks or forward pre-hooks."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 class Tracer(fx.Tracer):
+    """An FX tracer that leaves convolutions, and modules with hooks or a patched `forward`, whole."""
+
     proxy_buffer_attributes = True
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        """Whether `m` becomes one node of the graph, instead of being traced into."""
         is_opaque = has_hooks(m) or "forward" in vars(m) or isinstance(m, (*CONVS, *DECONVS, FrozenConv))
         return is_opaque or super().is_leaf_module(m, module_qualified_name)
 
 
 def trace(module: nn.Module) -> fx.GraphModule | None:
-    """None if a graph could not stand for it: it has optional arguments, looks at values, or keeps state."""
+    """Traces a module with FX, or returns None if a graph could not stand for it.
+
+    That is so if it has optional arguments, looks at values, or keeps state.
+    """
     parameters = inspect.signature(module.forward).parameters.values()
     if any(p.default is not p.empty or p.kind is not p.POSITIONAL_OR_KEYWORD for p in parameters):
         return None
@@ -69,7 +76,10 @@ def _snapshot(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
 
 
 def fuse(traced: fx.GraphModule, freeze: Callable[[str], FrozenConv | None]) -> None:
-    """`freeze` takes a submodule's name, and gives what is to stand for it, if anything."""
+    """Freezes the graph's convolutions in place, each fused with the norm, sum and activation after it.
+
+    `freeze` takes a submodule's name, and gives what is to stand for it, if anything.
+    """
     _simplify(traced)
     for node in list(traced.graph.nodes):
         is_call = node.op == "call_module" and len(node.args) == 1 and not node.kwargs
@@ -104,21 +114,24 @@ def _simplify(traced: fx.GraphModule) -> None:
 
 
 def _compares_rank(condition: Any) -> bool:
-    """As the batch norms of some libraries do."""
+    """Whether a condition compares a tensor's `ndim`, as the batch norms of some libraries assert."""
     if not isinstance(condition, fx.Node) or condition.target is not operator.eq:
         return False
     return any(node.target is getattr and node.args[1] == "ndim" for node in condition.all_input_nodes)
 
 
 def _drop_unread(traced: fx.GraphModule) -> None:
-    """Only what is known to change nothing: to a graph, an unread call may be a write in place."""
+    """Removes the unused nodes that are known to have no side effect.
+
+    Any other unused call may be a write in place.
+    """
     for node in reversed(traced.graph.nodes):
         if not node.users and (node.op == "get_attr" or node.target in (getattr, operator.eq)):
             traced.graph.erase_node(node)
 
 
 def _follower(node: fx.Node) -> fx.Node | None:
-    """Its only user, if nothing runs between them that could change a tensor in place."""
+    """The node's only user, if nothing runs between them that could change a tensor in place."""
     following = node.next
     while following.op == "get_attr":
         following = following.next

@@ -7,7 +7,10 @@ from convengine.engine import Engine, numbered_engines
 
 
 def hand_back(engine: Engine | None, reason: str) -> None:
-    """Counts one call. While `torch.compile` traces, that is once for the graph, not for each run."""
+    """Counts one call that is left to PyTorch, and logs its reason the first time.
+
+    While `torch.compile` traces, that is once for the graph, not for each run.
+    """
     _count(0 if engine is None else engine._number, reason)
 
 

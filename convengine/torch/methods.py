@@ -13,7 +13,10 @@ from convengine.engine import Engine
 
 
 class Method:
-    """Hides the method `name` of one module. That is held weakly, so dropping a model frees it at once."""
+    """An instance attribute that overrides the method `name` of one module.
+
+    The module is held weakly, so dropping a model frees it at once.
+    """
 
     name: ClassVar[str]
 
@@ -45,7 +48,10 @@ def method_in(attribute: object) -> Method | None:
 
 
 def _methods(module: nn.Module) -> dict[str, Method]:
-    """Those in force. Another library may keep one under a new name, and call it from its own."""
+    """The Methods that are in force on a module, by name.
+
+    Another library may keep one under a new name, and call it from its own: that one is left out.
+    """
     found = ((name, method_in(attribute)) for name, attribute in vars(module).items())
     return {name: method for name, method in found if method and method.name == name}
 
@@ -68,7 +74,7 @@ def remake(
 
 
 class _Replicate(Method):
-    """How DataParallel makes its copies."""
+    """Overrides the method that DataParallel copies a module with, so that replicas stay converted."""
 
     name = "_replicate_for_data_parallel"
 
@@ -78,7 +84,7 @@ class _Replicate(Method):
 
 
 class _Reduce(Method):
-    """How `copy` and `pickle` make theirs."""
+    """Overrides the method that `copy` and `pickle` use, so that each copy gets Methods of its own."""
 
     name = "__reduce_ex__"
 

@@ -65,7 +65,10 @@ def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *arguments: Any) -
 
 
 def _flops(first: torch.Size, second: torch.Size, _bias: Any, *arguments: Any, out_shape: torch.Size) -> Any:
-    """By PyTorch's own formulas, so that a converted model counts what the stock one does."""
+    """The operator's flop count, for PyTorch's flop counter.
+
+    It uses PyTorch's own formulas, so that a converted model counts what the stock one does.
+    """
     pass_, aten = read_pass(*arguments), torch.ops.aten
     shapes = dict(zip((*pass_.kind.inputs, pass_.result), (first, second, out_shape), strict=True))
     x, w, y = (shapes[role] for role in "xwy")

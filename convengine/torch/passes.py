@@ -16,6 +16,8 @@ INPUTS = {kind.result: kind.inputs for kind in Kind}
 
 
 class Geometry(NamedTuple):
+    """A layer's stride, padding, dilation and groups, which all three of its passes share."""
+
     is_deconv: bool
     stride: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
@@ -24,7 +26,10 @@ class Geometry(NamedTuple):
     groups: int
 
     def result_shape(self, x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
-        """That of the forward pass. Extents may be symbolic, and come out below 1 for bad arguments."""
+        """The shape of the forward pass's result.
+
+        Extents may be symbolic, and come out below 1 for bad arguments.
+        """
         extents = []
         steps = self.stride, self.padding, self.output_padding, self.dilation
         for extent, taps, stride, ends, extra, dilation in zip(x[2:], w[2:], *steps, strict=True):
@@ -38,7 +43,10 @@ class Geometry(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """The result's layout is settled here, since `torch.compile` must know it before any kernel is chosen."""
+    """One pass of a layer, apart from its tensors.
+
+    The result's layout is settled here, since `torch.compile` must know it before any kernel is chosen.
+    """
 
     geometry: Geometry
     engine: Engine | None
@@ -47,12 +55,13 @@ class Pass(NamedTuple):
     shape: tuple[int, ...] | None = None  # Of a backward pass's result.
 
     def options(self, activation: str | None = None, alpha: float | None = None) -> tuple[Any, ...]:
-        """The fields of Options."""
+        """The fields of Options for this pass, as the plain tuple that the engine takes."""
         layout = "channels_last" if self.channels_last else "row_major"
         return *self.geometry[1:], None, self.shape, 1.0, 1.0, activation, alpha, layout
 
     @property
     def kind(self) -> Kind:
+        """Which of the six passes this is."""
         return KINDS[self.geometry.is_deconv, self.result]
 
     def derivative(self, role: str, tensor: Tensor) -> Pass:
@@ -63,16 +72,18 @@ class Pass(NamedTuple):
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """As PyTorch's convolutions judge it. To them, nothing with one spatial axis is."""
+    """Whether PyTorch's convolutions take the tensor for channels-last, as they never do a 1-D one."""
     strides = tensor.stride()
     return len(strides) > 3 and strides[1] == 1 and strides[2] > 1
 
 
 def compute(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+    """Runs a pass on its own engine, or else on the one that follows PyTorch's switches."""
     x_shape = pass_.shape if pass_.shape and pass_.result == "x" else first.shape
     engine = pass_.engine or engine_for(first, is_signal_filter(x_shape, pass_.geometry.groups))
     return call(engine, pass_.kind, pass_.options(), first, second, bias)
 
 
 def sum_by_channel(gradient: Tensor) -> Tensor:
+    """Sums over all axes but the channels, which turns a result's gradient into its bias's."""
     return gradient.sum((0, *range(2, gradient.dim())))
