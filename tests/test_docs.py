@@ -1,5 +1,6 @@
-"""The manual's examples run, and it names all that users can set."""
+"""The manual's examples run, it names all that users can set, and the code has its docstrings."""
 
+import ast
 import re
 
 import pytest
@@ -74,3 +75,43 @@ def test_every_hook_and_public_name_stands_in_the_manuals_code():
     named |= set(re.findall(r"\b(?:ce|convengine)\.(\w+)", manual))
     hooks = [name for name in vars(hookspecs) if name.startswith("convengine_")]
     assert {*hooks, *ce.__all__} - named == set()
+
+
+def definitions(node):
+    """The classes and functions of a module or a class, without those inside functions."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.ClassDef | ast.FunctionDef):
+            yield node, child
+        if not isinstance(child, ast.FunctionDef):
+            yield from definitions(child)
+
+
+def test_every_class_and_public_function_has_a_docstring():
+    """A method needs none if a base class documents it, or a Protocol whose methods its class all has."""
+    paths = [*ROOT.glob("convengine/**/*.py"), *ROOT.glob("plugins/*/convengine_*/**/*.py")]
+    found = [(path, *pair) for path in paths for pair in definitions(ast.parse(path.read_text()))]
+    classes = [node for _, _, node in found if isinstance(node, ast.ClassDef)]
+
+    def bases(cls):
+        return {re.search(r"(\w+)(\[.*)?$", ast.unparse(base))[1] for base in cls.bases}
+
+    def methods(cls):
+        return {node.name: node for node in cls.body if isinstance(node, ast.FunctionDef)}
+
+    def is_documented_above(cls, name):
+        return any(
+            (name in methods(other) and ast.get_docstring(methods(other)[name]))
+            or (other.name in bases(cls) and is_documented_above(other, name))
+            for other in classes
+            if other is not cls
+            if other.name in bases(cls)
+            or ("Protocol" in bases(other) and methods(other).keys() <= methods(cls).keys())
+        )
+
+    missing = [
+        f"{path.relative_to(ROOT)}:{node.lineno} {node.name}"
+        for path, parent, node in found
+        if not ast.get_docstring(node) and (isinstance(node, ast.ClassDef) or not node.name.startswith("_"))
+        if not (isinstance(parent, ast.ClassDef) and is_documented_above(parent, node.name))
+    ]
+    assert not missing, "\n".join(missing)
