@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import hard, layers, models, start, variants
+from benchmarks import calls, hard, layers, models, start, variants
 from benchmarks.networks import NETWORKS
 from benchmarks.peers import PEERS
 from convengine.backend import DType, Layout, device_model
@@ -15,7 +15,7 @@ from convengine.cli.output import Output
 from convengine.cli.workloads import Layer, read_workload
 
 WORKLOADS = Path(__file__).parent.parent / "configs" / "workloads"
-PARTS = *layers.MODES, "variants", "hard", "networks", "start"
+PARTS = *layers.MODES, "variants", "calls", "hard", "networks", "start"
 
 
 def _read(path: Path) -> list[Layer]:
@@ -57,6 +57,8 @@ def main() -> None:
     ]
     if "variants" in arguments.parts and device == "cpu":
         results["variants"] = variants.run(chosen, arguments.layouts[0], output)
+    if "calls" in arguments.parts:
+        results["calls"] = calls.run(device, dtype, output)
     if "hard" in arguments.parts:
         results["hard"] = hard.run(device, output)
     if "networks" in arguments.parts:

@@ -21,6 +21,7 @@ from convengine.planning.report import format_seconds
 MODES = "training", "inference"
 PYTORCH = "PyTorch"
 BEST = "the best"
+OUTLIER = 20  # A greater speed-up says that PyTorch has no kernel for the layer. No mean rests on that.
 
 
 class Suite(NamedTuple):
@@ -108,14 +109,18 @@ def run(
         for r in results
     )
     output.table(columns, rows, right=columns[1:])
-    means = {name: statistics.geometric_mean(result.speedup(name) for result in results) for name in names}
+    counted = [r for r in results if r.speedup(PYTORCH) <= OUTLIER] or results
+    for r in results:
+        if r not in counted:
+            output.line(f"left out of the means: {r.layer}, batch {r.batch}, at {r.speedup(PYTORCH):.0f}x")
+    means = {name: statistics.geometric_mean(r.speedup(name) for r in counted) for name in names}
     for name, mean in means.items():
         lowest, layer, batch = min((r.speedup(name), r.layer, r.batch) for r in results)
         output.line(
             f"against {name}: geometric mean {mean:.2f}x; lowest {lowest:.2f}x ({layer}, batch {batch})"
         )
-    groups = sorted({r.group for r in results if r.group})
+    groups = sorted({r.group for r in counted if r.group})
     for group in groups * (len(groups) > 1):
-        mean = statistics.geometric_mean(r.speedup(names[-1]) for r in results if r.group == group)
+        mean = statistics.geometric_mean(r.speedup(names[-1]) for r in counted if r.group == group)
         output.line(f"  {group} layers against {names[-1]}: {mean:.2f}x")
     return suite._asdict() | {"geometric_means": means, "layers": [r._asdict() for r in results]}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
@@ -35,7 +36,8 @@ CASES = {
     "cpu": [Case("inference", 1), Case("inference", 8), Case("training", 8)],
     "cuda": [
         Case("inference", 1),
-        Case("inference", 64),
+        Case("inference in a graph", 1),
+        Case("inference in a graph", 64),
         Case("training", 8),
         Case("training in a graph", 128),
         Case("first training step", 128),  # From the selections that the case before has stored.
@@ -51,8 +53,14 @@ def _in_float32() -> AbstractContextManager[None]:
     return exactly
 
 
+def _compiled(model: nn.Module) -> nn.Module:
+    """The strongest peer on a GPU. In inference, Inductor folds the constant weights."""
+    compiled: nn.Module = torch.compile(model, dynamic=False, options={"freezing": not model.training})  # type: ignore[assignment]
+    return compiled
+
+
 def _inference(
-    name: str, model: nn.Module, x: torch.Tensor, engine: ce.Engine, has_peers: bool
+    name: str, model: nn.Module, x: torch.Tensor, engine: ce.Engine, has_peers: bool, in_graphs: bool
 ) -> list[Work]:
     model.requires_grad_(False)
     with _in_float32():
@@ -60,8 +68,11 @@ def _inference(
     if x.is_cuda:
         model, x = model.bfloat16(), x.bfloat16()
     frozen = cet.freeze(model, x, engine)
-    works = [lambda: frozen(x), lambda: model(x), *(runtimes.whole_network(model, x) if has_peers else ())]
+    works: list[Work] = [functools.partial(frozen, x), functools.partial(model, x)]
+    if has_peers:
+        works += [functools.partial(_compiled(model), x)] if x.is_cuda else runtimes.whole_network(model, x)
     with torch.inference_mode():
+        works = [_in_a_graph(work) for work in works] if in_graphs else works
         ours, theirs, *others = (work() for work in works)
     for result in (ours, *others):
         checks.require_same_output(name, result, theirs, exact, other_exact)
@@ -88,11 +99,14 @@ def _training_step(model: nn.Module, x: torch.Tensor) -> Work:
     return step
 
 
-def _training(name: str, model: nn.Module, x: torch.Tensor, engine: ce.Engine, in_graphs: bool) -> list[Work]:
+def _training(
+    name: str, model: nn.Module, x: torch.Tensor, engine: ce.Engine, has_peers: bool, in_graphs: bool
+) -> list[Work]:
     exact, sides = copy.deepcopy(model).train(), (cet.convert(copy.deepcopy(model), engine), model)
     with _in_float32():
         _loss(exact, x).backward()
-    works = [_training_step(side, x) for side in sides]
+    peers = [_compiled(copy.deepcopy(model).train())] if has_peers and x.is_cuda else []
+    works = [_training_step(side, x) for side in (*sides, *peers)]
     works = [_in_a_graph(work) for work in works] if in_graphs else works
     for work in works:
         work()
@@ -137,14 +151,15 @@ def _measure(name: str, case: Case, device: str, engine: ce.Engine, has_peers: b
         return [in_new_process(_first_step, name, case.batch, device, each) for each in (engine.config, None)]
     model, x = _network(name, case.batch, device)
     label = f"{name}, {case.mode}"
-    if case.mode == "inference":
-        works = _inference(label, model, x, engine, has_peers)
-    else:
-        works = _training(label, model, x, engine, "graph" in case.mode)
-    with torch.inference_mode(case.mode == "inference"):
+    is_inference = case.mode.startswith("inference")
+    torch.compiler.reset()
+    works = (_inference if is_inference else _training)(
+        label, model, x, engine, has_peers, "graph" in case.mode
+    )
+    with torch.inference_mode(is_inference):
         for work in works:
             work()
-        return median_seconds(works, device, budget_s=2, many_pools=len(works) > 2)
+        return median_seconds(works, device, budget_s=2, many_pools=device == "cpu" and len(works) > 2)
 
 
 def run(names: Sequence[str], device: str, has_peers: bool, output: Output) -> list[dict[str, object]]:
@@ -155,17 +170,14 @@ def run(names: Sequence[str], device: str, has_peers: bool, output: Output) -> l
     ):
         for case in CASES[device.partition(":")[0]]:
             tracked = output.track(names, f"{case.mode}, batch {case.batch}", str)
-            times_s = {
-                name: _measure(name, case, device, engine, has_peers and device == "cpu") for name in tracked
-            }
+            times_s = {name: _measure(name, case, device, engine, has_peers) for name in tracked}
             speedups = {
                 name: [theirs_s / ours_s, *([min(others_s) / ours_s] if others_s else [])]
                 for name, (ours_s, theirs_s, *others_s) in times_s.items()
             }
             means = [statistics.geometric_mean(each) for each in zip(*speedups.values(), strict=True)]
-            columns = ("network", "convengine", "over PyTorch", "over ONNX Runtime and OpenVINO")[
-                : 2 + len(means)
-            ]
+            others = "ONNX Runtime and OpenVINO" if device == "cpu" else "torch.compile"
+            columns = ("network", "convengine", "over PyTorch", f"over {others}")[: 2 + len(means)]
             rows = [(name, format_seconds(times_s[name][0]), *speedups[name]) for name in names]
             cells = (
                 (*row[:2], *(f"{s:.2f}x" for s in row[2:])) for row in (*rows, ("geometric mean", "", *means))

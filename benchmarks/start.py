@@ -18,10 +18,13 @@ from convengine.planning.report import format_seconds
 
 @torch.inference_mode()
 def _first_pass(
-    layers: list[Layer], mode: str, batch: int, device: str, dtype: str, store: Path | None
+    layers: list[Layer], mode: str, batch: int, device: str, dtype: str, store: Path | None, benchmark: bool
 ) -> float:
-    """Without a store, it is PyTorch's. Imports and the inputs are not counted; making the engine is."""
-    torch.backends.cudnn.benchmark = True
+    """The seconds of one pass, which is PyTorch's without a store.
+
+    Imports and the inputs are not counted; making the engine is.
+    """
+    torch.backends.cudnn.benchmark = benchmark
     all_sides = [Sides(layer, batch, device, dtype, Layout.CHANNELS_LAST) for layer in layers]
 
     def first_pass() -> None:
@@ -39,17 +42,17 @@ def run(layers: list[Layer], device: str, dtype: str, output: Output) -> list[di
     for mode, batch in output.track(cases, "starting", lambda case: case[0]):
         with tempfile.TemporaryDirectory() as folder:
             store = Path(folder, "selections.db")
+            sides = {"cold": (store, False), "warm store": (store, False), "PyTorch": (None, False)}
+            if device != "cpu":
+                sides["with cudnn.benchmark"] = None, True
             # PyTorch goes twice, since the first process also pays for reading the libraries from disk.
             _, *times_s = (
-                in_new_process(_first_pass, layers, mode, batch, device, dtype, s)
-                for s in (None, store, store, None)
+                in_new_process(_first_pass, layers, mode, batch, device, dtype, *side)
+                for side in (sides["PyTorch"], *sides.values())
             )
-        results.append(
-            {"mode": mode, "batch": batch}
-            | dict(zip(("cold_s", "warm_store_s", "torch_s"), times_s, strict=True))
-        )
+        results.append({"mode": mode, "batch": batch, "seconds": dict(zip(sides, times_s, strict=True))})
         rows.append((mode, batch, *map(format_seconds, times_s)))
     output.line(f"\nfirst pass through ResNet-50's convolutions, {dtype}, channels_last")
-    columns = "mode", "batch", "cold", "warm store", "PyTorch"
+    columns = "mode", "batch", *sides
     output.table(columns, rows, right=columns[1:])
     return results
