@@ -53,3 +53,8 @@ def test_which_stored_selections_serve(stored, selection, recalls):
             later.conv(x, x)
     else:
         assert (later.conv(x, x).item(), later.stats().recalls) == (9, recalls)
+
+
+def test_a_single_module_has_no_digest():
+    with pytest.raises(ce.ArgumentError, match="reference' is a single module"):
+        source_digest("convengine.reference")

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from convengine import ConvEngineWarning
 from convengine.selection import Race, SelectionCache, SqliteStore, fastest
 
 
@@ -99,3 +100,15 @@ def test_fastest_times_functions(clock):
 
     assert fastest({"a": takes(3), "b": takes(1), "c": takes(2)}) == "b"
     assert fastest({"a": takes(3), "b": takes(2), "c": takes(1)}, budget_s=4) == "b"
+
+
+def test_a_store_that_recovers_writes_the_next_entry_though_its_backlog_is_full(tmp_path, monkeypatch):
+    monkeypatch.setattr("convengine.selection.store._MAX_UNSAVED", 2)
+    (tmp_path / "folder").write_text("a file, for now")
+    store = SqliteStore(tmp_path / "folder" / "store.db")
+    with pytest.warns(ConvEngineWarning):  # noqa: PT031
+        for key in "abc":
+            store.put(key, "value")
+    (tmp_path / "folder").unlink()
+    store.put("d", "value")
+    assert sorted(store.keys()) == ["a", "b", "d"]

@@ -85,9 +85,10 @@ class SqliteStore:
     def put(self, key: str, value: str) -> None:
         """Stores an entry, and with it any that could not be written before."""
         if not self._read_only:
-            if len(self._unsaved) < _MAX_UNSAVED:
-                self._unsaved[key] = value
+            self._unsaved[key] = value
             self.flush()
+            if len(self._unsaved) > _MAX_UNSAVED:
+                self._unsaved.pop(key, None)
 
     def flush(self) -> None:
         """Tries again to write the entries that `put` could not."""
