@@ -23,7 +23,7 @@ from convengine.runtimes.cuda import compiler, elementwise
 from convengine.runtimes.cuda.runtime import PATTERNS
 from convengine_nvrtc.backend import KERNELS
 from convengine_nvrtc.geometry import Geometry
-from convengine_nvrtc.recipe import cook
+from convengine_nvrtc.launch import cook
 from tests import emulator
 from tests.cards import CARDS
 from tests.support import Case, engine, passes, tightest_precision

@@ -20,7 +20,7 @@ from convengine.planning.profiler import Profiler
 from convengine.runtimes.cpu.runtime import cpu_runtime
 from convengine_simd import builds
 from convengine_simd.backend import SimdBackend
-from convengine_simd.job import Job, Method, Tiling
+from convengine_simd.descriptor import Job, Method, Tiling
 from tests.support import (
     ACTIVATIONS,
     ROOT,

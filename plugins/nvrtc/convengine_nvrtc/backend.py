@@ -20,9 +20,9 @@ from convengine.backend import (
 )
 from convengine_nvrtc.direct import Direct
 from convengine_nvrtc.geometry import Geometry
+from convengine_nvrtc.launch import Recipe, cook
 from convengine_nvrtc.mma import Mma
 from convengine_nvrtc.mma_filter import MmaFilter
-from convengine_nvrtc.recipe import Recipe, cook
 
 _SOURCES = __package__, "convengine.runtimes.cuda"  # Its kernels include files of the second.
 _OFFERED = 6  # Each costs a compilation. The best of four tilings averaged within 5% of the best of twenty.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convengine.backend import Axis, Gpu, Note
 from convengine_nvrtc.geometry import VECTOR_BYTES, Geometry, ceil_div, divisors
-from convengine_nvrtc.recipe import ADDERS, Recipe, wall_cycles
+from convengine_nvrtc.launch import ADDERS, Recipe, wall_cycles
 
 _MAX_NARROWER_CHANNELS = 8  # In a group. With more on both sides, only the tensor cores can keep up.
 _MAX_DENSE_PRODUCTS = 256  # For each element of a dense layer's other side, likewise.

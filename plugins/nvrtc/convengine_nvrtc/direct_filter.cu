@@ -6,7 +6,7 @@
 //
 // Each OWN_ count of channels divides its whole, and a unit of several groups takes all their channels.
 
-#include "shares.cuh"
+#include "split_k.cuh"
 #include "tiles.cuh"
 
 using Wide = Tensor<INPUT>;

@@ -8,7 +8,7 @@
 // A filter row's wide channels are cut into octets as they lie in the box: with under eight in a pixel,
 // an octet spans several taps.
 
-#include "shares.cuh"
+#include "split_k.cuh"
 #include "staging.cuh"
 
 constexpr int kInputs = MERGED * INPUTS, kOutputs = MERGED * OUTPUTS;  // Of a bundle.

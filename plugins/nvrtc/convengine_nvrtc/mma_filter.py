@@ -7,9 +7,9 @@ import math
 from typing import NamedTuple
 
 from convengine.backend import Gpu, Note
-from convengine_nvrtc.bundles import mergings, suits_tensor_cores, tensor_core_notes
 from convengine_nvrtc.geometry import Geometry, ceil_div, divisors, round_up
-from convengine_nvrtc.recipe import ADDERS, Recipe, shares_of, wall_cycles
+from convengine_nvrtc.launch import ADDERS, Recipe, shares_of, wall_cycles
+from convengine_nvrtc.merged_groups import mergings, suits_tensor_cores, tensor_core_notes
 
 _MAX_WARPS = 18
 _MAX_REGISTERS = 232

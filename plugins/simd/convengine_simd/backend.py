@@ -20,7 +20,7 @@ from convengine.backend import (
 from convengine_simd import builds, depthwise, direct, planar, spectral, winograd
 from convengine_simd.builds import Build
 from convengine_simd.costs import Machine
-from convengine_simd.job import Job, Method, Tiling
+from convengine_simd.descriptor import Job, Method, Tiling
 
 _SOURCES = __package__, "convengine.runtimes.cpu"  # Its kernels include files of the second.
 _METHODS = {  # With how many tilings of each are offered.

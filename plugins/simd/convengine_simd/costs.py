@@ -9,7 +9,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from convengine_simd.job import Job, Pass, Tiling
+from convengine_simd.descriptor import Job, Pass, Tiling
 
 MOVE_CYCLES = 5  # For a vector between a tensor and a buffer.
 CALL_CYCLES = 60  # For a row, or a matrix product.

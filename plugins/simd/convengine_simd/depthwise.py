@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from convengine_simd import costs
 from convengine_simd.costs import CALL_CYCLES, MOVE_CYCLES, Guess, Machine, ceil_div
-from convengine_simd.job import Job, Pass, Tiling
+from convengine_simd.descriptor import Job, Pass, Tiling
 
 _VECTORS = 1, 2, 4, 8, 16
 _COLUMNS = 28, 112, 448

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from convengine_simd import costs
 from convengine_simd.costs import CALL_CYCLES, MOVE_CYCLES, Guess, Machine, ceil_div
-from convengine_simd.job import Job, Pass, Tiling
+from convengine_simd.descriptor import Job, Pass, Tiling
 
 _PLACES = 1024, 4096
 _MAX_COLUMNS = 256

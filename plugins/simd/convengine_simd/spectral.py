@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from convengine.backend import Axis
 from convengine_simd import costs
 from convengine_simd.costs import MOVE_CYCLES, Guess, Machine, ceil_div
-from convengine_simd.job import Job, Pass, Tiling
+from convengine_simd.descriptor import Job, Pass, Tiling
 
 _LENGTHS = 12, 16, 20, 24, 32, 36, 40, 48, 60, 64, 72, 80, 96, 100, 128, 144, 160, 192, 256
 _MIN_TAPS = 64

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from convengine.backend import Axis
 from convengine_simd import costs
 from convengine_simd.costs import CALL_CYCLES, MOVE_CYCLES, Guess, Machine, ceil_div
-from convengine_simd.job import Job, Pass, Tiling
+from convengine_simd.descriptor import Job, Pass, Tiling
 
 _POINTS = 4, 6, 8
 _TILES = 6, 12, 24, 48, 96, 192
@@ -21,7 +21,7 @@ _TRANSFORM_CYCLES = 4  # For each point of a vector, on both axes.
 
 
 class _Cut(NamedTuple):
-    """tiles.h's Cut, as far as it bears on the cost."""
+    """winograd_tiles.h's Cut, as far as it bears on the cost."""
 
     points: int
     size: int

@@ -5,8 +5,8 @@
 // lie if they are vectors already, and otherwise pass through a ring. The packed filter is
 // [vector][source channel][tap][lane].
 
-#include "boxes.h"
-#include "sweep.h"
+#include "output_tiles.h"
+#include "depthwise_row.h"
 
 typedef struct {
     long groups, vectors, vector_sets;  // `groups` are those in one vector.

@@ -4,8 +4,8 @@
 // the box's places, the windows' elements, and a panel of narrow channels. The packed filter is
 // [group][panel][tap][wide channel][lane].
 
-#include "boxes.h"
-#include "product.h"
+#include "output_tiles.h"
+#include "gemm.h"
 
 typedef struct {
     long width, panels, panel_sets;  // Of a panel, in a group, and of as many as a task takes.

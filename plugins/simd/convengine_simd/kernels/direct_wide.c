@@ -5,8 +5,8 @@
 // idle: with `merges`, a whole row of taps is one run of lanes, as it is in the sums. The packed filter is
 // [group][panel][run][narrow channel][lane].
 
-#include "boxes.h"
-#include "product.h"
+#include "output_tiles.h"
+#include "gemm.h"
 
 typedef struct {
     long width, panels, panel_sets;  // Of a panel, in a group, and of as many as a task takes.

@@ -4,8 +4,8 @@
 #include <omp.h>
 
 #include "processor.h"
-#include "product.h"
-#include "team.h"
+#include "gemm.h"
+#include "driver.h"
 
 static int run(void* job, const convengine_operands* operands, void* workspace, void* stream) {
     run_job(job, operands, workspace);

@@ -4,8 +4,8 @@
 // the width meets a shifted view of it. A stride along the width splits the plane into phases. The filter has
 // no depth, and the pass that writes the wide tensor has no stride.
 
-#include "boxes.h"
-#include "sweep.h"
+#include "output_tiles.h"
+#include "depthwise_row.h"
 
 typedef struct {
     long phases, pitch, rows, phase_size, target_pitch;  // Of the copy of the source, but for the last.

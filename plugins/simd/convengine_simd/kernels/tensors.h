@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "blocks.h"
-#include "job.h"
+#include "descriptor.h"
 
 // Where a block starts, whose lanes are channels and whose columns are `gap` apart. It may overhang.
 typedef struct {

@@ -3,8 +3,8 @@
 // A task transforms a block of tiles, multiplies at each point, and transforms back, all within its own
 // scratch. The packed filter is [group][panel][target phase][point][source phase][source channel][lane].
 
-#include "product.h"
-#include "tiles.h"
+#include "gemm.h"
+#include "winograd_tiles.h"
 #include "transforms.h"
 
 enum { STRIP_COLUMNS = 64, FILTER_VECTORS = 512 };  // Which keep a transform within the first-level cache.

@@ -1,4 +1,4 @@
-#include "boxes.h"
+#include "output_tiles.h"
 
 Patch take_patch(Arena* arena, const Strides* strides, long channels, const Span spans[AXES]) {
     Patch patch = {.is_planar = is_planar(strides, channels), .channel_pitch = 1};

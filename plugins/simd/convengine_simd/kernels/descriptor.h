@@ -1,8 +1,8 @@
-// What Python asks for, and what a method gives. job.py mirrors Job and its enums.
+// What Python asks for, and what a method gives. descriptor.py mirrors Job and its enums.
 #pragma once
 
 #include "activations.h"
-#include "errands.h"
+#include "prefetch.h"
 #include "halves.h"
 
 typedef enum { TO_NARROW, TO_WIDE, TO_FILTER } Pass;

@@ -1,4 +1,4 @@
-"""A Problem as job.h's Job."""
+"""A Problem as descriptor.h's Job."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Pass(IntEnum):
 
 
 class Tiling(NamedTuple):
-    """job.h explains the fields."""
+    """descriptor.h explains the fields."""
 
     threads: int = 1
     vectors: int = 1

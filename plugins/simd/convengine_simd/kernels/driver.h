@@ -2,7 +2,7 @@
 #pragma once
 
 #include "convengine.h"
-#include "job.h"
+#include "descriptor.h"
 
 typedef struct {
     long workspace_bytes, packed_bytes, thread_bytes, tasks;

@@ -1,4 +1,4 @@
-#include "team.h"
+#include "driver.h"
 
 #include <omp.h>
 #include <stdatomic.h>

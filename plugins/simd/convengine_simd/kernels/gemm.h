@@ -2,7 +2,7 @@
 // of an image needs no copy of its own.
 #pragma once
 
-#include "errands.h"
+#include "prefetch.h"
 
 enum { MAX_VECTORS = REGISTERS / 8, LONG_BURST = 256, SHORT_BURST = 64 };
 

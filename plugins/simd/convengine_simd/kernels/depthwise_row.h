@@ -2,7 +2,7 @@
 #pragma once
 
 #include "blocks.h"
-#include "job.h"
+#include "descriptor.h"
 
 enum { MAX_RUN = REGISTERS == 32 ? 7 : 5 };
 

@@ -1,4 +1,4 @@
-#include "product.h"
+#include "gemm.h"
 
 enum { ROWS = 6 };
 

@@ -1,4 +1,4 @@
-#include "sweep.h"
+#include "depthwise_row.h"
 
 enum { MAX_CHUNK = REGISTERS == 32 ? 14 : 8 };
 

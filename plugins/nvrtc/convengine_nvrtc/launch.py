@@ -10,7 +10,7 @@ from typing import NamedTuple
 from convengine.backend import Gpu, Kernel, Packing, Problem, Run, Source, chain
 from convengine_nvrtc.geometry import ceil_div
 
-ADDERS = 16  # Warps in a block of shares.cuh.
+ADDERS = 16  # Warps in a block of split_k.cuh.
 _PACK_THREADS = 128
 _FRAGMENT_BYTES = 8
 _ADDRESSES = "x", "w", "y", "bias", "side_input", "packed", "workspace"  # In problem.cuh's Arguments.
