@@ -20,7 +20,7 @@ from convengine.planning.profiler import Profiler
 from convengine.runtimes.cpu.runtime import cpu_runtime
 from convengine_simd import builds
 from convengine_simd.backend import SimdBackend
-from convengine_simd.descriptor import Job, Method, Tiling
+from convengine_simd.descriptor import ConvDescriptor, Method, Tiling
 from tests.support import (
     ACTIVATIONS,
     ROOT,
@@ -48,15 +48,15 @@ def simd_engine(backend, **fields):
 def verify_all(backend, problem, threads=2):
     """Each candidate on every element, within the tightest bound that lets it run. Returns them."""
     runtime = cpu_runtime(threads)
-    context, benches = device_context(runtime, ForeignAdapter(), None, 0), {}
+    context, profilers = device_context(runtime, ForeignAdapter(), None, 0), {}
     with runtime.activate():
         candidates = backend.candidates(problem, Tier.FIRST)
         for candidate in candidates:
             precision = tightest_precision(candidate.notes)
-            if precision not in benches:
-                benches[precision] = Profiler(problem, context, precision, exhaustive=True)
+            if precision not in profilers:
+                profilers[precision] = Profiler(problem, context, precision, exhaustive=True)
             try:
-                benches[precision].verify(backend.build(problem, candidate))
+                profilers[precision].verify(backend.build(problem, candidate))
             except Exception as error:
                 raise AssertionError(f"{problem}: {candidate}: {error}") from error
     return candidates
@@ -117,7 +117,7 @@ def test_every_method_is_right_on_odd_problems_with_any_number_of_threads(backen
         problem = parse_problem(random_line(seed), "cpu")
         candidates = verify_all(backend, problem, threads=(2, 1, 2, 3, 2, 64)[seed % 6])
         assert any(Note.INDIRECT not in candidate.notes for candidate in candidates)
-        seen |= {(candidate.name, Job(problem).pass_) for candidate in candidates}
+        seen |= {(candidate.name, ConvDescriptor(problem).pass_) for candidate in candidates}
     assert {name for name, _ in seen} == {method.name.lower() for method in Method}
     assert len(seen) >= 3 * len(Method) - 4  # The next tests have every pass of the rarest.
 
@@ -184,14 +184,16 @@ def test_real_layers_at_batch_one_divide_among_64_threads():
         problem = layer.problem("forward", 1, "cpu", Layout.CHANNELS_LAST, "float32")
         with cpu_runtime(64).activate():
             candidates = SimdBackend().candidates(problem, Tier.FIRST)
-        jobs = (Job(problem).encode(Method[c.name.upper()], Tiling(**c.params)) for c in candidates)
-        tasks = [build.needs(job)[3] for job in jobs]
+        descriptors = (
+            ConvDescriptor(problem).encode(Method[c.name.upper()], Tiling(**c.params)) for c in candidates
+        )
+        tasks = [build.needs(descriptor)[3] for descriptor in descriptors]
         # Somewhat fewer tasks than threads can beat two rounds of smaller ones.
         assert (tasks[0] > 32, max(tasks) >= 56) == (True, True), (layer.name, tasks)
 
 
 @pytest.mark.parametrize("line", passes("conv x=4x32x30x30 w=32x32x3x3 padding=1"))
-def test_the_bits_do_not_depend_on_the_team_that_turns_up(line):
+def test_the_bits_do_not_depend_on_how_many_threads_openmp_gives(line):
     case, backend, results = Case(line), SimdBackend(), []
     with cpu_runtime(8).activate():
         kernel = backend.build(case.problem, backend.candidates(case.problem, Tier.FIRST)[0])

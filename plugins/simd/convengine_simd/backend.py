@@ -20,18 +20,18 @@ from convengine.backend import (
 from convengine_simd import builds, depthwise, direct, planar, spectral, winograd
 from convengine_simd.builds import Build
 from convengine_simd.costs import Machine
-from convengine_simd.descriptor import Job, Method, Tiling
+from convengine_simd.descriptor import ConvDescriptor, Method, Tiling
 
 _SOURCES = __package__, "convengine.runtimes.cpu"  # Its kernels include files of the second.
 _METHODS = {  # With how many tilings of each are offered.
-    Method.DIRECT: (direct.guesses, 3),
-    Method.WINOGRAD: (winograd.guesses, 5),
-    Method.DEPTHWISE: (depthwise.guesses, 7),
-    Method.FFT: (spectral.guesses, 2),
-    Method.PLANAR: (planar.guesses, 2),
+    Method.DIRECT: (direct.estimates, 3),
+    Method.WINOGRAD: (winograd.estimates, 5),
+    Method.DEPTHWISE: (depthwise.estimates, 7),
+    Method.FFT: (spectral.estimates, 2),
+    Method.PLANAR: (planar.estimates, 2),
 }
-_HOPELESS = 1.7  # Times the best guess.
-_ALONE_CYCLES = 40_000  # Up to which one thread may beat a team.
+_MAX_COST_RATIO = 1.7  # Times the best guess.
+_SINGLE_THREAD_CYCLES = 40_000  # Up to which one thread may beat a team.
 _MAX_THREAD_BYTES = 2**28  # The kernels keep offsets in a thread's scratch in 32 bits,
 _MAX_FILTER_ROWS = 2**24  # and those in a panel of the filter.
 
@@ -64,19 +64,22 @@ class SimdBackend:
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
         method = Method[candidate.name.upper()]
         tiling = Tiling(**{name: int(value) for name, value in candidate.params.items()})
-        build, job = builds.load(self._instruction_set, problem.dtype), Job(problem).encode(method, tiling)
-        workspace_bytes, packed_bytes, *_ = build.needs(job)
+        build, conv = (
+            builds.load(self._instruction_set, problem.dtype),
+            ConvDescriptor(problem).encode(method, tiling),
+        )
+        workspace_bytes, packed_bytes, *_ = build.needs(conv)
         packing = None
         if problem.prepacked:
             key = f"simd {self._instruction_set} {method.name} {_packed_form(problem, method, tiling)}"
-            packing = Packing.of(key, packed_bytes, native_run(build.PACK, job))
-        return Kernel(native_run(build.RUN, job), workspace_bytes, packing)
+            packing = Packing.of(key, packed_bytes, native_run(build.PACK, conv))
+        return Kernel(native_run(build.RUN, conv), workspace_bytes, packing)
 
 
 def _packed_form(problem: Problem, method: Method, tiling: Tiling) -> tuple[object, ...]:
     """All that the packed weights depend on. Extents are no part of it, so that many shapes share a copy."""
-    job = Job(problem)
-    form = problem.w, job.groups, job.pass_.name, [(axis.taps, axis.stride) for axis in job.axes]
+    conv = ConvDescriptor(problem)
+    form = problem.w, conv.groups, conv.pass_.name, [(axis.taps, axis.stride) for axis in conv.axes]
     if method in (Method.DEPTHWISE, Method.PLANAR):
         return form
     sizes = (tiling.merges,) if method is Method.DIRECT else (tiling.rows, tiling.columns)
@@ -102,28 +105,28 @@ class _Offer(NamedTuple):
 
 @functools.lru_cache(64)
 def _candidates(problem: Problem, build: Build, threads: int) -> list[Candidate]:
-    job = Job(problem)
-    if job.taps * job.inputs > _MAX_FILTER_ROWS:
+    conv = ConvDescriptor(problem)
+    if conv.taps * conv.inputs > _MAX_FILTER_ROWS:
         return []
     machine = Machine(build.LANES, build.MAX_VECTORS, problem.dtype.accumulator.itemsize, threads)
-    offers = sorted(_offers(job, build, machine))
-    if threads > 1 and offers and offers[0].cycles < _ALONE_CYCLES:
-        offers = sorted(offers + sorted(_offers(job, build, machine._replace(threads=1)))[:2])
+    offers = sorted(_offers(conv, build, machine))
+    if threads > 1 and offers and offers[0].cycles < _SINGLE_THREAD_CYCLES:
+        offers = sorted(offers + sorted(_offers(conv, build, machine._replace(threads=1)))[:2])
     # A strict policy needs the best direct sum, however poor it is beside the others.
     strict = next((offer for offer in offers if offer.is_direct), None)
-    return [o.candidate for o in offers if o.cycles < _HOPELESS * offers[0].cycles or o is strict]
+    return [o.candidate for o in offers if o.cycles < _MAX_COST_RATIO * offers[0].cycles or o is strict]
 
 
-def _offers(job: Job, build: Build, machine: Machine) -> Iterator[_Offer]:
-    for method, (guesses, count) in _METHODS.items():
+def _offers(conv: ConvDescriptor, build: Build, machine: Machine) -> Iterator[_Offer]:
+    for method, (estimates, count) in _METHODS.items():
         best: dict[Hashable, _Offer] = {}
-        for cycles, tiling, kind in sorted(guesses(job, machine), key=lambda guess: guess[:2]):
+        for cycles, tiling, kind in sorted(estimates(conv, machine), key=lambda estimate: estimate[:2]):
             offer = _Offer(cycles, method, tiling)
             wanted = len(best) < count or (offer.is_direct and not any(o.is_direct for o in best.values()))
             if (
                 wanted
                 and kind not in best
-                and build.needs(job.encode(method, tiling))[2] <= _MAX_THREAD_BYTES
+                and build.needs(conv.encode(method, tiling))[2] <= _MAX_THREAD_BYTES
             ):
                 best[kind] = offer
         yield from best.values()

@@ -64,7 +64,7 @@ def _pointwise(extent: int) -> Axis:
     return Axis(extent, extent, taps=1, stride=1, dilation=1, before=0, after=0)
 
 
-class Job:
+class ConvDescriptor:
     """It has three spatial axes, of which the last is made as long as the strides allow."""
 
     def __init__(self, problem: Problem) -> None:

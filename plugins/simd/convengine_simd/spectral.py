@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 from convengine.backend import Axis
 from convengine_simd import costs
-from convengine_simd.costs import MOVE_CYCLES, Guess, Machine, ceil_div
-from convengine_simd.descriptor import Job, Pass, Tiling
+from convengine_simd.costs import MOVE_CYCLES, Estimate, Machine, ceil_div
+from convengine_simd.descriptor import ConvDescriptor, Pass, Tiling
 
 _LENGTHS = 12, 16, 20, 24, 32, 36, 40, 48, 60, 64, 72, 80, 96, 100, 128, 144, 160, 192, 256
 _MIN_TAPS = 64
 _LINE_CYCLES = 3.5  # For each element and doubling of a transform's length.
 
 
-def _cuts(axis: Axis, to_wide: bool) -> Iterator[tuple[int, int]]:
+def _transform_lengths(axis: Axis, to_wide: bool) -> Iterator[tuple[int, int]]:
     """Lengths, with the number of tiles that each takes."""
     source, target = (axis.narrow, axis.wide) if to_wide else (axis.wide, axis.narrow)
     if axis.taps == 1:
@@ -33,24 +33,24 @@ def _line_cycles(length: int) -> float:
     return length * (_LINE_CYCLES * math.log2(length) + MOVE_CYCLES)
 
 
-def guesses(job: Job, m: Machine) -> Iterator[Guess]:
-    depth, *plane = job.axes
-    is_dense = all(axis.stride == axis.dilation == 1 for axis in job.axes) and depth.taps == 1
-    if not is_dense or max(job.inputs, job.outputs) > 1 or job.taps < _MIN_TAPS:
+def estimates(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
+    depth, *plane = conv.axes
+    is_dense = all(axis.stride == axis.dilation == 1 for axis in conv.axes) and depth.taps == 1
+    if not is_dense or max(conv.inputs, conv.outputs) > 1 or conv.taps < _MIN_TAPS:
         return
-    vectors, to_filter = ceil_div(job.groups, m.lanes), job.pass_ is Pass.TO_FILTER
+    vectors, to_filter = ceil_div(conv.groups, m.lanes), conv.pass_ is Pass.TO_FILTER
     for (rows, down), (columns, across) in itertools.product(
-        *(_cuts(a, job.pass_ is Pass.TO_WIDE) for a in plane)
+        *(_transform_lengths(a, conv.pass_ is Pass.TO_WIDE) for a in plane)
     ):
-        tiles, halves = job.batch * job.extents[0] * down * across, columns // 2 + 1
+        tiles, halves = conv.batch * conv.extents[0] * down * across, columns // 2 + 1
         size = 2 * halves * rows * m.lanes
         one_way = ceil_div(min(rows, plane[0].wide), 2) * (_line_cycles(columns) + 2 * columns * MOVE_CYCLES)
         one_way += halves * _line_cycles(rows)
-        tile_cycles = 2 * one_way + m.spill(3 * size) * m.far_cycles(size)
-        for shares in m.shares(job, vectors, tiles):
-            packing = costs.filter_cycles(job, m, vectors * size, shares)
-            yield Guess(
-                m.wall_cycles(vectors * shares, tile_cycles * ceil_div(tiles, shares), 2 * packing),
-                Tiling(m.threads, rows=rows, columns=columns, shares=shares if to_filter else 1),
+        tile_cycles = 2 * one_way + m.spill(3 * size) * m.shared_cache_cycles(size)
+        for splits in m.split_counts(conv, vectors, tiles):
+            packing = costs.filter_cycles(conv, m, vectors * size, splits)
+            yield Estimate(
+                m.wall_cycles(vectors * splits, tile_cycles * ceil_div(tiles, splits), 2 * packing),
+                Tiling(m.threads, rows=rows, columns=columns, shares=splits if to_filter else 1),
                 (rows, columns),
             )

@@ -37,22 +37,21 @@ typedef struct {
 static Range limited(Range range, long index, long step, long extent) {
     if (!step) return index >= 0 && index < extent ? range : (Range){0, 0};
     if (step < 0) return limited(range, extent - 1 - index, -step, extent);
-    return (Range){most(range.start, ceil_div(-index, step)),
-                   least(range.stop, ceil_div(extent - index, step))};
+    return (Range){max(range.start, ceil_div(-index, step)), min(range.stop, ceil_div(extent - index, step))};
 }
 
 static Tile part_of(const Step* step, Tile tile, Range lanes, Range columns) {
     for (int i = 0; i < OPERANDS + step->limit_count; ++i)
         tile.at[i] += lanes.start * step->loops[0].steps[i] + columns.start * step->loops[1].steps[i];
-    tile.lanes = most(lanes.stop - lanes.start, 0);
-    tile.columns = most(columns.stop - columns.start, 0);
+    tile.lanes = max(lanes.stop - lanes.start, 0);
+    tile.columns = max(columns.stop - columns.start, 0);
     return tile;
 }
 
-static Place place_of(const Step* step, char* const* data, const Tile* tile, int operand) {
+static StridedView view_of(const Step* step, char* const* data, const Tile* tile, int operand) {
     const Type type = step->types[operand];
-    return (Place){data[operand] + tile->at[operand] * size_of(type), type, step->loops[0].steps[operand],
-                   step->loops[1].steps[operand]};
+    return (StridedView){data[operand] + tile->at[operand] * size_of(type), type,
+                         step->loops[0].steps[operand], step->loops[1].steps[operand]};
 }
 
 // The bias varies along one loop at most. `spare` gets its values along that.
@@ -64,8 +63,9 @@ static void add_bias(const Step* step, char* const* data, const Tile* tile, cons
         clear(spare, 0, whole_vectors(count), 1);
         for (long i = 0; i < count; ++i) spare[i] = ((const float*)data[BIAS])[tile->at[BIAS] + i * stride];
     } else {
-        const Place first = place_of(step, data, tile, BIAS);
-        gather(&(Block){spare, 0, count, 1}, whole_vectors(count), &(Place){first.data, first.type, stride});
+        const StridedView first = view_of(step, data, tile, BIAS);
+        gather(&(Block){spare, 0, count, 1}, whole_vectors(count),
+               &(StridedView){first.data, first.type, stride});
     }
     for (long column = 0; column < block->columns; ++column) {
         real* values = block->values + column * block->pitch;
@@ -83,7 +83,7 @@ static void apply_epilogue(const Step* step, char* const* data, const Tile* tile
     if (conv_scale != 1)
         for (long i = 0; i < count; ++i) values[i] *= conv_scale;
     if (step->types[SIDE_INPUT] != ABSENT) {
-        const Place side_input = place_of(step, data, tile, SIDE_INPUT);
+        const StridedView side_input = view_of(step, data, tile, SIDE_INPUT);
         gather(&(Block){spare, block->pitch, block->lanes, block->columns}, block->pitch, &side_input);
         for (long i = 0; i < count; ++i) values[i] += side_input_scale * load(spare + i * LANES);
     }
@@ -100,14 +100,14 @@ static void compute(const Step* step, char* const* data, const Tile* tile, Range
     const bool is_whole = read == tile->lanes * tile->columns;
     if (!is_whole) memset(values, 0, block.pitch * block.columns * sizeof(real));
     if (read) {
-        const Place source = place_of(step, data, &inside, SOURCE);
+        const StridedView source = view_of(step, data, &inside, SOURCE);
         real* start = values + columns.start * block.pitch + lanes.start;
         gather(&(Block){start, block.pitch, inside.lanes, inside.columns},
                is_whole ? block.pitch : inside.lanes, &source);
     }
     if (step->has_epilogue) apply_epilogue(step, data, tile, &block);
-    const Place result = place_of(step, data, tile, RESULT);
-    scatter(&result, &block, &(Finish){0});
+    const StridedView result = view_of(step, data, tile, RESULT);
+    scatter(&result, &block, &(PostOps){0});
 }
 
 // Finds the rectangle that is inside all limits. Where one cuts the tile aslant, each column is a tile.
@@ -118,8 +118,7 @@ static void run_tile(const Step* step, char* const* data, Tile tile) {
         const long index = tile.at[OPERANDS + i], extent = step->extents[i];
         const long along = step->loops[0].steps[OPERANDS + i], across = step->loops[1].steps[OPERANDS + i];
         const long length = along * (tile.lanes - 1), width = across * (tile.columns - 1);
-        if (index + least(length, 0) + least(width, 0) >= 0 &&
-            index + most(length, 0) + most(width, 0) < extent)
+        if (index + min(length, 0) + min(width, 0) >= 0 && index + max(length, 0) + max(width, 0) < extent)
             continue;
         if (length && width) {
             for (long c = 0; c < tile.columns; ++c)
@@ -142,8 +141,8 @@ static Tile tile_numbered(const Step* step, long number) {
         const Loop* loop = &step->loops[axis];
         const long start = pop_digit(&number, ceil_div(loop->extent, loop->tile)) * loop->tile;
         for (int i = 0; i < OPERANDS + step->limit_count; ++i) tile.at[i] += start * loop->steps[i];
-        if (axis == 0) tile.lanes = least(loop->tile, loop->extent - start);
-        if (axis == 1) tile.columns = least(loop->tile, loop->extent - start);
+        if (axis == 0) tile.lanes = min(loop->tile, loop->extent - start);
+        if (axis == 1) tile.columns = min(loop->tile, loop->extent - start);
     }
     return tile;
 }

@@ -16,7 +16,7 @@ typedef struct {
 
 // y = the complex transform of each line of x, which may be y. A task takes a line in each lane.
 typedef struct {
-    Roots roots;
+    Twiddles roots;
     const real* twiddles;  // Factors for the results, as [element][line], or NULL.
     long batches, lines, is_inverse;
     Strides from, to;
@@ -47,18 +47,18 @@ INLINE void transform_lines(const LineTransforms* pass, real* to, real* from, lo
     from += first * pass->from.line, to += first * pass->to.line;
     if (pass->from.element == 2)
         gather(&(Block){(real*)line, LANES, count, 2 * length}, LANES,
-               &(Place){(char*)from, REAL, pass->from.line, 1});
+               &(StridedView){(char*)from, REAL, pass->from.line, 1});
     else
         for (long i = 0; i < length; ++i) line[i] = load_complex(from + i * pass->from.element, count);
     if (pass->is_inverse) conjugate_all(line, length);
-    line = fourier(&pass->roots, line, line + length);
+    line = fft(&pass->roots, line, line + length);
     if (pass->twiddles)
         for (long i = 1; i < length; ++i)
             line[i] = times(line[i], load_complex(pass->twiddles + 2 * (i * pass->lines + first), count));
     if (pass->is_inverse) conjugate_all(line, length);
     if (pass->to.element == 2)
-        scatter(&(Place){(char*)to, REAL, pass->to.line, 1}, &(Block){(real*)line, LANES, count, 2 * length},
-                &(Finish){0});
+        scatter(&(StridedView){(char*)to, REAL, pass->to.line, 1},
+                &(Block){(real*)line, LANES, count, 2 * length}, &(PostOps){0});
     else
         for (long i = 0; i < length; ++i) store_complex(to + i * pass->to.element, line[i], count);
 }
@@ -114,7 +114,7 @@ int run_real_butterflies(void* context, const convengine_operands* operands, voi
     for (long task = 0; task < pass->rows * parts; ++task) {
         real* row = (real*)operands->y + task / parts * 2 * (pass->half + 1);
         long k = task % parts * BUTTERFLIES_PER_TASK;
-        const long stop = least(k + BUTTERFLIES_PER_TASK, count);
+        const long stop = min(k + BUTTERFLIES_PER_TASK, count);
         if (!k && !pass->is_inverse) memcpy(row + 2 * pass->half, row, 2 * sizeof(real));
         for (; k + LANES <= stop; k += LANES) join(pass, row, k, LANES);
         if (k < stop) join(pass, row, k, stop - k);

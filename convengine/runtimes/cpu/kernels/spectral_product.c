@@ -5,7 +5,7 @@
 #include "kernels.h"
 #include "vector.h"
 
-enum { VECTORS = 8, STRETCH = VECTORS * LANES };
+enum { VECTORS = 8, SEGMENT = VECTORS * LANES };
 
 typedef struct {
     long rows, groups, columns, length, terms;
@@ -31,11 +31,11 @@ INLINE void sum_products(const Product* p, real* result, const real* left, const
 
 int run_spectral_product(void* context, const convengine_operands* operands, void* workspace, void* stream) {
     const Product* p = context;
-    const long stretches = ceil_div(p->length, STRETCH);
+    const long segments = ceil_div(p->length, SEGMENT);
     const long products = p->rows * p->groups * p->columns * p->length * p->terms;
 #pragma omp parallel for schedule(static) if (products >= MIN_THREADED_ELEMENTS)
-    for (long task = 0; task < p->groups * stretches; ++task) {
-        const long group = task / stretches, start = task % stretches * STRETCH;
+    for (long task = 0; task < p->groups * segments; ++task) {
+        const long group = task / segments, start = task % segments * SEGMENT;
         for (long row = 0; row < p->rows; ++row) {
             const real* left = (const real*)operands->x + row * p->left[0] + group * p->left[1] + start;
             for (long column = 0; column < p->columns; ++column) {
@@ -43,7 +43,7 @@ int run_spectral_product(void* context, const convengine_operands* operands, voi
                     (const real*)operands->w + column * p->right[0] + group * p->right[1] + start;
                 real* result = (real*)operands->y + row * p->result[0] + group * p->result[1] +
                                column * p->result[2] + start;
-                if (p->length - start >= STRETCH) sum_products(p, result, left, right, STRETCH);
+                if (p->length - start >= SEGMENT) sum_products(p, result, left, right, SEGMENT);
                 else sum_products(p, result, left, right, p->length - start);
             }
         }

@@ -6,10 +6,10 @@ INLINE vec load_every_other(const char* from, long count) {
     const long bytes = (2 * count - 1) * sizeof(real);
     const vec second =
         bytes > VECTOR_BYTES ? load_bytes(from + VECTOR_BYTES, bytes - VECTOR_BYTES) : splat(0);
-    return pick(load_bytes(from, least(bytes, VECTOR_BYTES)), second, 2 * lane_numbers());
+    return pick(load_bytes(from, min(bytes, VECTOR_BYTES)), second, 2 * lane_numbers());
 }
 
-static vec load_apart(const char* from, Type type, long stride, long count) {
+static vec load_strided(const char* from, Type type, long stride, long count) {
     if (type == REAL && stride == 2) return load_every_other(from, count);
     vec raw = {0};
     for (long i = 0; i < count; ++i) {
@@ -19,7 +19,7 @@ static vec load_apart(const char* from, Type type, long stride, long count) {
     return decode(raw, type);
 }
 
-static void store_apart(char* to, vec value, Type type, long stride, long count) {
+static void store_strided(char* to, vec value, Type type, long stride, long count) {
     const vec raw = encode(value, type);
     for (long i = 0; i < count; ++i) {
         if (type == REAL) ((real*)to)[i * stride] = raw[i];
@@ -29,22 +29,22 @@ static void store_apart(char* to, vec value, Type type, long stride, long count)
 
 INLINE vec load_some(const char* from, Type type, long stride, long count) {
     if (__builtin_constant_p(stride) && type == REAL && stride == 2) return load_every_other(from, count);
-    if (stride != 1) return load_apart(from, type, stride, count);
+    if (stride != 1) return load_strided(from, type, stride, count);
     return count == LANES ? load_whole(from, type) : decode(load_bytes(from, count * size_of(type)), type);
 }
 
 INLINE void store_some(char* to, vec value, Type type, long stride, long count) {
-    if (stride != 1) store_apart(to, value, type, stride, count);
+    if (stride != 1) store_strided(to, value, type, stride, count);
     else if (count == LANES) store_whole(to, value, type);
     else store_bytes(to, encode(value, type), count * size_of(type));
 }
 
 // Whether a tensor's neighbouring elements are in different columns, so that squares must be transposed.
-INLINE bool runs_across(const Place* place, const Block* block) {
-    return block->columns > 1 && labs(place->column_stride) < labs(place->lane_stride);
+INLINE bool needs_transpose(const StridedView* view, const Block* block) {
+    return block->columns > 1 && labs(view->column_stride) < labs(view->lane_stride);
 }
 
-INLINE void gather_along(Type type, Block to, long filled, Place from, long stride) {
+INLINE void gather_along(Type type, Block to, long filled, StridedView from, long stride) {
     const long size = size_of(type), whole = to.lanes & -(long)LANES, rest = to.lanes - whole;
     for (long column = 0; column < to.columns; ++column) {
         const char* source = from.data + column * from.column_stride * size;
@@ -57,7 +57,7 @@ INLINE void gather_along(Type type, Block to, long filled, Place from, long stri
     }
 }
 
-INLINE void gather_square(Type type, Block to, long filled, Place from) {
+INLINE void gather_square(Type type, Block to, long filled, StridedView from) {
     vec square[LANES];
     UNROLL (i, LANES) {
         square[i] = i < to.lanes ? load_some(from.data, type, from.column_stride, to.columns) : splat(0);
@@ -72,17 +72,17 @@ INLINE void gather_square(Type type, Block to, long filled, Place from) {
     }
 }
 
-INLINE void gather_across(Type type, Block to, long filled, Place from) {
+INLINE void gather_across(Type type, Block to, long filled, StridedView from) {
     for (long lane = 0; lane < to.lanes; lane += LANES) {
         for (long column = 0; column < to.columns; column += LANES) {
             real* target = to.values + column * to.pitch + lane;
             char* source =
                 from.data + (lane * from.lane_stride + column * from.column_stride) * size_of(type);
-            const long lanes = least(to.lanes - lane, LANES), columns = least(to.columns - column, LANES);
-            const Place dense = {source, type, from.lane_stride, 1};
+            const long lanes = min(to.lanes - lane, LANES), columns = min(to.columns - column, LANES);
+            const StridedView dense = {source, type, from.lane_stride, 1};
             if (from.column_stride != 1 || lanes < LANES)
                 gather_square(type, (Block){target, to.pitch, lanes, columns}, filled - lane,
-                              (Place){source, type, from.lane_stride, from.column_stride});
+                              (StridedView){source, type, from.lane_stride, from.column_stride});
             else if (columns < LANES)
                 gather_square(type, (Block){target, to.pitch, LANES, columns}, LANES, dense);
             else gather_square(type, (Block){target, to.pitch, LANES, LANES}, LANES, dense);
@@ -90,15 +90,15 @@ INLINE void gather_across(Type type, Block to, long filled, Place from) {
     }
 }
 
-INLINE void gather_as(Type type, Block to, long filled, Place from) {
+INLINE void gather_as(Type type, Block to, long filled, StridedView from) {
     if (from.lane_stride == 1) gather_along(type, to, filled, from, 1);
     else if (from.lane_stride == 2 && type == REAL && from.column_stride != 1)
         gather_along(type, to, filled, from, 2);
-    else if (runs_across(&from, &to)) gather_across(type, to, filled, from);
+    else if (needs_transpose(&from, &to)) gather_across(type, to, filled, from);
     else gather_along(type, to, filled, from, from.lane_stride);
 }
 
-void gather(const Block* to, long filled, const Place* from) {
+void gather(const Block* to, long filled, const StridedView* from) {
     Block block = *to;
     if (block.pitch == block.lanes && from->column_stride == block.lanes * from->lane_stride) {
         block.lanes = filled = block.lanes * block.columns;  // They are one run on both sides.
@@ -109,29 +109,29 @@ void gather(const Block* to, long filled, const Place* from) {
     if (filled > written) clear(block.values + written, block.pitch, filled - written, block.columns);
 }
 
-INLINE void scatter_along(Type type, Place to, Block from, Finish finish, long stride) {
+INLINE void scatter_along(Type type, StridedView to, Block from, PostOps post_ops, long stride) {
     const long size = size_of(type), whole = from.lanes & -(long)LANES, rest = from.lanes - whole;
     for (long column = 0; column < from.columns; ++column) {
         char* target = to.data + column * to.column_stride * size;
         const real* source = from.values + column * from.pitch;
         for (long lane = 0; lane < whole; lane += LANES)
-            store_some(target + lane * stride * size, finished(load(source + lane), lane, &finish), type,
-                       stride, LANES);
+            store_some(target + lane * stride * size, apply_post_ops(load(source + lane), lane, &post_ops),
+                       type, stride, LANES);
         if (rest)
-            store_some(target + whole * stride * size, finished(load(source + whole), whole, &finish), type,
-                       stride, rest);
+            store_some(target + whole * stride * size, apply_post_ops(load(source + whole), whole, &post_ops),
+                       type, stride, rest);
     }
 }
 
-INLINE void scatter_square(Type type, Place to, Block from, long lane, const Finish* finish) {
+INLINE void scatter_square(Type type, StridedView to, Block from, long lane, const PostOps* post_ops) {
     vec square[LANES];
     UNROLL (i, LANES) {
         square[i] = i < from.columns ? load(from.values) : splat(0);
         KEEP(square[i]);
         ADVANCE(from.values, from.pitch);
     }
-    if (finish->bias)
-        UNROLL (i, LANES) square[i] = finished(square[i], lane, finish);
+    if (post_ops->bias)
+        UNROLL (i, LANES) square[i] = apply_post_ops(square[i], lane, post_ops);
     transpose(square);
     UNROLL (i, LANES) {
         if (i == from.lanes) break;
@@ -140,31 +140,31 @@ INLINE void scatter_square(Type type, Place to, Block from, long lane, const Fin
     }
 }
 
-INLINE void scatter_across(Type type, Place to, Block from, Finish finish) {
+INLINE void scatter_across(Type type, StridedView to, Block from, PostOps post_ops) {
     for (long lane = 0; lane < from.lanes; lane += LANES) {
         for (long column = 0; column < from.columns; column += LANES) {
             real* source = from.values + column * from.pitch + lane;
             char* target = to.data + (lane * to.lane_stride + column * to.column_stride) * size_of(type);
-            const long lanes = least(from.lanes - lane, LANES), columns = least(from.columns - column, LANES);
-            const Place dense = {target, type, to.lane_stride, 1};
+            const long lanes = min(from.lanes - lane, LANES), columns = min(from.columns - column, LANES);
+            const StridedView dense = {target, type, to.lane_stride, 1};
             if (to.column_stride != 1 || lanes < LANES)
-                scatter_square(type, (Place){target, type, to.lane_stride, to.column_stride},
-                               (Block){source, from.pitch, lanes, columns}, lane, &finish);
+                scatter_square(type, (StridedView){target, type, to.lane_stride, to.column_stride},
+                               (Block){source, from.pitch, lanes, columns}, lane, &post_ops);
             else if (columns < LANES)
-                scatter_square(type, dense, (Block){source, from.pitch, LANES, columns}, lane, &finish);
-            else scatter_square(type, dense, (Block){source, from.pitch, LANES, LANES}, lane, &finish);
+                scatter_square(type, dense, (Block){source, from.pitch, LANES, columns}, lane, &post_ops);
+            else scatter_square(type, dense, (Block){source, from.pitch, LANES, LANES}, lane, &post_ops);
         }
     }
 }
 
-INLINE void scatter_as(Type type, Place to, Block from, Finish finish) {
-    if (to.lane_stride == 1) scatter_along(type, to, from, finish, 1);
-    else if (runs_across(&to, &from)) scatter_across(type, to, from, finish);
-    else scatter_along(type, to, from, finish, to.lane_stride);
+INLINE void scatter_as(Type type, StridedView to, Block from, PostOps post_ops) {
+    if (to.lane_stride == 1) scatter_along(type, to, from, post_ops, 1);
+    else if (needs_transpose(&to, &from)) scatter_across(type, to, from, post_ops);
+    else scatter_along(type, to, from, post_ops, to.lane_stride);
 }
 
-void scatter(const Place* to, const Block* from, const Finish* finish) {
-    FOR_TYPE(to->type, scatter_as, *to, *from, *finish);
+void scatter(const StridedView* to, const Block* from, const PostOps* post_ops) {
+    FOR_TYPE(to->type, scatter_as, *to, *from, *post_ops);
 }
 
 void clear(real* values, long pitch, long lanes, long columns) {

@@ -15,23 +15,24 @@ typedef struct {
     char* data;
     Type type;
     long lane_stride, column_stride;
-} Place;
+} StridedView;
 
 // clamp(scale * value + bias[lane], low, high). Without a bias, values are left as they are.
 typedef struct {
     const real* bias;
     real scale, low, high;
-} Finish;
+} PostOps;
 
-INLINE vec finished(vec value, long lane, const Finish* finish) {
-    if (!finish->bias) return value;
-    return clamp(finish->scale * value + load(finish->bias + lane), splat(finish->low), splat(finish->high));
+INLINE vec apply_post_ops(vec value, long lane, const PostOps* post_ops) {
+    if (!post_ops->bias) return value;
+    return clamp(post_ops->scale * value + load(post_ops->bias + lane), splat(post_ops->low),
+                 splat(post_ops->high));
 }
 
 INLINE long size_of(Type type) { return type == REAL ? sizeof(real) : 2; }
 
 // It writes `filled` lanes of each column, with zeros for those past the block's own.
-void gather(const Block* to, long filled, const Place* from);
+void gather(const Block* to, long filled, const StridedView* from);
 // It may read the rest of each column's last vector.
-void scatter(const Place* to, const Block* from, const Finish* finish);
+void scatter(const StridedView* to, const Block* from, const PostOps* post_ops);
 void clear(real* values, long pitch, long lanes, long columns);

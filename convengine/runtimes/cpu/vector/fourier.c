@@ -4,18 +4,18 @@
 
 enum { MAX_RADIX = 5 };
 
-Roots find_roots(real* room, long length) {
-    const Roots roots = {length, room, room + length};
+Twiddles compute_twiddles(real* room, long length) {
+    const Twiddles twiddles = {length, room, room + length};
     const double cosine = cos(2 * M_PI / length), sine = -sin(2 * M_PI / length);
     double re = 1, im = 0;
     for (long i = 0; i < length; ++i) {
-        roots.cosines[i] = re;
-        roots.sines[i] = im;
+        twiddles.cosines[i] = re;
+        twiddles.sines[i] = im;
         const double next = re * cosine - im * sine;
         im = re * sine + im * cosine;
         re = next;
     }
-    return roots;
+    return twiddles;
 }
 
 INLINE void butterfly(int radix, Complex* x) {
@@ -47,31 +47,31 @@ INLINE void butterfly(int radix, Complex* x) {
 }
 
 // There are `done` interleaved signals, each of which becomes `radix` shorter ones.
-INLINE long divide(int radix, const Roots* roots, long done, Complex* to, const Complex* from) {
-    const long gap = roots->length / radix;
+INLINE long fft_stage(int radix, const Twiddles* twiddles, long done, Complex* to, const Complex* from) {
+    const long gap = twiddles->length / radix;
     for (long start = 0; start < gap; start += done) {
-        Complex turns[MAX_RADIX];
+        Complex factors[MAX_RADIX];
         UNROLL (k, radix)
-            turns[k] = (Complex){splat(roots->cosines[k * start]), splat(roots->sines[k * start])};
+            factors[k] = (Complex){splat(twiddles->cosines[k * start]), splat(twiddles->sines[k * start])};
         for (long signal = 0; signal < done; ++signal) {
             Complex x[MAX_RADIX];
             UNROLL (k, radix) x[k] = from[start + signal + k * gap];
             butterfly(radix, x);
             if (start)
-                UNROLL (k, radix - 1) x[k + 1] = times(x[k + 1], turns[k + 1]);
+                UNROLL (k, radix - 1) x[k + 1] = times(x[k + 1], factors[k + 1]);
             UNROLL (k, radix) to[radix * start + signal + k * done] = x[k];
         }
     }
     return done * radix;
 }
 
-Complex* fourier(const Roots* roots, Complex* line, Complex* spare) {
-    for (long done = 1; done < roots->length;) {
-        const long left = roots->length / done;
-        if (left % 4 == 0) done = divide(4, roots, done, spare, line);
-        else if (left % 2 == 0) done = divide(2, roots, done, spare, line);
-        else if (left % 3 == 0) done = divide(3, roots, done, spare, line);
-        else done = divide(5, roots, done, spare, line);
+Complex* fft(const Twiddles* twiddles, Complex* line, Complex* spare) {
+    for (long done = 1; done < twiddles->length;) {
+        const long left = twiddles->length / done;
+        if (left % 4 == 0) done = fft_stage(4, twiddles, done, spare, line);
+        else if (left % 2 == 0) done = fft_stage(2, twiddles, done, spare, line);
+        else if (left % 3 == 0) done = fft_stage(3, twiddles, done, spare, line);
+        else done = fft_stage(5, twiddles, done, spare, line);
         Complex* result = spare;
         spare = line;
         line = result;

@@ -12,12 +12,12 @@ typedef struct {
 typedef struct {
     long length;  // A product of twos, threes and fives.
     real *cosines, *sines;
-} Roots;
+} Twiddles;
 
 // Works them out in `room`, which takes twice `length` numbers.
-Roots find_roots(real* room, long length);
+Twiddles compute_twiddles(real* room, long length);
 // It overwrites both lines, and returns the one that has the spectrum.
-Complex* fourier(const Roots* roots, Complex* line, Complex* spare);
+Complex* fft(const Twiddles* twiddles, Complex* line, Complex* spare);
 
 INLINE Complex times(Complex a, Complex b) {
     return (Complex){a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};

@@ -41,8 +41,8 @@ typedef lane_int ivec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(r
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); ++i)
 
-INLINE long least(long a, long b) { return a < b ? a : b; }
-INLINE long most(long a, long b) { return a > b ? a : b; }
+INLINE long min(long a, long b) { return a < b ? a : b; }
+INLINE long max(long a, long b) { return a > b ? a : b; }
 INLINE long floor_div(long a, long b) { return b == 1 ? a : a / b - (a % b < 0); }
 INLINE long ceil_div(long a, long b) { return floor_div(a + b - 1, b); }
 INLINE long whole_vectors(long count) { return (count + LANES - 1) & -(long)LANES; }

@@ -26,10 +26,10 @@ typedef struct {
     long channels;       // Of the source, that one task takes, where it does not take all.
     long rows, columns;  // Of a box, or points of a transform.
     long tiles;          // That are transformed before they are multiplied.
-    long shares;         // Of a backward-filter pass's terms, each with sums of its own.
+    long splits;         // Of a backward-filter pass's terms, each with sums of its own.
     long copies;         // Whether the source is copied even if it could be read where it lies.
-    long is_near;  // Whether the tensors fit in the cores' own caches, so that fetching ahead is a waste.
-    long merges;   // Whether a row of the filter counts as more channels.
+    long fits_cache;  // Whether the tensors fit in the cores' own caches, so that fetching ahead is a waste.
+    long merges;      // Whether a row of the filter counts as more channels.
 } Tiling;
 
 typedef struct {
@@ -41,7 +41,7 @@ typedef struct {
     long bias_type, bias_stride, activation;
     double conv_scale, side_input_scale, alpha;
     Tiling tiling;
-} Job;
+} ConvDescriptor;
 
 typedef struct {
     char* data;
@@ -51,12 +51,12 @@ typedef struct {
 } Tensor;
 
 typedef struct {
-    const Job* job;
+    const ConvDescriptor* conv;
     Tensor wide, narrow, side_input;
     char* filter;
-    real* packed;      // The filter in the method's own form: its weights, or each share's sums for them.
-    Errands* errands;  // The thread's own.
-    const real* bias;  // For every channel of the result, and a vector more.
+    real* packed;  // The filter in the method's own form: its weights, or each share's sums for them.
+    PrefetchQueue* prefetches;  // The thread's own.
+    const real* bias;           // For every channel of the result, and a vector more.
 } Call;
 
 // A thread's scratch. One that starts at 0 only counts.
@@ -79,7 +79,7 @@ typedef struct {
 
 // Tasks are independent, and so the result's bits do not depend on which thread takes which.
 typedef struct {
-    Counts (*count)(const Job*, Arena*);  // It takes from the arena what `compute` will.
+    Counts (*count)(const ConvDescriptor*, Arena*);  // It takes from the arena what `compute` will.
     void (*compute)(const Call*, long task, Arena);
     void (*move_filter)(const Call*, long task);  // Into `packed` beforehand, or out of it afterwards.
 } Method;
@@ -91,27 +91,27 @@ extern const Method spectral, planar;
 
 INLINE long window_of(const Axis* axis) { return (axis->taps - 1) * axis->dilation + 1; }
 
-INLINE long taps_of(const Job* job) {
-    return job->axes[DEPTH].taps * job->axes[HEIGHT].taps * job->axes[WIDTH].taps;
+INLINE long taps_of(const ConvDescriptor* conv) {
+    return conv->axes[DEPTH].taps * conv->axes[HEIGHT].taps * conv->axes[WIDTH].taps;
 }
 
 // The source is the tensor that padding is read from, and the target the other one.
 INLINE const Tensor* source_of(const Call* call) {
-    return call->job->pass == TO_WIDE ? &call->narrow : &call->wide;
+    return call->conv->pass == TO_WIDE ? &call->narrow : &call->wide;
 }
 
 INLINE const Tensor* target_of(const Call* call) {
-    return call->job->pass == TO_WIDE ? &call->wide : &call->narrow;
+    return call->conv->pass == TO_WIDE ? &call->wide : &call->narrow;
 }
 
-INLINE long inputs_of(const Job* job) {
-    return job->pass == TO_WIDE ? job->narrow_channels : job->wide_channels;
+INLINE long inputs_of(const ConvDescriptor* conv) {
+    return conv->pass == TO_WIDE ? conv->narrow_channels : conv->wide_channels;
 }
 
-INLINE long outputs_of(const Job* job) {
-    return job->pass == TO_WIDE ? job->wide_channels : job->narrow_channels;
+INLINE long outputs_of(const ConvDescriptor* conv) {
+    return conv->pass == TO_WIDE ? conv->wide_channels : conv->narrow_channels;
 }
 
-INLINE long target_extent(const Job* job, int axis) {
-    return job->pass == TO_WIDE ? job->axes[axis].wide : job->axes[axis].narrow;
+INLINE long target_extent(const ConvDescriptor* conv, int axis) {
+    return conv->pass == TO_WIDE ? conv->axes[axis].wide : conv->axes[axis].narrow;
 }

@@ -12,170 +12,178 @@ typedef struct {
     long channels, channel_sets;     // Likewise of the wide tensor.
     long filter_rows;
     Patch patch;
-    long place_steps[AXES], tap_steps[AXES];  // In the patch.
-    int *places, *window, *rows;              // Offsets in the patch, and in a panel.
-    real* panel;                              // The narrow tensor's box, as [place][lane].
-} Plan;
+    long position_steps[AXES], tap_steps[AXES];  // In the patch.
+    int *positions, *window, *rows;              // Offsets in the patch, and in a panel.
+    real* panel;                                 // The narrow tensor's box, as [place][lane].
+} Partition;
 
-static Plan plan_of(const Job* job, Arena* arena) {
-    const Tiling* t = &job->tiling;
-    Plan p = {.width = t->vectors * LANES, .filter_rows = taps_of(job) * job->wide_channels};
-    p.panels = ceil_div(job->narrow_channels, p.width);
+static Partition partition_of(const ConvDescriptor* conv, Arena* arena) {
+    const Tiling* t = &conv->tiling;
+    Partition p = {.width = t->vectors * LANES, .filter_rows = taps_of(conv) * conv->wide_channels};
+    p.panels = ceil_div(conv->narrow_channels, p.width);
     p.panel_sets = ceil_div(p.panels, t->panels);
-    p.channels = job->pass == TO_FILTER ? t->channels : job->wide_channels;
-    p.channel_sets = ceil_div(job->wide_channels, p.channels);
+    p.channels = conv->pass == TO_FILTER ? t->channels : conv->wide_channels;
+    p.channel_sets = ceil_div(conv->wide_channels, p.channels);
 
-    Span spans[AXES];
+    PatchAxis spans[AXES];
     UNROLL (i, AXES) {  // Everything that the windows cover, or else what each tap meets, if that is less.
-        const Axis* axis = &job->axes[i];
-        const long places = box_extent(job, i), covered = (places - 1) * axis->stride + window_of(axis);
-        const bool by_tap = axis->taps * places < covered;
-        spans[i] =
-            by_tap ? (Span){axis->taps, axis->dilation, places, axis->stride} : (Span){1, 0, covered, 1};
-        p.place_steps[i] = by_tap ? 1 : axis->stride;
-        p.tap_steps[i] = by_tap ? places : axis->dilation;
+        const Axis* axis = &conv->axes[i];
+        const long positions = tile_extent(conv, i),
+                   covered = (positions - 1) * axis->stride + window_of(axis);
+        const bool by_tap = axis->taps * positions < covered;
+        spans[i] = by_tap ? (PatchAxis){axis->taps, axis->dilation, positions, axis->stride}
+                          : (PatchAxis){1, 0, covered, 1};
+        p.position_steps[i] = by_tap ? 1 : axis->stride;
+        p.tap_steps[i] = by_tap ? positions : axis->dilation;
     }
-    p.patch = take_patch(arena, &job->wide, p.channels, spans);
-    const long places = t->rows * t->columns, elements = taps_of(job) * p.channels;
-    p.places = TAKE(arena, int, places);
+    p.patch = take_patch(arena, &conv->wide, p.channels, spans);
+    const long positions = t->rows * t->columns, elements = taps_of(conv) * p.channels;
+    p.positions = TAKE(arena, int, positions);
     p.window = TAKE(arena, int, elements);
-    p.rows = TAKE(arena, int, job->pass == TO_FILTER ? elements : places);
-    p.panel = TAKE(arena, real, places * p.width);
+    p.rows = TAKE(arena, int, conv->pass == TO_FILTER ? elements : positions);
+    p.panel = TAKE(arena, real, positions * p.width);
     return p;
 }
 
-static Counts count(const Job* job, Arena* arena) {
-    const Plan p = plan_of(job, arena);
-    const long parts = job->pass == TO_FILTER ? job->tiling.shares : count_boxes(job);
-    const long panels = job->groups * p.panels;
-    return (Counts){parts * job->groups * p.channel_sets * p.panel_sets, panels,
+static Counts count(const ConvDescriptor* conv, Arena* arena) {
+    const Partition p = partition_of(conv, arena);
+    const long parts = conv->pass == TO_FILTER ? conv->tiling.splits : count_output_tiles(conv);
+    const long panels = conv->groups * p.panels;
+    return (Counts){parts * conv->groups * p.channel_sets * p.panel_sets, panels,
                     panels * p.filter_rows * p.width};
 }
 
 static void move_filter(const Call* call, long task) {
-    const Job* job = call->job;
-    const Plan p = plan_of(job, &(Arena){0});
-    const long first = task % p.panels * p.width, lanes = least(job->narrow_channels - first, p.width);
+    const ConvDescriptor* conv = call->conv;
+    const Partition p = partition_of(conv, &(Arena){0});
+    const long first = task % p.panels * p.width, lanes = min(conv->narrow_channels - first, p.width);
     move_weights(call, call->packed + task * p.filter_rows * p.width,
-                 (task / p.panels * job->narrow_channels + first) * job->filter_narrow,
-                 (Extent){lanes, job->filter_narrow}, whole_vectors(lanes),
-                 (Extent){taps_of(job), job->filter_tap, job->wide_channels * p.width},
-                 (Extent){job->wide_channels, job->filter_wide, p.width});
+                 (task / p.panels * conv->narrow_channels + first) * conv->filter_narrow,
+                 (Extent){lanes, conv->filter_narrow}, whole_vectors(lanes),
+                 (Extent){taps_of(conv), conv->filter_tap, conv->wide_channels * p.width},
+                 (Extent){conv->wide_channels, conv->filter_wide, p.width});
 }
 
-static void tabulate_window(const Job* job, const Plan* p, long channels) {
+static void tabulate_window(const ConvDescriptor* conv, const Partition* p, long channels) {
     long steps[AXES];
     UNROLL (i, AXES) steps[i] = p->tap_steps[i] * p->patch.pitches[i];
     int* table = p->window;
-    for (long d = 0; d < job->axes[DEPTH].taps; ++d)
-        for (long h = 0; h < job->axes[HEIGHT].taps; ++h)
-            table = tabulate(table, d * steps[DEPTH] + h * steps[HEIGHT], job->axes[WIDTH].taps, steps[WIDTH],
-                             channels, p->patch.channel_pitch);
+    for (long d = 0; d < conv->axes[DEPTH].taps; ++d)
+        for (long h = 0; h < conv->axes[HEIGHT].taps; ++h)
+            table = tabulate(table, d * steps[DEPTH] + h * steps[HEIGHT], conv->axes[WIDTH].taps,
+                             steps[WIDTH], channels, p->patch.channel_pitch);
 }
 
-static Cover cover_of(const Job* job, const Plan* p, const Box* box, long channel, long channels) {
-    Cover cover = {{box->sample, channel, .gap = p->patch.spans[WIDTH].gap}, channels};
+static PatchRegion region_of(const ConvDescriptor* conv, const Partition* p, const OutputTile* tile,
+                             long channel, long channels) {
+    PatchRegion region = {{tile->sample, channel, .gap = p->patch.spans[WIDTH].gap}, channels};
     UNROLL (i, AXES) {
-        cover.origin.at[i] = box->at[i] * job->axes[i].stride - job->axes[i].before;
-        cover.counts[i] = p->patch.spans[i].count - (box_extent(job, i) - box->counts[i]) * p->place_steps[i];
+        region.origin.at[i] = tile->at[i] * conv->axes[i].stride - conv->axes[i].before;
+        region.counts[i] =
+            p->patch.spans[i].count - (tile_extent(conv, i) - tile->counts[i]) * p->position_steps[i];
     }
-    return cover;
+    return region;
 }
 
-static void read_patch(const Call* call, const Plan* p, const Box* box, long channel, long channels) {
-    const Cover cover = cover_of(call->job, p, box, channel, channels);
-    fill_patch(&p->patch, &call->wide, &cover);
-    tabulate(p->places, 0, box->counts[HEIGHT], p->place_steps[HEIGHT] * p->patch.pitches[HEIGHT],
-             box->counts[WIDTH], p->place_steps[WIDTH] * p->patch.pitches[WIDTH]);
+static void read_patch(const Call* call, const Partition* p, const OutputTile* tile, long channel,
+                       long channels) {
+    const PatchRegion region = region_of(call->conv, p, tile, channel, channels);
+    fill_patch(&p->patch, &call->wide, &region);
+    tabulate(p->positions, 0, tile->counts[HEIGHT], p->position_steps[HEIGHT] * p->patch.pitches[HEIGHT],
+             tile->counts[WIDTH], p->position_steps[WIDTH] * p->patch.pitches[WIDTH]);
 }
 
-static void expect_patch_of(const Call* call, const Plan* p, const Box* box, long channel, long channels) {
-    const Cover cover = cover_of(call->job, p, box, channel, channels);
-    expect_patch(call->errands, &p->patch, &call->wide, &cover);
+static void prefetch_patch_of(const Call* call, const Partition* p, const OutputTile* tile, long channel,
+                              long channels) {
+    const PatchRegion region = region_of(call->conv, p, tile, channel, channels);
+    prefetch_patch(call->prefetches, &p->patch, &call->wide, &region);
 }
 
-static void move_panel(const Call* call, const Plan* p, const Box* box, long channel, long lanes) {
-    for (long row = 0; row < box->counts[HEIGHT]; ++row) {
-        const Block block = {p->panel + row * box->counts[WIDTH] * p->width, p->width, lanes,
-                             box->counts[WIDTH]};
-        const Spot spot = spot_of(box, channel, row);
-        if (call->job->pass == TO_FILTER) read_row(&block, whole_vectors(lanes), &call->narrow, &spot);
-        else write_row(call, &block, &spot);
+static void move_panel(const Call* call, const Partition* p, const OutputTile* tile, long channel,
+                       long lanes) {
+    for (long row = 0; row < tile->counts[HEIGHT]; ++row) {
+        const Block block = {p->panel + row * tile->counts[WIDTH] * p->width, p->width, lanes,
+                             tile->counts[WIDTH]};
+        const Position position = position_of(tile, channel, row);
+        if (call->conv->pass == TO_FILTER) read_row(&block, whole_vectors(lanes), &call->narrow, &position);
+        else write_row(call, &block, &position);
     }
 }
 
 static void compute_narrow(const Call* call, long task, Arena arena) {
-    const Job* job = call->job;
-    const Plan p = plan_of(job, &arena);
-    const long group = pop_digit(&task, job->groups), boxes = count_boxes(job),
-               number = pop_digit(&task, boxes);
-    const Box box = box_of(job, number), next = box_of(job, (number + 1) % boxes);
-    const long first = task * job->tiling.panels, last = least(first + job->tiling.panels, p.panels) - 1;
-    const long places = box.counts[HEIGHT] * box.counts[WIDTH];
+    const ConvDescriptor* conv = call->conv;
+    const Partition p = partition_of(conv, &arena);
+    const long group = pop_digit(&task, conv->groups), tiles = count_output_tiles(conv),
+               number = pop_digit(&task, tiles);
+    const OutputTile tile = output_tile_of(conv, number), next = output_tile_of(conv, (number + 1) % tiles);
+    const long first = task * conv->tiling.panels, last = min(first + conv->tiling.panels, p.panels) - 1;
+    const long positions = tile.counts[HEIGHT] * tile.counts[WIDTH];
 
-    read_patch(call, &p, &box, group * p.channels, p.channels);
-    tabulate_window(job, &p, p.channels);
-    tabulate(p.rows, 0, 1, 0, places, p.width);
+    read_patch(call, &p, &tile, group * p.channels, p.channels);
+    tabulate_window(conv, &p, p.channels);
+    tabulate(p.rows, 0, 1, 0, positions, p.width);
     for (long panel = first; panel <= last; ++panel) {
-        const long channel = group * job->narrow_channels + panel * p.width;
-        const long lanes = least(job->narrow_channels - panel * p.width, p.width);
-        forget_errands(call->errands);
-        expect_box(call->errands, &call->narrow, &box, channel, lanes);
-        if (panel == last) expect_patch_of(call, &p, &next, group * p.channels, p.channels);
-        multiply(&(Product){.a = p.patch.values,
-                            .b = call->packed + (group * p.panels + panel) * p.filter_rows * p.width,
-                            .c = p.panel,
-                            .a_rows = p.places,
-                            .a_terms = p.window,
-                            .c_rows = p.rows,
-                            .rows = places,
-                            .terms = p.filter_rows,
-                            .vectors = ceil_div(lanes, LANES),
-                            .b_pitch = p.width,
-                            .burst = LONG_BURST,
-                            .errands = call->errands});
-        move_panel(call, &p, &box, channel, lanes);
+        const long channel = group * conv->narrow_channels + panel * p.width;
+        const long lanes = min(conv->narrow_channels - panel * p.width, p.width);
+        clear_prefetches(call->prefetches);
+        prefetch_output_tile(call->prefetches, &call->narrow, &tile, channel, lanes);
+        if (panel == last) prefetch_patch_of(call, &p, &next, group * p.channels, p.channels);
+        gemm(&(Gemm){.a = p.patch.values,
+                     .b = call->packed + (group * p.panels + panel) * p.filter_rows * p.width,
+                     .c = p.panel,
+                     .a_rows = p.positions,
+                     .a_terms = p.window,
+                     .c_rows = p.rows,
+                     .rows = positions,
+                     .terms = p.filter_rows,
+                     .vectors = ceil_div(lanes, LANES),
+                     .b_pitch = p.width,
+                     .k_block = LONG_K_BLOCK,
+                     .prefetches = call->prefetches});
+        move_panel(call, &p, &tile, channel, lanes);
     }
 }
 
 static void compute_filter(const Call* call, long task, Arena arena) {
-    const Job* job = call->job;
-    const Plan p = plan_of(job, &arena);
-    const long first = pop_digit(&task, p.panel_sets) * job->tiling.panels;
-    const long last = least(first + job->tiling.panels, p.panels) - 1;
+    const ConvDescriptor* conv = call->conv;
+    const Partition p = partition_of(conv, &arena);
+    const long first = pop_digit(&task, p.panel_sets) * conv->tiling.panels;
+    const long last = min(first + conv->tiling.panels, p.panels) - 1;
     const long channel = pop_digit(&task, p.channel_sets) * p.channels;
-    const long group = pop_digit(&task, job->groups), share = task;
-    const long channels = least(job->wide_channels - channel, p.channels), boxes = count_boxes(job);
-    const long start = share * boxes / job->tiling.shares, stop = (share + 1) * boxes / job->tiling.shares;
-    const long wide_start = group * job->wide_channels + channel, narrow_start = group * job->narrow_channels;
-    real* sums = call->packed + (share * job->groups + group) * p.panels * p.filter_rows * p.width;
+    const long group = pop_digit(&task, conv->groups), split = task;
+    const long channels = min(conv->wide_channels - channel, p.channels), tiles = count_output_tiles(conv);
+    const long start = split * tiles / conv->tiling.splits, stop = (split + 1) * tiles / conv->tiling.splits;
+    const long wide_start = group * conv->wide_channels + channel,
+               narrow_start = group * conv->narrow_channels;
+    real* sums = call->packed + (split * conv->groups + group) * p.panels * p.filter_rows * p.width;
 
-    tabulate_window(job, &p, channels);
-    tabulate(p.rows, channel * p.width, taps_of(job), job->wide_channels * p.width, channels, p.width);
+    tabulate_window(conv, &p, channels);
+    tabulate(p.rows, channel * p.width, taps_of(conv), conv->wide_channels * p.width, channels, p.width);
     for (long number = start; number < stop; ++number) {
-        const Box box = box_of(job, number), next = box_of(job, (number + 1) % boxes);
-        read_patch(call, &p, &box, wide_start, channels);
+        const OutputTile tile = output_tile_of(conv, number),
+                         next = output_tile_of(conv, (number + 1) % tiles);
+        read_patch(call, &p, &tile, wide_start, channels);
         for (long panel = first; panel <= last; ++panel) {
-            const long lanes = least(job->narrow_channels - panel * p.width, p.width);
+            const long lanes = min(conv->narrow_channels - panel * p.width, p.width);
             const long following = (panel == last ? first : panel + 1) * p.width;
-            move_panel(call, &p, &box, narrow_start + panel * p.width, lanes);
-            forget_errands(call->errands);
-            expect_box(call->errands, &call->narrow, panel == last ? &next : &box, narrow_start + following,
-                       least(job->narrow_channels - following, p.width));
-            if (panel == last) expect_patch_of(call, &p, &next, wide_start, channels);
-            multiply(&(Product){.a = p.patch.values,
-                                .b = p.panel,
-                                .c = sums + panel * p.filter_rows * p.width,
-                                .a_rows = p.window,
-                                .a_terms = p.places,
-                                .c_rows = p.rows,
-                                .rows = taps_of(job) * channels,
-                                .terms = box.counts[HEIGHT] * box.counts[WIDTH],
-                                .vectors = ceil_div(lanes, LANES),
-                                .b_pitch = p.width,
-                                .adds = number > start,
-                                .burst = LONG_BURST,
-                                .errands = call->errands});
+            move_panel(call, &p, &tile, narrow_start + panel * p.width, lanes);
+            clear_prefetches(call->prefetches);
+            prefetch_output_tile(call->prefetches, &call->narrow, panel == last ? &next : &tile,
+                                 narrow_start + following, min(conv->narrow_channels - following, p.width));
+            if (panel == last) prefetch_patch_of(call, &p, &next, wide_start, channels);
+            gemm(&(Gemm){.a = p.patch.values,
+                         .b = p.panel,
+                         .c = sums + panel * p.filter_rows * p.width,
+                         .a_rows = p.window,
+                         .a_terms = p.positions,
+                         .c_rows = p.rows,
+                         .rows = taps_of(conv) * channels,
+                         .terms = tile.counts[HEIGHT] * tile.counts[WIDTH],
+                         .vectors = ceil_div(lanes, LANES),
+                         .b_pitch = p.width,
+                         .adds = number > start,
+                         .k_block = LONG_K_BLOCK,
+                         .prefetches = call->prefetches});
         }
     }
 }

@@ -15,12 +15,12 @@ static const Method* const METHODS[][3] = {
     {&planar, &planar, NULL},
 };
 
-typedef enum { MOVE_FILTER, COMPUTE, ADD_SHARES, STEPS } Step;
+typedef enum { MOVE_FILTER, COMPUTE, REDUCE_SPLITS, STEPS } Step;
 
 // One thread's next task of each step.
 typedef struct {
     _Alignas(CACHE_LINE) atomic_long next[STEPS];
-} Queue;
+} TaskQueue;
 
 typedef struct {
     const Method* method;
@@ -28,44 +28,46 @@ typedef struct {
     long thread_bytes;
     real *bias, *packed;
     char* scratch;
-} Layout;
+} WorkspaceLayout;
 
-INLINE bool has_epilogue(const Job* job) { return job->pass == (job->is_deconv ? TO_WIDE : TO_NARROW); }
+INLINE bool has_epilogue(const ConvDescriptor* conv) {
+    return conv->pass == (conv->is_deconv ? TO_WIDE : TO_NARROW);
+}
 
-static Layout lay_out(const Job* job, Arena* workspace) {
-    Layout layout = {METHODS[job->method][job->pass]};
+static WorkspaceLayout lay_out(const ConvDescriptor* conv, Arena* workspace) {
+    WorkspaceLayout layout = {METHODS[conv->method][conv->pass]};
     Arena thread = {0};
-    layout.counts = layout.method->count(job, &thread);
+    layout.counts = layout.method->count(conv, &thread);
     layout.thread_bytes = thread.next;
-    const long copies = job->pass == TO_FILTER ? job->tiling.shares : !job->is_prepacked;
-    layout.bias = TAKE(workspace, real, has_epilogue(job) ? job->groups * outputs_of(job) + LANES : 0);
+    const long copies = conv->pass == TO_FILTER ? conv->tiling.splits : !conv->is_prepacked;
+    layout.bias = TAKE(workspace, real, has_epilogue(conv) ? conv->groups * outputs_of(conv) + LANES : 0);
     layout.packed = TAKE(workspace, real, copies * layout.counts.packed);
-    layout.scratch = TAKE(workspace, char, job->tiling.threads* layout.thread_bytes);
+    layout.scratch = TAKE(workspace, char, conv->tiling.threads* layout.thread_bytes);
     return layout;
 }
 
-Needs needs_of(const Job* job) {
+Needs needs_of(const ConvDescriptor* conv) {
     Arena workspace = {0};
-    const Layout layout = lay_out(job, &workspace);
+    const WorkspaceLayout layout = lay_out(conv, &workspace);
     return (Needs){workspace.next, layout.counts.packed * sizeof(real), layout.thread_bytes,
                    layout.counts.tasks};
 }
 
-static void add_shares(const Call* call, long size, long task) {
-    const long start = task * ADDED_AT_ONCE, stop = least(start + ADDED_AT_ONCE, size);
+static void reduce_splits(const Call* call, long size, long task) {
+    const long start = task * ADDED_AT_ONCE, stop = min(start + ADDED_AT_ONCE, size);
     real* sums = call->packed;
-    for (long share = 1; share < call->job->tiling.shares; ++share)
+    for (long split = 1; split < call->conv->tiling.splits; ++split)
         for (long i = start; i < stop; i += LANES)
-            store(sums + i, load(sums + i) + load(sums + share * size + i));
+            store(sums + i, load(sums + i) + load(sums + split * size + i));
 }
 
 // A thread starts on a range of its own, whose data it may still hold from the layer before, and then helps
 // the others. So a team that is smaller than was asked for still does everything.
-static void work(Call call, const Layout* layout, Queue* queues, Step step, long thread) {
-    Errands errands;
-    forget_errands(call.errands = &errands);
+static void run_tasks(Call call, const WorkspaceLayout* layout, TaskQueue* queues, Step step, long thread) {
+    PrefetchQueue prefetches;
+    clear_prefetches(call.prefetches = &prefetches);
     const Counts* counts = &layout->counts;
-    const long threads = call.job->tiling.threads;
+    const long threads = call.conv->tiling.threads;
     const long tasks = step == COMPUTE       ? counts->tasks
                        : step == MOVE_FILTER ? counts->filter_tasks
                                              : ceil_div(counts->packed, ADDED_AT_ONCE);
@@ -78,17 +80,17 @@ static void work(Call call, const Layout* layout, Queue* queues, Step step, long
              *next < count && (i = atomic_fetch_add_explicit(next, 1, memory_order_relaxed)) < count;) {
             if (step == COMPUTE) layout->method->compute(&call, start + i, arena);
             else if (step == MOVE_FILTER) layout->method->move_filter(&call, start + i);
-            else add_shares(&call, counts->packed, start + i);
+            else reduce_splits(&call, counts->packed, start + i);
         }
     }
 }
 
-static void run_steps(const Call* call, const Layout* layout, const Step* steps, int count) {
-    const int threads = call->job->tiling.threads;
-    Queue queues[threads];
+static void run_steps(const Call* call, const WorkspaceLayout* layout, const Step* steps, int count) {
+    const int threads = call->conv->tiling.threads;
+    TaskQueue queues[threads];
     memset(queues, 0, sizeof queues);
     if (threads == 1) {
-        for (int i = 0; i < count; ++i) work(*call, layout, queues, steps[i], 0);
+        for (int i = 0; i < count; ++i) run_tasks(*call, layout, queues, steps[i], 0);
         return;
     }
     // A team of another size than the host's would make the runtime end workers, and start them again later.
@@ -97,40 +99,40 @@ static void run_steps(const Call* call, const Layout* layout, const Step* steps,
         if (i) {
 #pragma omp barrier
         }
-        if (thread < threads) work(*call, layout, queues, steps[i], thread);
+        if (thread < threads) run_tasks(*call, layout, queues, steps[i], thread);
     }
 }
 
-void pack_filter(const Job* job, char* w, char* packed) {
-    const Layout layout = lay_out(job, &(Arena){0});
-    run_steps(&(Call){job, .filter = w, .packed = (real*)packed}, &layout, (Step[]){MOVE_FILTER}, 1);
+void pack_filter(const ConvDescriptor* conv, char* w, char* packed) {
+    const WorkspaceLayout layout = lay_out(conv, &(Arena){0});
+    run_steps(&(Call){conv, .filter = w, .packed = (real*)packed}, &layout, (Step[]){MOVE_FILTER}, 1);
 }
 
-static const real* read_bias(const Job* job, const convengine_operands* operands, real* bias) {
-    if (!operands->bias && !operands->side_input && !job->activation && job->conv_scale == 1) return NULL;
-    const long channels = job->groups * outputs_of(job);
+static const real* read_bias(const ConvDescriptor* conv, const convengine_operands* operands, real* bias) {
+    if (!operands->bias && !operands->side_input && !conv->activation && conv->conv_scale == 1) return NULL;
+    const long channels = conv->groups * outputs_of(conv);
     clear(bias, 0, channels + LANES, 1);
     if (operands->bias)
         gather(&(Block){bias, 0, channels, 1}, channels,
-               &(Place){operands->bias, job->bias_type, job->bias_stride});
+               &(StridedView){operands->bias, conv->bias_type, conv->bias_stride});
     return bias;
 }
 
-void run_job(const Job* job, const convengine_operands* operands, char* workspace) {
-    const Layout layout = lay_out(job, &(Arena){(uintptr_t)workspace});
-    Call call = {.job = job,
-                 .wide = {job->is_deconv ? operands->y : operands->x, job->type, &job->wide},
-                 .narrow = {job->is_deconv ? operands->x : operands->y, job->type, &job->narrow},
-                 .side_input = {operands->side_input, job->type, &job->side_input},
+void run_convolution(const ConvDescriptor* conv, const convengine_operands* operands, char* workspace) {
+    const WorkspaceLayout layout = lay_out(conv, &(Arena){(uintptr_t)workspace});
+    Call call = {.conv = conv,
+                 .wide = {conv->is_deconv ? operands->y : operands->x, conv->type, &conv->wide},
+                 .narrow = {conv->is_deconv ? operands->x : operands->y, conv->type, &conv->narrow},
+                 .side_input = {operands->side_input, conv->type, &conv->side_input},
                  .filter = operands->w,
-                 .packed = job->is_prepacked ? (real*)operands->packed : layout.packed,
-                 .bias = read_bias(job, operands, layout.bias)};
+                 .packed = conv->is_prepacked ? (real*)operands->packed : layout.packed,
+                 .bias = read_bias(conv, operands, layout.bias)};
     UNROLL (i, AXES) {
-        call.wide.extents[i] = job->axes[i].wide;
-        call.narrow.extents[i] = job->axes[i].narrow;
+        call.wide.extents[i] = conv->axes[i].wide;
+        call.narrow.extents[i] = conv->axes[i].narrow;
     }
-    if (job->is_prepacked) run_steps(&call, &layout, (Step[]){COMPUTE}, 1);
-    else if (job->pass != TO_FILTER) run_steps(&call, &layout, (Step[]){MOVE_FILTER, COMPUTE}, 2);
-    else if (job->tiling.shares == 1) run_steps(&call, &layout, (Step[]){COMPUTE, MOVE_FILTER}, 2);
-    else run_steps(&call, &layout, (Step[]){COMPUTE, ADD_SHARES, MOVE_FILTER}, 3);
+    if (conv->is_prepacked) run_steps(&call, &layout, (Step[]){COMPUTE}, 1);
+    else if (conv->pass != TO_FILTER) run_steps(&call, &layout, (Step[]){MOVE_FILTER, COMPUTE}, 2);
+    else if (conv->tiling.splits == 1) run_steps(&call, &layout, (Step[]){COMPUTE, MOVE_FILTER}, 2);
+    else run_steps(&call, &layout, (Step[]){COMPUTE, REDUCE_SPLITS, MOVE_FILTER}, 3);
 }

@@ -8,6 +8,6 @@ typedef struct {
     long workspace_bytes, packed_bytes, thread_bytes, tasks;
 } Needs;
 
-Needs needs_of(const Job* job);
-void pack_filter(const Job* job, char* w, char* packed);
-void run_job(const Job* job, const convengine_operands* operands, char* workspace);
+Needs needs_of(const ConvDescriptor* conv);
+void pack_filter(const ConvDescriptor* conv, char* w, char* packed);
+void run_convolution(const ConvDescriptor* conv, const convengine_operands* operands, char* workspace);

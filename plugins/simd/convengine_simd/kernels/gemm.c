@@ -3,8 +3,7 @@
 enum { ROWS = 6 };
 
 // For each term it fetches `ahead_step` more bytes from `ahead` into the second-level cache.
-INLINE void multiply_block(int rows, int vectors, const Product* p, long row, const char* ahead,
-                           long ahead_step) {
+INLINE void microkernel(int rows, int vectors, const Gemm* p, long row, const char* ahead, long ahead_step) {
     vec sums[ROWS][MAX_VECTORS];
     const real *a[ROWS], *b = p->b;
     UNROLL (i, rows) {
@@ -18,8 +17,8 @@ INLINE void multiply_block(int rows, int vectors, const Product* p, long row, co
     // The loop is a register short, and the compiler would borrow a vector's at the cost of a multiplication.
     const volatile long b_pitch = p->b_pitch;
     for (const int* term = p->a_terms; term < p->a_terms + p->terms;) {
-        Errand errand = take_errand(p->errands, p->a_terms + p->terms - term);
-        const int* end = term + errand.lines;
+        PrefetchRequest request = pop_prefetch(p->prefetches, p->a_terms + p->terms - term);
+        const int* end = term + request.lines;
         do {
             const long offset = *term;
             vec factors[MAX_VECTORS];
@@ -27,15 +26,15 @@ INLINE void multiply_block(int rows, int vectors, const Product* p, long row, co
                 factors[j] = load(b + j * LANES);
                 KEEP(factors[j]);
             }
-            fetch(ahead);
-            fetch(errand.address);
+            prefetch_to_l2(ahead);
+            prefetch_to_l2(request.address);
             UNROLL (i, rows) {
                 const vec value = splat(a[i][offset]);
                 UNROLL (j, vectors) sums[i][j] += value * factors[j];
             }
             b += b_pitch;
             ahead += ahead_step;
-            errand.address += errand.step;
+            request.address += request.step;
         } while (++term < end);
     }
 
@@ -49,9 +48,9 @@ INLINE void multiply_block(int rows, int vectors, const Product* p, long row, co
 }
 
 // Each shape is a function of its own, so that no other's needs take its registers.
-#define BLOCK(rows, vectors)                                                                               \
-    static void block_##rows##_##vectors(const Product* p, long row, const char* ahead, long ahead_step) { \
-        multiply_block(rows, vectors, p, row, ahead, ahead_step);                                          \
+#define BLOCK(rows, vectors)                                                                            \
+    static void block_##rows##_##vectors(const Gemm* p, long row, const char* ahead, long ahead_step) { \
+        microkernel(rows, vectors, p, row, ahead, ahead_step);                                          \
     }
 #define NAME(rows, vectors) block_##rows##_##vectors,
 #define EACH_HEIGHT(of, vectors) \
@@ -64,12 +63,12 @@ INLINE void multiply_block(int rows, int vectors, const Product* p, long row, co
 
 EACH_SHAPE(BLOCK)
 
-static void (*const BLOCKS[])(const Product*, long, const char*, long) = {EACH_SHAPE(NAME)};
+static void (*const BLOCKS[])(const Gemm*, long, const char*, long) = {EACH_SHAPE(NAME)};
 
 // What follows this part of b is the next one to be needed, and each block fetches its share of that.
-static void multiply_rows(const Product* p) {
+static void gemm_k_block(const Gemm* p) {
     const long blocks = ceil_div(p->rows, ROWS);
-    const long ahead_step = least(ceil_div(p->b_pitch * sizeof(real), blocks), CACHE_LINE);
+    const long ahead_step = min(ceil_div(p->b_pitch * sizeof(real), blocks), CACHE_LINE);
     const char* ahead = (const char*)(p->b + p->terms * p->b_pitch);
     for (long row = 0; row < p->rows; ahead += p->terms * ahead_step) {
         // A block of one or two rows would wait for its own sums.
@@ -79,13 +78,13 @@ static void multiply_rows(const Product* p) {
     }
 }
 
-void multiply(const Product* product) {
+void gemm(const Gemm* product) {
     if (!product->rows) return;
-    const long step = ceil_div(product->terms, ceil_div(product->terms, product->burst));
-    Product part = *product;
+    const long step = ceil_div(product->terms, ceil_div(product->terms, product->k_block));
+    Gemm part = *product;
     for (long done = 0; done < product->terms; done += step) {
-        part.terms = least(product->terms - done, step);
-        multiply_rows(&part);
+        part.terms = min(product->terms - done, step);
+        gemm_k_block(&part);
         part.a_terms += step;
         part.b += step * part.b_pitch;
         part.adds = true;

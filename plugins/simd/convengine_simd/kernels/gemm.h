@@ -4,7 +4,7 @@
 
 #include "prefetch.h"
 
-enum { MAX_VECTORS = REGISTERS / 8, LONG_BURST = 256, SHORT_BURST = 64 };
+enum { MAX_VECTORS = REGISTERS / 8, LONG_K_BLOCK = 256, SHORT_K_BLOCK = 64 };
 
 // c[c_rows[i] + j] = the sum over k of a[a_rows[i] + a_terms[k]] * b[k * b_pitch + j], for whole vectors of
 // j.
@@ -13,12 +13,12 @@ typedef struct {
     real* c;
     const int *a_rows, *a_terms, *c_rows;
     long rows, terms, vectors, b_pitch;
-    bool adds;   // To c, whose rows may then overlap.
-    long burst;  // Sums start afresh after so many terms, which keeps their rounding errors small.
-    Errands* errands;
-} Product;
+    bool adds;     // To c, whose rows may then overlap.
+    long k_block;  // Sums start afresh after so many terms, which keeps their rounding errors small.
+    PrefetchQueue* prefetches;
+} Gemm;
 
-void multiply(const Product* product);
+void gemm(const Gemm* product);
 
 // table[i * count + j] = start + i * outer_step + j * step. Returns the table's end.
 INLINE int* tabulate(int* table, long start, long outer_count, long outer_step, long count, long step) {

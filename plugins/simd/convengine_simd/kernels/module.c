@@ -7,28 +7,28 @@
 #include "gemm.h"
 #include "driver.h"
 
-static int run(void* job, const convengine_operands* operands, void* workspace, void* stream) {
-    run_job(job, operands, workspace);
+static int run(void* conv, const convengine_operands* operands, void* workspace, void* stream) {
+    run_convolution(conv, operands, workspace);
     return CONVENGINE_OK;
 }
 
-static int pack(void* job, const convengine_operands* operands, void* workspace, void* stream) {
-    pack_filter(job, operands->w, operands->packed);
+static int pack(void* conv, const convengine_operands* operands, void* workspace, void* stream) {
+    pack_filter(conv, operands->w, operands->packed);
     return CONVENGINE_OK;
 }
 
 // (a Job's bytes) -> the fields of Needs.
 static PyObject* needs(PyObject* module, PyObject* bytes) {
-    Job job;
-    if (PyBytes_Size(bytes) != sizeof job)
-        return PyErr_Format(PyExc_TypeError, "expected a job of %zu bytes", sizeof job);
-    memcpy(&job, PyBytes_AsString(bytes), sizeof job);
-    const Needs n = needs_of(&job);
+    ConvDescriptor conv;
+    if (PyBytes_Size(bytes) != sizeof conv)
+        return PyErr_Format(PyExc_TypeError, "expected a descriptor of %zu bytes", sizeof conv);
+    memcpy(&conv, PyBytes_AsString(bytes), sizeof conv);
+    const Needs n = needs_of(&conv);
     return Py_BuildValue("llll", n.workspace_bytes, n.packed_bytes, n.thread_bytes, n.tasks);
 }
 
 static PyObject* threads(PyObject* module, PyObject* unused) {
-    return PyLong_FromLong(least(omp_get_max_threads(), omp_get_thread_limit()));
+    return PyLong_FromLong(min(omp_get_max_threads(), omp_get_thread_limit()));
 }
 
 // Whether the processor and the system can run AVX2 and AVX-512 builds.

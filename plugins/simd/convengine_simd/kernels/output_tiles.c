@@ -1,6 +1,6 @@
 #include "output_tiles.h"
 
-Patch take_patch(Arena* arena, const Strides* strides, long channels, const Span spans[AXES]) {
+Patch take_patch(Arena* arena, const Strides* strides, long channels, const PatchAxis spans[AXES]) {
     Patch patch = {.is_planar = is_planar(strides, channels), .channel_pitch = 1};
     long size = patch.is_planar ? 1 : channels < 4 * LANES ? channels : odd_vectors(channels);
     for (int axis = WIDTH; axis >= DEPTH; --axis) {
@@ -16,32 +16,34 @@ Patch take_patch(Arena* arena, const Strides* strides, long channels, const Span
     return patch;
 }
 
-static void fill_axis(const Patch* patch, const Tensor* tensor, Spot spot, long channels,
+static void fill_axis(const Patch* patch, const Tensor* tensor, Position position, long channels,
                       const long counts[AXES], int axis, real* values) {
-    const Span* span = &patch->spans[axis];
-    const long origin = spot.at[axis], pitch = patch->pitches[axis];
+    const PatchAxis* span = &patch->spans[axis];
+    const long origin = position.at[axis], pitch = patch->pitches[axis];
     for (long piece = 0; piece < span->pieces; ++piece, values += span->count * pitch) {
-        spot.at[axis] = origin + piece * span->piece_gap;
+        position.at[axis] = origin + piece * span->piece_gap;
         if (axis < WIDTH) {
-            for (long i = 0; i < counts[axis]; ++i, spot.at[axis] += span->gap)
-                fill_axis(patch, tensor, spot, channels, counts, axis + 1, values + i * pitch);
+            for (long i = 0; i < counts[axis]; ++i, position.at[axis] += span->gap)
+                fill_axis(patch, tensor, position, channels, counts, axis + 1, values + i * pitch);
         } else if (patch->is_planar) {
-            read_planar_row(&(Block){values, patch->channel_pitch, counts[axis], channels}, tensor, &spot);
+            read_planar_row(&(Block){values, patch->channel_pitch, counts[axis], channels}, tensor,
+                            &position);
         } else {
-            read_row(&(Block){values, pitch, channels, counts[axis]}, channels, tensor, &spot);
+            read_row(&(Block){values, pitch, channels, counts[axis]}, channels, tensor, &position);
         }
     }
 }
 
-void fill_patch(const Patch* patch, const Tensor* tensor, const Cover* cover) {
-    fill_axis(patch, tensor, cover->origin, cover->channels, cover->counts, DEPTH, patch->values);
+void fill_patch(const Patch* patch, const Tensor* tensor, const PatchRegion* region) {
+    fill_axis(patch, tensor, region->origin, region->channels, region->counts, DEPTH, patch->values);
 }
 
 // Only the last plane, since the others were mostly read for the depth before.
-void expect_patch(Errands* errands, const Patch* patch, const Tensor* tensor, const Cover* cover) {
-    Spot spot = cover->origin;
-    const Span* d = &patch->spans[DEPTH];
-    spot.at[DEPTH] += (d->pieces - 1) * d->piece_gap + (cover->counts[DEPTH] - 1) * d->gap;
-    expect_rows(errands, tensor, spot, cover->channels, cover->counts[WIDTH], cover->counts[HEIGHT],
-                patch->spans[HEIGHT].gap);
+void prefetch_patch(PrefetchQueue* prefetches, const Patch* patch, const Tensor* tensor,
+                    const PatchRegion* region) {
+    Position position = region->origin;
+    const PatchAxis* d = &patch->spans[DEPTH];
+    position.at[DEPTH] += (d->pieces - 1) * d->piece_gap + (region->counts[DEPTH] - 1) * d->gap;
+    prefetch_rows(prefetches, tensor, position, region->channels, region->counts[WIDTH],
+                  region->counts[HEIGHT], patch->spans[HEIGHT].gap);
 }

@@ -10,42 +10,43 @@
 typedef struct {
     long phases, pitch, rows, phase_size, target_pitch;  // Of the copy of the source, but for the last.
     real *source, *target, *weights, *bias;
-    Run* runs;
-    Meeting* meetings;
-} Plan;
+    TapRun* runs;
+    SourceRow* source_rows;
+} Partition;
 
-static Plan plan_of(const Job* job, Arena* arena) {
-    const Tiling* t = &job->tiling;
-    const Axis *h = &job->axes[HEIGHT], *w = &job->axes[WIDTH];
-    Plan p = {.phases = least(w->stride, window_of(w)), .target_pitch = whole_vectors(t->columns)};
+static Partition partition_of(const ConvDescriptor* conv, Arena* arena) {
+    const Tiling* t = &conv->tiling;
+    const Axis *h = &conv->axes[HEIGHT], *w = &conv->axes[WIDTH];
+    Partition p = {.phases = min(w->stride, window_of(w)), .target_pitch = whole_vectors(t->columns)};
     p.pitch = odd_vectors(p.target_pitch + (window_of(w) - 1) / w->stride);
     p.rows = (t->rows - 1) * h->stride + window_of(h);
     p.phase_size = p.rows * p.pitch;
     p.source = TAKE(arena, real, p.phases * p.phase_size + LANES);
     p.target = TAKE(arena, real, t->rows * p.target_pitch);
-    p.weights = TAKE(arena, real, taps_of(job) * LANES);
+    p.weights = TAKE(arena, real, taps_of(conv) * LANES);
     p.bias = TAKE(arena, real, p.target_pitch);
-    p.runs = TAKE(arena, Run, h->taps);
-    p.meetings = TAKE(arena, Meeting, w->taps);
+    p.runs = TAKE(arena, TapRun, h->taps);
+    p.source_rows = TAKE(arena, SourceRow, w->taps);
     return p;
 }
 
-static Counts count(const Job* job, Arena* arena) {
-    plan_of(job, arena);
-    const long sets = ceil_div(job->groups, job->tiling.channels);
-    return (Counts){count_boxes(job) * sets, sets, job->groups * taps_of(job)};
+static Counts count(const ConvDescriptor* conv, Arena* arena) {
+    partition_of(conv, arena);
+    const long sets = ceil_div(conv->groups, conv->tiling.channels);
+    return (Counts){count_output_tiles(conv) * sets, sets, conv->groups * taps_of(conv)};
 }
 
 static void pack(const Call* call, long task) {
-    const Job* job = call->job;
-    const long first = task * job->tiling.channels, taps = taps_of(job);
-    move_weights(
-        call, call->packed + first * taps, first * job->filter_narrow, (Extent){taps, job->filter_tap}, taps,
-        (Extent){least(job->groups - first, job->tiling.channels), job->filter_narrow, taps}, (Extent){1});
+    const ConvDescriptor* conv = call->conv;
+    const long first = task * conv->tiling.channels, taps = taps_of(conv);
+    move_weights(call, call->packed + first * taps, first * conv->filter_narrow,
+                 (Extent){taps, conv->filter_tap}, taps,
+                 (Extent){min(conv->groups - first, conv->tiling.channels), conv->filter_narrow, taps},
+                 (Extent){1});
 }
 
-static void spread_weights(const Call* call, const Plan* p, long channel) {
-    const long rows = call->job->axes[HEIGHT].taps, columns = call->job->axes[WIDTH].taps;
+static void spread_weights(const Call* call, const Partition* p, long channel) {
+    const long rows = call->conv->axes[HEIGHT].taps, columns = call->conv->axes[WIDTH].taps;
     const real* weight = call->packed + channel * rows * columns;
     for (long row = 0; row < rows; ++row)
         for (long column = 0; column < columns; ++column)
@@ -55,63 +56,64 @@ static void spread_weights(const Call* call, const Plan* p, long channel) {
 }
 
 static void compute(const Call* call, long task, Arena arena) {
-    const Job* job = call->job;
-    const Plan p = plan_of(job, &arena);
-    const Axis *h = &job->axes[HEIGHT], *w = &job->axes[WIDTH];
+    const ConvDescriptor* conv = call->conv;
+    const Partition p = partition_of(conv, &arena);
+    const Axis *h = &conv->axes[HEIGHT], *w = &conv->axes[WIDTH];
     const Tensor* source = source_of(call);
-    const long first = pop_digit(&task, ceil_div(job->groups, job->tiling.channels)) * job->tiling.channels;
-    const Box box = box_of(job, task);
-    Spot origin = {box.sample, first, .gap = w->stride};
-    UNROLL (i, AXES) origin.at[i] = first_met(job, i, box.at[i]);
-    origin.at[HEIGHT] = most(origin.at[HEIGHT], 0);
+    const long first =
+        pop_digit(&task, ceil_div(conv->groups, conv->tiling.channels)) * conv->tiling.channels;
+    const OutputTile tile = output_tile_of(conv, task);
+    Position origin = {tile.sample, first, .gap = w->stride};
+    UNROLL (i, AXES) origin.at[i] = first_source_index(conv, i, tile.at[i]);
+    origin.at[HEIGHT] = max(origin.at[HEIGHT], 0);
     const bool has_depth = origin.at[DEPTH] >= 0 && origin.at[DEPTH] < source->extents[DEPTH];
-    const long rows = has_depth ? most(least(source->extents[HEIGHT] - origin.at[HEIGHT], p.rows), 0) : 0;
-    const long columns = box.counts[WIDTH] + (window_of(w) - 1) / w->stride;
+    const long rows = has_depth ? max(min(source->extents[HEIGHT] - origin.at[HEIGHT], p.rows), 0) : 0;
+    const long columns = tile.counts[WIDTH] + (window_of(w) - 1) / w->stride;
 
     // The padding stays zero from one channel to the next, and the copies start on whole vectors.
-    real* planes = p.source + (-most(ceil_div(-origin.at[WIDTH], w->stride), 0) & (LANES - 1));
+    real* planes = p.source + (-max(ceil_div(-origin.at[WIDTH], w->stride), 0) & (LANES - 1));
     clear(p.source, 0, p.phases * p.phase_size + LANES, 1);
     for (long tap = 0; tap < w->taps; ++tap) {
-        const long shift = (job->pass == TO_WIDE ? w->taps - 1 - tap : tap) * w->dilation;
-        p.meetings[tap] =
-            (Meeting){planes + shift % w->stride * p.phase_size + shift / w->stride, tap * h->taps * LANES};
+        const long shift = (conv->pass == TO_WIDE ? w->taps - 1 - tap : tap) * w->dilation;
+        p.source_rows[tap] =
+            (SourceRow){planes + shift % w->stride * p.phase_size + shift / w->stride, tap * h->taps * LANES};
     }
     int run_count;
-    find_runs(job, HEIGHT, box.at[HEIGHT], origin.at[HEIGHT], p.runs, &run_count);
-    const Sweep s = {.meetings = p.meetings,
-                     .meetings_end = p.meetings + w->taps,
-                     .runs = p.runs,
-                     .runs_end = p.runs + run_count,
-                     .pitch = p.pitch,
-                     .step = h->stride * p.pitch,
-                     .limit = rows * p.pitch,
-                     .filter = p.weights,
-                     .target = p.target,
-                     .tap_step = tap_step_of(job, HEIGHT) * LANES,
-                     .target_step = p.target_pitch,
-                     .vectors = ceil_div(box.counts[WIDTH], LANES),
-                     .source_lanes = LANES,
-                     .target_lanes = LANES,
-                     .errands = call->errands,
-                     .lines = job->tiling.is_near ? 0 : 1 + h->stride * w->stride};
+    find_runs(conv, HEIGHT, tile.at[HEIGHT], origin.at[HEIGHT], p.runs, &run_count);
+    const RowArguments args = {.source_rows = p.source_rows,
+                               .source_rows_end = p.source_rows + w->taps,
+                               .runs = p.runs,
+                               .runs_end = p.runs + run_count,
+                               .pitch = p.pitch,
+                               .step = h->stride * p.pitch,
+                               .limit = rows * p.pitch,
+                               .filter = p.weights,
+                               .target = p.target,
+                               .tap_step = tap_step_of(conv, HEIGHT) * LANES,
+                               .target_step = p.target_pitch,
+                               .vectors = ceil_div(tile.counts[WIDTH], LANES),
+                               .source_lanes = LANES,
+                               .target_lanes = LANES,
+                               .prefetches = call->prefetches,
+                               .lines = conv->tiling.fits_cache ? 0 : 1 + h->stride * w->stride};
 
-    for (long channel = first; channel < least(first + job->tiling.channels, job->groups); ++channel) {
-        Spot spot = origin;
-        spot.channel = channel;
-        for (long phase = 0; phase < p.phases; ++phase, ++spot.at[WIDTH])
-            read_plane(&(Block){planes + phase * p.phase_size, p.pitch, columns, rows}, source, &spot);
-        if (s.lines) {
-            forget_errands(call->errands);
-            expect_box(call->errands, target_of(call), &box, channel, 1);
-            const Spot next = {
-                box.sample, channel + 1, {origin.at[DEPTH], origin.at[HEIGHT], origin.at[WIDTH]}, 1};
-            expect_rows(call->errands, source, next, 1, columns * w->stride, rows, 1);
+    for (long channel = first; channel < min(first + conv->tiling.channels, conv->groups); ++channel) {
+        Position position = origin;
+        position.channel = channel;
+        for (long phase = 0; phase < p.phases; ++phase, ++position.at[WIDTH])
+            read_plane(&(Block){planes + phase * p.phase_size, p.pitch, columns, rows}, source, &position);
+        if (args.lines) {
+            clear_prefetches(call->prefetches);
+            prefetch_output_tile(call->prefetches, target_of(call), &tile, channel, 1);
+            const Position next = {
+                tile.sample, channel + 1, {origin.at[DEPTH], origin.at[HEIGHT], origin.at[WIDTH]}, 1};
+            prefetch_rows(call->prefetches, source, next, 1, columns * w->stride, rows, 1);
         }
         spread_weights(call, &p, channel);
-        sweep(&s, box.counts[HEIGHT]);
-        spot = spot_of(&box, channel, 0);
-        write_plane(call, &(Block){p.target, p.target_pitch, box.counts[WIDTH], box.counts[HEIGHT]}, &spot,
-                    p.bias);
+        convolve_row(&args, tile.counts[HEIGHT]);
+        position = position_of(&tile, channel, 0);
+        write_plane(call, &(Block){p.target, p.target_pitch, tile.counts[WIDTH], tile.counts[HEIGHT]},
+                    &position, p.bias);
     }
 }
 

@@ -4,34 +4,34 @@
 
 #include "vector.h"
 
-enum { MAX_ERRANDS = 256 };
+enum { MAX_PREFETCH_REQUESTS = 256 };
 
 typedef struct {
     const char* address;
     long step, lines;
-} Errand;
+} PrefetchRequest;
 
 typedef struct {
     long next, count;
-    Errand items[MAX_ERRANDS];
-} Errands;
+    PrefetchRequest items[MAX_PREFETCH_REQUESTS];
+} PrefetchQueue;
 
-INLINE void forget_errands(Errands* errands) { errands->next = errands->count = 0; }
+INLINE void clear_prefetches(PrefetchQueue* prefetches) { prefetches->next = prefetches->count = 0; }
 
-INLINE void add_errand(Errands* errands, Errand errand) {
-    if (errands->count < MAX_ERRANDS) errands->items[errands->count++] = errand;
+INLINE void push_prefetch(PrefetchQueue* prefetches, PrefetchRequest request) {
+    if (prefetches->count < MAX_PREFETCH_REQUESTS) prefetches->items[prefetches->count++] = request;
 }
 
 // Up to `lines`. With none left, it gives that many of a line that is at hand.
-INLINE Errand take_errand(Errands* errands, long lines) {
-    if (errands->next == errands->count) return (Errand){(const char*)errands, 0, lines};
-    Errand* errand = &errands->items[errands->next];
-    const Errand taken = {errand->address, errand->step, least(errand->lines, lines)};
-    errand->address += taken.lines * errand->step;
-    errand->lines -= taken.lines;
-    errands->next += !errand->lines;
+INLINE PrefetchRequest pop_prefetch(PrefetchQueue* prefetches, long lines) {
+    if (prefetches->next == prefetches->count) return (PrefetchRequest){(const char*)prefetches, 0, lines};
+    PrefetchRequest* request = &prefetches->items[prefetches->next];
+    const PrefetchRequest taken = {request->address, request->step, min(request->lines, lines)};
+    request->address += taken.lines * request->step;
+    request->lines -= taken.lines;
+    prefetches->next += !request->lines;
     return taken;
 }
 
 // Into the second-level cache.
-INLINE void fetch(const char* address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch_to_l2(const char* address) { __builtin_prefetch(address, 0, 2); }

@@ -15,84 +15,86 @@ typedef struct {
     long sizes[AXES], counts[AXES], tiles;  // Of the target.
     long vectors, columns, pitch, vector_size;
     Complex *source, *target;  // A tile's half spectra, as [column][row].
-} Plan;
+} Partition;
 
-static Plan plan_of(const Job* job, Arena* arena) {
-    const long lengths[] = {1, job->tiling.rows, job->tiling.columns};
-    Plan p = {.tiles = job->batch, .vectors = ceil_div(job->groups, LANES)};
+static Partition partition_of(const ConvDescriptor* conv, Arena* arena) {
+    const long lengths[] = {1, conv->tiling.rows, conv->tiling.columns};
+    Partition p = {.tiles = conv->batch, .vectors = ceil_div(conv->groups, LANES)};
     UNROLL (i, AXES) {
-        const Axis* axis = &job->axes[i];
-        const long extent = target_extent(job, i), source = job->pass == TO_WIDE ? axis->narrow : axis->wide;
-        p.lead[i] = job->pass == TO_WIDE ? axis->taps - 1 - axis->before : axis->before;
+        const Axis* axis = &conv->axes[i];
+        const long extent = target_extent(conv, i),
+                   source = conv->pass == TO_WIDE ? axis->narrow : axis->wide;
+        p.lead[i] = conv->pass == TO_WIDE ? axis->taps - 1 - axis->before : axis->before;
         // One tile is enough if only padding wraps round, onto padding.
-        const long needed =
-            most(most(p.lead[i] + source, extent + axis->taps - 1 - most(p.lead[i], 0)), extent);
+        const long needed = max(max(p.lead[i] + source, extent + axis->taps - 1 - max(p.lead[i], 0)), extent);
         p.sizes[i] = lengths[i] >= needed ? extent : lengths[i] - axis->taps + 1;
         p.counts[i] = ceil_div(extent, p.sizes[i]);
         p.tiles *= p.counts[i];
     }
-    p.columns = job->tiling.columns / 2 + 1;
-    p.pitch = (job->tiling.rows + 1) | 1;
+    p.columns = conv->tiling.columns / 2 + 1;
+    p.pitch = (conv->tiling.rows + 1) | 1;
     p.vector_size = p.columns * p.pitch * 2 * LANES;
     p.source = TAKE(arena, Complex, p.columns * p.pitch);
-    p.target = job->pass == TO_FILTER ? TAKE(arena, Complex, p.columns * p.pitch) : p.source;
+    p.target = conv->pass == TO_FILTER ? TAKE(arena, Complex, p.columns * p.pitch) : p.source;
     return p;
 }
 
-static Counts count(const Job* job, Arena* arena) {
-    const Plan p = plan_of(job, arena);
-    return (Counts){p.vectors * (job->pass == TO_FILTER ? job->tiling.shares : p.tiles), p.vectors,
+static Counts count(const ConvDescriptor* conv, Arena* arena) {
+    const Partition p = partition_of(conv, arena);
+    return (Counts){p.vectors * (conv->pass == TO_FILTER ? conv->tiling.splits : p.tiles), p.vectors,
                     p.vectors * p.vector_size};
 }
 
 // The rows of a tile that are not all zeros, in a tensor or else in the filter.
 typedef struct {
     const Tensor* tensor;
-    Spot spot;
+    Position position;
     long first, stop, columns;
-} Sheet;
+} TileRegion;
 
 typedef struct {
     const Call* call;
-    const Plan* plan;
-    Roots across, down;
-    real root_tables[2][2 * MAX_LENGTH];
+    const Partition* partition;
+    Twiddles across, down;
+    real tables[2][2 * MAX_LENGTH];  // Of the twiddles.
     Complex *line, *spare;
-} Work;
+} FftContext;
 
-INLINE void start_work(Work* work, const Call* call, const Plan* p, Complex* lines, long length) {
-    work->call = call, work->plan = p, work->line = lines, work->spare = lines + length;
-    work->down = find_roots(work->root_tables[0], call->job->tiling.rows);
-    work->across = find_roots(work->root_tables[1], call->job->tiling.columns);
+INLINE void init_context(FftContext* context, const Call* call, const Partition* p, Complex* lines,
+                         long length) {
+    context->call = call, context->partition = p, context->line = lines, context->spare = lines + length;
+    context->down = compute_twiddles(context->tables[0], call->conv->tiling.rows);
+    context->across = compute_twiddles(context->tables[1], call->conv->tiling.columns);
 }
 
 // Between one of the sheet's rows and either part of a line.
-static void move_row(const Call* call, const Sheet* sheet, long row, vec* part, bool writes) {
-    const Job* job = call->job;
-    const Block block = {(real*)part, 2 * LANES, least(job->groups - sheet->spot.channel, LANES),
-                         sheet->columns};
-    Spot spot = sheet->spot;
-    spot.at[HEIGHT] += row;
-    if (sheet->tensor)
-        return writes ? write_row(call, &block, &spot) : read_row(&block, LANES, sheet->tensor, &spot);
-    const bool reverses = job->pass == TO_WIDE;
-    const long tap = reverses ? taps_of(job) - 1 - row * sheet->columns : row * sheet->columns;
-    move_weights(call, block.values, spot.channel * job->filter_narrow + tap * job->filter_tap,
-                 (Extent){block.lanes, job->filter_narrow}, LANES,
-                 (Extent){block.columns, reverses ? -job->filter_tap : job->filter_tap, block.pitch},
+static void move_row(const Call* call, const TileRegion* region, long row, vec* part, bool writes) {
+    const ConvDescriptor* conv = call->conv;
+    const Block block = {(real*)part, 2 * LANES, min(conv->groups - region->position.channel, LANES),
+                         region->columns};
+    Position position = region->position;
+    position.at[HEIGHT] += row;
+    if (region->tensor)
+        return writes ? write_row(call, &block, &position)
+                      : read_row(&block, LANES, region->tensor, &position);
+    const bool reverses = conv->pass == TO_WIDE;
+    const long tap = reverses ? taps_of(conv) - 1 - row * region->columns : row * region->columns;
+    move_weights(call, block.values, position.channel * conv->filter_narrow + tap * conv->filter_tap,
+                 (Extent){block.lanes, conv->filter_narrow}, LANES,
+                 (Extent){block.columns, reverses ? -conv->filter_tap : conv->filter_tap, block.pitch},
                  (Extent){1});
 }
 
 // The half spectra come out doubled.
-static void transform_rows(const Work* w, const Sheet* sheet, Complex* halves) {
-    const long length = w->across.length, pitch = w->plan->pitch;
-    for (long row = sheet->first; row < sheet->stop; row += 2) {
-        move_row(w->call, sheet, row, &w->line->re, false);
-        if (row + 1 < sheet->stop) move_row(w->call, sheet, row + 1, &w->line->im, false);
-        else clear((real*)&w->line->im, 2 * LANES, LANES, sheet->columns);
-        for (long i = sheet->columns; i < length; ++i) w->line[i] = (Complex){0};
-        const Complex* both = fourier(&w->across, w->line, w->spare);
-        for (long k = 0; k < w->plan->columns; ++k) {
+static void transform_rows(const FftContext* w, const TileRegion* region, Complex* halves) {
+    const long length = w->across.length, pitch = w->partition->pitch;
+    for (long row = region->first; row < region->stop; row += 2) {
+        move_row(w->call, region, row, &w->line->re, false);
+        if (row + 1 < region->stop) move_row(w->call, region, row + 1, &w->line->im, false);
+        else clear((real*)&w->line->im, 2 * LANES, LANES, region->columns);
+        for (long i = region->columns; i < length; ++i) w->line[i] = (Complex){0};
+        const Complex* both = fft(&w->across, w->line, w->spare);
+        for (long k = 0; k < w->partition->columns; ++k) {
             const Complex mirrored = conjugate(both[k ? length - k : 0]);
             halves[k * pitch + row] = plus(mirrored, both[k]);
             halves[k * pitch + row + 1] = times_i(minus(mirrored, both[k]));
@@ -100,74 +102,75 @@ static void transform_rows(const Work* w, const Sheet* sheet, Complex* halves) {
     }
 }
 
-static Complex* transform_column(const Work* w, const Sheet* sheet, const Complex* column) {
+static Complex* transform_column(const FftContext* w, const TileRegion* region, const Complex* column) {
     for (long row = 0; row < w->down.length; ++row)
-        w->line[row] = row >= sheet->first && row < sheet->stop ? column[row] : (Complex){0};
-    return fourier(&w->down, w->line, w->spare);
+        w->line[row] = row >= region->first && row < region->stop ? column[row] : (Complex){0};
+    return fft(&w->down, w->line, w->spare);
 }
 
 // The inverse transform is the conjugate of the conjugate's transform. This takes the conjugate of a column's
 // spectrum, in either line, and leaves the conjugates of half spectra.
-static void restore_column(const Work* w, const Sheet* sheet, Complex* spectrum, Complex* column) {
-    const Complex* rows = fourier(&w->down, spectrum, spectrum == w->line ? w->spare : w->line);
-    for (long row = 0; row < sheet->stop; ++row) column[row] = rows[row];
+static void restore_column(const FftContext* w, const TileRegion* region, Complex* spectrum,
+                           Complex* column) {
+    const Complex* rows = fft(&w->down, spectrum, spectrum == w->line ? w->spare : w->line);
+    for (long row = 0; row < region->stop; ++row) column[row] = rows[row];
 }
 
-static void restore_rows(const Work* w, const Sheet* sheet, const Complex* halves) {
-    const long length = w->across.length, pitch = w->plan->pitch;
-    for (long row = 0; row < sheet->stop; row += 2) {
-        const bool has_second = row + 1 < sheet->stop;
-        for (long k = 0; k < w->plan->columns; ++k) {
+static void restore_rows(const FftContext* w, const TileRegion* region, const Complex* halves) {
+    const long length = w->across.length, pitch = w->partition->pitch;
+    for (long row = 0; row < region->stop; row += 2) {
+        const bool has_second = row + 1 < region->stop;
+        for (long k = 0; k < w->partition->columns; ++k) {
             const Complex first = halves[k * pitch + row];
             const Complex second = has_second ? halves[k * pitch + row + 1] : (Complex){0};
             w->line[k ? length - k : 0] = plus(conjugate(first), times_i(conjugate(second)));
             w->line[k] = plus(first, times_i(second));
         }
-        Complex* both = fourier(&w->across, w->line, w->spare);
-        move_row(w->call, sheet, row, &both->re, true);
-        if (has_second) move_row(w->call, sheet, row + 1, &both->im, true);
+        Complex* both = fft(&w->across, w->line, w->spare);
+        move_row(w->call, region, row, &both->re, true);
+        if (has_second) move_row(w->call, region, row + 1, &both->im, true);
     }
 }
 
 static void move_filter(const Call* call, long vector) {
-    const Job* job = call->job;
-    const Plan p = plan_of(job, &(Arena){0});
-    const long rows = job->tiling.rows, length = most(rows, job->tiling.columns);
+    const ConvDescriptor* conv = call->conv;
+    const Partition p = partition_of(conv, &(Arena){0});
+    const long rows = conv->tiling.rows, length = max(rows, conv->tiling.columns);
     _Alignas(CACHE_LINE) Complex lines[2 * length];
-    Work w;
-    start_work(&w, call, &p, lines, length);
-    const Sheet filter = {
-        NULL, {.channel = vector * LANES}, 0, job->axes[HEIGHT].taps, job->axes[WIDTH].taps};
-    const real scale = 0.25 / (rows * job->tiling.columns);
+    FftContext w;
+    init_context(&w, call, &p, lines, length);
+    const TileRegion filter = {
+        NULL, {.channel = vector * LANES}, 0, conv->axes[HEIGHT].taps, conv->axes[WIDTH].taps};
+    const real scale = 0.25 / (rows * conv->tiling.columns);
     Complex* spectra = (Complex*)(call->packed + vector * p.vector_size);
 
-    if (job->pass != TO_FILTER) transform_rows(&w, &filter, spectra);
+    if (conv->pass != TO_FILTER) transform_rows(&w, &filter, spectra);
     for (Complex* column = spectra; column < spectra + p.columns * p.pitch; column += p.pitch) {
-        const Complex* from = job->pass == TO_FILTER ? column : transform_column(&w, &filter, column);
-        Complex* to = job->pass == TO_FILTER ? w.line : column;
+        const Complex* from = conv->pass == TO_FILTER ? column : transform_column(&w, &filter, column);
+        Complex* to = conv->pass == TO_FILTER ? w.line : column;
         for (long row = 0; row < rows; ++row) to[row] = scaled(from[row], scale);
-        if (job->pass == TO_FILTER) restore_column(&w, &filter, w.line, column);
+        if (conv->pass == TO_FILTER) restore_column(&w, &filter, w.line, column);
     }
-    if (job->pass == TO_FILTER) restore_rows(&w, &filter, spectra);
+    if (conv->pass == TO_FILTER) restore_rows(&w, &filter, spectra);
 }
 
-static void compute_tile(const Work* w, long tile, long vector, Complex* packed) {
+static void compute_tile(const FftContext* w, long tile, long vector, Complex* packed) {
     const Call* call = w->call;
-    const Plan* p = w->plan;
+    const Partition* p = w->partition;
     const long rows = w->down.length;
-    Sheet source = {source_of(call), {.channel = vector * LANES, .gap = 1}, .columns = w->across.length};
-    Sheet target = {target_of(call), source.spot};
+    TileRegion source = {source_of(call), {.channel = vector * LANES, .gap = 1}, .columns = w->across.length};
+    TileRegion target = {target_of(call), source.position};
     for (int i = WIDTH; i >= DEPTH; --i) {
-        target.spot.at[i] = pop_digit(&tile, p->counts[i]) * p->sizes[i];
-        source.spot.at[i] = target.spot.at[i] - p->lead[i];
+        target.position.at[i] = pop_digit(&tile, p->counts[i]) * p->sizes[i];
+        source.position.at[i] = target.position.at[i] - p->lead[i];
     }
-    source.spot.sample = target.spot.sample = tile;
-    source.first = most(-source.spot.at[HEIGHT], 0);
-    source.stop = least(source.tensor->extents[HEIGHT] - source.spot.at[HEIGHT], rows);
-    target.stop = least(target.tensor->extents[HEIGHT] - target.spot.at[HEIGHT], p->sizes[HEIGHT]);
+    source.position.sample = target.position.sample = tile;
+    source.first = max(-source.position.at[HEIGHT], 0);
+    source.stop = min(source.tensor->extents[HEIGHT] - source.position.at[HEIGHT], rows);
+    target.stop = min(target.tensor->extents[HEIGHT] - target.position.at[HEIGHT], p->sizes[HEIGHT]);
     target.columns = p->sizes[WIDTH];
 
-    const bool to_filter = call->job->pass == TO_FILTER;
+    const bool to_filter = call->conv->pass == TO_FILTER;
     transform_rows(w, &source, p->source);
     if (to_filter) transform_rows(w, &target, p->target);
     for (long at = 0; at < p->columns * p->pitch; at += p->pitch) {
@@ -187,15 +190,15 @@ static void compute_tile(const Work* w, long tile, long vector, Complex* packed)
 }
 
 static void compute(const Call* call, long task, Arena arena) {
-    const Job* job = call->job;
-    const Plan p = plan_of(job, &arena);
-    const bool to_filter = job->pass == TO_FILTER;
-    const long parts = to_filter ? job->tiling.shares : p.tiles, part = pop_digit(&task, parts),
+    const ConvDescriptor* conv = call->conv;
+    const Partition p = partition_of(conv, &arena);
+    const bool to_filter = conv->pass == TO_FILTER;
+    const long parts = to_filter ? conv->tiling.splits : p.tiles, part = pop_digit(&task, parts),
                vector = task;
-    const long length = most(job->tiling.rows, job->tiling.columns);
+    const long length = max(conv->tiling.rows, conv->tiling.columns);
     _Alignas(CACHE_LINE) Complex lines[2 * length];
-    Work w;
-    start_work(&w, call, &p, lines, length);
+    FftContext w;
+    init_context(&w, call, &p, lines, length);
     real* packed = call->packed + (to_filter * part * p.vectors + vector) * p.vector_size;
     if (to_filter) clear(packed, 0, p.vector_size, 1);
     for (long tile = part * p.tiles / parts; tile < (part + 1) * p.tiles / parts; ++tile)

@@ -9,44 +9,44 @@
 // Where a block starts, whose lanes are channels and whose columns are `gap` apart. It may overhang.
 typedef struct {
     long sample, channel, at[AXES], gap;
-} Spot;
+} Position;
 
-INLINE Place place_of(const Tensor* tensor, const Spot* spot, long column) {
+INLINE StridedView view_of(const Tensor* tensor, const Position* position, long column) {
     const Strides* s = tensor->strides;
-    const long offset = spot->sample * s->sample + spot->channel * s->channel +
-                        spot->at[DEPTH] * s->axes[DEPTH] + spot->at[HEIGHT] * s->axes[HEIGHT] +
-                        (spot->at[WIDTH] + column * spot->gap) * s->axes[WIDTH];
-    return (Place){tensor->data + offset * size_of(tensor->type), tensor->type, s->channel,
-                   spot->gap * s->axes[WIDTH]};
+    const long offset = position->sample * s->sample + position->channel * s->channel +
+                        position->at[DEPTH] * s->axes[DEPTH] + position->at[HEIGHT] * s->axes[HEIGHT] +
+                        (position->at[WIDTH] + column * position->gap) * s->axes[WIDTH];
+    return (StridedView){tensor->data + offset * size_of(tensor->type), tensor->type, s->channel,
+                         position->gap * s->axes[WIDTH]};
 }
 
 // Whether a Finish can say it.
 INLINE bool has_plain_epilogue(const Call* call) {
-    return !call->side_input.data && call->job->activation <= RELU6;
+    return !call->side_input.data && call->conv->activation <= RELU6;
 }
 
-INLINE Finish finish_of(const Call* call, const real* bias) {
-    const Job* job = call->job;
-    if (!call->bias || !has_plain_epilogue(call)) return (Finish){0};
-    return (Finish){bias, job->conv_scale, job->activation ? 0 : -INFINITY,
-                    job->activation == RELU6 ? 6 : INFINITY};
+INLINE PostOps post_ops_of(const Call* call, const real* bias) {
+    const ConvDescriptor* conv = call->conv;
+    if (!call->bias || !has_plain_epilogue(call)) return (PostOps){0};
+    return (PostOps){bias, conv->conv_scale, conv->activation ? 0 : -INFINITY,
+                     conv->activation == RELU6 ? 6 : INFINITY};
 }
 
 // Fills `filled` lanes of each column. What lies outside the tensor reads as zeros.
-void read_row(const Block* to, long filled, const Tensor* from, const Spot* spot);
+void read_row(const Block* to, long filled, const Tensor* from, const Position* position);
 // The same with the block transposed: its lanes are columns, and its columns are channels.
-void read_planar_row(const Block* to, const Tensor* from, const Spot* spot);
+void read_planar_row(const Block* to, const Tensor* from, const Position* position);
 // Applies the epilogue, which may overwrite the block, and writes what lies inside the result.
-void write_row(const Call* call, const Block* from, const Spot* spot);
+void write_row(const Call* call, const Block* from, const Position* position);
 
 // These two take one channel, with a lane for each column and the block's columns for rows. Reading leaves
 // the lanes that are padding as they are. `bias` has the channel's for every lane.
-void read_plane(const Block* to, const Tensor* from, const Spot* spot);
-void write_plane(const Call* call, const Block* from, const Spot* spot, const real* bias);
+void read_plane(const Block* to, const Tensor* from, const Position* position);
+void write_plane(const Call* call, const Block* from, const Position* position, const real* bias);
 
 // Adds the errands for `rows` rows that are `row_gap` apart.
-void expect_rows(Errands* errands, const Tensor* tensor, Spot spot, long channels, long columns, long rows,
-                 long row_gap);
+void prefetch_rows(PrefetchQueue* prefetches, const Tensor* tensor, Position position, long channels,
+                   long columns, long rows, long row_gap);
 
 // One axis of a part of the filter, with its strides there and in a buffer.
 typedef struct {

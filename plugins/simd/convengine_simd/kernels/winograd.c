@@ -10,7 +10,7 @@
 enum { STRIP_COLUMNS = 64, FILTER_VECTORS = 512 };  // Which keep a transform within the first-level cache.
 
 typedef struct {
-    Cut cuts[AXES];
+    AxisTiling tilings[AXES];
     long points, source_phases, target_phases, tiles;
     long width, panels, panel_sets;  // Of a panel, in a group, and of as many as a task takes.
     long channels, channel_sets;     // Likewise of the source.
@@ -21,30 +21,31 @@ typedef struct {
     real* sources;                    // [point][phase][vector of channels][tile][lane]
     real* targets;                    // [phase of the width][point][tile][lane]
     int *source_tiles, *source_channels, *rows;
-} Plan;
+} Partition;
 
-static Plan plan_of(const Job* job, Arena* arena) {
-    const Tiling* t = &job->tiling;
-    Plan p = {.cuts = {cut_of(job, DEPTH, 1), cut_of(job, HEIGHT, t->rows), cut_of(job, WIDTH, t->columns)},
-              .points = t->rows * t->columns,
-              .source_phases = 1,
-              .target_phases = 1,
-              .width = t->vectors * LANES};
+static Partition partition_of(const ConvDescriptor* conv, Arena* arena) {
+    const Tiling* t = &conv->tiling;
+    Partition p = {.tilings = {axis_tiling_of(conv, DEPTH, 1), axis_tiling_of(conv, HEIGHT, t->rows),
+                               axis_tiling_of(conv, WIDTH, t->columns)},
+                   .points = t->rows * t->columns,
+                   .source_phases = 1,
+                   .target_phases = 1,
+                   .width = t->vectors * LANES};
     UNROLL (i, AXES) {
-        p.source_phases *= p.cuts[i].source_phases;
-        p.target_phases *= p.cuts[i].target_phases;
+        p.source_phases *= p.tilings[i].source_phases;
+        p.target_phases *= p.tilings[i].target_phases;
     }
-    p.tiles = count_tiles(job, p.cuts);
-    p.panels = ceil_div(outputs_of(job), p.width);
+    p.tiles = count_tiles(conv, p.tilings);
+    p.panels = ceil_div(outputs_of(conv), p.width);
     p.panel_sets = ceil_div(p.panels, t->panels);
-    p.channels = job->pass == TO_FILTER ? t->channels : inputs_of(job);
-    p.channel_sets = ceil_div(inputs_of(job), p.channels);
-    p.point_size = odd_vectors(p.source_phases * inputs_of(job) * p.width);
+    p.channels = conv->pass == TO_FILTER ? t->channels : inputs_of(conv);
+    p.channel_sets = ceil_div(inputs_of(conv), p.channels);
+    p.point_size = odd_vectors(p.source_phases * inputs_of(conv) * p.width);
     p.panel_size = p.target_phases * p.points * p.point_size;
 
-    const Cut* w = &p.cuts[WIDTH];
+    const AxisTiling* w = &p.tilings[WIDTH];
     const long phases = w->source_phases * w->target_phases, terms = p.source_phases * p.channels;
-    p.strip_tiles = most(STRIP_COLUMNS / (w->size * phases), 1);
+    p.strip_tiles = max(STRIP_COLUMNS / (w->size * phases), 1);
     p.strip_pitch = odd_vectors((p.strip_tiles * w->size + w->points) * phases * LANES);
     p.source_pitch = odd_vectors(p.source_phases * whole_vectors(p.channels) * t->tiles);
     p.target_pitch = odd_vectors(t->tiles * p.width);
@@ -53,29 +54,29 @@ static Plan plan_of(const Job* job, Arena* arena) {
     p.targets = TAKE(arena, real, w->target_phases * p.points * p.target_pitch);
     p.source_tiles = TAKE(arena, int, t->tiles);
     p.source_channels = TAKE(arena, int, terms);
-    p.rows = TAKE(arena, int, job->pass == TO_FILTER ? terms : t->tiles);
+    p.rows = TAKE(arena, int, conv->pass == TO_FILTER ? terms : t->tiles);
     return p;
 }
 
-INLINE long filter_channels(const Job* job) { return least(FILTER_VECTORS / taps_of(job), LANES); }
+INLINE long filter_channels(const ConvDescriptor* conv) { return min(FILTER_VECTORS / taps_of(conv), LANES); }
 
-static Counts count(const Job* job, Arena* arena) {
-    const Plan p = plan_of(job, arena);
-    const long parts = job->pass == TO_FILTER ? job->tiling.shares : ceil_div(p.tiles, job->tiling.tiles);
-    const long panels = job->groups * p.panels;
-    return (Counts){parts * job->groups * p.channel_sets * p.panel_sets,
-                    panels * ceil_div(inputs_of(job), filter_channels(job)), panels * p.panel_size};
+static Counts count(const ConvDescriptor* conv, Arena* arena) {
+    const Partition p = partition_of(conv, arena);
+    const long parts = conv->pass == TO_FILTER ? conv->tiling.splits : ceil_div(p.tiles, conv->tiling.tiles);
+    const long panels = conv->groups * p.panels;
+    return (Counts){parts * conv->groups * p.channel_sets * p.panel_sets,
+                    panels * ceil_div(inputs_of(conv), filter_channels(conv)), panels * p.panel_size};
 }
 
 // Between `taps`, as [tap][channel], and the points of one pair of phases.
-static void transform_filter(const Job* job, const Plan* p, long phases, vec* taps, long channels,
-                             real* packed) {
+static void transform_filter(const ConvDescriptor* conv, const Partition* p, long phases, vec* taps,
+                             long channels, real* packed) {
     long source[AXES], target[AXES];
-    for (int i = WIDTH; i >= DEPTH; --i) source[i] = pop_digit(&phases, p->cuts[i].source_phases);
-    for (int i = WIDTH; i >= DEPTH; --i) target[i] = pop_digit(&phases, p->cuts[i].target_phases);
-    const Cut *h = &p->cuts[HEIGHT], *w = &p->cuts[WIDTH];
-    const long depth = tap_of(&job->axes[DEPTH], &p->cuts[DEPTH], 0, source[DEPTH], target[DEPTH]);
-    const bool packs = job->pass != TO_FILTER;
+    for (int i = WIDTH; i >= DEPTH; --i) source[i] = pop_digit(&phases, p->tilings[i].source_phases);
+    for (int i = WIDTH; i >= DEPTH; --i) target[i] = pop_digit(&phases, p->tilings[i].target_phases);
+    const AxisTiling *h = &p->tilings[HEIGHT], *w = &p->tilings[WIDTH];
+    const long depth = tap_of(&conv->axes[DEPTH], &p->tilings[DEPTH], 0, source[DEPTH], target[DEPTH]);
+    const bool packs = conv->pass != TO_FILTER;
     vec tile[h->points][w->taps][channels];
     const Lines columns = {(real*)tile, w->taps * channels * LANES, LANES};
 
@@ -85,9 +86,9 @@ static void transform_filter(const Job* job, const Plan* p, long phases, vec* ta
     if (!packs) project(h->points, h->taps, w->taps * channels, &columns, &columns);
     for (long i = 0; i < h->taps; ++i) {
         for (long j = 0; j < w->taps; ++j) {
-            const long row = tap_of(&job->axes[HEIGHT], h, i, source[HEIGHT], target[HEIGHT]);
-            const long column = tap_of(&job->axes[WIDTH], w, j, source[WIDTH], target[WIDTH]);
-            const long tap = (depth * job->axes[HEIGHT].taps + row) * job->axes[WIDTH].taps + column;
+            const long row = tap_of(&conv->axes[HEIGHT], h, i, source[HEIGHT], target[HEIGHT]);
+            const long column = tap_of(&conv->axes[WIDTH], w, j, source[WIDTH], target[WIDTH]);
+            const long tap = (depth * conv->axes[HEIGHT].taps + row) * conv->axes[WIDTH].taps + column;
             const bool exists = depth >= 0 && row >= 0 && column >= 0;
             for (long c = 0; c < channels; ++c) {
                 if (packs) tile[i][j][c] = exists ? taps[tap * channels + c] : splat(0);
@@ -103,92 +104,95 @@ static void transform_filter(const Job* job, const Plan* p, long phases, vec* ta
 }
 
 static void move_filter(const Call* call, long task) {
-    const Job* job = call->job;
-    const Plan p = plan_of(job, &(Arena){0});
-    const long inputs = inputs_of(job), step = filter_channels(job);
+    const ConvDescriptor* conv = call->conv;
+    const Partition p = partition_of(conv, &(Arena){0});
+    const long inputs = inputs_of(conv), step = filter_channels(conv);
     const long channel = pop_digit(&task, ceil_div(inputs, step)) * step,
-               channels = least(inputs - channel, step);
+               channels = min(inputs - channel, step);
     real* panel = call->packed + task * p.panel_size + channel * p.width;
-    const long first = pop_digit(&task, p.panels) * p.width, stop = least(first + p.width, outputs_of(job));
-    const long input_stride = job->pass == TO_WIDE ? job->filter_narrow : job->filter_wide;
-    const long output_stride = job->pass == TO_WIDE ? job->filter_wide : job->filter_narrow;
-    const Extent taps = {taps_of(job), job->filter_tap, channels * LANES},
+    const long first = pop_digit(&task, p.panels) * p.width, stop = min(first + p.width, outputs_of(conv));
+    const long input_stride = conv->pass == TO_WIDE ? conv->filter_narrow : conv->filter_wide;
+    const long output_stride = conv->pass == TO_WIDE ? conv->filter_wide : conv->filter_narrow;
+    const Extent taps = {taps_of(conv), conv->filter_tap, channels * LANES},
                  across = {channels, input_stride, LANES};
 
     vec buffer[FILTER_VECTORS];
     for (long output = first; output < stop; output += LANES) {
-        const Extent lanes = {least(stop - output, LANES), output_stride};
-        const long start = task * job->narrow_channels * job->filter_narrow + output * output_stride +
+        const Extent lanes = {min(stop - output, LANES), output_stride};
+        const long start = task * conv->narrow_channels * conv->filter_narrow + output * output_stride +
                            channel * input_stride;
-        if (job->pass != TO_FILTER) move_weights(call, (real*)buffer, start, lanes, LANES, taps, across);
+        if (conv->pass != TO_FILTER) move_weights(call, (real*)buffer, start, lanes, LANES, taps, across);
         for (long target = 0; target < p.target_phases; ++target)
             for (long source = 0; source < p.source_phases; ++source)
                 transform_filter(
-                    job, &p, target * p.source_phases + source, buffer, channels,
+                    conv, &p, target * p.source_phases + source, buffer, channels,
                     panel + target * p.points * p.point_size + source * inputs * p.width + output - first);
-        if (job->pass == TO_FILTER) move_weights(call, (real*)buffer, start, lanes, LANES, taps, across);
+        if (conv->pass == TO_FILTER) move_weights(call, (real*)buffer, start, lanes, LANES, taps, across);
     }
 }
 
-static void tabulate_sources(const Job* job, const Plan* p, long channels) {
-    tabulate(p->source_tiles, 0, 1, 0, job->tiling.tiles, LANES);
+static void tabulate_sources(const ConvDescriptor* conv, const Partition* p, long channels) {
+    tabulate(p->source_tiles, 0, 1, 0, conv->tiling.tiles, LANES);
     int* table = p->source_channels;
     for (long phase = 0; phase < p->source_phases; ++phase)
         for (long c = 0; c < channels; c += LANES)
-            table = tabulate(table, (phase * whole_vectors(p->channels) + c) * job->tiling.tiles, 1, 0,
-                             least(channels - c, LANES), 1);
+            table = tabulate(table, (phase * whole_vectors(p->channels) + c) * conv->tiling.tiles, 1, 0,
+                             min(channels - c, LANES), 1);
 }
 
 // Some tiles, and some channels of one tensor.
 typedef struct {
     long tile, tiles, channel, channels;
-} Part;
+} TileRange;
 
-INLINE Part panel_part(const Job* job, const Plan* p, long tile, long tiles, long group, long panel) {
+INLINE TileRange panel_range(const ConvDescriptor* conv, const Partition* p, long tile, long tiles,
+                             long group, long panel) {
     const long first = panel * p->width;
-    return (Part){tile, tiles, group * outputs_of(job) + first, least(outputs_of(job) - first, p->width)};
+    return (TileRange){tile, tiles, group * outputs_of(conv) + first,
+                       min(outputs_of(conv) - first, p->width)};
 }
 
 // Of the source's depth, only the last plane: the others were mostly read for the depth before.
-static void expect_tiles(const Call* call, const Plan* p, Part part, bool in_source, long plane) {
-    const Cut *d = &p->cuts[DEPTH], *h = &p->cuts[HEIGHT], *w = &p->cuts[WIDTH];
-    for (long done = 0; done < part.tiles;) {
-        const Strip strip = strip_of(p->cuts, part.tile + done, part.tiles - done);
-        Spot spot = in_source ? strip.source : strip.target;
-        spot.channel = part.channel;
+static void prefetch_tiles(const Call* call, const Partition* p, TileRange range, bool in_source,
+                           long plane) {
+    const AxisTiling *d = &p->tilings[DEPTH], *h = &p->tilings[HEIGHT], *w = &p->tilings[WIDTH];
+    for (long done = 0; done < range.tiles;) {
+        const Strip strip = strip_of(p->tilings, range.tile + done, range.tiles - done);
+        Position position = in_source ? strip.source : strip.target;
+        position.channel = range.channel;
         if (in_source) {
-            spot.at[DEPTH] += (d->source_phases - 1) * d->source_gap;
-            expect_rows(call->errands, source_of(call), spot, part.channels,
-                        (strip.tiles * w->size + w->taps - 1) * w->source_phases,
-                        h->points * h->source_phases, h->lattices);
+            position.at[DEPTH] += (d->source_phases - 1) * d->source_gap;
+            prefetch_rows(call->prefetches, source_of(call), position, range.channels,
+                          (strip.tiles * w->size + w->taps - 1) * w->source_phases,
+                          h->points * h->source_phases, h->subgrids);
         } else {
-            spot.at[DEPTH] += plane / h->target_phases;
-            spot.at[HEIGHT] += plane % h->target_phases;
-            expect_rows(call->errands, target_of(call), spot, part.channels,
-                        strip.tiles * w->size * w->target_phases, h->size, h->target_step);
+            position.at[DEPTH] += plane / h->target_phases;
+            position.at[HEIGHT] += plane % h->target_phases;
+            prefetch_rows(call->prefetches, target_of(call), position, range.channels,
+                          strip.tiles * w->size * w->target_phases, h->size, h->target_step);
         }
         done += strip.tiles;
     }
 }
 
-static void read_sources(const Call* call, const Plan* p, Part part) {
-    const Cut *d = &p->cuts[DEPTH], *h = &p->cuts[HEIGHT], *w = &p->cuts[WIDTH];
-    const long tiles = call->job->tiling.tiles, phase_size = whole_vectors(p->channels) * tiles;
+static void read_sources(const Call* call, const Partition* p, TileRange range) {
+    const AxisTiling *d = &p->tilings[DEPTH], *h = &p->tilings[HEIGHT], *w = &p->tilings[WIDTH];
+    const long tiles = call->conv->tiling.tiles, phase_size = whole_vectors(p->channels) * tiles;
     const long step = w->source_phases * LANES;
     const Lines columns = {p->strip, p->strip_pitch, LANES};
-    for (long done = 0; done < part.tiles;) {
-        const Strip strip = strip_of(p->cuts, part.tile + done, least(part.tiles - done, p->strip_tiles));
+    for (long done = 0; done < range.tiles;) {
+        const Strip strip = strip_of(p->tilings, range.tile + done, min(range.tiles - done, p->strip_tiles));
         const long count = (strip.tiles * w->size + w->taps - 1) * w->source_phases;
         for (long plane = 0; plane < d->source_phases * h->source_phases; ++plane) {
-            for (long c = 0; c < part.channels; c += LANES) {
-                Spot spot = strip.source;
-                spot.channel = part.channel + c;
-                spot.at[DEPTH] += plane / h->source_phases * d->source_gap;
-                spot.at[HEIGHT] += plane % h->source_phases * h->source_gap;
-                for (long i = 0; i < h->points; ++i, spot.at[HEIGHT] += h->source_step)
-                    read_row(&(Block){p->strip + i * p->strip_pitch, LANES, least(part.channels - c, LANES),
-                                      count},
-                             LANES, source_of(call), &spot);
+            for (long c = 0; c < range.channels; c += LANES) {
+                Position position = strip.source;
+                position.channel = range.channel + c;
+                position.at[DEPTH] += plane / h->source_phases * d->source_gap;
+                position.at[HEIGHT] += plane % h->source_phases * h->source_gap;
+                for (long i = 0; i < h->points; ++i, position.at[HEIGHT] += h->source_step)
+                    read_row(
+                        &(Block){p->strip + i * p->strip_pitch, LANES, min(range.channels - c, LANES), count},
+                        LANES, source_of(call), &position);
                 expand(h->points, count, &columns, &columns);
                 real* to = p->sources + plane * w->source_phases * phase_size + c * tiles + done * LANES;
                 for (long phase = 0; phase < w->source_phases; ++phase, to += phase_size)
@@ -203,79 +207,79 @@ static void read_sources(const Call* call, const Plan* p, Part part) {
 }
 
 // Writes a panel's results for one phase of the depth and the height, or reads its gradients.
-static void move_targets(const Call* call, const Plan* p, Part part, long plane) {
-    const Cut *h = &p->cuts[HEIGHT], *w = &p->cuts[WIDTH];
-    const bool reads = call->job->pass == TO_FILTER;
+static void move_targets(const Call* call, const Partition* p, TileRange range, long plane) {
+    const AxisTiling *h = &p->tilings[HEIGHT], *w = &p->tilings[WIDTH];
+    const bool reads = call->conv->pass == TO_FILTER;
     const long step = w->target_phases * LANES;
     const Lines columns = {p->strip, p->strip_pitch, LANES};
-    for (long done = 0; done < part.tiles;) {
-        const Strip strip = strip_of(p->cuts, part.tile + done, least(part.tiles - done, p->strip_tiles));
+    for (long done = 0; done < range.tiles;) {
+        const Strip strip = strip_of(p->tilings, range.tile + done, min(range.tiles - done, p->strip_tiles));
         const long count = strip.tiles * w->size * w->target_phases;
-        for (long c = 0; c < part.channels; c += LANES) {
-            Spot spot = strip.target;
-            spot.channel = part.channel + c;
-            spot.at[DEPTH] += plane / h->target_phases;
-            spot.at[HEIGHT] += plane % h->target_phases;
-            Block row = {p->strip, LANES, least(part.channels - c, LANES), count};
+        for (long c = 0; c < range.channels; c += LANES) {
+            Position position = strip.target;
+            position.channel = range.channel + c;
+            position.at[DEPTH] += plane / h->target_phases;
+            position.at[HEIGHT] += plane % h->target_phases;
+            Block row = {p->strip, LANES, min(range.channels - c, LANES), count};
             for (long i = 0; reads && i < h->size;
-                 ++i, row.values += p->strip_pitch, spot.at[HEIGHT] += h->target_step)
-                read_row(&row, LANES, target_of(call), &spot);
+                 ++i, row.values += p->strip_pitch, position.at[HEIGHT] += h->target_step)
+                read_row(&row, LANES, target_of(call), &position);
             if (reads) evaluate(h->points, h->size, count, &columns, &columns);
             for (long phase = 0; phase < w->target_phases; ++phase) {
                 for (long i = 0; i < h->points; ++i) {
                     const long point = phase * p->points + i * w->points;
-                    const Lines places = {p->strip + i * p->strip_pitch + phase * LANES, step,
-                                          w->size * step};
+                    const Lines positions = {p->strip + i * p->strip_pitch + phase * LANES, step,
+                                             w->size * step};
                     const Lines points = {p->targets + point * p->target_pitch + done * p->width + c,
                                           p->target_pitch, p->width};
-                    if (reads) evaluate(w->points, w->size, strip.tiles, &points, &places);
-                    else project(w->points, w->size, strip.tiles, &places, &points);
+                    if (reads) evaluate(w->points, w->size, strip.tiles, &points, &positions);
+                    else project(w->points, w->size, strip.tiles, &positions, &points);
                 }
             }
             if (!reads) project(h->points, h->size, count, &columns, &columns);
             for (long i = 0; !reads && i < h->size;
-                 ++i, row.values += p->strip_pitch, spot.at[HEIGHT] += h->target_step)
-                write_row(call, &row, &spot);
+                 ++i, row.values += p->strip_pitch, position.at[HEIGHT] += h->target_step)
+                write_row(call, &row, &position);
         }
         done += strip.tiles;
     }
 }
 
 static void compute_data(const Call* call, long task, Arena arena) {
-    const Job* job = call->job;
-    const Tiling* t = &job->tiling;
-    const Plan p = plan_of(job, &arena);
-    const long group = pop_digit(&task, job->groups),
+    const ConvDescriptor* conv = call->conv;
+    const Tiling* t = &conv->tiling;
+    const Partition p = partition_of(conv, &arena);
+    const long group = pop_digit(&task, conv->groups),
                tile = pop_digit(&task, ceil_div(p.tiles, t->tiles)) * t->tiles;
-    const long tiles = least(p.tiles - tile, t->tiles), first = task * t->panels;
-    const long last = least(first + t->panels, p.panels) - 1;
-    const long width_phases = p.cuts[WIDTH].target_phases, planes = p.target_phases / width_phases;
-    const Part next = {tile + tiles, least(p.tiles - tile - tiles, tiles), group * p.channels, p.channels};
+    const long tiles = min(p.tiles - tile, t->tiles), first = task * t->panels;
+    const long last = min(first + t->panels, p.panels) - 1;
+    const long width_phases = p.tilings[WIDTH].target_phases, planes = p.target_phases / width_phases;
+    const TileRange next = {tile + tiles, min(p.tiles - tile - tiles, tiles), group * p.channels, p.channels};
 
-    tabulate_sources(job, &p, p.channels);
+    tabulate_sources(conv, &p, p.channels);
     tabulate(p.rows, 0, 1, 0, tiles, p.width);
-    read_sources(call, &p, (Part){tile, tiles, group * p.channels, p.channels});
+    read_sources(call, &p, (TileRange){tile, tiles, group * p.channels, p.channels});
     for (long panel = first; panel <= last; ++panel) {
-        const Part results = panel_part(job, &p, tile, tiles, group, panel);
+        const TileRange results = panel_range(conv, &p, tile, tiles, group, panel);
         const long lanes = results.channels;
         const real* weights = call->packed + (group * p.panels + panel) * p.panel_size;
         for (long plane = 0; plane < planes; ++plane) {
-            forget_errands(call->errands);
-            expect_tiles(call, &p, results, false, plane);
-            if (panel == last && plane == planes - 1) expect_tiles(call, &p, next, true, 0);
+            clear_prefetches(call->prefetches);
+            prefetch_tiles(call, &p, results, false, plane);
+            if (panel == last && plane == planes - 1) prefetch_tiles(call, &p, next, true, 0);
             for (long point = 0; point < width_phases * p.points; ++point, weights += p.point_size) {
-                multiply(&(Product){.a = p.sources + point % p.points * p.source_pitch,
-                                    .b = weights,
-                                    .c = p.targets + point * p.target_pitch,
-                                    .a_rows = p.source_tiles,
-                                    .a_terms = p.source_channels,
-                                    .c_rows = p.rows,
-                                    .rows = tiles,
-                                    .terms = p.source_phases * p.channels,
-                                    .vectors = ceil_div(lanes, LANES),
-                                    .b_pitch = p.width,
-                                    .burst = SHORT_BURST,
-                                    .errands = call->errands});
+                gemm(&(Gemm){.a = p.sources + point % p.points * p.source_pitch,
+                             .b = weights,
+                             .c = p.targets + point * p.target_pitch,
+                             .a_rows = p.source_tiles,
+                             .a_terms = p.source_channels,
+                             .c_rows = p.rows,
+                             .rows = tiles,
+                             .terms = p.source_phases * p.channels,
+                             .vectors = ceil_div(lanes, LANES),
+                             .b_pitch = p.width,
+                             .k_block = SHORT_K_BLOCK,
+                             .prefetches = call->prefetches});
             }
             move_targets(call, &p, results, plane);
         }
@@ -283,49 +287,50 @@ static void compute_data(const Call* call, long task, Arena arena) {
 }
 
 static void compute_filter(const Call* call, long task, Arena arena) {
-    const Job* job = call->job;
-    const Tiling* t = &job->tiling;
-    const Plan p = plan_of(job, &arena);
+    const ConvDescriptor* conv = call->conv;
+    const Tiling* t = &conv->tiling;
+    const Partition p = partition_of(conv, &arena);
     const long first = pop_digit(&task, p.panel_sets) * t->panels,
                channel = pop_digit(&task, p.channel_sets) * p.channels;
-    const long group = pop_digit(&task, job->groups), share = task;
-    const long last = least(first + t->panels, p.panels) - 1,
-               channels = least(job->wide_channels - channel, p.channels);
-    const long start = share * p.tiles / t->shares, stop = (share + 1) * p.tiles / t->shares;
-    real* sums = call->packed + (share * job->groups + group) * p.panels * p.panel_size;
+    const long group = pop_digit(&task, conv->groups), split = task;
+    const long last = min(first + t->panels, p.panels) - 1,
+               channels = min(conv->wide_channels - channel, p.channels);
+    const long start = split * p.tiles / t->splits, stop = (split + 1) * p.tiles / t->splits;
+    real* sums = call->packed + (split * conv->groups + group) * p.panels * p.panel_size;
 
-    tabulate_sources(job, &p, channels);
-    tabulate(p.rows, channel * p.width, p.source_phases, job->wide_channels * p.width, channels, p.width);
+    tabulate_sources(conv, &p, channels);
+    tabulate(p.rows, channel * p.width, p.source_phases, conv->wide_channels * p.width, channels, p.width);
     for (long tile = start; tile < stop; tile += t->tiles) {
-        const long tiles = least(stop - tile, t->tiles);
-        read_sources(call, &p, (Part){tile, tiles, group * job->wide_channels + channel, channels});
+        const long tiles = min(stop - tile, t->tiles);
+        read_sources(call, &p, (TileRange){tile, tiles, group * conv->wide_channels + channel, channels});
         for (long panel = first; panel <= last; ++panel) {
-            const Part gradients = panel_part(job, &p, tile, tiles, group, panel);
-            const long lanes = gradients.channels, next = least(stop - tile - tiles, t->tiles);
+            const TileRange gradients = panel_range(conv, &p, tile, tiles, group, panel);
+            const long lanes = gradients.channels, next = min(stop - tile - tiles, t->tiles);
             move_targets(call, &p, gradients, 0);
-            forget_errands(call->errands);
+            clear_prefetches(call->prefetches);
             if (panel < last) {
-                expect_tiles(call, &p, panel_part(job, &p, tile, tiles, group, panel + 1), false, 0);
+                prefetch_tiles(call, &p, panel_range(conv, &p, tile, tiles, group, panel + 1), false, 0);
             } else {
-                expect_tiles(call, &p,
-                             (Part){tile + tiles, next, group * job->wide_channels + channel, channels}, true,
-                             0);
-                expect_tiles(call, &p, panel_part(job, &p, tile + tiles, next, group, first), false, 0);
+                prefetch_tiles(
+                    call, &p,
+                    (TileRange){tile + tiles, next, group * conv->wide_channels + channel, channels}, true,
+                    0);
+                prefetch_tiles(call, &p, panel_range(conv, &p, tile + tiles, next, group, first), false, 0);
             }
             for (long point = 0; point < p.points; ++point) {
-                multiply(&(Product){.a = p.sources + point * p.source_pitch,
-                                    .b = p.targets + point * p.target_pitch,
-                                    .c = sums + panel * p.panel_size + point * p.point_size,
-                                    .a_rows = p.source_channels,
-                                    .a_terms = p.source_tiles,
-                                    .c_rows = p.rows,
-                                    .rows = p.source_phases * channels,
-                                    .terms = tiles,
-                                    .vectors = ceil_div(lanes, LANES),
-                                    .b_pitch = p.width,
-                                    .adds = tile > start,
-                                    .burst = SHORT_BURST,
-                                    .errands = call->errands});
+                gemm(&(Gemm){.a = p.sources + point * p.source_pitch,
+                             .b = p.targets + point * p.target_pitch,
+                             .c = sums + panel * p.panel_size + point * p.point_size,
+                             .a_rows = p.source_channels,
+                             .a_terms = p.source_tiles,
+                             .c_rows = p.rows,
+                             .rows = p.source_phases * channels,
+                             .terms = tiles,
+                             .vectors = ceil_div(lanes, LANES),
+                             .b_pitch = p.width,
+                             .adds = tile > start,
+                             .k_block = SHORT_K_BLOCK,
+                             .prefetches = call->prefetches});
             }
         }
     }
