@@ -72,7 +72,7 @@ def capability(request, monkeypatch):
         pytest.skip(str(error))
     if cudnn.GetVersion() < 91900:
         pytest.skip(f"cuDNN {cudnn.release} can crash when it lists engines without a GPU")
-    properties, text = cudnn.blank(DEVICE_PROPERTIES), json.dumps(describe(request.param)).encode()
+    properties, text = cudnn.create(DEVICE_PROPERTIES), json.dumps(describe(request.param)).encode()
     cudnn.BackendSetAttribute(properties, PROPERTIES_JSON, TYPE_CHAR, len(text), ctypes.c_char_p(text))
     try:
         cudnn.BackendFinalize(properties)

@@ -3,7 +3,7 @@
 import pytest
 
 from convengine.ir.notation import parse_problem
-from convengine_cudnn.layouts import layouts_of, presented
+from convengine_cudnn.layouts import layouts_of, normalized_specs
 from tests.strategies import check_all, lines
 
 
@@ -21,7 +21,7 @@ from tests.strategies import check_all, lines
 )
 def test_an_axis_of_length_1_keeps_its_place_in_the_order(x, layout, strides):
     problem = parse_problem(f"conv {layout} x={x} w=4x{x.split('x')[1]}x3x3 padding=1", "cuda")
-    assert presented(problem)["x"].strides == strides
+    assert normalized_specs(problem)["x"].strides == strides
 
 
 def test_the_elements_stay_where_they_are_and_a_dense_tensor_looks_dense(seed):
@@ -29,7 +29,7 @@ def test_the_elements_stay_where_they_are_and_a_dense_tensor_looks_dense(seed):
         problem = parse_problem(line, "cuda")
         if all(layouts_of(spec) for role, spec in problem.tensors.items() if role != "bias"):
             for role in ("x", "w", "y"):
-                spec, shown = problem.tensors[role], presented(problem)[role]
+                spec, shown = problem.tensors[role], normalized_specs(problem)[role]
                 assert shown.canonical() == spec
                 if spec.layout:
                     assert shown.strides in [layout.strides(spec.shape) for layout in layouts_of(spec)]

@@ -23,7 +23,7 @@ from convengine.runtimes.cuda import compiler, elementwise
 from convengine.runtimes.cuda.runtime import PATTERNS
 from convengine_nvrtc.backend import KERNELS
 from convengine_nvrtc.geometry import Geometry
-from convengine_nvrtc.launch import cook
+from convengine_nvrtc.launch import build_kernel
 from tests import emulator
 from tests.cards import CARDS
 from tests.support import Case, engine, passes, tightest_precision
@@ -58,7 +58,7 @@ def random_tilings(problem, gpu):
     for kernel in KERNELS.values():
         if tilings := list(kernel.tilings(geometry, gpu)):
             precision = tightest_precision(kernel.notes(geometry))
-            yield cook(pick(tilings).recipe(geometry, gpu), problem, gpu), precision
+            yield build_kernel(pick(tilings).launch_configuration(geometry, gpu), problem, gpu), precision
 
 
 @needs_compiler
@@ -126,7 +126,8 @@ def sources(capability):
         geometry = Geometry(parse_problem(f"{kind} {dtype} {stem}", "cuda"))
         for kernel in KERNELS.values():
             yield from (
-                tiling.recipe(geometry, gpu).source for tiling in list(kernel.tilings(geometry, gpu))[:1]
+                tiling.launch_configuration(geometry, gpu).source
+                for tiling in list(kernel.tilings(geometry, gpu))[:1]
             )
     source, bias = TensorSpec((4, 64, 20, 20), "bfloat16", "cuda"), TensorSpec((64,), "float32", "cuda")
     huge = source.dense(shape=(4, 64, 4096, 4096), dtype=DType.FLOAT64)

@@ -87,7 +87,8 @@ struct Operand {
     }
 };
 
-__device__ void finish(const Arguments& a, const Position& position, MATH (&values)[LANES]) {
+__device__ void apply_epilogue_and_store(const Arguments& a, const Position& position,
+                                         MATH (&values)[LANES]) {
 #ifdef SIDE
     MATH side[LANES];
     Operand<kSide, SIDE>::read(side, a, position);
@@ -136,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Argument
         const Position position = within(first % TILE, first / TILE);
         MATH values[LANES];
         UNROLL (i, LANES) values[i] = square[first % TILE + i][first / TILE];
-        if (exists(position)) finish(a, position, values);
+        if (exists(position)) apply_epilogue_and_store(a, position, values);
     }
 }
 
@@ -152,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const Argument
 #ifdef SOURCE
     Operand<kSource, SOURCE>::read(values, a, position);
 #endif
-    finish(a, position, values);
+    apply_epilogue_and_store(a, position, values);
 }
 
 #endif

@@ -23,31 +23,32 @@ typedef struct {
     void** handles_stream;  // Guarded by the lock, like the handle and the plan.
     PyThread_type_lock lock;
     int64_t count, ids[];  // A tensor's id is its position among the operands.
-} Job;
+} KernelContext;
 
-static int bind_and_run(const Job* job, void** addresses, void* workspace, void* stream) {
+static int bind_and_run(const KernelContext* kernel, void** addresses, void* workspace, void* stream) {
     void* pack;
-    int status = job->create(VARIANT_PACK, &pack);
+    int status = kernel->create(VARIANT_PACK, &pack);
     if (status) return status;
-    status = job->set(pack, PACK_IDS, TYPE_INT64, job->count, job->ids);
-    if (!status) status = job->set(pack, PACK_ADDRESSES, TYPE_POINTER, job->count, addresses);
-    if (!status) status = job->set(pack, PACK_WORKSPACE, TYPE_POINTER, 1, &workspace);
-    if (!status) status = job->finalize(pack);
-    if (!status && stream != *job->handles_stream && !(status = job->set_stream(job->handle, stream)))
-        *job->handles_stream = stream;
-    if (!status) status = job->execute(job->handle, job->plan, pack);
-    job->destroy(pack);
+    status = kernel->set(pack, PACK_IDS, TYPE_INT64, kernel->count, kernel->ids);
+    if (!status) status = kernel->set(pack, PACK_ADDRESSES, TYPE_POINTER, kernel->count, addresses);
+    if (!status) status = kernel->set(pack, PACK_WORKSPACE, TYPE_POINTER, 1, &workspace);
+    if (!status) status = kernel->finalize(pack);
+    if (!status && stream != *kernel->handles_stream &&
+        !(status = kernel->set_stream(kernel->handle, stream)))
+        *kernel->handles_stream = stream;
+    if (!status) status = kernel->execute(kernel->handle, kernel->plan, pack);
+    kernel->destroy(pack);
     return status;
 }
 
 static int run(void* context, const convengine_operands* operands, void* workspace, void* stream) {
-    const Job* job = context;
+    const KernelContext* kernel = context;
     void *by_role[CONVENGINE_ROLE_COUNT], *addresses[CONVENGINE_ROLE_COUNT];
     memcpy(by_role, operands, sizeof by_role);
-    for (int i = 0; i < job->count; ++i) addresses[i] = by_role[job->ids[i]];
-    PyThread_acquire_lock(job->lock, WAIT_LOCK);
-    const int code = bind_and_run(job, addresses, workspace, stream);
-    PyThread_release_lock(job->lock);
+    for (int i = 0; i < kernel->count; ++i) addresses[i] = by_role[kernel->ids[i]];
+    PyThread_acquire_lock(kernel->lock, WAIT_LOCK);
+    const int code = bind_and_run(kernel, addresses, workspace, stream);
+    PyThread_release_lock(kernel->lock);
     if (!code) return CONVENGINE_OK;
     const int lacks_memory = code == HOST_ALLOCATION_FAILED || code == DEVICE_ALLOCATION_FAILED;
     return CONVENGINE_STATUS(lacks_memory ? CONVENGINE_OUT_OF_MEMORY : CONVENGINE_KERNEL_FAILED, code);

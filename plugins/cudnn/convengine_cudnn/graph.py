@@ -9,7 +9,7 @@ from convengine.backend import Activation, DType, Epilogue, Handle, Operands, Pr
 from convengine_cudnn import constants as c
 from convengine_cudnn.constants import Attribute, Descriptor, Pointwise, Type
 from convengine_cudnn.context import Target
-from convengine_cudnn.layouts import presented
+from convengine_cudnn.layouts import normalized_specs
 from convengine_cudnn.library import library
 
 _ACTIVATIONS = {
@@ -32,7 +32,7 @@ def tensor_id(role: str) -> int:
 def operation_graph(problem: Problem, target: Target) -> Handle:
     """There is no deconvolution node: a deconv is the backward-data pass of the mirrored conv."""
     kind, epilogue = problem.kind, problem.epilogue
-    specs = presented(problem)
+    specs = normalized_specs(problem)
     tensors = {role: _tensor(spec, tensor_id(role)) for role, spec in specs.items()}
     virtual_ids = itertools.count(len(Operands._fields))
     stages = [role for role in ("side_input", "bias") if role in tensors] + ["activation"] * bool(

@@ -28,13 +28,13 @@ def plan_kernel(problem: Problem, plan: Handle) -> Kernel:
     cudnn, context = library(), context_for(problem.device)
     ids = [tensor_id(role) for role in problem.tensors]
     if extension:
-        run = native_run(extension.RUN, _job(context, plan, ids), cudnn.check, plan)
+        run = native_run(extension.RUN, _kernel_context(context, plan, ids), cudnn.check, plan)
     else:
         run = functools.partial(_execute_in_python, context, plan, ids)
     return Kernel(run, cudnn.numbers(plan, c.PLAN_WORKSPACE_BYTES)[0])
 
 
-def _job(context: Context, plan: Handle, ids: list[int]) -> bytes:
+def _kernel_context(context: Context, plan: Handle, ids: list[int]) -> bytes:
     functions = (address_of(getattr(library(), name)) for name in _FUNCTIONS)
     handles = context.handle.value, plan._as_parameter_.value, ctypes.addressof(context.stream)
     fields = *functions, *handles, context.native_lock, len(ids), *ids

@@ -17,7 +17,7 @@ def layouts_of(spec: TensorSpec) -> list[Layout]:
     ]
 
 
-def presented(problem: Problem) -> dict[str, TensorSpec]:
+def normalized_specs(problem: Problem) -> dict[str, TensorSpec]:
     """A tensor that fits both layouts is given that of the others. Each must fit one."""
     specs = dict(problem.tensors)
     if "bias" in specs:

@@ -65,14 +65,14 @@ class Library:
             raise self._error_for(status)
         return status
 
-    def blank(self, kind: Descriptor, *needs: object) -> Handle:
+    def create(self, kind: Descriptor, *needs: object) -> Handle:
         pointer = c_void_p()
         self.BackendCreateDescriptor(kind, ctypes.byref(pointer))
         return Handle(pointer, self.BackendDestroyDescriptor, *needs)
 
     def make(self, kind: Descriptor, attributes: Mapping[Attribute, Any]) -> Handle:
         """A finalized descriptor, which keeps alive those among its attributes. A list is many values."""
-        descriptor = self.blank(kind, *attributes.values())
+        descriptor = self.create(kind, *attributes.values())
         for (code, of_type), value in attributes.items():
             values = [
                 getattr(v, "_as_parameter_", v) for v in (value if isinstance(value, list) else [value])
@@ -92,9 +92,9 @@ class Library:
         """cuDNN fills in blanks that the caller makes."""
         if not most:
             return []
-        blanks = [self.blank(kind, descriptor) for _ in range(most)]
-        filled = self._get(descriptor, attribute, (c_void_p * most)(*(b._as_parameter_ for b in blanks)))
-        return blanks[: len(filled)]
+        empty = [self.create(kind, descriptor) for _ in range(most)]
+        filled = self._get(descriptor, attribute, (c_void_p * most)(*(b._as_parameter_ for b in empty)))
+        return empty[: len(filled)]
 
     def count(self, descriptor: Handle, attribute: Attribute) -> int:
         count = c_int64()

@@ -20,7 +20,7 @@ from convengine.backend import (
 )
 from convengine_nvrtc.direct import Direct
 from convengine_nvrtc.geometry import Geometry
-from convengine_nvrtc.launch import Recipe, cook
+from convengine_nvrtc.launch import LaunchConfiguration, build_kernel
 from convengine_nvrtc.mma import Mma
 from convengine_nvrtc.mma_filter import MmaFilter
 
@@ -41,7 +41,7 @@ class Tiling(Protocol):
     def tilings(cls, geometry: Geometry, gpu: Gpu) -> Mapping[Self, float]:
         """All that can run, each with a guess at its cycles that is good for ranking them."""
 
-    def recipe(self, geometry: Geometry, gpu: Gpu) -> Recipe: ...
+    def launch_configuration(self, geometry: Geometry, gpu: Gpu) -> LaunchConfiguration: ...
 
     def _asdict(self) -> Mapping[str, int]: ...
 
@@ -69,21 +69,24 @@ class NvrtcBackend:
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
         offers = _offers(problem)
-        recipe = next(recipe for offered, recipe in offers if offered == candidate)
-        return cook(recipe, problem, gpu_for(problem.device), rivals=[recipe for _, recipe in offers])
+        launch = next(launch for offered, launch in offers if offered == candidate)
+        return build_kernel(launch, problem, gpu_for(problem.device), rivals=[launch for _, launch in offers])
 
 
 @functools.lru_cache(64)
-def _offers(problem: Problem) -> list[tuple[Candidate, Recipe]]:
+def _offers(problem: Problem) -> list[tuple[Candidate, LaunchConfiguration]]:
     geometry, gpu = Geometry(problem), gpu_for(problem.device)
-    offers: list[tuple[Candidate, Recipe]] = []
+    offers: list[tuple[Candidate, LaunchConfiguration]] = []
     for name, kernel in KERNELS.items():
         cycles = kernel.tilings(geometry, gpu)
         count = _OFFERED - len(offers) if kernel is Direct else _OFFERED_ON_TENSOR_CORES
         notes = kernel.notes(geometry) | {Note.LEAKS}  # A loaded kernel is never unloaded.
         for tiling in sorted(cycles, key=cycles.__getitem__)[:count]:
             offers.append(
-                (Candidate(name, tiling._asdict(), notes, _COMPILE_S), tiling.recipe(geometry, gpu))
+                (
+                    Candidate(name, tiling._asdict(), notes, _COMPILE_S),
+                    tiling.launch_configuration(geometry, gpu),
+                )
             )
     return offers
 

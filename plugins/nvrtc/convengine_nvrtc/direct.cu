@@ -12,8 +12,8 @@
 
 using Input = Tensor<INPUT>;
 using Output = Tensor<OUTPUT>;
-using Rows = Sweep<Height, ROWS, TRANSPOSED>;
-using Columns = Sweep<Width, COLUMNS, TRANSPOSED>;
+using Rows = TiledAxis<Height, ROWS, TRANSPOSED>;
+using Columns = TiledAxis<Width, COLUMNS, TRANSPOSED>;
 
 constexpr int kThreads = UNITS * LANES;
 constexpr int kPlanes = TRANSPOSED ? Depth::wide : Depth::narrow;
@@ -50,14 +50,14 @@ __device__ void stage_weights(Filter (&filters)[kRounds][Depth::taps], const Arg
                   output = unit % kParts * OWN_OUTPUTS + w.output;
         return value_of(Weights<WEIGHTS>::at(a, group, output, w.input, w.z, w.y, w.x));
     };
-    const auto place = [&](int index, float value) {
+    const auto put = [&](int index, float value) {
         const Weight w(index);
         const int slot =
             w.x * kPerTap + (w.group * OWN_INPUTS + w.input % OWN_INPUTS) * OWN_OUTPUTS + w.output;
         filters[w.input / OWN_INPUTS][w.z][w.y][slot / 4][w.unit].lane[slot % 4] = value;
     };
     const int units = kUnits % UNITS ? smaller(UNITS, kUnits - first_unit) : UNITS;
-    move_in_batches<kThreads, batch_for(UNITS * kPerUnit, kThreads, 12)>(units * kPerUnit, fetch, place);
+    move_in_batches<kThreads, batch_for(UNITS * kPerUnit, kThreads, 12)>(units * kPerUnit, fetch, put);
 }
 
 // Adds one row of the patch, times one row of the filter, to one row of the tile.
@@ -80,11 +80,11 @@ __device__ void accumulate(float (&sums)[COLUMNS][kWrites],
 }
 
 // The input's plane that `tap` joins to the output's, or -1.
-__device__ int plane_under(int plane, int tap) {
+__device__ int input_plane_of(int plane, int tap) {
     const int shift = tap * Depth::dilation - Depth::before;
     if (TRANSPOSED && (plane - shift) % Depth::stride) return -1;
-    const int under = TRANSPOSED ? (plane - shift) / Depth::stride : plane * Depth::stride + shift;
-    return within(under, TRANSPOSED ? Depth::narrow : Depth::wide) ? under : -1;
+    const int input_plane = TRANSPOSED ? (plane - shift) / Depth::stride : plane * Depth::stride + shift;
+    return within(input_plane, TRANSPOSED ? Depth::narrow : Depth::wide) ? input_plane : -1;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments a) {
@@ -106,10 +106,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
     float sums[ROWS][COLUMNS][kWrites] = {};
 #pragma unroll 1
     for (int step = 0; step < kRounds * Depth::taps; ++step) {
-        const int round = step / Depth::taps, z = step % Depth::taps, under = plane_under(plane, z);
-        if (under < 0) continue;
+        const int round = step / Depth::taps, z = step % Depth::taps, input_plane = input_plane_of(plane, z);
+        if (input_plane < 0) continue;
         const int channel = unit / kParts * OWN_GROUPS * INPUTS + round * OWN_INPUTS;
-        const auto* patch = Input::at(a, sample, channel, under, patch_top, patch_left);
+        const auto* patch = Input::at(a, sample, channel, input_plane, patch_top, patch_left);
 #pragma unroll kRowUnroll
         for (int i = 0; i < Rows::Patch::count; ++i) {
             // Unrolled, the loads of many rows are in flight at once, which a branch would prevent.
@@ -136,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
                                               left, true);
 #endif
         UNROLL (x, COLUMNS)
-            UNROLL (c, kWrites) sums[y][x][c] = finished(a, sums[y][x][c], bias[c], side[x][c]);
+            UNROLL (c, kWrites) sums[y][x][c] = apply_epilogue(a, sums[y][x][c], bias[c], side[x][c]);
         write_row<Output, Columns::Tile>(Output::at(a, sample, channel, plane, row, left), sums[y], left);
     }
 }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convengine.backend import Axis, Gpu, Note
 from convengine_nvrtc.geometry import VECTOR_BYTES, Geometry, ceil_div, divisors
-from convengine_nvrtc.launch import ADDERS, Recipe, wall_cycles
+from convengine_nvrtc.launch import REDUCE_WARPS, LaunchConfiguration, wall_cycles
 
 _MAX_NARROWER_CHANNELS = 8  # In a group. With more on both sides, only the tensor cores can keep up.
 _MAX_DENSE_PRODUCTS = 256  # For each element of a dense layer's other side, likewise.
@@ -43,17 +43,17 @@ class Direct(NamedTuple):
         taps = geometry.height.taps
         bands = (
             sorted({ceil_div(taps, count) for count in range(1, taps + 1)})
-            if geometry.sums_filter
+            if geometry.is_backward_filter
             else [taps]
         )
-        works = (
-            _Work(geometry, cls(rows, columns, *channels, tap_rows))
+        models = (
+            _TilingModel(geometry, cls(rows, columns, *channels, tap_rows))
             for rows in _sizes(geometry, geometry.height, (1, 2, 4, 7, 8))
             for columns in _sizes(geometry, geometry.width, (1, 2, 4, 7, 8, 14, 16))
             for channels in _channel_sets(geometry)
             for tap_rows in bands
         )
-        cycles = {work.tiling: work.cycles(gpu) for work in works if work.fits}
+        cycles = {model.tiling: model.cycles(gpu) for model in models if model.fits}
         # The guess is weakest between sets of channels, so each set's best should get its turn.
         seen: Counter[tuple[int, int, int]] = Counter()
         for tiling in sorted(cycles, key=cycles.__getitem__):
@@ -62,29 +62,29 @@ class Direct(NamedTuple):
             seen[own] += 1
         return cycles
 
-    def recipe(self, geometry: Geometry, gpu: Gpu) -> Recipe:
-        work = _Work(geometry, self)
+    def launch_configuration(self, geometry: Geometry, gpu: Gpu) -> LaunchConfiguration:
+        model = _TilingModel(geometry, self)
         defines: dict[str, object] = {
-            "INPUT": geometry.tensor(geometry.source, work.reads, work.patch_step),
-            "OUTPUT": geometry.tensor(geometry.target, work.writes, work.tile_step),
+            "INPUT": geometry.tensor(geometry.source, model.reads, model.patch_step),
+            "OUTPUT": geometry.tensor(geometry.target, model.writes, model.tile_step),
             "ROWS": self.rows,
             "COLUMNS": self.columns,
             "OWN_GROUPS": self.groups,
             "OWN_INPUTS": self.inputs,
             "OWN_OUTPUTS": self.outputs,
-            "UNITS": work.units_in_block,
-            "LANES": work.lanes,
+            "UNITS": model.units_in_block,
+            "LANES": model.lanes,
             "CHANNELS_INNERMOST": geometry.channels_innermost,
         }
-        threads, turns = work.units_in_block * work.lanes, ceil_div(work.tiles, work.lanes)
-        if geometry.sums_filter:
+        threads, tile_blocks = model.units_in_block * model.lanes, ceil_div(model.tiles, model.lanes)
+        if geometry.is_backward_filter:
             defines |= {"OWN_TAP_ROWS": self.tap_rows, "TAPS_OUTERMOST": geometry.channels_innermost}
-            source = geometry.source_file("direct_filter.cu", ADDERS=ADDERS, **defines)
-            return Recipe(source, threads, work.unit_blocks, turns, parts_per_share=1)
+            source = geometry.source_file("direct_filter.cu", REDUCE_WARPS=REDUCE_WARPS, **defines)
+            return LaunchConfiguration(source, threads, model.unit_blocks, tile_blocks, partials_per_split=1)
         if geometry.problem.epilogue.side_input:
-            defines["SIDE"] = geometry.tensor("side_input", work.writes, work.tile_step)
-        source = geometry.source_file("direct.cu", UNROLLED=work.is_unrolled, **defines)
-        return Recipe(source, threads, work.unit_blocks * turns)
+            defines["SIDE"] = geometry.tensor("side_input", model.writes, model.tile_step)
+        source = geometry.source_file("direct.cu", UNROLLED=model.is_unrolled, **defines)
+        return LaunchConfiguration(source, threads, model.unit_blocks * tile_blocks)
 
 
 def _gap(axis: Axis) -> int:
@@ -107,7 +107,7 @@ def _channel_sets(geometry: Geometry) -> list[tuple[int, int, int]]:
     return sets
 
 
-class _Work:
+class _TilingModel:
     """What follows from a tiling."""
 
     def __init__(self, geometry: Geometry, tiling: Direct) -> None:
@@ -131,7 +131,7 @@ class _Work:
         self.is_unrolled = self._products <= _MAX_UNROLLED_PRODUCTS
         self._row_weights = g.width.taps * self.reads * t.outputs
         self._registers = 24 + self._sums + self._patch_columns * self.reads
-        if g.sums_filter:
+        if g.is_backward_filter:
             self._units *= g.inputs // t.inputs
             self._registers += t.tap_rows * self._row_weights
             self._unit_bytes = 0
@@ -142,7 +142,7 @@ class _Work:
             )
         self.units_in_block, self.lanes = self._block()
         self.unit_blocks = ceil_div(self._units, self.units_in_block)
-        if g.sums_filter:
+        if g.is_backward_filter:
             self.unit_blocks *= g.depth.taps * ceil_div(g.height.taps, t.tap_rows)
 
     def _span(self, axis: Axis, size: int, taps: int) -> int:
@@ -178,7 +178,7 @@ class _Work:
             max(self._patch_rows, self._patch_columns) <= _MAX_SPAN
             and self._registers <= _MAX_REGISTERS
             and self._unit_bytes * (self.units_in_block | 1) <= _STATIC_SHARED_BYTES
-            and (self.is_unrolled or not self._geometry.sums_filter)
+            and (self.is_unrolled or not self._geometry.is_backward_filter)
             and self._compile_s <= _MAX_COMPILE_S
         )
 
@@ -189,7 +189,7 @@ class _Work:
             (self._products, self._patch_rows) if self.is_unrolled else (self._products / t.tap_rows, 1)
         )
         pairs = rows * self._patch_columns * t.rows * t.columns  # That the compiler looks for a tap between.
-        gradients = t.tap_rows * self._row_weights * self._geometry.sums_filter
+        gradients = t.tap_rows * self._row_weights * self._geometry.is_backward_filter
         return 0.15 + products / 2200 + pairs / 40_000 + gradients / 150
 
     def _traffic(self, role: str, channels: int, step: int, rows: int, columns: int) -> tuple[float, float]:
@@ -211,7 +211,7 @@ class _Work:
         resident = max(2048 // (max(self._registers, 32) * warps), 1)
         blocks = self.unit_blocks * ceil_div(self.tiles, self.lanes)
         unit_weights = t.tap_rows * self._row_weights
-        if g.sums_filter:  # It loads its tile in each round, and adds up its sums at the end.
+        if g.is_backward_filter:  # It loads its tile in each round, and adds up its sums at the end.
             rounds = ceil_div(
                 blocks, max(resident * gpu.processors // self.unit_blocks, 1) * self.unit_blocks
             )

@@ -11,8 +11,8 @@
 
 using Wide = Tensor<INPUT>;
 using Narrow = Tensor<OUTPUT>;
-using Rows = Sweep<Height, ROWS, false, OWN_TAP_ROWS>;
-using Columns = Sweep<Width, COLUMNS, false>;
+using Rows = TiledAxis<Height, ROWS, false, OWN_TAP_ROWS>;
+using Columns = TiledAxis<Width, COLUMNS, false>;
 
 constexpr int kThreads = UNITS * LANES;
 constexpr int kOutputParts = OUTPUTS / OWN_OUTPUTS, kInputParts = INPUTS / OWN_INPUTS;
@@ -38,11 +38,11 @@ __device__ void accumulate(float (&sums)[kSums], const Arguments& a, const Chann
     const int left = Columns::tile_origin(tile.take(Columns::tiles)),
               top = Rows::tile_origin(tile.take(Rows::tiles));
     const int plane = tile.take(Depth::narrow), sample = tile.rest;
-    const int under = plane * Depth::stride + tap_plane * Depth::dilation - Depth::before;
+    const int input_plane = plane * Depth::stride + tap_plane * Depth::dilation - Depth::before;
     const int patch_left = Columns::patch_origin(left), patch_top = Rows::patch_origin(top);
     const int shift = tap_row * Height::dilation;
     const int highest = patch_top + shift + Rows::first, lowest = patch_top + shift + Rows::last;
-    if (!within(under, Depth::wide) || (kBands > 1 && (lowest < 0 || highest >= Height::wide))) return;
+    if (!within(input_plane, Depth::wide) || (kBands > 1 && (lowest < 0 || highest >= Height::wide))) return;
 
     float gradients[ROWS][COLUMNS][kWrites];
     const auto* narrow = Narrow::at(a, sample, own.output, plane, top, left);
@@ -50,7 +50,7 @@ __device__ void accumulate(float (&sums)[kSums], const Arguments& a, const Chann
         read_row<Narrow, Columns::Tile>(gradients[y], narrow + Rows::Tile::at(y) * Narrow::row, left,
                                         Rows::Tile::holds(top, Rows::Tile::at(y)));
     const auto* patch =
-        Wide::at(a, sample, own.group * INPUTS + own.input, under, patch_top + shift, patch_left);
+        Wide::at(a, sample, own.group * INPUTS + own.input, input_plane, patch_top + shift, patch_left);
     UNROLL (i, Rows::Patch::count) {
         float values[Columns::Patch::count][kReads];
         read_row<Wide, Columns::Patch>(values, patch + Rows::Patch::at(i) * Wide::row, patch_left,
@@ -75,44 +75,48 @@ __device__ void accumulate(float (&sums)[kSums], const Arguments& a, const Chann
 extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments a) {
     Digits block{blockIdx.x};
     const int tap_row = block.take(kBands) * OWN_TAP_ROWS, tap_plane = block.take(Depth::taps);
-    const int first_unit = block.take(ceil_div(kUnits, UNITS)) * UNITS, share = block.rest;
+    const int first_unit = block.take(ceil_div(kUnits, UNITS)) * UNITS, split = block.rest;
     await_earlier_kernels();
 
     float sums[kSums] = {};
     if (first_unit + unit_in_block() < kUnits) {
         const Channels own(first_unit + unit_in_block());
         const unsigned tiles = a.batch * Depth::narrow * Rows::tiles * Columns::tiles;
-        for (unsigned tile = share * LANES + lane_in_block(); tile < tiles; tile += a.shares * LANES)
+        for (unsigned tile = split * LANES + lane_in_block(); tile < tiles; tile += a.splits * LANES)
             accumulate(sums, a, own, tap_plane, tap_row, {tile});
     }
 
     // A warp whose threads have one unit adds their sums itself. The rest goes through shared memory.
-    constexpr int kMates = !CHANNELS_INNERMOST && LANES % 32 == 0 ? 32 : 1;
-    constexpr int kBatch = smaller(kSums, 16 * kMates);
-    __shared__ float staged[LANES / kMates][kBatch][UNITS];
+    constexpr int kShuffleLanes = !CHANNELS_INNERMOST && LANES % 32 == 0 ? 32 : 1;
+    constexpr int kBatch = smaller(kSums, 16 * kShuffleLanes);
+    __shared__ float staged[LANES / kShuffleLanes][kBatch][UNITS];
 #pragma unroll
     for (int first = 0; first < kSums; first += kBatch) {
         UNROLL (k, smaller(kBatch, kSums - first)) {
             float sum = sums[first + k];
 #pragma unroll
-            for (int mates = kMates / 2; mates; mates /= 2) sum += __shfl_xor_sync(~0u, sum, mates);
-            if (lane_in_block() % kMates == 0) staged[lane_in_block() / kMates][k][unit_in_block()] = sum;
+            for (int distance = kShuffleLanes / 2; distance; distance /= 2)
+                sum += __shfl_xor_sync(~0u, sum, distance);
+            if (lane_in_block() % kShuffleLanes == 0)
+                staged[lane_in_block() / kShuffleLanes][k][unit_in_block()] = sum;
         }
         __syncthreads();
         for (int index = threadIdx.x; index < smaller(kBatch, kSums - first) * UNITS; index += kThreads) {
             const int k = index / UNITS, unit = index % UNITS;
             float sum = 0;
 #pragma unroll 8
-            for (int lane = 0; lane < LANES / kMates; ++lane) sum += staged[lane][k][unit];
+            for (int lane = 0; lane < LANES / kShuffleLanes; ++lane) sum += staged[lane][k][unit];
             Digits digits{unsigned(first + k)};
             const int c = digits.take(OWN_INPUTS), o = digits.take(kWrites), x = digits.take(Width::taps);
             const int y = tap_row + digits.rest;
             const Channels its(first_unit + unit);
             if (first_unit + unit < kUnits && y < Height::taps)
-                leave_part(a, share, its.output + o, its.input + c, tap_plane, y, x, sum);
+                store_partial(a, split, its.output + o, its.input + c, tap_plane, y, x, sum);
         }
         __syncthreads();
     }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * ADDERS) add_shares(const Arguments a) { add_parts<1>(a); }
+extern "C" __global__ void __launch_bounds__(32 * REDUCE_WARPS) reduce_partials(const Arguments a) {
+    sum_partials<1>(a);
+}

@@ -11,7 +11,7 @@ __device__ inline float bias_of(const Arguments& a, int channel) {
 #endif
 }
 
-__device__ inline float finished(const Arguments& a, float sum, float bias, float side) {
+__device__ inline float apply_epilogue(const Arguments& a, float sum, float bias, float side) {
     if (SCALED) sum *= a.conv_scale;
 #ifdef SIDE
     sum += a.side_scale * side;

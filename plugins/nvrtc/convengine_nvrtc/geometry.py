@@ -31,7 +31,7 @@ class Geometry:
     def __init__(self, problem: Problem) -> None:
         kind = problem.kind
         self.problem = problem
-        self.sums_filter = kind.result == "w"
+        self.is_backward_filter = kind.result == "w"
         self.transposed = kind.result == kind.wide
         self.source, self.target = (kind.narrow, kind.wide) if self.transposed else (kind.wide, kind.narrow)
         self.batch, self.groups, self.itemsize = problem.x.shape[0], problem.groups, problem.dtype.itemsize

@@ -10,25 +10,25 @@ from typing import NamedTuple
 from convengine.backend import Gpu, Kernel, Packing, Problem, Run, Source, chain
 from convengine_nvrtc.geometry import ceil_div
 
-ADDERS = 16  # Warps in a block of split_k.cuh.
+REDUCE_WARPS = 16  # Warps in a block of split_k.cuh.
 _PACK_THREADS = 128
 _FRAGMENT_BYTES = 8
 _ADDRESSES = "x", "w", "y", "bias", "side_input", "packed", "workspace"  # In problem.cuh's Arguments.
 
 
-class Recipe(NamedTuple):
+class LaunchConfiguration(NamedTuple):
     """The grid is `blocks` for each share of the work. There are at most `most_shares`."""
 
     source: Source
     threads: int
     blocks: int
-    most_shares: int = 1
+    max_splits: int = 1
     shared_bytes: int = 0
-    parts_per_share: int = 0  # Of dw, in a backward-filter pass.
+    partials_per_split: int = 0  # Of dw, in a backward-filter pass.
     packed_bytes: int = 0
 
 
-def shares_of(tiles: int, blocks: int, resident_blocks: int) -> int:
+def split_count(tiles: int, blocks: int, resident_blocks: int) -> int:
     """The fewest that take the tiles in as few rounds as all that stay resident would."""
     return ceil_div(tiles, ceil_div(tiles, max(resident_blocks // blocks, 1)))
 
@@ -42,21 +42,25 @@ def wall_cycles(gpu: Gpu, blocks: int, resident: int, busy_cycles: float, alone_
     return math.hypot(each * busy_cycles, ceil_div(each, resident) * alone_cycles)
 
 
-def cook(recipe: Recipe, problem: Problem, gpu: Gpu, rivals: Sequence[Recipe] = ()) -> Kernel:
-    source, epilogue = recipe.source, problem.epilogue
-    function = gpu.load(source, "convolve", recipe.threads, recipe.shared_bytes, [r.source for r in rivals])
-    shares = shares_of(recipe.most_shares, recipe.blocks, function.resident_blocks)
+def build_kernel(
+    launch: LaunchConfiguration, problem: Problem, gpu: Gpu, rivals: Sequence[LaunchConfiguration] = ()
+) -> Kernel:
+    source, epilogue = launch.source, problem.epilogue
+    function = gpu.load(source, "convolve", launch.threads, launch.shared_bytes, [r.source for r in rivals])
+    splits = split_count(launch.max_splits, launch.blocks, function.resident_blocks)
     scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
-    constants = struct.pack("2i3f4x", problem.x.shape[0], shares, *scalars)
-    convolve = function.launcher(recipe.blocks * shares).bind(_ADDRESSES, constants)
+    constants = struct.pack("2i3f4x", problem.x.shape[0], splits, *scalars)
+    convolve = function.launcher(launch.blocks * splits).bind(_ADDRESSES, constants)
 
     def helper(name: str, threads: int, blocks: int) -> Run:
         return gpu.load(source, name, threads).launcher(blocks).bind(_ADDRESSES, constants)
 
-    if recipe.parts_per_share:
-        add_shares = helper("add_shares", 32 * ADDERS, ceil_div(problem.w.size, 32))
-        return Kernel(chain(convolve, add_shares), 4 * problem.w.size * shares * recipe.parts_per_share)
-    if recipe.packed_bytes:
-        pack = helper("pack", _PACK_THREADS, ceil_div(recipe.packed_bytes, _FRAGMENT_BYTES * _PACK_THREADS))
-        return Kernel(convolve, packing=Packing.of(repr(source), recipe.packed_bytes, pack))
+    if launch.partials_per_split:
+        reduce_partials = helper("reduce_partials", 32 * REDUCE_WARPS, ceil_div(problem.w.size, 32))
+        return Kernel(
+            chain(convolve, reduce_partials), 4 * problem.w.size * splits * launch.partials_per_split
+        )
+    if launch.packed_bytes:
+        pack = helper("pack", _PACK_THREADS, ceil_div(launch.packed_bytes, _FRAGMENT_BYTES * _PACK_THREADS))
+        return Kernel(convolve, packing=Packing.of(repr(source), launch.packed_bytes, pack))
     return Kernel(convolve)

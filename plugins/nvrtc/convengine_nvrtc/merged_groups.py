@@ -15,7 +15,7 @@ _BLOCK_BYTES = 128  # Of each pixel: one cache line.
 
 def suits_tensor_cores(geometry: Geometry, gpu: Gpu) -> bool:
     is_depthwise = geometry.inputs == geometry.outputs == 1
-    is_small = geometry.problem.flops <= _SMALL_FLOPS and not geometry.sums_filter
+    is_small = geometry.problem.flops <= _SMALL_FLOPS and not geometry.is_backward_filter
     return (
         gpu.capability >= 80
         and min(geometry.inputs, geometry.outputs) <= _MAX_NARROWER_CHANNELS * (1 + is_small)
@@ -30,9 +30,9 @@ def tensor_core_notes(geometry: Geometry) -> frozenset[Note]:
     return frozenset({Note.INDIRECT, Note.TF32} if geometry.itemsize == 4 else {Note.INDIRECT})
 
 
-def mergings(geometry: Geometry) -> list[tuple[int, int]]:
+def group_mergings(geometry: Geometry) -> list[tuple[int, int]]:
     """The groups in a bundle, and the bundles in a block."""
     channels = max(geometry.inputs, geometry.outputs)
     merged = divisors(geometry.groups, max(_PRODUCT_CHANNELS // channels, 1))[-1]
     most = max(_BLOCK_BYTES // (merged * channels * geometry.itemsize), 1)
-    return [(merged, bundles) for bundles in divisors(geometry.groups // merged, most)[-2:]]
+    return [(merged, merged_groups) for merged_groups in divisors(geometry.groups // merged, most)[-2:]]

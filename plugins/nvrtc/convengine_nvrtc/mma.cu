@@ -17,17 +17,17 @@ using Output = Tensor<OUTPUT>;
 
 // Place `q` and step `u` read input `q * stride + u * gap - Lead`. Phase `p` of a place is output
 // `q * phases + p - Shift`.
-template <typename A, int Places, int Steps, int Lead, int Shift>
-struct Walk {
-    static constexpr int places = Places, steps = Steps, gap = A::dilation;
+template <typename A, int Positions, int Steps, int Lead, int Shift>
+struct AxisMap {
+    static constexpr int positions = Positions, steps = Steps, gap = A::dilation;
     static constexpr int stride = TRANSPOSED ? 1 : A::stride, phases = TRANSPOSED ? A::stride : 1;
     static constexpr int inputs = TRANSPOSED ? A::narrow : A::wide,
                          outputs = TRANSPOSED ? A::wide : A::narrow;
 
-    __device__ static int input(int place) { return place * stride - Lead; }
-    __device__ static int output(int place, int phase) { return place * phases + phase - Shift; }
-    __device__ static constexpr int span(int places, int steps) {
-        return (places - 1) * stride + (steps - 1) * gap + 1;
+    __device__ static int input(int position) { return position * stride - Lead; }
+    __device__ static int output(int position, int phase) { return position * phases + phase - Shift; }
+    __device__ static constexpr int span(int positions, int steps) {
+        return (positions - 1) * stride + (steps - 1) * gap + 1;
     }
 
     // The filter's tap, or -1.
@@ -37,56 +37,57 @@ struct Walk {
     }
 };
 
-using Z = Walk<Depth, DEPTH_WALK>;
-using Y = Walk<Height, HEIGHT_WALK>;
-using X = Walk<Width, WIDTH_WALK>;
+using Z = AxisMap<Depth, DEPTH_WALK>;
+using Y = AxisMap<Height, HEIGHT_WALK>;
+using X = AxisMap<Width, WIDTH_WALK>;
 
 constexpr int kInputs = MERGED * INPUTS, kOutputs = MERGED * OUTPUTS;  // Of a bundle.
 constexpr int kChunk = 8 * WARP_OCTETS;
 constexpr int kChunks = ceil_div(Z::phases * Y::phases * X::phases * kOutputs, kChunk);
-constexpr int kJobs = BUNDLES * CHUNKS;
-constexpr int kSlices = ceil_div(X::steps * WORDS, 8);        // Products along one filter row.
+constexpr int kFilterChunks = kMergedGroups * CHUNKS;
+constexpr int kKBlocks = ceil_div(X::steps * WORDS, 8);       // Products along one filter row.
 constexpr int kRun = smaller(2 * WARP_OCTETS, 4 * kPerWord);  // Neighbouring outputs that one thread holds.
 constexpr int kVector = smaller(kRun, Output::along);
 
-using Staged = Box<Input, Z::steps, Y::span(ROWS, Y::steps), X::span(COLUMNS, ceil_div(8 * kSlices, WORDS)),
-                   BUNDLES, kInputs, WORDS, PITCH>;
+using Staged =
+    SharedTile<Input, Z::steps, Y::span(ROWS, Y::steps), X::span(COLUMNS, ceil_div(8 * kKBlocks, WORDS)),
+               kMergedGroups, kInputs, WORDS, PITCH>;
 using Fragment = Packet<unsigned, 2>;
-using Filter = Fragment[Z::steps][kSlices][Y::steps][WARP_OCTETS][32];
-constexpr int kFragments = kJobs * sizeof(Filter) / sizeof(Fragment);
+using Filter = Fragment[Z::steps][kKBlocks][Y::steps][WARP_OCTETS][32];
+constexpr int kFragments = kFilterChunks * sizeof(Filter) / sizeof(Fragment);
 
 // The channels that a block takes.
-struct Slab {
-    static constexpr int count = GROUPS / MERGED / BUNDLES * (kChunks / CHUNKS);
-    int first_bundle, first_chunk;
+struct ChannelBlock {
+    static constexpr int count = GROUPS / MERGED / kMergedGroups * (kChunks / CHUNKS);
+    int first_merged_group, first_chunk;
 
-    __device__ explicit Slab(int number)
-        : first_bundle(number / (kChunks / CHUNKS) * BUNDLES),
+    __device__ explicit ChannelBlock(int number)
+        : first_merged_group(number / (kChunks / CHUNKS) * kMergedGroups),
           first_chunk(number % (kChunks / CHUNKS) * CHUNKS) {}
 };
 
 // One of a chunk's outputs. The columns of the products are dealt out so that threads can store vectors.
-struct Target {
+struct OutputChannel {
     int channel, x, y, z;  // In the bundle, and the phases. Past the last output, z is past the last phase.
 
-    __device__ Target(int chunk, int quarter, int held) {
+    __device__ OutputChannel(int chunk, int quarter, int held) {
         Digits digits{unsigned(chunk * kChunk + held / kRun * 4 * kRun + quarter * kRun + held % kRun)};
         channel = digits.take(kOutputs), x = digits.take(X::phases), y = digits.take(Y::phases),
         z = digits.rest;
     }
 };
 
-__device__ Fragment fragment_of(const Arguments& a, const Slab& slab, unsigned index) {
+__device__ Fragment fragment_of(const Arguments& a, const ChannelBlock& channels, unsigned index) {
     Digits digits{index};
     const int quarter = digits.take(4), column = digits.take(8), octet = digits.take(WARP_OCTETS);
-    const int row = digits.take(Y::steps), slice = digits.take(kSlices), plane = digits.take(Z::steps);
-    const Target to(slab.first_chunk + digits.take(CHUNKS), column / 2, 2 * octet + column % 2);
-    const int group = (slab.first_bundle + digits.rest) * MERGED + to.channel / OUTPUTS;
+    const int row = digits.take(Y::steps), k_block = digits.take(kKBlocks), plane = digits.take(Z::steps);
+    const OutputChannel to(channels.first_chunk + digits.take(CHUNKS), column / 2, 2 * octet + column % 2);
+    const int group = (channels.first_merged_group + digits.rest) * MERGED + to.channel / OUTPUTS;
     const int z = to.z < Z::phases ? Z::tap(plane, to.z) : -1, y = Y::tap(row, to.y);
     Fragment fragment = {};
     UNROLL (half, 2)
         UNROLL (part, kPerWord) {
-            const int word = 8 * slice + 4 * half + quarter, x = X::tap(word / WORDS, to.x);
+            const int word = 8 * k_block + 4 * half + quarter, x = X::tap(word / WORDS, to.x);
             const int input = word % WORDS * kPerWord + part - to.channel / OUTPUTS * INPUTS;
             const auto* weight = Weights<WEIGHTS>::at(a, group, to.channel % OUTPUTS, input, z, y, x);
             fragment.lane[half] |= bits_of(weight, (z | y | x) >= 0 && within(input, INPUTS)) << 16 * part;
@@ -98,9 +99,9 @@ __device__ Fragment fragment_of(const Arguments& a, const Slab& slab, unsigned i
 extern "C" __global__ void pack(const Arguments a) {
     const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
     await_earlier_kernels();
-    if (index < Slab::count * kFragments)
+    if (index < ChannelBlock::count * kFragments)
         static_cast<Fragment*>(a.operand[5])[index] =
-            fragment_of(a, Slab(index / kFragments), index % kFragments);
+            fragment_of(a, ChannelBlock(index / kFragments), index % kFragments);
 }
 
 using Sums = float[WARP_ROWS][WARP_OCTETS][4];
@@ -108,36 +109,37 @@ using Sums = float[WARP_ROWS][WARP_OCTETS][4];
 // A product's 16 places are 8 columns of two rows, WARP_ROWS apart. So the fragment that one row of places
 // uses with a filter row is, register for register, the one that the next uses with an earlier filter row.
 __device__ void accumulate(Sums& sums, const unsigned* corner, const Filter& filter) {
-    constexpr int kSpan = Y::span(WARP_ROWS, Y::steps), kSliceUnroll = kSlices * Y::steps <= 24 ? kSlices : 1;
+    constexpr int kSpan = Y::span(WARP_ROWS, Y::steps),
+                  kKBlockUnroll = kKBlocks * Y::steps <= 24 ? kKBlocks : 1;
     const int lane = threadIdx.x % 32;
     corner += lane / 4 * X::stride * PITCH + lane % 4;
 #pragma unroll 1
     for (int plane = 0; plane < Z::steps; ++plane)
-#pragma unroll kSliceUnroll
-        for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll kKBlockUnroll
+        for (int k_block = 0; k_block < kKBlocks; ++k_block) {
             unsigned inputs[kSpan][4];
             UNROLL (i, kSpan)
                 UNROLL (part, 4) {
-                    const int word = 8 * slice + part / 2 * 4, row = i + part % 2 * WARP_ROWS * Y::stride;
+                    const int word = 8 * k_block + part / 2 * 4, row = i + part % 2 * WARP_ROWS * Y::stride;
                     inputs[i][part] = corner[plane * Staged::plane + row * Staged::row +
                                              word / WORDS * X::gap * PITCH + word % WORDS];
                 }
             UNROLL (step, Y::steps)
                 UNROLL (octet, WARP_OCTETS) {
-                    const Fragment weights = filter[plane][slice][step][octet][lane];
+                    const Fragment weights = filter[plane][k_block][step][octet][lane];
                     UNROLL (row, WARP_ROWS)
                         multiply(sums[row][octet], inputs[row * Y::stride + step * Y::gap], weights.lane);
                 }
         }
 }
 
-__device__ void write(const Sums& sums, const Arguments& a, int bundle, int chunk, int sample, int plane,
-                      int top, int left) {
+__device__ void write(const Sums& sums, const Arguments& a, int merged_group, int chunk, int sample,
+                      int plane, int top, int left) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int held = 0; held < 2 * WARP_OCTETS; held += kVector) {
-        const Target to(chunk, lane % 4, held);
-        const int channel = bundle * kOutputs + to.channel;
+        const OutputChannel to(chunk, lane % 4, held);
+        const int channel = merged_group * kOutputs + to.channel;
         const int z = Z::output(plane, to.z), x = X::output(left + lane / 4, to.x);
         if (to.z >= Z::phases || !within(z, Z::outputs) || !within(x, X::outputs)) continue;
         float bias[kVector];
@@ -154,7 +156,7 @@ __device__ void write(const Sums& sums, const Arguments& a, int bundle, int chun
 #endif
             UNROLL (c, kVector) {
                 const float sum = sums[row % WARP_ROWS][(held + c) / 2][row / WARP_ROWS * 2 + (held + c) % 2];
-                values[c] = finished(a, sum, bias[c], values[c]);
+                values[c] = apply_epilogue(a, sum, bias[c], values[c]);
             }
             store<kVector>(Output::at(a, sample, channel, z, y, x), values);
         }
@@ -162,10 +164,10 @@ __device__ void write(const Sums& sums, const Arguments& a, int bundle, int chun
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const Arguments a) {
-    unsigned* const box = dynamic_shared<unsigned>();
-    Fragment* const fragments = reinterpret_cast<Fragment*>(box + Staged::words);
-    const int number = blockIdx.x % Slab::count, share = blockIdx.x / Slab::count;
-    const Slab slab(number);
+    unsigned* const shared_tile = dynamic_shared<unsigned>();
+    Fragment* const fragments = reinterpret_cast<Fragment*>(shared_tile + Staged::words);
+    const int number = blockIdx.x % ChannelBlock::count, split = blockIdx.x / ChannelBlock::count;
+    const ChannelBlock channels(number);
     await_earlier_kernels();
     if constexpr (PACKED) {
         const Fragment* packed = static_cast<const Fragment*>(a.operand[5]) + number * kFragments;
@@ -173,30 +175,33 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
             start_copy(fragments + i, packed + i, true);
     } else {
         move_in_batches<kThreads, batch_for(kFragments, kThreads, 6)>(
-            kFragments, [&](int i) { return fragment_of(a, slab, i); },
+            kFragments, [&](int i) { return fragment_of(a, channels, i); },
             [&](int i, Fragment f) { fragments[i] = f; });
     }
 
-    constexpr int kAcross = ceil_div(X::places, COLUMNS), kDown = ceil_div(Y::places, ROWS);
-    for (unsigned tile = share; tile < a.batch * Z::places * kDown * kAcross; tile += a.shares) {
+    constexpr int kAcross = ceil_div(X::positions, COLUMNS), kDown = ceil_div(Y::positions, ROWS);
+    for (unsigned tile = split; tile < a.batch * Z::positions * kDown * kAcross; tile += a.splits) {
         Digits digits{tile};
         const int left = digits.take(kAcross) * COLUMNS, top = digits.take(kDown) * ROWS;
-        const int plane = digits.take(Z::places), sample = digits.rest;
-        Staged::fill<Z::inputs, Y::inputs, X::inputs>(box, Input::at(a, sample, slab.first_bundle * kInputs),
-                                                      Z::input(plane), Y::input(top), X::input(left), Z::gap);
-        await_boxes();
+        const int plane = digits.take(Z::positions), sample = digits.rest;
+        Staged::fill<Z::inputs, Y::inputs, X::inputs>(
+            shared_tile, Input::at(a, sample, channels.first_merged_group * kInputs), Z::input(plane),
+            Y::input(top), X::input(left), Z::gap);
+        await_shared_tiles();
 #pragma unroll 1
-        for (int task = threadIdx.x / 32; task < kJobs * (ROWS / 2 / WARP_ROWS) * (COLUMNS / 8);
-             task += WARPS) {
-            Digits parts{unsigned(task)};
-            const int job = parts.take(kJobs), x = parts.take(COLUMNS / 8) * 8,
+        for (int warp_tile = threadIdx.x / 32;
+             warp_tile < kFilterChunks * (ROWS / 2 / WARP_ROWS) * (COLUMNS / 8); warp_tile += WARPS) {
+            Digits parts{unsigned(warp_tile)};
+            const int filter_chunk = parts.take(kFilterChunks), x = parts.take(COLUMNS / 8) * 8,
                       y = parts.rest * 2 * WARP_ROWS;
-            if (left + x >= X::places || top + y >= Y::places) continue;
+            if (left + x >= X::positions || top + y >= Y::positions) continue;
             Sums sums = {};
-            accumulate(sums, box + y * Y::stride * Staged::row + x * X::stride * PITCH + job / CHUNKS * WORDS,
-                       reinterpret_cast<const Filter*>(fragments)[job]);
-            write(sums, a, slab.first_bundle + job / CHUNKS, slab.first_chunk + job % CHUNKS, sample, plane,
-                  top + y, left + x);
+            accumulate(sums,
+                       shared_tile + y * Y::stride * Staged::row + x * X::stride * PITCH +
+                           filter_chunk / CHUNKS * WORDS,
+                       reinterpret_cast<const Filter*>(fragments)[filter_chunk]);
+            write(sums, a, channels.first_merged_group + filter_chunk / CHUNKS,
+                  channels.first_chunk + filter_chunk % CHUNKS, sample, plane, top + y, left + x);
         }
         __syncthreads();
     }

@@ -14,15 +14,15 @@
 constexpr int kInputs = MERGED * INPUTS, kOutputs = MERGED * OUTPUTS;  // Of a bundle.
 constexpr int kChunk = 16 * WARP_PAIRS, kChunks = ceil_div(kOutputs, kChunk);
 constexpr int kBands = Height::taps / OWN_TAP_ROWS;
-constexpr int kJobs = BUNDLES * kChunks * kBands * Depth::taps, kTeams = WARPS / kJobs;
+constexpr int kWarpTiles = kMergedGroups * kChunks * kBands * Depth::taps, kKSlices = WARPS / kWarpTiles;
 constexpr int kPixel = WORDS * kPerWord;  // Wide channels in the box, zeros included.
 constexpr int kOctets = ceil_div(Width::taps * kPixel, 8), kOctetWords = 8 / kPerWord;
 
-using Wide =
-    Box<Tensor<INPUT>, Depth::taps, (ROWS - 1) * Height::stride + (Height::taps - 1) * Height::dilation + 1,
-        WIDE_COLUMNS, BUNDLES, kInputs, WORDS, PITCH>;
-using Narrow =
-    Box<Tensor<OUTPUT>, 1, ROWS, COLUMNS, BUNDLES, kOutputs, kChunks * kChunk / kPerWord, NARROW_PITCH>;
+using Wide = SharedTile<Tensor<INPUT>, Depth::taps,
+                        (ROWS - 1) * Height::stride + (Height::taps - 1) * Height::dilation + 1, WIDE_COLUMNS,
+                        kMergedGroups, kInputs, WORDS, PITCH>;
+using Narrow = SharedTile<Tensor<OUTPUT>, 1, ROWS, COLUMNS, kMergedGroups, kOutputs,
+                          kChunks * kChunk / kPerWord, NARROW_PITCH>;
 
 // The fragment of N / 2 octets at the places of one product: 8 columns of as many rows as a word has
 // channels. `Across` and `Down` are the words from one place to the next.
@@ -60,29 +60,31 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
     unsigned* const wide = dynamic_shared<unsigned>();
     unsigned* const narrow = wide + Wide::words;
     Digits block{blockIdx.x}, warp{threadIdx.x / 32};
-    const int first_bundle = block.take(GROUPS / MERGED / BUNDLES) * BUNDLES, share = block.rest;
-    const int bundle = warp.take(BUNDLES), chunk = warp.take(kChunks),
+    const int first_merged_group = block.take(GROUPS / MERGED / kMergedGroups) * kMergedGroups,
+              split = block.rest;
+    const int merged_group = warp.take(kMergedGroups), chunk = warp.take(kChunks),
               tap_row = warp.take(kBands) * OWN_TAP_ROWS;
-    const int tap_plane = warp.take(Depth::taps), team = warp.rest;
-    const unsigned* own_narrow = narrow + (bundle * kChunks + chunk) * kChunk / kPerWord;
+    const int tap_plane = warp.take(Depth::taps), k_slice = warp.rest;
+    const unsigned* own_narrow = narrow + (merged_group * kChunks + chunk) * kChunk / kPerWord;
     const unsigned* own_wide =
-        wide + tap_plane * Wide::plane + tap_row * Height::dilation * Wide::row + bundle * WORDS;
+        wide + tap_plane * Wide::plane + tap_row * Height::dilation * Wide::row + merged_group * WORDS;
     await_earlier_kernels();
 
     Sums sums = {};
     constexpr int kAcross = ceil_div(Width::narrow, COLUMNS), kDown = ceil_div(Height::narrow, ROWS);
-    for (unsigned tile = share; tile < a.batch * Depth::narrow * kDown * kAcross; tile += a.shares) {
+    for (unsigned tile = split; tile < a.batch * Depth::narrow * kDown * kAcross; tile += a.splits) {
         Digits digits{tile};
         const int left = digits.take(kAcross) * COLUMNS, top = digits.take(kDown) * ROWS;
         const int plane = digits.take(Depth::narrow), sample = digits.rest;
         Narrow::fill<Depth::narrow, Height::narrow, Width::narrow>(
-            narrow, Tensor<OUTPUT>::at(a, sample, first_bundle * kOutputs), plane, top, left, 1);
+            narrow, Tensor<OUTPUT>::at(a, sample, first_merged_group * kOutputs), plane, top, left, 1);
         Wide::fill<Depth::wide, Height::wide, Width::wide>(
-            wide, Tensor<INPUT>::at(a, sample, first_bundle * kInputs), plane * Depth::stride - Depth::before,
-            top * Height::stride - Height::before, left * Width::stride - Width::before, Depth::dilation);
-        await_boxes();
+            wide, Tensor<INPUT>::at(a, sample, first_merged_group * kInputs),
+            plane * Depth::stride - Depth::before, top * Height::stride - Height::before,
+            left * Width::stride - Width::before, Depth::dilation);
+        await_shared_tiles();
 #pragma unroll 1
-        for (int y = team * kPerWord; y < ROWS && top + y < Height::narrow; y += kTeams * kPerWord) {
+        for (int y = k_slice * kPerWord; y < ROWS && top + y < Height::narrow; y += kKSlices * kPerWord) {
 #pragma unroll
             for (int x = 0; x < COLUMNS; x += 8)
                 accumulate(sums, own_narrow + y * Narrow::row + x * Narrow::pitch,
@@ -97,14 +99,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
             UNROLL (pair, WARP_PAIRS)
                 UNROLL (i, 4) {
                     const int output = chunk * kChunk + 16 * pair + i / 2 * 8 + lane / 4,
-                              place = 8 * octet + lane % 4 * 2 + i % 2;
-                    const int input = place % kPixel - output / OUTPUTS * INPUTS, x = place / kPixel;
+                              element = 8 * octet + lane % 4 * 2 + i % 2;
+                    const int input = element % kPixel - output / OUTPUTS * INPUTS, x = element / kPixel;
                     if (output < kOutputs && within(input, INPUTS) && x < Width::taps)
-                        leave_part(a, share * kTeams + team, (first_bundle + bundle) * kOutputs + output,
-                                   input, tap_plane, tap_row + row, x, sums[row][octet][pair][i]);
+                        store_partial(a, split * kKSlices + k_slice,
+                                      (first_merged_group + merged_group) * kOutputs + output, input,
+                                      tap_plane, tap_row + row, x, sums[row][octet][pair][i]);
                 }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * ADDERS) add_shares(const Arguments a) {
-    add_parts<kTeams>(a);
+extern "C" __global__ void __launch_bounds__(32 * REDUCE_WARPS) reduce_partials(const Arguments a) {
+    sum_partials<kKSlices>(a);
 }

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from convengine.backend import Gpu, Note
 from convengine_nvrtc.geometry import Geometry, ceil_div, divisors, round_up
-from convengine_nvrtc.launch import ADDERS, Recipe, shares_of, wall_cycles
-from convengine_nvrtc.merged_groups import mergings, suits_tensor_cores, tensor_core_notes
+from convengine_nvrtc.launch import REDUCE_WARPS, LaunchConfiguration, split_count, wall_cycles
+from convengine_nvrtc.merged_groups import group_mergings, suits_tensor_cores, tensor_core_notes
 
 _MAX_WARPS = 18
 _MAX_REGISTERS = 232
@@ -32,20 +32,20 @@ class MmaFilter(NamedTuple):
 
     @classmethod
     def tilings(cls, geometry: Geometry, gpu: Gpu) -> dict[MmaFilter, float]:
-        if not geometry.sums_filter or not suits_tensor_cores(geometry, gpu):
+        if not geometry.is_backward_filter or not suits_tensor_cores(geometry, gpu):
             return {}
-        works = (
-            _Work(geometry, cls(rows, columns, merged, bundles, pairs, tap_rows, teams), gpu)
-            for merged, bundles in mergings(geometry)
+        models = (
+            _TilingModel(geometry, cls(rows, columns, merged, merged_groups, pairs, tap_rows, k_slices), gpu)
+            for merged, merged_groups in group_mergings(geometry)
             for pairs in divisors(ceil_div(merged * geometry.outputs, 16), 4)
             for tap_rows in sorted({1, geometry.height.taps})
-            for rows, columns, teams in itertools.product((4, 8, 16), (8, 16, 32, 56), (1, 2, 4, 8))
-            if 2 * teams <= rows < 2 * geometry.height.narrow and columns < geometry.width.narrow + 8
+            for rows, columns, k_slices in itertools.product((4, 8, 16), (8, 16, 32, 56), (1, 2, 4, 8))
+            if 2 * k_slices <= rows < 2 * geometry.height.narrow and columns < geometry.width.narrow + 8
         )
-        return {work.tiling: work.cycles() for work in works if work.fits}
+        return {model.tiling: model.cycles() for model in models if model.fits}
 
-    def recipe(self, geometry: Geometry, gpu: Gpu) -> Recipe:
-        work = _Work(geometry, self, gpu)
+    def launch_configuration(self, geometry: Geometry, gpu: Gpu) -> LaunchConfiguration:
+        model = _TilingModel(geometry, self, gpu)
         source = geometry.source_file(
             "mma_filter.cu",
             INPUT=geometry.tensor(geometry.source, self.merged * geometry.inputs),
@@ -56,16 +56,18 @@ class MmaFilter(NamedTuple):
             BUNDLES=self.bundles,
             WARP_PAIRS=self.warp_pairs,
             OWN_TAP_ROWS=self.tap_rows,
-            WARPS=work.warps,
-            WORDS=work.words,
-            PITCH=work.pitch,
-            NARROW_PITCH=work.narrow_pitch,
-            WIDE_COLUMNS=work.wide_columns,
-            RESIDENT=work.resident,
+            WARPS=model.warps,
+            WORDS=model.words,
+            PITCH=model.pitch,
+            NARROW_PITCH=model.narrow_pitch,
+            WIDE_COLUMNS=model.wide_columns,
+            RESIDENT=model.resident,
             TAPS_OUTERMOST=False,
-            ADDERS=ADDERS,
+            REDUCE_WARPS=REDUCE_WARPS,
         )
-        return Recipe(source, 32 * work.warps, work.slabs, work.tiles, work.shared_bytes, self.teams)
+        return LaunchConfiguration(
+            source, 32 * model.warps, model.channel_blocks, model.tiles, model.shared_bytes, self.teams
+        )
 
 
 def _pitch(words: int, octet_words: int, stride: int) -> int:
@@ -74,7 +76,7 @@ def _pitch(words: int, octet_words: int, stride: int) -> int:
     return words + next(pads, 4)
 
 
-class _Work:
+class _TilingModel:
     """What follows from a tiling."""
 
     def __init__(self, geometry: Geometry, tiling: MmaFilter, gpu: Gpu) -> None:
@@ -97,7 +99,7 @@ class _Work:
         self.narrow_pitch = _pitch(self._narrow_words, octet_words, 1)
         self.shared_bytes = 4 * (self._wide_pixels * self.pitch + t.rows * t.columns * self.narrow_pitch)
         self.warps = t.teams * t.bundles * chunks * height.taps // t.tap_rows * g.depth.taps
-        self.slabs = g.groups // t.merged // t.bundles
+        self.channel_blocks = g.groups // t.merged // t.bundles
         self.tiles = (
             g.batch * g.depth.narrow * ceil_div(height.narrow, t.rows) * ceil_div(width.narrow, t.columns)
         )
@@ -129,8 +131,10 @@ class _Work:
             g.target, t.merged * g.outputs
         )
         tile = steps * step + loads / g.itemsize / 9 + (wide + narrow) / 50
-        shares = shares_of(self.tiles, self.slabs, self.resident * self._gpu.processors)
-        rounds = ceil_div(self.tiles, shares)
+        splits = split_count(self.tiles, self.channel_blocks, self.resident * self._gpu.processors)
+        rounds = ceil_div(self.tiles, splits)
         alone = rounds * (6000 + 25 * tile / min(self.warps, 8))
-        adding = 2.2 * shares * t.teams * g.problem.w.size / self._gpu.processors
-        return wall_cycles(self._gpu, shares * self.slabs, self.resident, rounds * tile, alone) + adding
+        adding = 2.2 * splits * t.teams * g.problem.w.size / self._gpu.processors
+        return (
+            wall_cycles(self._gpu, splits * self.channel_blocks, self.resident, rounds * tile, alone) + adding
+        )

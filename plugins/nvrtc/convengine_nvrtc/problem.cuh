@@ -25,7 +25,7 @@ struct Arguments {
     void* operand[6];  // x, w, y, bias, side input and packed weights.
     float* workspace;
     int batch;
-    int shares;  // How many blocks take turns at the same channels.
+    int splits;  // How many blocks take turns at the same channels.
     float conv_scale, side_scale, alpha;
 };
 
@@ -76,14 +76,14 @@ __device__ inline float value_of(const T* element) {
 
 // A block's threads `place(index, fetch(index))` for each index below `count`. Each fetches a batch before
 // it places any, so that the loads are in flight together.
-template <int Threads, int Batch, typename Fetch, typename Place>
-__device__ inline void move_in_batches(int count, Fetch fetch, Place place) {
+template <int Threads, int Batch, typename Fetch, typename Put>
+__device__ inline void move_in_batches(int count, Fetch fetch, Put put) {
 #pragma unroll 1
     for (int first = threadIdx.x; first < count; first += Threads * Batch) {
         decltype(fetch(0)) values[Batch];
         UNROLL (i, Batch) values[i] = fetch(smaller(first + i * Threads, count - 1));
         UNROLL (i, Batch)
-            if (first + i * Threads < count) place(first + i * Threads, values[i]);
+            if (first + i * Threads < count) put(first + i * Threads, values[i]);
     }
 }
 

@@ -11,30 +11,30 @@ constexpr int kTaps = Depth::taps * Height::taps * Width::taps;
 constexpr int kGradients = GROUPS * OUTPUTS * kTaps * INPUTS;
 
 // `output` counts the narrow channels of all groups.
-__device__ inline void leave_part(const Arguments& a, int part, int output, int input, int z, int y, int x,
-                                  float sum) {
+__device__ inline void store_partial(const Arguments& a, int partial, int output, int input, int z, int y,
+                                     int x, float sum) {
     const int tap = (z * Height::taps + y) * Width::taps + x;
     const int row = TAPS_OUTERMOST ? tap * GROUPS * OUTPUTS + output : output * kTaps + tap;
-    a.workspace[(long long)part * kGradients + row * INPUTS + input] = sum;
+    a.workspace[(long long)partial * kGradients + row * INPUTS + input] = sum;
 }
 
 // A block takes 32 gradients, and each of its ADDERS warps some of their parts.
-template <int PartsPerShare>
-__device__ inline void add_parts(const Arguments& a) {
-    __shared__ float sums[ADDERS][32];
+template <int PartialsPerSplit>
+__device__ inline void sum_partials(const Arguments& a) {
+    __shared__ float sums[REDUCE_WARPS][32];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, index = blockIdx.x * 32 + lane;
     await_earlier_kernels();
     float sum = 0;
     if (index < kGradients) {
 #pragma unroll 8
-        for (int part = warp; part < a.shares * PartsPerShare; part += ADDERS)
-            sum += a.workspace[(long long)part * kGradients + index];
+        for (int partial = warp; partial < a.splits * PartialsPerSplit; partial += REDUCE_WARPS)
+            sum += a.workspace[(long long)partial * kGradients + index];
     }
     sums[warp][lane] = sum;
     __syncthreads();
     if (warp || index >= kGradients) return;
 #pragma unroll
-    for (int other = 1; other < ADDERS; ++other) sum += sums[other][lane];
+    for (int other = 1; other < REDUCE_WARPS; ++other) sum += sums[other][lane];
 
     Digits digits{unsigned(index)};
     const int input = digits.take(INPUTS), inner = digits.take(TAPS_OUTERMOST ? GROUPS * OUTPUTS : kTaps);

@@ -9,6 +9,8 @@
 using Element = Tensor<INPUT>::Element;
 constexpr int kPerWord = 4 / sizeof(Element);
 constexpr int kThreads = 32 * WARPS;
+// The merged groups that a thread block takes. The macro has the name of the stored param `bundles`.
+constexpr int kMergedGroups = BUNDLES;
 
 __device__ inline void multiply(float16*, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
     mma_halves(sums, a, b);
@@ -37,79 +39,82 @@ __device__ inline unsigned rounded(unsigned word) {
 
 // A box of a tensor in shared memory, pixel by pixel, with zeros where it lies outside. A pixel is `Pitch`
 // words. It begins with `Bundles` runs of `Words`, each of which is `Channels` channels and then zeros.
-template <typename T, int Planes, int Rows, int Columns, int Bundles, int Channels, int Words, int Pitch>
-struct Box {
+template <typename T, int Planes, int Rows, int Columns, int MergedGroups, int Channels, int Words, int Pitch>
+struct SharedTile {
     static constexpr int pitch = Pitch, row = Columns * Pitch, plane = Rows * row;
     static constexpr int words = ceil_div(Planes * plane, 4) * 4;
 
     // The box's planes are `plane_gap` apart. Its corner is at (z, y, x), in a tensor of the extents given.
     template <int Depth, int Height, int Width>
-    __device__ static void fill(unsigned* box, const Element* channel, int z, int y, int x, int plane_gap) {
-        const auto address = [&](const Spot& s) {
+    __device__ static void fill(unsigned* shared_tile, const Element* channel, int z, int y, int x,
+                                int plane_gap) {
+        const auto address = [&](const Position& s) {
             return channel +
-                   T::offset(s.bundle * Channels + s.channel, z + s.z * plane_gap, y + s.y, x + s.x);
+                   T::offset(s.merged_group * Channels + s.channel, z + s.z * plane_gap, y + s.y, x + s.x);
         };
-        const auto exists = [&](const Spot& s, int c) {
+        const auto exists = [&](const Position& s, int c) {
             return within(z + s.z * plane_gap, Depth) && within(y + s.y, Height) && within(x + s.x, Width) &&
                    (Channels == Words * kPerWord || s.channel + c < Channels);
         };
         if constexpr (kIsVector && kPiece == 4 && kPerWord == 2) {
 #pragma unroll 2
             for (int index = threadIdx.x; index < kCount; index += kThreads) {
-                const Spot spot(index);
-                start_copy(box + spot.offset(), address(spot), exists(spot, 0));
+                const Position position(index);
+                start_copy(shared_tile + position.offset(), address(position), exists(position, 0));
             }
         } else {
             const auto fetch = [&](int index) {
-                const Spot spot(index);
+                const Position position(index);
                 Piece piece = {};
                 if constexpr (kIsVector) {
-                    if (exists(spot, 0)) piece = *reinterpret_cast<const Piece*>(address(spot));
+                    if (exists(position, 0)) piece = *reinterpret_cast<const Piece*>(address(position));
                 } else {
                     UNROLL (c, kPiece * kPerWord)
-                        piece.lane[c / kPerWord] |= bits_of(address(spot) + c * T::channel, exists(spot, c))
-                                                    << c % kPerWord * 16;
+                        piece.lane[c / kPerWord] |=
+                            bits_of(address(position) + c * T::channel, exists(position, c))
+                            << c % kPerWord * 16;
                 }
                 return piece;
             };
-            const auto place = [&](int index, Piece piece) {
+            const auto put = [&](int index, Piece piece) {
 #pragma unroll
                 for (unsigned& word : piece.lane) word = rounded(word);
-                *reinterpret_cast<Piece*>(box + Spot(index).offset()) = piece;
+                *reinterpret_cast<Piece*>(shared_tile + Position(index).offset()) = piece;
             };
             move_in_batches<kThreads, batch_for(kCount, kThreads, smaller(32 / kPiece / kPerWord, 12))>(
-                kCount, fetch, place);
+                kCount, fetch, put);
         }
     }
 
   private:
     // A thread moves this many words at a time, in one store.
     static constexpr int kPiece = (Words | Pitch) % 4 == 0 ? 4 : (Words | Pitch) % 2 == 0 ? 2 : 1;
-    static constexpr int kCount = Planes * Rows * Columns * Bundles * Words / kPiece;
+    static constexpr int kCount = Planes * Rows * Columns * MergedGroups * Words / kPiece;
     static constexpr bool kIsVector = T::along >= kPiece * kPerWord && Channels % (kPiece * kPerWord) == 0;
     using Piece = Packet<unsigned, kPiece>;
 
     // A piece's place in the box. Pieces are numbered in the order of the tensor's memory.
-    struct Spot {
-        int x, y, z, bundle, channel;
+    struct Position {
+        int x, y, z, merged_group, channel;
 
-        __device__ explicit Spot(unsigned index) {
+        __device__ explicit Position(unsigned index) {
             Digits digits{index};
-            const int inner = T::channel == 1 ? digits.take(Bundles * Words / kPiece) : 0;
+            const int inner = T::channel == 1 ? digits.take(MergedGroups * Words / kPiece) : 0;
             x = digits.take(Columns), y = digits.take(Rows),
             z = T::channel == 1 ? digits.rest : digits.take(Planes);
             Digits piece{T::channel == 1 ? inner : digits.rest};
-            channel = piece.take(Words / kPiece) * kPiece * kPerWord, bundle = Bundles > 1 ? piece.rest : 0;
+            channel = piece.take(Words / kPiece) * kPiece * kPerWord,
+            merged_group = MergedGroups > 1 ? piece.rest : 0;
         }
 
         __device__ int offset() const {
-            return z * plane + y * row + x * Pitch + bundle * Words + channel / kPerWord;
+            return z * plane + y * row + x * Pitch + merged_group * Words + channel / kPerWord;
         }
     };
 };
 
 // Waits until all the block's boxes are filled.
-__device__ inline void await_boxes() {
+__device__ inline void await_shared_tiles() {
     finish_copies();
     __syncthreads();
 }

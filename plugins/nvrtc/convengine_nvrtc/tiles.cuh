@@ -20,7 +20,7 @@ struct Span {
 // An axis cut into tiles of `Size` outputs. `Transposed` passes write the wide tensor, and their Size is
 // a multiple of the stride. At stride 1 a tile's outputs lie a dilation apart, so that they share inputs.
 template <typename A, int Size, bool Transposed, int Taps = A::taps>
-struct Sweep {
+struct TiledAxis {
     static constexpr int size = Size, gap = A::stride == 1 ? A::dilation : 1;
     static constexpr int inputs = Transposed ? A::narrow : A::wide,
                          outputs = Transposed ? A::wide : A::narrow;

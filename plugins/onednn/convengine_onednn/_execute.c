@@ -31,27 +31,28 @@ typedef struct {
         void* layout;
         int64_t slot, offset;  // Among the operands, followed by the workspace.
     } tensors[];
-} Job;
+} KernelContext;
 
 static int run(void* context, const convengine_operands* operands, void* workspace, void* unused) {
-    const Job* job = context;
-    if (job->copies_side_input && operands->side_input == operands->y) return CONVENGINE_OK;
+    const KernelContext* kernel = context;
+    if (kernel->copies_side_input && operands->side_input == operands->y) return CONVENGINE_OK;
     char* table[CONVENGINE_ROLE_COUNT + 1];
     memcpy(table, operands, sizeof *operands);
     table[CONVENGINE_ROLE_COUNT] = workspace;
 
-    Argument arguments[job->count];
+    Argument arguments[kernel->count];
     void* stream = NULL;
-    int made = 0, code = job->create_stream(&stream, job->engine, IN_ORDER);
-    while (!code && made < job->count) {
-        arguments[made].kind = job->tensors[made].kind;
-        char* address = table[job->tensors[made].slot] + job->tensors[made].offset;
-        code = job->create_memory(&arguments[made].memory, job->tensors[made].layout, job->engine, address);
+    int made = 0, code = kernel->create_stream(&stream, kernel->engine, IN_ORDER);
+    while (!code && made < kernel->count) {
+        arguments[made].kind = kernel->tensors[made].kind;
+        char* address = table[kernel->tensors[made].slot] + kernel->tensors[made].offset;
+        code = kernel->create_memory(&arguments[made].memory, kernel->tensors[made].layout, kernel->engine,
+                                     address);
         made += !code;
     }
-    if (!code) code = job->execute(job->primitive, stream, made, arguments);
-    while (made) job->destroy_memory(arguments[--made].memory);
-    if (stream) job->destroy_stream(stream);
+    if (!code) code = kernel->execute(kernel->primitive, stream, made, arguments);
+    while (made) kernel->destroy_memory(arguments[--made].memory);
+    if (stream) kernel->destroy_stream(stream);
     if (!code) return CONVENGINE_OK;
     return CONVENGINE_STATUS(code == OUT_OF_MEMORY ? CONVENGINE_OUT_OF_MEMORY : CONVENGINE_KERNEL_FAILED,
                              code);

@@ -48,17 +48,17 @@ class OneDnnBackend:
         separable = (
             problem.kind.is_deconv and epilogue and not epilogue.side_input and epilogue.conv_scale == 1
         )
-        placings: list[dict[str, str]] = [{"epilogue": "after"}, {}] if separable else [{}]
+        placements: list[dict[str, str]] = [{"epilogue": "after"}, {}] if separable else [{}]
         found: list[Candidate] = []
         reasons: list[str] = []
-        for placing in placings:
-            for name, layout in _implementations(_fused_part(problem, bool(placing)), reasons):
+        for placement in placements:
+            for name, layout in _implementations(_fused_part(problem, bool(placement)), reasons):
                 if reason := reason_to_deny(problem, name):
                     reasons.insert(0, reason)
                 elif (last_resort or "ref" in name) == (tier is Tier.FALLBACK):
                     # The library keeps every brgemm kernel that it has ever generated.
                     leaks = [Note.LEAKS] if "brg" in name else []
-                    found.append(Candidate(name, {"layout": layout} | placing, notes.union(leaks)))
+                    found.append(Candidate(name, {"layout": layout} | placement, notes.union(leaks)))
         if reasons and not found:
             raise UnsupportedError(reasons[0])
         return sorted(found, key=lambda candidate: "gemm:" in candidate.name)

@@ -38,7 +38,7 @@ def strided(spec: TensorSpec) -> Handle:
     return dnnl.create("memory_desc", dnnl.memory_desc_create_with_strides, *arguments)
 
 
-def _unlaid(spec: TensorSpec) -> Handle:
+def _any_layout(spec: TensorSpec) -> Handle:
     dnnl = library()
     arguments = len(spec.shape), Dims(*spec.shape), DATA_TYPES[spec.dtype], _TAG_ANY
     return dnnl.create("memory_desc", dnnl.memory_desc_create_with_tag, *arguments)
@@ -109,8 +109,10 @@ def implementations(problem: Problem, layout: str) -> Iterator[tuple[str, Handle
 
 def _primitive_descriptor(problem: Problem, layout: str) -> Handle:
     dnnl, axes = library(), problem.axes
-    x, y = (_unlaid(t) if layout == ANY else strided(t.dense(Layout(layout))) for t in (problem.x, problem.y))
-    w = _unlaid(weights_spec(problem))  # Plain weights would lose the fast kernels.
+    x, y = (
+        _any_layout(t) if layout == ANY else strided(t.dense(Layout(layout))) for t in (problem.x, problem.y)
+    )
+    w = _any_layout(weights_spec(problem))  # Plain weights would lose the fast kernels.
     # Even padding has the most kernels. A deconv's must be exact, as it sets the result's extent.
     ends = [axis.overhang if problem.kind.is_deconv else axis.evenest_after for axis in axes]
     geometry = (
