@@ -84,7 +84,7 @@ def resized(line, device, x, w=None):
 
 
 def corners_of_the_first_and_last_sample(line, problem, tensors):
-    """Each with its float64 value, from a problem that is 9 places on a side."""
+    """Each with its float64 value, from a problem that is 9 positions on a side."""
     small = resized(line, problem.device, (1, problem.x.shape[1], 9, 9))
     for end in (lambda count: slice(count), lambda count: slice(-count, None)):
         cut = {

@@ -119,7 +119,7 @@ def test_the_largest_steps_wrap_no_integer(step, device):
     x, w = (ce.to_device(np.arange(1, 5, dtype="f").reshape(1, 1, 2, 2), device),) * 2
     geometry, own = {"stride": step, "padding": step, "dilation": step}, engine()
     y = own.conv(x, w, **geometry)
-    # Only the first element of x is ever met: by the last tap at the first place, and so on.
+    # Only the first element of x is ever read: by the last tap at the first position, and so on.
     assert y.numpy().ravel().tolist() == [4, 3, 2, 1]
     assert own.conv_backward_data(y, w, x_shape=x.shape, **geometry).numpy().ravel().tolist() == [30, 0, 0, 0]
     assert own.conv_backward_filter(x, y, w_shape=w.shape, **geometry).numpy().ravel().tolist() == [

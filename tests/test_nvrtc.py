@@ -53,7 +53,7 @@ def samples(seed):
 
 
 def random_tilings(problem, gpu):
-    """Any that can run, since another shape's cost model might rank it first."""
+    """One random tiling of each kernel, from all that can run, since any may rank first for some shape."""
     geometry, pick = Geometry(problem), random.Random(str(problem)).choice
     for kernel in KERNELS.values():
         if tilings := list(kernel.tilings(geometry, gpu)):

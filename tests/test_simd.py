@@ -46,7 +46,7 @@ def simd_engine(backend, **fields):
 
 
 def verify_all(backend, problem, threads=2):
-    """Each candidate on every element, within the tightest bound that lets it run. Returns them."""
+    """Checks every element of each candidate, in the tightest precision that allows it, and returns them."""
     runtime = cpu_runtime(threads)
     context, profilers = device_context(runtime, ForeignAdapter(), None, 0), {}
     with runtime.activate():

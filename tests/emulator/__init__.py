@@ -1,6 +1,6 @@
 """Runs our CUDA source on the host, so that machines without a GPU check its indexing and arithmetic.
 
-A misaligned vector or an index outside an array kills the process. Timing and races are the GPU's to show.
+A misaligned vector or an index outside an array kills the process. Only a GPU shows timing and races.
 """
 
 import ctypes
@@ -33,6 +33,8 @@ def _library(source):
 
 
 class EmulatedGpu:
+    """A Gpu that compiles kernels with g++, and runs them on the host."""
+
     compiler = "g++"
     capability = 90
     shared_bytes = 227 * 2**10
@@ -46,6 +48,8 @@ class EmulatedGpu:
 
 
 class _Launcher(Launcher):
+    """Runs one emulated kernel over its grid."""
+
     def __init__(self, library, name, threads, shared_bytes, blocks):
         self._launch = functools.partial(
             library.launch, getattr(library, name), blocks, threads, shared_bytes
@@ -56,7 +60,7 @@ class _Launcher(Launcher):
 
 
 class EmulatedRuntime(CpuRuntime):
-    """Host memory, with the GPU's kernels for copies and frames."""
+    """A runtime on host memory that uses the GPU's kernels for copies and overlap-add."""
 
     def __init__(self):
         super().__init__(1)
@@ -67,7 +71,10 @@ class EmulatedRuntime(CpuRuntime):
 
 
 def verify(kernel, problem, precision):
-    """Checks every element, between guard bands. `problem` is a GPU's, so that its alignments count."""
+    """Checks every element of a kernel's result, between guard bands, and returns the error.
+
+    `problem` must be on a GPU device, so that the GPU's alignments apply.
+    """
     runtime = EmulatedRuntime()
 
     def allocate(nbytes):

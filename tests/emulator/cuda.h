@@ -23,6 +23,7 @@ namespace emulator {
 
 constexpr int kMaxThreads = 1024, kStackBytes = 1 << 16, kGuardBytes = 1024;
 
+// A reusable barrier for the coroutines of a block or a warp.
 struct Barrier {
     unsigned arrived, generation;
 };
@@ -35,6 +36,7 @@ static unsigned long progress;
 alignas(16) static unsigned char shared[256 << 10];
 static void (*body)();
 
+// Yields to other threads until `count` of them have arrived.
 inline void wait(Barrier& barrier, unsigned count) {
     const unsigned generation = barrier.generation;
     ++progress;
@@ -42,7 +44,7 @@ inline void wait(Barrier& barrier, unsigned count) {
     while (barrier.generation == generation) swapcontext(&threads[threadIdx.x], &scheduler);
 }
 
-// Every lane's `mine`, valid until the warp's next exchange but one.
+// Returns every lane's `mine`. The array stays valid through the warp's next exchange, but not the one after.
 template <typename T>
 const T* exchange(const T& mine) {
     static T posted[kMaxThreads / 32][2][32];
@@ -53,13 +55,15 @@ const T* exchange(const T& mine) {
     return all;
 }
 
+// The body of one thread's coroutine.
 inline void run_thread() {
     body();
     finished[threadIdx.x] = true;
     ++progress;
 }
 
-// False for a deadlock, or for a write past the dynamic shared memory, which starts as NaNs.
+// Runs one block to its end. Returns false after a deadlock, or a write past the dynamic shared memory, which
+// starts as NaNs.
 inline bool run_block(unsigned shared_bytes) {
     memset(shared, 0xff, shared_bytes + kGuardBytes);
     for (unsigned i = 0; i < blockDim.x; ++i) {

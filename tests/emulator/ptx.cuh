@@ -35,6 +35,7 @@ inline void start_copy(void* to, const void* from, bool inside) {
     inside ? memcpy(to, from, 16) : memset(to, 0, 16);
 }
 
+// One warp-wide MMA, in which `dot` multiplies the elements of two words and adds the products.
 template <typename Dot>
 void emulate_mma(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2], Dot dot) {
     struct Words {

@@ -10,8 +10,8 @@
 //
 // ACROSS = 0: the RANK axes count threads.
 // ACROSS > 0: they count elements. Axis 0 is the result's innermost and axis 1 the source's, which is read
-//             ACROSS at a time. A block turns one TILE x TILE square of the two in shared memory, so that
-//             both its reads and its writes are coalesced. There are no limits.
+//             ACROSS at a time. A block transposes one TILE x TILE square of the two in shared memory, so
+//             that both its reads and its writes are coalesced. There are no limits.
 //
 // Also defined: THREADS, INDEX (holds any offset), MATH and ACTIVATION.
 
@@ -20,23 +20,27 @@
 using Index = INDEX;
 using Unsigned = unsigned INDEX;
 
-// The operands' offsets and the limits' coordinates are all sums over the axes: one row of steps each.
+// The rows of the table of steps. Each operand's offset and each limit's coordinate is a sum over the axes,
+// with one row of steps.
 enum Row { kResult, kSource, kBias, kSide, kFirstLimit, kRows = kFirstLimit + LIMITS };
+// How an operand holds the values of a thread's lanes: contiguously, as one value, or at any offsets.
 enum Reading { kVector, kBroadcast, kGather };
 
+// The kernel's parameter, as elementwise.py packs it.
 struct Arguments {
     void* address[kFirstLimit];
     double conv_scale, side_scale, alpha;
-    long long count;  // Of threads, or of tiles.
+    long long count;  // The number of threads, or of tiles.
     long long tiled_extent[2];
     long long counts[RANK];      // On each axis: threads, elements or tiles.
-    long long reciprocal[RANK];  // Times 2 ** shift: dividing by multiplying is exact below 2 ** 31.
+    long long reciprocal[RANK];  // 2 ** shift / count, for a division by multiplication, exact below 2 ** 31.
     long long shift[RANK];
     long long step[kRows][RANK];
     long long lane[kRows][LANES];
     long long limit[kRows];
 };
 
+// The coordinates of a thread, an element or a tile on the RANK axes.
 struct Position {
     Index at[RANK];
 
@@ -67,6 +71,7 @@ struct Position {
     }
 };
 
+// Addresses and reads one operand at a Position.
 template <Row row, typename T, Reading reading>
 struct Operand {
     __device__ static T* at(const Arguments& a, const Position& position) {
@@ -87,6 +92,7 @@ struct Operand {
     }
 };
 
+// Applies the epilogue to a thread's values, and writes them to the result.
 __device__ void apply_epilogue_and_store(const Arguments& a, const Position& position,
                                          MATH (&values)[LANES]) {
 #ifdef SIDE

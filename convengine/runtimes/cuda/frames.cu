@@ -1,21 +1,24 @@
-// The sum of overlapping frames on RANK axes, in REAL. A thread takes one element of the result, and adds
-// the frames that cover it in a fixed order.
+// Overlap-add: sums overlapping frames on RANK axes, in the type REAL and with any strides. A thread takes
+// one element of the result, and adds the frames that cover it in a fixed order.
 
 #include <numbers.cuh>
 
+// The geometry and strides of one axis of the result, and of the frames along it.
 struct Axis {
     long long extent, result_step;
-    long long start, hop;  // Where the first frame lies, which is not past 0, and how far on the next.
+    long long start, hop;  // The first frame's index, which is at most 0, and the distance between frames.
     long long frames, frame_step;
     long long length, tap_step;
 };
 
+// The kernel's parameter, as frames.py packs it.
 struct Arguments {
     REAL* result;
     const REAL* frames;
     Axis axis[RANK];
 };
 
+// Sums the frames that cover the element `at`, over the axes from `index` on.
 template <int index>
 __device__ REAL sum(const Arguments& a, const long long (&at)[RANK], long long offset) {
     if constexpr (index == RANK) {

@@ -3,13 +3,13 @@
 
 #include <ptx.cuh>
 
-// A loop over a constant range, which so indexes arrays that stay in registers.
+// A fully unrolled loop over a constant range, so that the arrays that it indexes stay in registers.
 #define UNROLL(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 using float64 = double;
 using float32 = float;
 
-// The 16-bit types are converted in pairs, as the low and the high half of a word.
+// An IEEE half-precision number. Both 16-bit types convert in pairs, as the low and high half of a word.
 struct float16 {
     unsigned short bits;
     __device__ static float low(unsigned word) { return half_to_float(word); }
@@ -17,6 +17,7 @@ struct float16 {
     __device__ static unsigned pair(float low, float high) { return round_to_halves(low, high); }
 };
 
+// A bfloat16 number, which is the high half of a float32.
 struct bfloat16 {
     unsigned short bits;
     __device__ static float low(unsigned word) { return __uint_as_float(word << 16); }
@@ -24,13 +25,15 @@ struct bfloat16 {
     __device__ static unsigned pair(float low, float high) { return round_to_bfloats(low, high); }
 };
 
-// What one instruction moves, or several where it is longer than 16 bytes. N is a power of two.
+// An aligned vector of N elements, which one instruction moves if it has at most 16 bytes. N is a power of
+// two.
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packet {
     T lane[N];
 };
 
-// N neighbours that are aligned as their Packet is, or zeros if they are not `inside` their tensor.
+// Loads and converts N contiguous elements, or gives zeros if they are not `inside` their tensor. They must
+// be aligned as their Packet is.
 template <int N, typename Math, typename T>
 __device__ inline void load(Math* values, const T* from, bool inside = true) {
     if constexpr (sizeof(T) > 2) {
@@ -49,6 +52,7 @@ __device__ inline void load(Math* values, const T* from, bool inside = true) {
     }
 }
 
+// Converts and stores N contiguous elements, which must be aligned as their Packet is.
 template <int N, typename Math, typename T>
 __device__ inline void store(T* to, const Math* values) {
     if constexpr (sizeof(T) > 2) {
@@ -64,9 +68,10 @@ __device__ inline void store(T* to, const Math* values) {
     }
 }
 
+// The activation of an epilogue, by its name in Python.
 enum class Activation { none, relu, relu6, leaky_relu, elu, sigmoid, tanh, gelu, silu };
 
-// Each comparison is false for a NaN, which so passes through.
+// Applies an activation. A NaN passes through, because each comparison is false for it.
 template <Activation kind, typename Math>
 __device__ inline Math activate(Math x, Math alpha) {
     switch (kind) {

@@ -6,6 +6,7 @@
 
 using Count = unsigned long long;
 
+// The parameter of all three kernels.
 struct Arguments {
     void* memory;
     const void* table;  // The repeating pattern, or the offsets to gather.
@@ -28,10 +29,12 @@ __device__ void write(void* memory, Count i, Count itemsize, Count value) {
     await_earlier_kernels(); \
     for (Count i = blockIdx.x * THREADS + threadIdx.x; i < a.count; i += gridDim.x * THREADS)
 
+// Fills the memory with the repeating pattern.
 extern "C" __global__ void fill(const Arguments a) {
     FOR_EACH (i) write(a.memory, i, a.itemsize, read(a.table, i % a.period, a.itemsize));
 }
 
+// Adds to `*result` the number of elements that equal the pattern.
 extern "C" __global__ void count_matches(const Arguments a) {
     Count matches = 0;
     FOR_EACH (i) matches += read(a.memory, i, a.itemsize) == read(a.table, i % a.period, a.itemsize);
@@ -39,6 +42,7 @@ extern "C" __global__ void count_matches(const Arguments a) {
     if (threadIdx.x % 32 == 0) atomicAdd(static_cast<Count*>(a.result), matches);
 }
 
+// Copies the elements at the table's offsets to `result`.
 extern "C" __global__ void gather(const Arguments a) {
     const auto offsets = static_cast<const long long*>(a.table);
     FOR_EACH (i) write(a.result, i, a.itemsize, read(a.memory, offsets[i], a.itemsize));

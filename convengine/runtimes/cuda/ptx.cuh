@@ -1,12 +1,14 @@
-// All inline PTX. The tests' emulator puts a file of its own in this one's place.
+// All inline PTX. The tests' emulator replaces this file with one in plain C++.
 #pragma once
 
+// Converts the bits of a float16.
 __device__ inline float half_to_float(unsigned short bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
 }
 
+// Rounds two numbers to float16, and packs them into one word.
 __device__ inline unsigned round_to_halves(float low, float high) {
     unsigned word;
 #if __CUDA_ARCH__ >= 800
@@ -19,6 +21,7 @@ __device__ inline unsigned round_to_halves(float low, float high) {
     return word;
 }
 
+// Rounds two numbers to bfloat16, and packs them into one word.
 __device__ inline unsigned round_to_bfloats(float low, float high) {
 #if __CUDA_ARCH__ >= 800
     unsigned word;
@@ -33,14 +36,15 @@ __device__ inline unsigned round_to_bfloats(float low, float high) {
 #endif
 }
 
+// The start of the block's dynamic shared memory.
 template <typename T>
 __device__ inline T* dynamic_shared() {
     extern __shared__ uint4 memory[];
     return reinterpret_cast<T*>(memory);
 }
 
-// A kernel may be started while the one before it in its stream still runs, which hides the launch.
-// Each calls this before it touches global memory.
+// Waits for the earlier kernels of the stream. With programmatic dependent launch, a kernel may start while
+// the previous one still runs, so each calls this before it touches global memory.
 __device__ inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -49,6 +53,7 @@ __device__ inline void await_earlier_kernels() {
 
 #if __CUDA_ARCH__ >= 800
 
+// Rounds a float32 to the nearest TF32.
 __device__ inline unsigned round_to_tf32(float value) {
     unsigned word;
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
@@ -63,9 +68,10 @@ __device__ inline void start_copy(void* to, const void* from, bool inside) {
         : "memory");
 }
 
+// Waits for the copies that this thread has started.
 __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// One warp's `sums += a * b`, with 16 rows, 8 columns and 8 words between them.
+// Defines one warp's `sums += a * b`, with M = 16, N = 8 and K = 8 words.
 #define DEFINE_MMA(name, shape, type)                                                               \
     __device__ inline void name(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) { \
         asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                 \

@@ -5,11 +5,12 @@
 
 using Complex = Packet<REAL, 2>;
 
+// The kernel's parameter, as spectra.py packs it.
 struct Arguments {
     Complex* address[3];  // Result, left and right.
     long long shape[4], terms;
     long long stride[3][3];  // In complex numbers.
-    double right_sign;       // Of its imaginary parts.
+    double right_sign;       // -1 conjugates the right factor.
 };
 
 extern "C" __global__ void multiply(const Arguments a) {

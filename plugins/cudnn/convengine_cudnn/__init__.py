@@ -6,4 +6,5 @@ from convengine_cudnn.backend import CudnnBackend
 
 @hookimpl
 def convengine_backends() -> list[Backend]:
+    """The plugin hook, which registers the `cudnn` backend."""
     return [CudnnBackend()]

@@ -1,6 +1,6 @@
 // The native kernel of an execution plan: it binds addresses to the plan, and runs it.
 //
-// It links to nothing. ctypes has loaded cuDNN, and a Job holds the addresses of its functions.
+// It links to nothing. ctypes has loaded cuDNN, and a KernelContext holds the addresses of its functions.
 
 #include <Python.h>
 #include <stdint.h>
@@ -12,6 +12,7 @@ enum { VARIANT_PACK = 16, PACK_IDS = 1000, PACK_ADDRESSES = 1001, PACK_WORKSPACE
 enum { TYPE_INT64 = 3, TYPE_POINTER = 6 };
 enum { HOST_ALLOCATION_FAILED = 4003, DEVICE_ALLOCATION_FAILED = 4004 };
 
+// cuDNN's functions, the handle and the plan, as kernel.py packs them.
 typedef struct {
     int (*create)(int kind, void** descriptor);
     int (*set)(void* descriptor, int attribute, int type, int64_t count, const void* values);

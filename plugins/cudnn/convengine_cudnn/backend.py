@@ -29,13 +29,15 @@ from convengine_cudnn.library import library
 
 _MAX_KNOBS = 16
 _MAX_NOTES = 32
-# Engines that generate a fused kernel took 0.6 to 3.1 s each, and plain depthwise ones 0.6 to 1.8 s.
+# Engines that generate a fused kernel compile in 0.6 to 3.1 s, and plain depthwise ones in 0.6 to 1.8 s.
 _COMPILE_S = 1.0
 _FUSION_COMPILE_S = 3.0
 _NEVER = {NumericalNote.DOWN_CONVERTS_INPUTS, NumericalNote.REDUCED_PRECISION_SUMS}
 
 
 class CudnnBackend:
+    """The backend of cuDNN's engines, each with the knobs that its heuristics suggest."""
+
     name = "cudnn"
     device_type = "cuda"
     api_version = 1
@@ -61,7 +63,7 @@ class CudnnBackend:
             heuristics = target.make(Descriptor.HEURISTICS, query)
             count = cudnn.count(heuristics, c.HEURISTICS_RESULTS)
             seen = set()
-            # Lazily, since reading a config takes longer than finding it, and a recall stops at its own.
+            # Reading a config is slow, so they are yielded lazily: a search for a stored one stops early.
             for config in cudnn.descriptors(
                 heuristics, c.HEURISTICS_RESULTS, Descriptor.ENGINE_CONFIG, count
             ):
@@ -85,7 +87,10 @@ class CudnnBackend:
 
 
 def _candidate(problem: Problem, config: Handle) -> Candidate | None:
-    """Named by the engine's index and its knobs, which mean the same in every process, as a rank does not."""
+    """The candidate for an engine config, or None if the config must not be used.
+
+    It is named by the engine's index and its knobs, which unlike its rank are the same in every process.
+    """
     cudnn = library()
     (engine,) = cudnn.descriptors(config, c.CONFIG_ENGINE, Descriptor.ENGINE, 1)
     theirs = set(cudnn.numbers(engine, c.ENGINE_NUMERICAL_NOTES, _MAX_NOTES))
@@ -113,15 +118,16 @@ def _candidate(problem: Problem, config: Handle) -> Candidate | None:
 
 
 def _misleads_compiled_engines(problem: Problem) -> bool:
+    """Whether the problem triggers a known bug of an engine that compiles its kernel at run time."""
     x_fits, w_fits, y_fits = (s.has_layout(Layout.CHANNELS_LAST) for s in (problem.x, problem.w, problem.y))
     return (
         # The one for depthwise layers pads both ends alike, and writes past its result.
         (problem.groups > 1 and _is_uneven(problem))
         # Those for few channels give NaNs at batches such as 1250 and 1251.
         or (problem.w.shape[1] > 1 and problem.kind.result != problem.kind.narrow)
-        # Some take a window for a dense tensor, and go out of its bounds.
+        # Some treat a strided slice as a dense tensor, and go out of its bounds.
         or not all(spec.layout for spec in problem.tensors.values())
-        # One crashes on row-major inputs if the result, having one place, fits channels-last too.
+        # One crashes on row-major inputs if the result, with one position, fits channels-last too.
         or ((x_fits or y_fits) and not (x_fits and w_fits and y_fits))
         # One ignores the scale. No check can tell that from rounding if it is close to 1.
         or problem.epilogue.conv_scale != 1

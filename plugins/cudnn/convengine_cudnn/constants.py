@@ -13,6 +13,8 @@ RUNTIME_COMPILATION = 0  # A behaviour note.
 
 
 class Descriptor(IntEnum):
+    """The kinds of backend descriptor: cudnnBackendDescriptorType_t."""
+
     POINTWISE = 0
     CONVOLUTION = 1
     ENGINE = 2
@@ -126,6 +128,8 @@ ENGINE_BEHAVIOUR_NOTES = 1305, Type.BEHAVIOUR_NOTE
 
 
 class Pointwise(IntEnum):
+    """The pointwise operations: cudnnPointwiseMode_t."""
+
     ADD = 0
     RELU = 100
     TANH = 101
@@ -136,6 +140,8 @@ class Pointwise(IntEnum):
 
 
 class NumericalNote(IntEnum):
+    """The numerical properties of an engine: cudnnBackendNumericalNote_t."""
+
     TENSOR_CORE = 0
     DOWN_CONVERTS_INPUTS = 1
     REDUCED_PRECISION_SUMS = 2

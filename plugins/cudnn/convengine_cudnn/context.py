@@ -17,34 +17,38 @@ extension = optional_extension(f"{__package__}._execute")
 
 
 def _new_handle() -> ctypes.c_void_p:
-    """For the current device. None is ever destroyed: that synchronizes, and would break a capture."""
+    """Creates a handle for the current device.
+
+    None is ever destroyed, because that synchronizes the device and would break a graph capture.
+    """
     handle = ctypes.c_void_p()
     library().Create(ctypes.byref(handle))
     return handle
 
 
 class Target(NamedTuple):
-    """The GPU that descriptors are made for: by kind of descriptor, the attributes that say so."""
+    """The GPU that descriptors are made for, as the attributes that name it in each kind of descriptor."""
 
     attributes: Mapping[Descriptor, Mapping[Attribute, Any]]
 
     def make(self, kind: Descriptor, attributes: Mapping[Attribute, Any]) -> Handle:
+        """A finalized descriptor for this GPU."""
         return library().make(kind, {**self.attributes.get(kind, {}), **attributes})
 
 
 class Context:
-    """One device. All plans run on one handle, under a lock that plans need in any case."""
+    """cuDNN's state for one device. All plans run on one handle, under a lock that plans need anyway."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.native_lock = extension and extension.new_lock()  # _execute.c takes this one in its place.
+        self.native_lock = extension and extension.new_lock()  # _execute.c uses this instead of `lock`.
         self.handle = _new_handle()
-        self.stream = ctypes.c_void_p()  # The handle's.
+        self.stream = ctypes.c_void_p()  # The stream that the handle is set to.
         self._idle: list[ctypes.c_void_p] = []
 
     @contextlib.contextmanager
     def building(self) -> Iterator[Target]:
-        """This device, through another handle, so that no launch waits for a compiler."""
+        """Lends a Target with a separate handle, so that no launch waits while a plan compiles."""
         try:
             handle = self._idle.pop()
         except IndexError:
@@ -57,4 +61,5 @@ class Context:
 
 @functools.cache
 def context_for(device: str) -> Context:
+    """The one Context of a device."""
     return Context()

@@ -25,12 +25,15 @@ _ACTIVATIONS = {
 
 
 def tensor_id(role: str) -> int:
-    """A tensor's id is its place in Operands."""
+    """A tensor's id in the graph, which is its index in Operands."""
     return Operands._fields.index(role)
 
 
 def operation_graph(problem: Problem, target: Target) -> Handle:
-    """There is no deconvolution node: a deconv is the backward-data pass of the mirrored conv."""
+    """The graph of a problem's convolution and epilogue.
+
+    There is no deconvolution node: a deconv is the backward-data pass of the mirrored conv.
+    """
     kind, epilogue = problem.kind, problem.epilogue
     specs = normalized_specs(problem)
     tensors = {role: _tensor(spec, tensor_id(role)) for role, spec in specs.items()}

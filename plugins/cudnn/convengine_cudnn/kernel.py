@@ -12,7 +12,7 @@ from convengine_cudnn.context import Context, context_for, extension
 from convengine_cudnn.graph import tensor_id
 from convengine_cudnn.library import library
 
-# As in a Job of _execute.c.
+# In the order of _execute.c's KernelContext.
 _FUNCTIONS = (
     "BackendCreateDescriptor",
     "BackendSetAttribute",

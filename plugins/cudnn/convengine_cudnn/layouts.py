@@ -8,7 +8,7 @@ from convengine.backend import Layout, Problem, TensorSpec
 
 
 def layouts_of(spec: TensorSpec) -> list[Layout]:
-    """Those of the tensors that it is, or could be a window cut from."""
+    """The layouts whose order of axes the tensor has, whether it is dense or a slice of a dense tensor."""
     order = [axis for axis in spec.axis_order if spec.shape[axis] > 1]
     return [
         layout
@@ -18,7 +18,10 @@ def layouts_of(spec: TensorSpec) -> list[Layout]:
 
 
 def normalized_specs(problem: Problem) -> dict[str, TensorSpec]:
-    """A tensor that fits both layouts is given that of the others. Each must fit one."""
+    """The problem's tensors by role, with strides from which cuDNN infers the right layout.
+
+    Each must fit a layout. A tensor that fits both is given that of the others.
+    """
     specs = dict(problem.tensors)
     if "bias" in specs:
         bias = specs["bias"]
@@ -34,7 +37,7 @@ def normalized_specs(problem: Problem) -> dict[str, TensorSpec]:
 
 
 def _axes(spec: TensorSpec, layout: Layout) -> list[int]:
-    """From the outermost to the innermost."""
+    """A layout's axes, from the outermost to the innermost."""
     batch, channels, *spatial = range(len(spec.shape))
     return [batch, channels, *spatial] if layout is Layout.ROW_MAJOR else [batch, *spatial, channels]
 

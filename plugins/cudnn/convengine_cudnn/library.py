@@ -34,7 +34,7 @@ _MAX_MESSAGE = 200
 
 
 class Library:
-    """The functions, without their `cudnn` prefix."""
+    """The loaded cuDNN, with its functions as attributes without their `cudnn` prefix."""
 
     def __init__(self, native: ctypes.CDLL) -> None:
         for name, (result, arguments) in ({n: (c_int, a) for n, a in _CHECKED.items()} | _UNCHECKED).items():
@@ -61,11 +61,13 @@ class Library:
         return (UnsupportedError if declined else BackendError)(" ".join(words))
 
     def check(self, status: int, *_call: object) -> int:
+        """Raises the exception for a status that is not success."""
         if status:
             raise self._error_for(status)
         return status
 
     def create(self, kind: Descriptor, *needs: object) -> Handle:
+        """A descriptor with no attributes yet, which keeps `needs` alive."""
         pointer = c_void_p()
         self.BackendCreateDescriptor(kind, ctypes.byref(pointer))
         return Handle(pointer, self.BackendDestroyDescriptor, *needs)
@@ -84,12 +86,13 @@ class Library:
         return descriptor
 
     def numbers(self, descriptor: Handle, attribute: Attribute, most: int = 1) -> list[int]:
+        """Reads up to `most` values of a numeric attribute."""
         return self._get(descriptor, attribute, (attribute[1].ctype * most)())
 
     def descriptors(
         self, descriptor: Handle, attribute: Attribute, kind: Descriptor, most: int
     ) -> list[Handle]:
-        """cuDNN fills in blanks that the caller makes."""
+        """Reads up to `most` descriptors of an attribute. cuDNN fills in empty ones that the caller makes."""
         if not most:
             return []
         empty = [self.create(kind, descriptor) for _ in range(most)]
@@ -97,6 +100,7 @@ class Library:
         return empty[: len(filled)]
 
     def count(self, descriptor: Handle, attribute: Attribute) -> int:
+        """The number of values that an attribute has."""
         count = c_int64()
         self.BackendGetAttribute(descriptor, attribute[0], attribute[1].code, 0, ctypes.byref(count), None)
         return count.value
@@ -111,4 +115,5 @@ class Library:
 
 @functools.cache
 def library() -> Library:
+    """Loads cuDNN, once."""
     return Library(nvidia_library("cudnn"))

@@ -6,4 +6,5 @@ from convengine_nvrtc.backend import NvrtcBackend
 
 @hookimpl
 def convengine_backends() -> list[Backend]:
+    """The plugin hook, which registers the `nvrtc` backend."""
     return [NvrtcBackend()]

@@ -32,16 +32,18 @@ _MAX_INDEX = 2**30  # Leaves an int room for the patches and tiles that overhang
 
 
 class Tiling(Protocol):
-    """One kernel's parameters."""
+    """The parameters of one kernel. Their names are stored as the candidate's params."""
 
     @staticmethod
-    def notes(geometry: Geometry) -> frozenset[Note]: ...
+    def notes(geometry: Geometry) -> frozenset[Note]:
+        """The numerical notes that all tilings of this kernel have."""
 
     @classmethod
     def tilings(cls, geometry: Geometry, gpu: Gpu) -> Mapping[Self, float]:
-        """All that can run, each with a guess at its cycles that is good for ranking them."""
+        """All tilings that can run, each with an estimate of its cycles that serves to rank them."""
 
-    def launch_configuration(self, geometry: Geometry, gpu: Gpu) -> LaunchConfiguration: ...
+    def launch_configuration(self, geometry: Geometry, gpu: Gpu) -> LaunchConfiguration:
+        """The source and the grid that this tiling needs."""
 
     def _asdict(self) -> Mapping[str, int]: ...
 
@@ -50,6 +52,8 @@ KERNELS: dict[str, type[Tiling]] = {"mma": Mma, "mma_filter": MmaFilter, "direct
 
 
 class NvrtcBackend:
+    """The backend of our CUDA kernels, which NVRTC compiles for each shape."""
+
     name = "nvrtc"
     device_type = "cuda"
     api_version = 1

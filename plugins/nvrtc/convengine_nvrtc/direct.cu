@@ -1,11 +1,13 @@
-// Forward and backward-data passes as plain float32 sums, for filters that meet few channels.
+// Forward and backward-data passes as direct float32 sums on the CUDA cores, for groups with few channels.
+// Tensors may have any strides.
 //
-// A thread computes a ROWS x COLUMNS tile of one plane for one unit of channels: OWN_OUTPUTS of each of
-// OWN_GROUPS groups. It walks down the patch under the tile and reads each row once, OWN_INPUTS channels
-// of each group at a time, straight from global memory: the L1 cache serves the overlaps. The block's
-// weights wait in shared memory as float32.
+// A thread computes a ROWS x COLUMNS register tile of one output plane, for one unit. A unit is a set of
+// output channels: OWN_OUTPUTS of each of OWN_GROUPS groups. The thread walks down the tile's input patch and
+// reads each row once, OWN_INPUTS channels of each group at a time, straight from global memory: the L1 cache
+// serves the overlaps. A thread block has UNITS units by LANES tiles, and keeps their weights in shared
+// memory as float32.
 //
-// Each OWN_ count divides its whole, and a unit of several groups takes all their channels.
+// Each OWN_ count must divide its total, and a unit of several groups must take all their channels.
 
 #include "epilogue.cuh"
 #include "tiles.cuh"
@@ -22,14 +24,15 @@ constexpr int kUnits = GROUPS / OWN_GROUPS * kParts;
 constexpr int kRounds = INPUTS / OWN_INPUTS;
 constexpr int kReads = OWN_GROUPS * OWN_INPUTS, kWrites = OWN_GROUPS * OWN_OUTPUTS;
 constexpr int kPerTap = kReads * OWN_OUTPUTS;
-constexpr int kQuads = ceil_div(Width::taps * kPerTap, 4);  // Of one unit's filter row.
+constexpr int kQuads = ceil_div(Width::taps * kPerTap, 4);  // The float4 vectors in one unit's filter row.
 constexpr int kRowUnroll = UNROLLED ? Rows::Patch::count : 1;
 
 using Quad = Packet<float, 4>;
-// The units are innermost, so that a warp reads neighbours. An odd pitch spreads the writes over the banks.
+// A thread block's weights for one depth tap. Units are innermost, so that a warp reads neighbours, and an
+// odd pitch spreads the writes over the banks.
 using Filter = Quad[Height::taps][kQuads][UNITS | 1];
 
-// One of a block's weights, numbered in the order that they usually lie in.
+// The coordinates of one of a thread block's weights. They are numbered in their usual order in memory.
 struct Weight {
     int x, y, z, input, output, group, unit;
 
@@ -41,6 +44,7 @@ struct Weight {
     }
 };
 
+// Copies the thread block's weights to shared memory.
 __device__ void stage_weights(Filter (&filters)[kRounds][Depth::taps], const Arguments& a, int first_unit) {
     constexpr int kPerUnit = kWrites * INPUTS * Depth::taps * Height::taps * Width::taps;
     const auto fetch = [&](int index) {
@@ -79,7 +83,7 @@ __device__ void accumulate(float (&sums)[COLUMNS][kWrites],
         }
 }
 
-// The input's plane that `tap` joins to the output's, or -1.
+// The input plane that `tap` pairs with an output plane, or -1 if there is none.
 __device__ int input_plane_of(int plane, int tap) {
     const int shift = tap * Depth::dilation - Depth::before;
     if (TRANSPOSED && (plane - shift) % Depth::stride) return -1;
@@ -112,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
         const auto* patch = Input::at(a, sample, channel, input_plane, patch_top, patch_left);
 #pragma unroll kRowUnroll
         for (int i = 0; i < Rows::Patch::count; ++i) {
-            // Unrolled, the loads of many rows are in flight at once, which a branch would prevent.
+            // The unrolled loop has no branch, so that the loads of many rows are in flight at once.
             const bool inside = Rows::Patch::holds(patch_top, Rows::Patch::at(i));
             if (!UNROLLED && !inside) continue;
             float values[Columns::Patch::count][kReads];

@@ -11,8 +11,8 @@ from convengine_nvrtc.geometry import VECTOR_BYTES, Geometry, ceil_div, divisors
 from convengine_nvrtc.launch import REDUCE_WARPS, LaunchConfiguration, wall_cycles
 
 _MAX_NARROWER_CHANNELS = 8  # In a group. With more on both sides, only the tensor cores can keep up.
-_MAX_DENSE_PRODUCTS = 256  # For each element of a dense layer's other side, likewise.
-_MAX_SPAN = 96  # Of a patch, on each axis.
+_MAX_DENSE_PRODUCTS = 256  # The same limit for a dense layer, on its fewer channels times its taps.
+_MAX_SPAN = 96  # The longest input patch, on each axis.
 _MAX_REGISTERS = 200
 _KEPT_WEIGHTS = 48  # About how many the compiler leaves in registers.
 _MAX_UNROLLED_PRODUCTS = 2000
@@ -21,7 +21,10 @@ _STATIC_SHARED_BYTES = 48 * 2**10
 
 
 class Direct(NamedTuple):
-    """What one thread takes. In a backward-filter pass, it sums `tap_rows` of the filter."""
+    """The tiling of the direct kernels: one thread's register tile and channels.
+
+    In a backward-filter pass, a thread accumulates `tap_rows` rows of the filter.
+    """
 
     rows: int
     columns: int
@@ -54,7 +57,7 @@ class Direct(NamedTuple):
             for tap_rows in bands
         )
         cycles = {model.tiling: model.cycles(gpu) for model in models if model.fits}
-        # The guess is weakest between sets of channels, so each set's best should get its turn.
+        # The estimate is least reliable between sets of channels, so this favours the best of each set.
         seen: Counter[tuple[int, int, int]] = Counter()
         for tiling in sorted(cycles, key=cycles.__getitem__):
             own = tiling.groups, tiling.inputs, tiling.outputs
@@ -98,7 +101,7 @@ def _sizes(geometry: Geometry, axis: Axis, sizes: tuple[int, ...]) -> list[int]:
 
 
 def _channel_sets(geometry: Geometry) -> list[tuple[int, int, int]]:
-    """Groups, inputs and outputs."""
+    """The choices of a thread's groups, input channels and output channels."""
     inputs, outputs, vector = geometry.inputs, geometry.outputs, VECTOR_BYTES // geometry.itemsize
     sets = list(itertools.product([1], divisors(inputs, vector)[-2:], divisors(outputs, 8)[-2:]))
     if geometry.channels_innermost:
@@ -108,7 +111,7 @@ def _channel_sets(geometry: Geometry) -> list[tuple[int, int, int]]:
 
 
 class _TilingModel:
-    """What follows from a tiling."""
+    """The sizes, resource use and estimated cost that follow from a tiling."""
 
     def __init__(self, geometry: Geometry, tiling: Direct) -> None:
         self._geometry, self.tiling = g, t = geometry, tiling
@@ -157,7 +160,7 @@ class _TilingModel:
         return ceil_div(self._geometry.extent(axis), size * _gap(axis)) * _gap(axis)
 
     def _block(self) -> tuple[int, int]:
-        """Units and lanes."""
+        """The shape of a thread block: its units (sets of channels), and its threads for each unit."""
         threads = 256 if self._geometry.channels_innermost else 128
         most = max(_STATIC_SHARED_BYTES // max(self._unit_bytes, 1) - 1, 1)
         if self._geometry.channels_innermost:
@@ -188,7 +191,7 @@ class _TilingModel:
         products, rows = (
             (self._products, self._patch_rows) if self.is_unrolled else (self._products / t.tap_rows, 1)
         )
-        pairs = rows * self._patch_columns * t.rows * t.columns  # That the compiler looks for a tap between.
+        pairs = rows * self._patch_columns * t.rows * t.columns  # The compiler tests each for a tap.
         gradients = t.tap_rows * self._row_weights * self._geometry.is_backward_filter
         return 0.15 + products / 2200 + pairs / 40_000 + gradients / 150
 

@@ -1,10 +1,13 @@
-// Backward-filter passes as plain float32 sums, for filters that meet few channels.
+// Backward-filter passes as direct float32 sums on the CUDA cores, for groups with few channels. Tensors may
+// have any strides.
 //
-// A unit is the part of dw that one thread keeps in registers: OWN_TAP_ROWS whole rows of one plane of the
-// filter, for OWN_OUTPUTS narrow and OWN_INPUTS wide channels of each of OWN_GROUPS groups. The threads of
-// a unit take turns at ROWS x COLUMNS tiles of the narrow tensor, and the block then adds up their sums.
+// A unit is the part of dw that one thread accumulates in registers: a band of OWN_TAP_ROWS whole rows of one
+// plane of the filter, for OWN_OUTPUTS narrow and OWN_INPUTS wide channels of each of OWN_GROUPS groups. A
+// thread block has UNITS units with LANES threads each. Those threads stride over the ROWS x COLUMNS tiles of
+// the narrow tensor, and the block then reduces their sums to one split-K partial sum.
 //
-// Each OWN_ count of channels divides its whole, and a unit of several groups takes all their channels.
+// Each OWN_ count of channels must divide its total, and a unit of several groups must take all their
+// channels.
 
 #include "split_k.cuh"
 #include "tiles.cuh"
@@ -21,7 +24,7 @@ constexpr int kUnits = GROUPS / OWN_GROUPS * kOutputParts * kInputParts;  // For
 constexpr int kReads = OWN_GROUPS * OWN_INPUTS, kWrites = OWN_GROUPS * OWN_OUTPUTS;
 constexpr int kSums = OWN_TAP_ROWS * Width::taps * kWrites * OWN_INPUTS;
 
-// The first of a unit's channels.
+// The first input channel, output channel and group of a unit.
 struct Channels {
     int input, output, group;
 
@@ -33,6 +36,7 @@ struct Channels {
     }
 };
 
+// Adds the products of one tile to a unit's sums.
 __device__ void accumulate(float (&sums)[kSums], const Arguments& a, const Channels& own, int tap_plane,
                            int tap_row, Digits tile) {
     const int left = Columns::tile_origin(tile.take(Columns::tiles)),
@@ -60,7 +64,7 @@ __device__ void accumulate(float (&sums)[kSums], const Arguments& a, const Chann
                 UNROLL (x, COLUMNS) {
                     const int row = Rows::tap(i, y), column = Columns::tap(j, x);
                     if (row < 0 || column < 0) continue;
-                    // The zeros past the narrow tensor's end must not meet the wide one's NaNs.
+                    // Zeros past the narrow tensor's end must not be multiplied by NaNs of the wide one.
                     if (!Rows::Tile::holds(top, Rows::Tile::at(y)) ||
                         !Columns::Tile::holds(left, Columns::Tile::at(x)))
                         continue;
@@ -86,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
             accumulate(sums, a, own, tap_plane, tap_row, {tile});
     }
 
-    // A warp whose threads have one unit adds their sums itself. The rest goes through shared memory.
+    // If a whole warp has one unit, it first reduces with shuffles. The rest is reduced in shared memory.
     constexpr int kShuffleLanes = !CHANNELS_INNERMOST && LANES % 32 == 0 ? 32 : 1;
     constexpr int kBatch = smaller(kSums, 16 * kShuffleLanes);
     __shared__ float staged[LANES / kShuffleLanes][kBatch][UNITS];
@@ -117,6 +121,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
     }
 }
 
+// The second kernel of the pass, which adds the split-K partial sums.
 extern "C" __global__ void __launch_bounds__(32 * REDUCE_WARPS) reduce_partials(const Arguments a) {
     sum_partials<1>(a);
 }

@@ -1,8 +1,10 @@
-// The end of a pass that writes x or y. SCALED and ACTIVATION are defined, and BIAS and SIDE where present.
+// The epilogue of a pass that writes x or y. SCALED and ACTIVATION are always defined, and BIAS and SIDE if
+// the problem has those operands.
 #pragma once
 
 #include "problem.cuh"
 
+// A channel's bias, or 0 if there is none.
 __device__ inline float bias_of(const Arguments& a, int channel) {
 #ifdef BIAS
     return value_of(Tensor<BIAS>::at(a, 0, channel));
@@ -11,6 +13,7 @@ __device__ inline float bias_of(const Arguments& a, int channel) {
 #endif
 }
 
+// Computes activation(conv_scale * sum + side_scale * side + bias).
 __device__ inline float apply_epilogue(const Arguments& a, float sum, float bias, float side) {
     if (SCALED) sum *= a.conv_scale;
 #ifdef SIDE

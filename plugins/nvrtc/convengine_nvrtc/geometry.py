@@ -11,21 +11,25 @@ _UNIT_AXIS = Axis(wide=1, narrow=1, taps=1, stride=1, dilation=1, before=0, afte
 
 
 def ceil_div(a: int, b: int) -> int:
+    """The quotient, rounded up."""
     return -(-a // b)
 
 
 def round_up(a: int, b: int) -> int:
+    """The smallest multiple of `b` that is at least `a`."""
     return ceil_div(a, b) * b
 
 
 def divisors(number: int, most: int) -> list[int]:
+    """The divisors of `number` up to `most`, in ascending order."""
     return [d for d in range(1, min(number, most) + 1) if number % d == 0]
 
 
 class Geometry:
-    """A pass goes from the tensor `source` to `target`, and a backward-filter one from wide to narrow.
+    """A problem as the kernels see it, always with three spatial axes.
 
-    `inputs` and `outputs` count the channels of one group in those two. There are always three axes.
+    A pass reads the tensor `source` and writes `target`. In a backward-filter pass they are the wide and the
+    narrow tensor. `inputs` and `outputs` count the channels of one group in those two.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -46,26 +50,26 @@ class Geometry:
         self.channels_innermost = larger.likely_layout is Layout.CHANNELS_LAST
 
     def extent(self, axis: Axis) -> int:
-        """Of the target."""
+        """The target's extent on that axis."""
         return axis.wide if self.transposed else axis.narrow
 
     def along(self, role: str, channels: int) -> int:
-        """The longest vector that reads a run of `channels`, each of which starts on a multiple of that."""
+        """The longest vector access to runs of `channels` channels that start at multiples of that count."""
         return _vector(self.problem.tensors[role], 1, channels)
 
     def across(self, role: str, columns: int) -> int:
-        """Likewise for runs of columns, with no vector over the tensor's edge."""
+        """The longest vector access to runs of `columns` columns that never crosses the tensor's edge."""
         spec = self.problem.tensors[role]
         return _vector(spec, len(spec.shape) - 1, math.gcd(columns, spec.shape[-1]))
 
     def tensor(self, role: str, channels: int, columns: int = 1) -> tuple[object, ...]:
-        """The arguments of a Tensor that is taken in such runs."""
+        """The template arguments of problem.cuh's Tensor, for an operand that is accessed in such runs."""
         spec, along = self.problem.tensors[role], self.along(role, channels)
         across = 1 if along > 1 else self.across(role, columns)
         return Operands._fields.index(role), spec.dtype, *_five_strides(spec), along, across
 
     def source_file(self, file: str, **defines: object) -> Source:
-        """With the macros that all kernels have."""
+        """A kernel's Source, with `defines` and the macros that all kernels have."""
         w, epilogue = self.problem.w, self.problem.epilogue
         narrow, wide, *taps = _five_strides(w)
         channels = (wide, narrow) if self.transposed else (narrow, wide)
@@ -87,7 +91,7 @@ class Geometry:
 
 
 def _five_strides(spec: TensorSpec) -> tuple[int, ...]:
-    """With 0 for axes of length 1, whose stride may be too large for an int."""
+    """The strides on five axes, with 0 for axes of length 1, whose stride may be too large for an int."""
     strides = [stride if extent > 1 else 0 for extent, stride in zip(spec.shape, spec.strides, strict=True)]
     return *strides[:2], *[0] * (5 - len(strides)), *strides[2:]
 

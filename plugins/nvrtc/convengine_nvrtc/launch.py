@@ -1,4 +1,4 @@
-"""From a kernel's source and launch shape to a runnable Kernel."""
+"""Builds a runnable Kernel from a launch configuration."""
 
 from __future__ import annotations
 
@@ -10,33 +10,38 @@ from typing import NamedTuple
 from convengine.backend import Gpu, Kernel, Packing, Problem, Run, Source, chain
 from convengine_nvrtc.geometry import ceil_div
 
-REDUCE_WARPS = 16  # Warps in a block of split_k.cuh.
+REDUCE_WARPS = 16  # The warps in a thread block of split_k.cuh's reduction.
 _PACK_THREADS = 128
 _FRAGMENT_BYTES = 8
 _ADDRESSES = "x", "w", "y", "bias", "side_input", "packed", "workspace"  # In problem.cuh's Arguments.
 
 
 class LaunchConfiguration(NamedTuple):
-    """The grid is `blocks` for each share of the work. There are at most `most_shares`."""
+    """A kernel's source, with its block size, grid and memory.
+
+    The grid has `blocks` thread blocks for each split of the tiles, and at most `max_splits` splits.
+    """
 
     source: Source
     threads: int
     blocks: int
     max_splits: int = 1
     shared_bytes: int = 0
-    partials_per_split: int = 0  # Of dw, in a backward-filter pass.
+    partials_per_split: int = 0  # The partial sums of dw, in a backward-filter pass.
     packed_bytes: int = 0
 
 
 def split_count(tiles: int, blocks: int, resident_blocks: int) -> int:
-    """The fewest that take the tiles in as few rounds as all that stay resident would."""
+    """The fewest splits that finish the tiles in as few rounds as a fully occupied GPU would."""
     return ceil_div(tiles, ceil_div(tiles, max(resident_blocks // blocks, 1)))
 
 
 def wall_cycles(gpu: Gpu, blocks: int, resident: int, busy_cycles: float, alone_cycles: float) -> float:
-    """A block keeps its processor's busiest unit busy for so long, and takes so long with nothing beside it.
+    """The estimated cycles of a grid, from one thread block's throughput and latency.
 
-    The kernels' constants for both come from timing some twenty tilings each of 130 problems on an H200.
+    A block occupies the busiest unit of its multiprocessor for `busy_cycles`, and takes `alone_cycles` when
+    nothing runs beside it. The kernels' constants for both are fitted to the times of about twenty tilings
+    each of 130 problems on an H200.
     """
     each = ceil_div(blocks, gpu.processors)
     return math.hypot(each * busy_cycles, ceil_div(each, resident) * alone_cycles)
@@ -45,6 +50,10 @@ def wall_cycles(gpu: Gpu, blocks: int, resident: int, busy_cycles: float, alone_
 def build_kernel(
     launch: LaunchConfiguration, problem: Problem, gpu: Gpu, rivals: Sequence[LaunchConfiguration] = ()
 ) -> Kernel:
+    """Compiles and loads a launch configuration, with its reduction or packing kernel if it has one.
+
+    `rivals` are the other candidates' configurations, which idle cores may compile meanwhile.
+    """
     source, epilogue = launch.source, problem.epilogue
     function = gpu.load(source, "convolve", launch.threads, launch.shared_bytes, [r.source for r in rivals])
     splits = split_count(launch.max_splits, launch.blocks, function.resident_blocks)

@@ -1,19 +1,22 @@
-"""Which problems the tensor-core kernels take, and how their groups are bundled."""
+"""Which problems the tensor-core kernels take, and how their groups are merged."""
 
 from __future__ import annotations
 
 from convengine.backend import Gpu, Note
 from convengine_nvrtc.geometry import Geometry, divisors
 
-_MAX_NARROWER_CHANNELS = 32  # In a group. With more on both sides, cuDNN's tiles are full,
-_SMALL_FLOPS = 2**29  # but twice as many pay in a problem so small that our cheaper launch decides.
+# With more channels in a group than this on both sides, cuDNN's tiles are full and it wins.
+_MAX_NARROWER_CHANNELS = 32
+# In a problem this small our cheaper launch decides, so the limit on channels doubles.
+_SMALL_FLOPS = 2**29
 _MAX_TAPS = 128
-_MIN_ROWS = 4  # A product spans two rows or more.
+_MIN_ROWS = 4  # One MMA spans two rows or more.
 _PRODUCT_CHANNELS = 16
 _BLOCK_BYTES = 128  # Of each pixel: one cache line.
 
 
 def suits_tensor_cores(geometry: Geometry, gpu: Gpu) -> bool:
+    """Whether the tensor-core kernels can run the problem, and may be the fastest for it."""
     is_depthwise = geometry.inputs == geometry.outputs == 1
     is_small = geometry.problem.flops <= _SMALL_FLOPS and not geometry.is_backward_filter
     return (
@@ -26,12 +29,12 @@ def suits_tensor_cores(geometry: Geometry, gpu: Gpu) -> bool:
 
 
 def tensor_core_notes(geometry: Geometry) -> frozenset[Note]:
-    """Channels, taps and merged groups are filled up with zeros."""
+    """The notes of the tensor-core kernels: INDIRECT, as they pad channels, taps and groups with zeros."""
     return frozenset({Note.INDIRECT, Note.TF32} if geometry.itemsize == 4 else {Note.INDIRECT})
 
 
 def group_mergings(geometry: Geometry) -> list[tuple[int, int]]:
-    """The groups in a bundle, and the bundles in a block."""
+    """The pairs to try of the groups in a merged group, and the merged groups in a thread block."""
     channels = max(geometry.inputs, geometry.outputs)
     merged = divisors(geometry.groups, max(_PRODUCT_CHANNELS // channels, 1))[-1]
     most = max(_BLOCK_BYTES // (merged * channels * geometry.itemsize), 1)

@@ -1,13 +1,18 @@
-// Forward and backward-data passes on the tensor cores, for layers with few channels in a group.
+// Forward and backward-data passes as an implicit GEMM on the tensor cores, for groups with few channels.
+// Tensors may have any strides. It needs sm_80, and a transposed pass must not have both a stride and a
+// dilation on one axis.
 //
-// A block keeps the weights of BUNDLES bundles, for CHUNKS chunks of their outputs, in shared memory as
-// fragments. It takes turns with other blocks at ROWS x COLUMNS tiles of places, and stages the input under
-// each. A warp then takes a task: one chunk of 8 * WARP_OCTETS outputs at 2 * WARP_ROWS x 8 places.
+// A thread block takes kMergedGroups merged groups (see staging.cuh) and CHUNKS chunks of their output
+// channels, and keeps those weights in shared memory as MMA fragments. A chunk is WARP_OCTETS octets, and an
+// octet is 8 channels: the N of one MMA. The block strides over threadblock tiles of ROWS x COLUMNS output
+// positions, and stages the input patch of each in shared memory. A warp tile is one chunk at 2 * WARP_ROWS x
+// 8 positions.
 //
-// The sum runs along each filter row's words in the box. With under four WORDS a pixel they follow each
-// other without a gap, so a stem's three channels waste little. Rows of places share their fragments.
+// K runs over the words of each filter row in the staged patch, in K-blocks of 8 words. With fewer than four
+// WORDS in a pixel, pixels follow each other without a gap, so the three channels of a first layer waste
+// little. Rows of positions reuse each other's input fragments.
 //
-// A transposed pass is a forward one whose outputs are the channels of all phases of the stride.
+// A transposed pass is computed as a forward one whose outputs are the channels of all phases of the stride.
 
 #include "epilogue.cuh"
 #include "staging.cuh"
@@ -15,8 +20,8 @@
 using Input = Tensor<INPUT>;
 using Output = Tensor<OUTPUT>;
 
-// Place `q` and step `u` read input `q * stride + u * gap - Lead`. Phase `p` of a place is output
-// `q * phases + p - Shift`.
+// Maps the GEMM's positions and filter steps on one axis to indices of the tensors. Position `q` and step `u`
+// read input `q * stride + u * gap - Lead`. Phase `p` of that position is output `q * phases + p - Shift`.
 template <typename A, int Positions, int Steps, int Lead, int Shift>
 struct AxisMap {
     static constexpr int positions = Positions, steps = Steps, gap = A::dilation;
@@ -30,22 +35,23 @@ struct AxisMap {
         return (positions - 1) * stride + (steps - 1) * gap + 1;
     }
 
-    // The filter's tap, or -1.
+    // The filter's tap for a step and a phase, or -1 if there is none.
     __device__ static int tap(int step, int phase) {
         const int tap = TRANSPOSED ? ((Lead - step * gap) * phases + phase - Shift + A::before) / gap : step;
         return step < Steps && within(tap, A::taps) ? tap : -1;
     }
 };
 
+// The _WALK macros hold an AxisMap's arguments. Their names are part of the packing key.
 using Z = AxisMap<Depth, DEPTH_WALK>;
 using Y = AxisMap<Height, HEIGHT_WALK>;
 using X = AxisMap<Width, WIDTH_WALK>;
 
-constexpr int kInputs = MERGED * INPUTS, kOutputs = MERGED * OUTPUTS;  // Of a bundle.
+constexpr int kInputs = MERGED * INPUTS, kOutputs = MERGED * OUTPUTS;  // Of a merged group.
 constexpr int kChunk = 8 * WARP_OCTETS;
 constexpr int kChunks = ceil_div(Z::phases * Y::phases * X::phases * kOutputs, kChunk);
 constexpr int kFilterChunks = kMergedGroups * CHUNKS;
-constexpr int kKBlocks = ceil_div(X::steps * WORDS, 8);       // Products along one filter row.
+constexpr int kKBlocks = ceil_div(X::steps * WORDS, 8);       // The MMAs along one filter row.
 constexpr int kRun = smaller(2 * WARP_OCTETS, 4 * kPerWord);  // Neighbouring outputs that one thread holds.
 constexpr int kVector = smaller(kRun, Output::along);
 
@@ -56,7 +62,7 @@ using Fragment = Packet<unsigned, 2>;
 using Filter = Fragment[Z::steps][kKBlocks][Y::steps][WARP_OCTETS][32];
 constexpr int kFragments = kFilterChunks * sizeof(Filter) / sizeof(Fragment);
 
-// The channels that a block takes.
+// The merged groups and chunks of output channels that one thread block takes.
 struct ChannelBlock {
     static constexpr int count = GROUPS / MERGED / kMergedGroups * (kChunks / CHUNKS);
     int first_merged_group, first_chunk;
@@ -66,9 +72,10 @@ struct ChannelBlock {
           first_chunk(number % (kChunks / CHUNKS) * CHUNKS) {}
 };
 
-// One of a chunk's outputs. The columns of the products are dealt out so that threads can store vectors.
+// The channel and stride phases that one accumulator of a chunk belongs to. The MMA's columns are permuted so
+// that each thread holds neighbouring channels, and can store vectors.
 struct OutputChannel {
-    int channel, x, y, z;  // In the bundle, and the phases. Past the last output, z is past the last phase.
+    int channel, x, y, z;  // The channel is within the merged group. Past the last output, z >= Z::phases.
 
     __device__ OutputChannel(int chunk, int quarter, int held) {
         Digits digits{unsigned(chunk * kChunk + held / kRun * 4 * kRun + quarter * kRun + held % kRun)};
@@ -77,6 +84,7 @@ struct OutputChannel {
     }
 };
 
+// Gathers one lane's weights for one MMA, with zeros outside the filter and between merged groups.
 __device__ Fragment fragment_of(const Arguments& a, const ChannelBlock& channels, unsigned index) {
     Digits digits{index};
     const int quarter = digits.take(4), column = digits.take(8), octet = digits.take(WARP_OCTETS);
@@ -95,7 +103,7 @@ __device__ Fragment fragment_of(const Arguments& a, const ChannelBlock& channels
     return {rounded(fragment.lane[0]), rounded(fragment.lane[1])};
 }
 
-// Makes every slab's fragments once, for constant weights.
+// Writes the fragments of every channel block to the packed weights, so that later calls only copy them.
 extern "C" __global__ void pack(const Arguments a) {
     const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
     await_earlier_kernels();
@@ -106,8 +114,9 @@ extern "C" __global__ void pack(const Arguments a) {
 
 using Sums = float[WARP_ROWS][WARP_OCTETS][4];
 
-// A product's 16 places are 8 columns of two rows, WARP_ROWS apart. So the fragment that one row of places
-// uses with a filter row is, register for register, the one that the next uses with an earlier filter row.
+// Computes one warp tile. An MMA's 16 positions are 8 columns of two rows that are WARP_ROWS apart. So the
+// input fragment that one row of positions uses with a filter row is, register for register, the one that the
+// next row uses with an earlier filter row.
 __device__ void accumulate(Sums& sums, const unsigned* corner, const Filter& filter) {
     constexpr int kSpan = Y::span(WARP_ROWS, Y::steps),
                   kKBlockUnroll = kKBlocks * Y::steps <= 24 ? kKBlocks : 1;
@@ -133,6 +142,7 @@ __device__ void accumulate(Sums& sums, const unsigned* corner, const Filter& fil
         }
 }
 
+// Applies the epilogue to a warp tile, and stores what lies inside the output.
 __device__ void write(const Sums& sums, const Arguments& a, int merged_group, int chunk, int sample,
                       int plane, int top, int left) {
     const int lane = threadIdx.x % 32;

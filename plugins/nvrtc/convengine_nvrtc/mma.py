@@ -15,7 +15,11 @@ _MAX_REGISTERS = 232
 
 
 class Mma(NamedTuple):
-    """A block's tile and channels, and a warp's task."""
+    """The tiling of mma.cu: a thread block's tile and channels, and the warp tile.
+
+    The field names are stored as the candidate's params. `merged` is the groups in a merged group, `bundles`
+    the merged groups in a thread block, and `warp_octets` a warp tile's output channels, in eights.
+    """
 
     rows: int
     columns: int
@@ -82,7 +86,7 @@ class Mma(NamedTuple):
 
 
 class _AxisMap(NamedTuple):
-    """The arguments of mma.cu's Walk."""
+    """The template arguments of mma.cu's AxisMap."""
 
     positions: int
     steps: int
@@ -107,13 +111,13 @@ def _axis_map(geometry: Geometry, axis: Axis) -> _AxisMap:
 
 
 def _octets(geometry: Geometry, merged: int) -> int:
-    """Of a bundle's outputs at one place."""
+    """A merged group's outputs at one position, in eights."""
     phases = math.prod(axis.stride for axis in geometry.axes) if geometry.transposed else 1
     return ceil_div(phases * merged * geometry.outputs, 8)
 
 
 class _TilingModel:
-    """What follows from a tiling."""
+    """The sizes, resource use and estimated cost that follow from a tiling."""
 
     def __init__(self, geometry: Geometry, tiling: Mma, gpu: Gpu) -> None:
         self._geometry, self.tiling, self._gpu = g, t, _ = geometry, tiling, gpu
@@ -122,7 +126,7 @@ class _TilingModel:
         self.words = self.pitch = ceil_div(t.merged * g.inputs * g.itemsize, 4)
         if self.words > 3 or t.bundles > 1 or g.width.dilation > 1:
             self.words = round_up(self.words, 4)
-            # Eight places, four words each, must fall on different banks.
+            # Eight positions of four words each must fall on different shared-memory banks.
             self.pitch = t.bundles * self.words
             self.pitch += next((pad for pad in (0, 4, 2) if (self.pitch + pad) * across % 8 == 4), 4)
         self._k_blocks = depth.steps * ceil_div(width.steps * self.words, 8)

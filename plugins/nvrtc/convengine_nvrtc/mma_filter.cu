@@ -1,21 +1,23 @@
-// Backward-filter passes on the tensor cores, for layers with few channels in a group.
+// Backward-filter passes as an implicit GEMM on the tensor cores, for groups with few channels. Tensors may
+// have any strides. It needs sm_80, and OWN_TAP_ROWS must divide the filter's height.
 //
-// A block takes BUNDLES bundles, and takes turns with other blocks at ROWS x COLUMNS tiles of the narrow
-// tensor. It stages each tile, and the wide tensor under it. Each warp keeps one job's sums in registers
-// throughout: 16 * WARP_PAIRS narrow channels by OWN_TAP_ROWS filter rows. If there are more warps than
-// jobs, those of one job share out the tile's rows, and each leaves a part of its own.
+// A thread block takes kMergedGroups merged groups (see staging.cuh), and strides over the ROWS x COLUMNS
+// tiles of the narrow tensor that belong to its split. It stages each tile, and its patch of the wide tensor,
+// in shared memory. Each warp keeps one warp tile of dw in registers throughout: 16 * WARP_PAIRS narrow
+// channels by a band of OWN_TAP_ROWS filter rows. If there are more warps than warp tiles, the warps of one
+// tile divide the staged rows among them (sliced-K), and each stores a partial sum of its own.
 //
-// A filter row's wide channels are cut into octets as they lie in the box: with under eight in a pixel,
-// an octet spans several taps.
+// The wide channels of a filter row are cut into octets (8 channels, the N of one MMA) as they lie in shared
+// memory. With fewer than eight channels in a pixel, an octet spans several taps.
 
 #include "split_k.cuh"
 #include "staging.cuh"
 
-constexpr int kInputs = MERGED * INPUTS, kOutputs = MERGED * OUTPUTS;  // Of a bundle.
+constexpr int kInputs = MERGED * INPUTS, kOutputs = MERGED * OUTPUTS;  // Of a merged group.
 constexpr int kChunk = 16 * WARP_PAIRS, kChunks = ceil_div(kOutputs, kChunk);
 constexpr int kBands = Height::taps / OWN_TAP_ROWS;
 constexpr int kWarpTiles = kMergedGroups * kChunks * kBands * Depth::taps, kKSlices = WARPS / kWarpTiles;
-constexpr int kPixel = WORDS * kPerWord;  // Wide channels in the box, zeros included.
+constexpr int kPixel = WORDS * kPerWord;  // The wide channels of a staged pixel, with padding.
 constexpr int kOctets = ceil_div(Width::taps * kPixel, 8), kOctetWords = 8 / kPerWord;
 
 using Wide = SharedTile<Tensor<INPUT>, Depth::taps,
@@ -24,8 +26,8 @@ using Wide = SharedTile<Tensor<INPUT>, Depth::taps,
 using Narrow = SharedTile<Tensor<OUTPUT>, 1, ROWS, COLUMNS, kMergedGroups, kOutputs,
                           kChunks * kChunk / kPerWord, NARROW_PITCH>;
 
-// The fragment of N / 2 octets at the places of one product: 8 columns of as many rows as a word has
-// channels. `Across` and `Down` are the words from one place to the next.
+// Loads the fragment of N / 2 octets at the positions of one MMA, which are 8 columns of as many rows as a
+// word has channels. `Across` and `Down` are the strides of columns and rows, in words.
 template <int Across, int Down, int N>
 __device__ void load_fragment(unsigned (&fragment)[N], const unsigned* corner) {
     const int lane = threadIdx.x % 32;
@@ -41,6 +43,7 @@ __device__ void load_fragment(unsigned (&fragment)[N], const unsigned* corner) {
 
 using Sums = float[OWN_TAP_ROWS][kOctets][WARP_PAIRS][4];
 
+// Adds the products at the positions of one MMA to a warp tile.
 __device__ void accumulate(Sums& sums, const unsigned* narrow, const unsigned* wide) {
     unsigned gradients[WARP_PAIRS][4];
     UNROLL (pair, WARP_PAIRS)
@@ -108,6 +111,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
                 }
 }
 
+// The second kernel of the pass, which adds the split-K partial sums.
 extern "C" __global__ void __launch_bounds__(32 * REDUCE_WARPS) reduce_partials(const Arguments a) {
     sum_partials<kKSlices>(a);
 }

@@ -16,7 +16,12 @@ _MAX_REGISTERS = 232
 
 
 class MmaFilter(NamedTuple):
-    """A block's tile and channels, a warp's job, and how many warps have each job."""
+    """The tiling of mma_filter.cu: a thread block's tile and channels, and the warp tile.
+
+    The field names are stored as the candidate's params. `merged` is the groups in a merged group, `bundles`
+    the merged groups in a thread block, `warp_pairs` a warp tile's narrow channels in sixteens, and `teams`
+    the sliced-K factor: how many warps have the same warp tile.
+    """
 
     rows: int
     columns: int
@@ -71,13 +76,13 @@ class MmaFilter(NamedTuple):
 
 
 def _pitch(words: int, octet_words: int, stride: int) -> int:
-    """Places must be an odd number of octets apart to fall on different banks."""
+    """A pixel's padded size, which puts positions an odd number of octets apart, on different banks."""
     pads = (pad for pad in (0, 4, 8, 12) if (words + pad) * stride % (2 * octet_words) == octet_words)
     return words + next(pads, 4)
 
 
 class _TilingModel:
-    """What follows from a tiling."""
+    """The sizes, resource use and estimated cost that follow from a tiling."""
 
     def __init__(self, geometry: Geometry, tiling: MmaFilter, gpu: Gpu) -> None:
         self._geometry, self.tiling, self._gpu = g, t, _ = geometry, tiling, gpu

@@ -1,7 +1,8 @@
-// What all kernels know of their problem. Everything but addresses, the batch and the scales is constant.
+// The problem as all kernels see it. Everything but the addresses, the batch size and the scales is a
+// compile-time constant, from a macro that geometry.py defines.
 //
 // Every tensor has five axes: a problem with fewer has leading spatial axes of length 1. Offsets within a
-// sample fit in an int.
+// sample must fit in an int.
 #pragma once
 
 #include <numbers.cuh>
@@ -10,7 +11,7 @@ __device__ constexpr int floor_div(int a, int b) { return a / b - (a % b < 0); }
 __device__ constexpr int ceil_div(int a, int b) { return floor_div(a + b - 1, b); }
 __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
-// Splits a number into digits of mixed bases, the least significant first.
+// Turns a linear index into coordinates, the innermost first, as the digits of a mixed-radix number.
 struct Digits {
     unsigned rest;
 
@@ -21,15 +22,17 @@ struct Digits {
     }
 };
 
+// The one parameter of every kernel, as launch.py packs it.
 struct Arguments {
     void* operand[6];  // x, w, y, bias, side input and packed weights.
     float* workspace;
     int batch;
-    int splits;  // How many blocks take turns at the same channels.
+    int splits;  // How many thread blocks divide the tiles of the same channels among them.
     float conv_scale, side_scale, alpha;
 };
 
-// `Along` channels or `Across` columns are aligned neighbours in memory. At most one of the two exceeds 1.
+// An activation tensor with constant strides, whose address is operand `Slot`. One aligned vector access can
+// take `Along` channels or `Across` columns. At most one of the two exceeds 1.
 template <int Slot, typename T, long long Sample, int Channel, int Plane, int Row, int Column, int Along,
           int Across>
 struct Tensor {
@@ -45,7 +48,7 @@ struct Tensor {
     }
 };
 
-// The weights, as seen from the channels that a pass reads and writes.
+// The weights with constant strides, indexed by the channels that the pass writes and reads.
 template <typename T, int Group, int Output, int Input, int Plane, int Row, int Column>
 struct Weights {
     __device__ static T* at(const Arguments& a, int group, int output, int input, int z, int y, int x) {
@@ -54,7 +57,8 @@ struct Weights {
     }
 };
 
-// One spatial axis. Narrow index `i` and tap `t` meet wide index `i * stride + t * dilation - before`.
+// The geometry of one spatial axis. Narrow index `i` and tap `t` pair with wide index `i * stride + t *
+// dilation - before`.
 template <int Wide, int Narrow, int Taps, int Stride, int Dilation, int Before>
 struct Axis {
     static constexpr int wide = Wide, narrow = Narrow, taps = Taps;
@@ -65,8 +69,10 @@ using Depth = Axis<DEPTH>;
 using Height = Axis<HEIGHT>;
 using Width = Axis<WIDTH>;
 
+// Whether 0 <= index < extent.
 __device__ inline bool within(int index, int extent) { return unsigned(index) < unsigned(extent); }
 
+// Loads one element as a float32.
 template <typename T>
 __device__ inline float value_of(const T* element) {
     float value;
@@ -74,8 +80,8 @@ __device__ inline float value_of(const T* element) {
     return value;
 }
 
-// A block's threads `place(index, fetch(index))` for each index below `count`. Each fetches a batch before
-// it places any, so that the loads are in flight together.
+// Runs `put(index, fetch(index))` for each index below `count`, over a block's threads. Each thread fetches a
+// whole batch before it stores any, so that the loads are in flight together.
 template <int Threads, int Batch, typename Fetch, typename Put>
 __device__ inline void move_in_batches(int count, Fetch fetch, Put put) {
 #pragma unroll 1
@@ -87,7 +93,7 @@ __device__ inline void move_in_batches(int count, Fetch fetch, Put put) {
     }
 }
 
-// The batch that takes `count` in the fewest rounds, and as evenly as it can.
+// The batch size, up to `most`, that covers `count` in the fewest rounds, and as evenly as it can.
 __device__ constexpr int batch_for(int count, int threads, int most) {
     return ceil_div(count, threads * ceil_div(count, threads * most));
 }

@@ -1,8 +1,9 @@
-// The end of a backward-filter pass. Blocks that share channels each leave a float32 part of dw in the
-// workspace, and a second kernel adds the parts in a fixed order, so that the result is deterministic.
+// The split-K reduction of a backward-filter pass. Thread blocks that have the same channels each store a
+// float32 partial sum of dw in the workspace. A second kernel adds those in a fixed order, so that the result
+// is deterministic.
 //
-// A part's layout is the one that its writers coalesce in: with TAPS_OUTERMOST, [tap][narrow channel]
-// [wide channel of the group]; otherwise the narrow channel is outermost.
+// A partial sum has the layout in which its writers coalesce: with TAPS_OUTERMOST it is [tap][narrow
+// channel][wide channel of the group], and otherwise the narrow channel is outermost.
 #pragma once
 
 #include "problem.cuh"
@@ -10,7 +11,7 @@
 constexpr int kTaps = Depth::taps * Height::taps * Width::taps;
 constexpr int kGradients = GROUPS * OUTPUTS * kTaps * INPUTS;
 
-// `output` counts the narrow channels of all groups.
+// Stores one element of a partial sum. `output` counts the narrow channels of all groups.
 __device__ inline void store_partial(const Arguments& a, int partial, int output, int input, int z, int y,
                                      int x, float sum) {
     const int tap = (z * Height::taps + y) * Width::taps + x;
@@ -18,7 +19,8 @@ __device__ inline void store_partial(const Arguments& a, int partial, int output
     a.workspace[(long long)partial * kGradients + row * INPUTS + input] = sum;
 }
 
-// A block takes 32 gradients, and each of its ADDERS warps some of their parts.
+// Adds the partial sums and writes dw. A thread block takes 32 elements, and each of its REDUCE_WARPS warps
+// takes some of the partial sums.
 template <int PartialsPerSplit>
 __device__ inline void sum_partials(const Arguments& a) {
     __shared__ float sums[REDUCE_WARPS][32];

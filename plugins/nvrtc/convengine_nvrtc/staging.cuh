@@ -1,7 +1,8 @@
-// What the tensor-core kernels share. They count in 32-bit words, each of two 16-bit channels or of one
-// TF32 channel: so counted, the fragments of all three types have one layout.
+// The shared-memory staging and MMA helpers of the tensor-core kernels. They count in 32-bit words, each of
+// which holds two 16-bit channels or one TF32 channel. In words, the fragments of all three types have the
+// same layout.
 //
-// A bundle is MERGED groups, taken as one whose weights are block-diagonal.
+// A merged group is MERGED groups that are computed as one, with block-diagonal weights.
 #pragma once
 
 #include "problem.cuh"
@@ -12,6 +13,7 @@ constexpr int kThreads = 32 * WARPS;
 // The merged groups that a thread block takes. The macro has the name of the stored param `bundles`.
 constexpr int kMergedGroups = BUNDLES;
 
+// One warp-wide MMA, `sums += a * b`. The first parameter only selects the element type.
 __device__ inline void multiply(float16*, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
     mma_halves(sums, a, b);
 }
@@ -25,26 +27,28 @@ __device__ inline void multiply(float (&sums)[4], const unsigned (&a)[4], const 
     multiply(static_cast<Element*>(nullptr), sums, a, b);
 }
 
-// An element's share of a word.
+// An element's bits in the low end of a word, or 0 if it is not `inside` its tensor.
 template <typename T>
 __device__ inline unsigned bits_of(const T* element, bool inside) {
     if constexpr (sizeof(T) == 2) return inside ? element->bits : 0;
     else return __float_as_uint(inside ? *element : 0);
 }
 
-// The tensor cores would truncate a float32.
+// Rounds a float32 word to TF32, since the tensor cores would truncate it. 16-bit pairs are unchanged.
 __device__ inline unsigned rounded(unsigned word) {
     return kPerWord == 1 ? round_to_tf32(__uint_as_float(word)) : word;
 }
 
-// A box of a tensor in shared memory, pixel by pixel, with zeros where it lies outside. A pixel is `Pitch`
-// words. It begins with `Bundles` runs of `Words`, each of which is `Channels` channels and then zeros.
+// A tile of a tensor in shared memory, as [plane][row][column][word], with zeros where it lies outside the
+// tensor. A pixel has `Pitch` words. It begins with `MergedGroups` runs of `Words` words, each of which holds
+// `Channels` channels and then zeros.
 template <typename T, int Planes, int Rows, int Columns, int MergedGroups, int Channels, int Words, int Pitch>
 struct SharedTile {
     static constexpr int pitch = Pitch, row = Columns * Pitch, plane = Rows * row;
     static constexpr int words = ceil_div(Planes * plane, 4) * 4;
 
-    // The box's planes are `plane_gap` apart. Its corner is at (z, y, x), in a tensor of the extents given.
+    // Copies the tile whose corner is at (z, y, x) and whose planes are `plane_gap` apart, from a tensor with
+    // the given extents. The copy may be asynchronous: call `await_shared_tiles` before reading it.
     template <int Depth, int Height, int Width>
     __device__ static void fill(unsigned* shared_tile, const Element* channel, int z, int y, int x,
                                 int plane_gap) {
@@ -93,7 +97,7 @@ struct SharedTile {
     static constexpr bool kIsVector = T::along >= kPiece * kPerWord && Channels % (kPiece * kPerWord) == 0;
     using Piece = Packet<unsigned, kPiece>;
 
-    // A piece's place in the box. Pieces are numbered in the order of the tensor's memory.
+    // The coordinates of one piece in the tile. Pieces are numbered in the order of the tensor's memory.
     struct Position {
         int x, y, z, merged_group, channel;
 
@@ -113,7 +117,7 @@ struct SharedTile {
     };
 };
 
-// Waits until all the block's boxes are filled.
+// Waits until all the thread block's shared tiles are filled.
 __device__ inline void await_shared_tiles() {
     finish_copies();
     __syncthreads();

@@ -1,24 +1,28 @@
-// A thread's tile of outputs, and the patch of inputs under it, both in registers.
+// The register tiles of the direct kernels: a thread's tile of outputs, and the patch of inputs that it
+// reads.
 #pragma once
 
 #include "problem.cuh"
 
-// `Count` positions, `Gap` apart, from `First` past an origin. Origins lie in [0, LastOrigin].
+// The indices of a tile or a patch on one axis: `Count` of them, `Gap` apart, starting `First` past an
+// origin. Origins lie in [0, LastOrigin], and the tensor ends at `Extent`.
 template <int First, int Count, int Gap, int Extent, int LastOrigin>
 struct Span {
     static constexpr int first = First, count = Count, last = First + (Count - 1) * Gap;
 
     __device__ static constexpr int at(int i) { return First + i * Gap; }
 
-    // For a constant offset, the compiler drops each test that cannot fail.
+    // Whether `origin + offset` is inside the tensor. For a constant offset, the compiler drops each test
+    // that cannot fail.
     __device__ static bool holds(int origin, int offset) {
         return (offset >= 0 || origin + offset >= 0) &&
                (LastOrigin + offset < Extent || origin + offset < Extent);
     }
 };
 
-// An axis cut into tiles of `Size` outputs. `Transposed` passes write the wide tensor, and their Size is
-// a multiple of the stride. At stride 1 a tile's outputs lie a dilation apart, so that they share inputs.
+// One axis, cut into register tiles of `Size` outputs. `Transposed` passes write the wide tensor, and their
+// Size is a multiple of the stride. At stride 1 a tile's outputs lie a dilation apart, so that they share
+// inputs.
 template <typename A, int Size, bool Transposed, int Taps = A::taps>
 struct TiledAxis {
     static constexpr int size = Size, gap = A::stride == 1 ? A::dilation : 1;
@@ -38,7 +42,7 @@ struct TiledAxis {
     using Tile = Span<0, Size, gap, outputs, last_origin>;
     using Patch = Span<first, (last - first) / gap + 1, gap, inputs, patch_origin(last_origin)>;
 
-    // The tap that joins the patch's position `i` to the tile's `o`, or -1.
+    // The tap that pairs the patch's position `i` with the tile's position `o`, or -1 if there is none.
     __device__ static constexpr int tap(int i, int o) {
         const int from = Patch::at(i), to = Tile::at(o);
         const int distance = A::before + (Transposed ? to - from * A::stride : from - to * A::stride);
@@ -47,8 +51,8 @@ struct TiledAxis {
     }
 };
 
-// Reads the columns `S` of one row, from a pointer to their origin. Zeros stand for what is outside.
-// Vectors across columns divide both the tensor's width and the origin.
+// Reads the columns `S` of one row, from a pointer to their origin, with zeros for what is outside the
+// tensor. `T::across` must divide both the tensor's width and the origin.
 template <typename T, typename S, int Channels>
 __device__ inline void read_row(float (&values)[S::count][Channels], const typename T::Element* row,
                                 int origin, bool row_inside) {
@@ -70,6 +74,7 @@ __device__ inline void read_row(float (&values)[S::count][Channels], const typen
     }
 }
 
+// Writes those of the columns `S` of one row that are inside the tensor.
 template <typename T, typename S, int Channels>
 __device__ inline void write_row(typename T::Element* row, const float (&values)[S::count][Channels],
                                  int origin) {
@@ -90,10 +95,12 @@ __device__ inline void write_row(typename T::Element* row, const float (&values)
     }
 }
 
-// A block is UNITS sets of channels by LANES tiles. Neighbouring threads take what is nearer in memory.
+// The thread's unit (set of channels) in its block, which has UNITS units by LANES tiles. Neighbouring
+// threads differ in whichever of the two is closer in memory.
 __device__ inline int unit_in_block() {
     return CHANNELS_INNERMOST ? threadIdx.x % UNITS : threadIdx.x / LANES;
 }
+// The thread's tile in its block.
 __device__ inline int lane_in_block() {
     return CHANNELS_INNERMOST ? threadIdx.x / UNITS : threadIdx.x % LANES;
 }

@@ -6,4 +6,5 @@ from convengine_onednn.backend import OneDnnBackend
 
 @hookimpl
 def convengine_backends() -> list[Backend]:
+    """The plugin hook, which registers the `onednn` backend."""
     return [OneDnnBackend()]

@@ -1,7 +1,7 @@
-// The native kernel of one primitive. execution.py lays out its Job.
+// The native kernel of one primitive. execution.py lays out its KernelContext.
 //
-// It links to nothing. ctypes has loaded oneDNN, and a Job holds the addresses of its functions. Memory
-// objects hold addresses, so each run makes its own, and any number of threads may share a Job.
+// It links to nothing. ctypes has loaded oneDNN, and the context holds the addresses of its functions. Memory
+// objects hold addresses, so each run makes its own, and any number of threads may share a context.
 
 #include <Python.h>
 #include <stdint.h>
@@ -11,12 +11,13 @@
 
 enum { IN_ORDER = 1, OUT_OF_MEMORY = 1 };
 
-// A dnnl_exec_arg_t.
+// One argument of a primitive's execution: a dnnl_exec_arg_t.
 typedef struct {
     int kind;
     void* memory;
 } Argument;
 
+// oneDNN's functions, the primitive, and where each of its tensors lies.
 typedef struct {
     int (*create_stream)(void** stream, void* engine, unsigned flags);
     int (*destroy_stream)(void* stream);

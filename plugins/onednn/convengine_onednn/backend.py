@@ -24,11 +24,13 @@ from convengine_onednn.library import DATA_TYPES, ISA_AVX512_BF16, ISA_AVX512_FP
 _NATIVE_ISAS = {DType.BFLOAT16: ISA_AVX512_BF16, DType.FLOAT16: ISA_AVX512_FP16}
 _MAX_SAMPLE_BYTES = 2**31  # The kernels keep offsets within a sample in 32 bits.
 _MAX_STEP = 2**15  # And they multiply strides and padding in 32 bits.
-_MAX_ELEMENTS = 2**31  # They count samples and shares of the work in 32 bits too.
+_MAX_ELEMENTS = 2**31  # They count samples and work items in 32 bits too.
 _MAX_ROW = 2**20  # Just to describe a brgemm kernel can take 60 µs a column, if the window is wider than 3.
 
 
 class OneDnnBackend:
+    """The backend of oneDNN's primitives, with a candidate for each implementation and layout."""
+
     name = "onednn"
     device_type = "cpu"
     api_version = 1

@@ -11,13 +11,15 @@ from convengine.backend import Axis, Problem
 
 
 class Denial(NamedTuple):
+    """A rule that excludes some implementations from some problems, with the reason."""
+
     implementations: str  # A pattern of their names.
     applies: Callable[[Problem], bool]
     reason: str
 
 
 def _may_meet_only_padding(axis: Axis) -> bool:
-    """Beyond the tensor's end, or with the whole tensor in a gap of the dilated filter."""
+    """Whether a window can lie wholly in padding, or have the whole tensor between two dilated taps."""
     return max(axis.before, axis.overhang) >= axis.window or (axis.taps > 1 and axis.dilation > axis.wide)
 
 
@@ -63,12 +65,12 @@ DENIALS = (
     Denial(
         "*",
         lambda p: any(map(_may_meet_only_padding, p.axes)),
-        "its kernels can crash where a place of the filter meets only padding",
+        "its kernels can crash where a position of the filter covers only padding",
     ),
 )
 
 
 def reason_to_deny(problem: Problem, implementation: str) -> str:
-    """Empty if the implementation may run."""
+    """The reason why an implementation must not run the problem, or "" if it may."""
     matching = (d for d in DENIALS if fnmatchcase(implementation, d.implementations) and d.applies(problem))
     return next((denial.reason for denial in matching), "")

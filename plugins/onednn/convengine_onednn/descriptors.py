@@ -33,6 +33,7 @@ ARGUMENTS = {
 
 
 def strided(spec: TensorSpec) -> Handle:
+    """The memory descriptor of a tensor with its own strides."""
     dnnl = library()
     arguments = len(spec.shape), Dims(*spec.shape), DATA_TYPES[spec.dtype], Dims(*spec.strides)
     return dnnl.create("memory_desc", dnnl.memory_desc_create_with_strides, *arguments)
@@ -54,7 +55,7 @@ def weights_spec(problem: Problem) -> TensorSpec:
 
 
 def bias_spec(problem: Problem, broadcast: bool) -> TensorSpec | None:
-    """As a convolution's own bias, or with y's rank, for a binary operation to broadcast."""
+    """The bias, if any: as a vector or, with `broadcast`, with y's rank for a binary operation."""
     bias = problem.epilogue.bias
     return TensorSpec((1, *bias.shape, *[1] * len(problem.axes)), bias.dtype) if bias and broadcast else bias
 
@@ -75,7 +76,7 @@ def _eltwise(epilogue: Epilogue) -> tuple[Algorithm, float, float]:
 
 
 def attributes(problem: Problem | None = None) -> Handle:
-    """With the problem's epilogue as post-ops."""
+    """Primitive attributes for strict arithmetic and our own scratchpad, with the epilogue as post-ops."""
     dnnl = library()
     attr = dnnl.create("primitive_attr", dnnl.primitive_attr_create)
     dnnl.primitive_attr_set_fpmath_mode(attr, _FPMATH_STRICT)  # An environment variable sets the default.
@@ -174,7 +175,7 @@ def layout_taken(problem: Problem, descriptor: Handle) -> str:
 
 
 def spell_layout(memory: Handle, rank: int) -> str:
-    """Text that is equal only for equal layouts."""
+    """A memory descriptor's layout as text, which is equal only for equal layouts."""
     dnnl = library()
 
     def numbers(query: Query, count: int) -> list[int]:

@@ -13,7 +13,11 @@ _BUNDLED = Path(__file__).parent / "lib"  # setup.py fills it.
 
 
 def paths() -> list[str]:
-    """The one that the user names. Else ours and the environment's, the newest first, then the system's."""
+    """The paths of the libraries to try, in order.
+
+    If the user names one, it is the only one. Otherwise ours and the environment's come first, from the
+    newest to the oldest, and then the system's.
+    """
     chosen = os.environ.get(VARIABLE)
     if chosen == "bundled":
         return _newest_first([_BUNDLED])
@@ -24,7 +28,7 @@ def paths() -> list[str]:
 
 
 def _newest_first(folders: list[Path]) -> list[str]:
-    """By the minor version in their names, since loading one to ask would keep it in the process."""
+    """Sorts the folders' libraries by the version in their names, since a loaded one cannot be unloaded."""
     files = (file for folder in dict.fromkeys(folders) for file in folder.glob(f"{_SONAME}.*"))
     minors = {str(file): file.name.split(".")[3] for file in files}
     return sorted((path for path in minors if minors[path].isdecimal()), key=lambda path: -int(minors[path]))

@@ -1,4 +1,4 @@
-"""A primitive with the reorders round it, as a Kernel."""
+"""A primitive with the reorders before and after it, as a Kernel."""
 
 from __future__ import annotations
 

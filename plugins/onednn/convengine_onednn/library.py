@@ -28,7 +28,8 @@ _OPENMP_RUNTIME = 2
 # Plans own their primitives. The library would keep 1,024 more, losers included, of up to 200 KiB each.
 _CACHED_PRIMITIVES = 64
 
-# Making a descriptor or a primitive locks the library's cache. A fork waits, or its child would for ever.
+# Making a descriptor or a primitive locks the library's cache. A fork waits for this lock, because its child
+# would otherwise inherit the cache locked.
 creating = threading.Lock()
 os.register_at_fork(
     before=creating.acquire, after_in_parent=creating.release, after_in_child=creating.release
@@ -41,6 +42,8 @@ ISA_AVX512_BF16, ISA_AVX512_FP16 = 0xE7, 0x1EF
 
 
 class Arg(IntEnum):
+    """The ids of a primitive's arguments: DNNL_ARG_*."""
+
     SRC = 1
     SECOND_SRC = 2
     DST = 17
@@ -54,6 +57,8 @@ class Arg(IntEnum):
 
 
 class Query(IntEnum):
+    """What a descriptor can be asked: dnnl_query_t."""
+
     IMPLEMENTATION = 8
     STRIDES = 14
     ARGUMENT = 255
@@ -64,6 +69,8 @@ class Query(IntEnum):
 
 
 class Algorithm(IntEnum):
+    """The algorithms of primitives and post-ops: dnnl_alg_kind_t."""
+
     CONVOLUTION = 0x1
     DECONVOLUTION = 0xA
     RELU = 0x20
@@ -78,10 +85,14 @@ class Algorithm(IntEnum):
 
 
 class ExecArg(ctypes.Structure):
+    """One argument of a primitive's execution: dnnl_exec_arg_t."""
+
     _fields_ = (("arg", c_int), ("memory", c_void_p))
 
 
 class _Version(ctypes.Structure):
+    """The leading fields of dnnl_version_t."""
+
     _fields_ = (
         ("major", c_int),
         ("minor", c_int),
@@ -150,6 +161,7 @@ _UNCHECKED |= {
 
 
 def error_for(status: int, function: str) -> Exception:
+    """The exception for a status that one of oneDNN's functions returned."""
     if status == 1:
         return OutOfMemoryError(f"{function} ran out of memory")
     if status in (2, 3):
@@ -166,13 +178,13 @@ def _check(status: int, function: Any, _arguments: object) -> int:
 
 
 def _uses_libgomp(native: ctypes.CDLL) -> bool:
-    """That is the runtime whose thread count the engine reads, and whose threads it stops before a fork."""
+    """Whether the library uses GNU OpenMP, whose thread count we read, and which we stop before a fork."""
     functions = (library.omp_get_max_threads for library in (native, ctypes.CDLL("libgomp.so.1")))
     return len({ctypes.cast(function, c_void_p).value for function in functions}) == 1
 
 
 class Library:
-    """The functions, without their `dnnl_` prefix, and the one CPU engine."""
+    """The loaded oneDNN, with its functions without their `dnnl_` prefix, and the one CPU engine."""
 
     def __init__(self, path: str) -> None:
         native = ctypes.CDLL(path)
@@ -206,6 +218,7 @@ class Library:
 
 @functools.cache
 def library() -> Library:
+    """Loads the first usable copy of oneDNN, once."""
     reasons = []
     for path in discovery.paths():
         try:

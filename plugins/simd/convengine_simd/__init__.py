@@ -1,4 +1,4 @@
-"""The CPU backend of our own kernels, which are in C, in ../kernels."""
+"""The CPU backend of our own kernels, which are in C, in the folder `kernels`."""
 
 from convengine.backend import Backend, hookimpl
 from convengine_simd.backend import SimdBackend
@@ -6,4 +6,5 @@ from convengine_simd.backend import SimdBackend
 
 @hookimpl
 def convengine_backends() -> list[Backend]:
+    """The plugin hook, which registers the `simd` backend."""
     return [SimdBackend()]

@@ -23,21 +23,21 @@ from convengine_simd.costs import Machine
 from convengine_simd.descriptor import ConvDescriptor, Method, Tiling
 
 _SOURCES = __package__, "convengine.runtimes.cpu"  # Its kernels include files of the second.
-_METHODS = {  # With how many tilings of each are offered.
+_METHODS = {  # Each method's cost model, and how many of its tilings are offered.
     Method.DIRECT: (direct.estimates, 3),
     Method.WINOGRAD: (winograd.estimates, 5),
     Method.DEPTHWISE: (depthwise.estimates, 7),
     Method.FFT: (spectral.estimates, 2),
     Method.PLANAR: (planar.estimates, 2),
 }
-_MAX_COST_RATIO = 1.7  # Times the best guess.
-_SINGLE_THREAD_CYCLES = 40_000  # Up to which one thread may beat a team.
-_MAX_THREAD_BYTES = 2**28  # The kernels keep offsets in a thread's scratch in 32 bits,
-_MAX_FILTER_ROWS = 2**24  # and those in a panel of the filter.
+_MAX_COST_RATIO = 1.7  # A tiling whose estimate is this many times the best one's is not offered.
+_SINGLE_THREAD_CYCLES = 40_000  # Below this estimate, one thread may be faster than several.
+_MAX_THREAD_BYTES = 2**28  # The kernels keep offsets into a thread's scratch in 32 bits.
+_MAX_FILTER_ROWS = 2**24  # Offsets into a panel of the filter have 32 bits too.
 
 
 class SimdBackend:
-    """It takes the processor's best instruction set, unless one is named."""
+    """The backend of our C kernels. It uses the processor's best instruction set, unless one is named."""
 
     name = "simd"
     device_type = "cpu"
@@ -87,6 +87,8 @@ def _packed_form(problem: Problem, method: Method, tiling: Tiling) -> tuple[obje
 
 
 class _Offer(NamedTuple):
+    """A method with one of its tilings, and their estimated cost."""
+
     cycles: float
     method: Method
     tiling: Tiling

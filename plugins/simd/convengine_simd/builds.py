@@ -13,7 +13,7 @@ INSTRUCTION_SETS = "avx512", "avx2", "portable"  # The fastest first.
 
 
 class Build(Protocol):
-    """One compiled module: see module.c."""
+    """The interface of one compiled module, which module.c defines."""
 
     LANES: int
     MAX_VECTORS: int
@@ -21,9 +21,14 @@ class Build(Protocol):
     PACK: int
 
     def __hash__(self) -> int: ...
-    def needs(self, conv: bytes, /) -> tuple[int, int, int, int]: ...
-    def threads(self) -> int: ...
-    def support(self) -> dict[str, bool]: ...
+    def needs(self, conv: bytes, /) -> tuple[int, int, int, int]:
+        """For an encoded descriptor: the workspace, packed and per-thread bytes, and the tasks."""
+
+    def threads(self) -> int:
+        """The number of threads that a parallel region would have."""
+
+    def support(self) -> dict[str, bool]:
+        """Whether this processor can run each of the x86 builds."""
 
 
 def _name(instruction_set: str, dtype: DType) -> str:
@@ -32,6 +37,7 @@ def _name(instruction_set: str, dtype: DType) -> str:
 
 @functools.cache
 def load(instruction_set: str, dtype: DType = DType.FLOAT32) -> Build:
+    """Imports the module for an instruction set and for the precision that `dtype` is summed in."""
     try:
         return cast(Build, importlib.import_module(_name(instruction_set, dtype)))
     except ImportError as error:
@@ -43,7 +49,10 @@ def load(instruction_set: str, dtype: DType = DType.FLOAT32) -> Build:
 
 @functools.cache
 def usable_instruction_sets() -> list[str]:
-    """Those that were built and that this processor has. A module is loaded only once that is known."""
+    """The instruction sets that were built and that this processor has, the fastest first.
+
+    It loads only the portable module, since loading another could run an illegal instruction.
+    """
     supported = load("portable").support()
     return [
         name

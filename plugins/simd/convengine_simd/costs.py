@@ -1,6 +1,6 @@
 """What the methods' cost models share. A cycle is the time of one multiply-add of vectors.
 
-The guesses only rank tilings. The contest times the few best.
+The estimates only rank tilings. The best few are then timed.
 """
 
 from __future__ import annotations
@@ -11,54 +11,62 @@ from typing import NamedTuple
 
 from convengine_simd.descriptor import ConvDescriptor, Pass, Tiling
 
-MOVE_CYCLES = 5  # For a vector between a tensor and a buffer.
-CALL_CYCLES = 60  # For a row, or a matrix product.
+MOVE_CYCLES = 5  # To move one vector between a tensor and a buffer.
+CALL_CYCLES = 60  # The overhead of one call that copies a row or runs a GEMM.
 TASK_CYCLES = 600
-_L2_BYTES = 512 * 2**10  # What a core can count on in its own cache.
+_L2_BYTES = 512 * 2**10  # The private cache that a core can count on.
 _SHARED_CACHE_BYTES_PER_CYCLE = 8
-_CACHED_TENSOR_BYTES = 4 * 2**20  # For each thread. They are then mostly in some cache.
+_CACHED_TENSOR_BYTES = 4 * 2**20  # For each thread. Smaller tensors are mostly in some cache.
 _FORK_JOIN_CYCLES = 6000  # To start the other threads, and to bring the result back from their caches.
 
 
 class Machine(NamedTuple):
+    """The processor as the cost models see it: its vectors and its threads."""
+
     lanes: int
     max_vectors: int  # In a panel.
     itemsize: int
     threads: int
 
     def wall_cycles(self, tasks: int, task_cycles: float, spread_cycles: float = 0) -> float:
-        """`spread_cycles` is work that divides evenly. Threads never finish quite together."""
+        """The elapsed cycles for `tasks` equal tasks, plus `spread_cycles` of work that divides evenly.
+
+        A small margin is added, because threads never finish quite together.
+        """
         if self.threads == 1:
             return tasks * (task_cycles + TASK_CYCLES) + spread_cycles
         rounds = ceil_div(tasks, self.threads) + 0.05
         return rounds * (task_cycles + TASK_CYCLES) + spread_cycles / self.threads + _FORK_JOIN_CYCLES
 
     def shared_cache_cycles(self, elements: float) -> float:
-        """To fetch them from a cache that the cores share."""
+        """The cycles to fetch that many elements from the cache that the cores share."""
         return elements * self.itemsize / _SHARED_CACHE_BYTES_PER_CYCLE
 
     def spill(self, elements: float) -> float:
-        """The share of a working set that does not stay near, from 0 to 1."""
+        """The fraction of a working set that does not fit in a core's private cache."""
         return max(1 - _L2_BYTES / (elements * self.itemsize), 0)
 
     def panel_vectors(self, channels: int) -> list[int]:
-        """The best number, and smaller ones that leave more panels for many threads."""
+        """The panel widths to try, in vectors: the best, and smaller ones if threads would lack panels."""
         total = ceil_div(channels, self.lanes)
         best = min(range(1, self.max_vectors + 1), key=lambda n: (self.row_cycles(total, n), n))
         return [best, *(n for n in (2, 1) if n < best and self.threads > total // best)]
 
     def row_cycles(self, vectors: int, in_panel: int) -> float:
-        """For one row and term of a product. Narrow panels load more for each multiplication."""
+        """The cycles for one row and one term of a GEMM. Small panels load more for each multiply-add."""
         whole, rest = divmod(vectors, in_panel)
         return sum(count * max(n + 0.2, 1.6) for count, n in ((whole, in_panel), (rest > 0, rest)))
 
     def part_sizes(self, count: int) -> list[int]:
-        """Sizes that cut `count` into even parts, up to as many as the threads could use."""
+        """The sizes that cut `count` into even parts, up to as many parts as the threads could use."""
         parts = (2**power for power in range((2 * self.threads).bit_length()))
         return sorted({ceil_div(count, number) for number in parts}, reverse=True)
 
     def split_counts(self, conv: ConvDescriptor, tasks: int, parts: int) -> list[int]:
-        """Numbers of shares that fill the threads, given `tasks` for each."""
+        """The split-K factors that keep all threads busy, if each split has `tasks` tasks.
+
+        Only a backward-filter pass splits its sum. In the others, each of the `parts` is independent.
+        """
         if conv.pass_ is not Pass.TO_FILTER:
             return [parts]
         filling = self.threads // math.gcd(tasks, self.threads)
@@ -66,12 +74,15 @@ class Machine(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """A tiling with its estimated cost."""
+
     cycles: float
     tiling: Tiling
-    kind: Hashable = None  # Of guesses of one kind, only the best is offered.
+    kind: Hashable = None  # Among estimates of one kind, only the best is offered.
 
 
 def ceil_div(a: int, b: int) -> int:
+    """The quotient, rounded up."""
     return -(-a // b)
 
 
@@ -84,7 +95,7 @@ def even_size(extent: int, limit: int, unit: int = 1) -> int:
 def output_tiles(
     conv: ConvDescriptor, machine: Machine, sizes: tuple[int, ...]
 ) -> Iterator[tuple[int, int, int]]:
-    """Rows, columns and the count of boxes, for about each of `sizes` places in one."""
+    """The rows, columns and number of output tiles, for tiles of about each of `sizes` positions."""
     depth, height, width = conv.extents
     seen = set()
     per_thread = ceil_div(conv.batch * depth * height * width * 3 // 4, machine.threads)
@@ -97,18 +108,19 @@ def output_tiles(
 
 
 def channel_blocks(conv: ConvDescriptor, machine: Machine) -> list[int]:
-    """How many of the source's channels a task might take."""
+    """The numbers of source channels that one task might take."""
     if conv.pass_ is not Pass.TO_FILTER:
         return [conv.inputs]
     return sorted({even_size(conv.inputs, limit, machine.lanes) for limit in (16, 32, 64, 128, 256, 512)})
 
 
 def fits_cache(conv: ConvDescriptor, machine: Machine) -> int:
+    """1 if the activations are small enough to stay cached, so that prefetching is a waste, else 0."""
     return int(conv.problem.x.span_bytes + conv.problem.y.span_bytes < machine.threads * _CACHED_TENSOR_BYTES)
 
 
 def filter_cycles(conv: ConvDescriptor, machine: Machine, elements: int, splits: int) -> float:
-    """To pack the weights, or to add up the shares and unpack them."""
+    """The cycles to pack the weights, or to reduce the split-K partial sums and unpack them."""
     if conv.problem.prepacked:
         return 0
     copies = splits if conv.pass_ is Pass.TO_FILTER else 1

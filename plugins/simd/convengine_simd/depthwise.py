@@ -15,6 +15,7 @@ _COLUMNS = 28, 112, 448
 
 
 def estimates(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
+    """The depthwise method's tilings with their costs, if a group's channels fit in one vector."""
     widest = max(conv.inputs, conv.outputs)
     if widest > m.lanes or (conv.groups == 1 and widest > 1):
         return
@@ -27,7 +28,7 @@ def estimates(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
         m.part_sizes(height),
         sorted({costs.even_size(width, limit, m.lanes) for limit in _COLUMNS}),
     )
-    # A source that can be read where it lies may still gain from a copy, if its strides crowd the cache.
+    # A source that can be read in place may still gain from a copy, if its strides cause cache conflicts.
     source = conv.problem.narrow if to_wide else conv.problem.wide
     is_readable_in_place = source.strides[1] == 1 and source.dtype.itemsize == m.itemsize
     for vectors, rows, columns, copies in itertools.product(*choices, range(1 + is_readable_in_place)):

@@ -1,4 +1,4 @@
-"""A Problem as descriptor.h's Job."""
+"""Encodes a Problem as the ConvDescriptor of descriptor.h."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from convengine.backend import Activation, Axis, DType, Problem, UnsupportedError
 
-_TYPES = {DType.FLOAT16: 1, DType.BFLOAT16: 2}  # 0 is the type that the sums have.
+_TYPES = {DType.FLOAT16: 1, DType.BFLOAT16: 2}  # 0 is the accumulator's type.
 _ACTIVATIONS = None, *Activation
 _SPATIAL_AXES = 3
 _MAX_STEP = 2**24  # Keeps the kernels' products of extents within 64 bits.
 
 
 class Method(IntEnum):
+    """A convolution algorithm. Its name in lower case is the candidate's name."""
+
     DIRECT = 0
     WINOGRAD = 1
     DEPTHWISE = 2
@@ -25,13 +27,19 @@ class Method(IntEnum):
 
 
 class Pass(IntEnum):
+    """The tensor that a pass writes. For a conv: forward, backward-data and backward-filter."""
+
     TO_NARROW = 0
     TO_WIDE = 1
     TO_FILTER = 2
 
 
 class Tiling(NamedTuple):
-    """descriptor.h explains the fields."""
+    """The blocking parameters of a candidate, which descriptor.h explains.
+
+    The field names are stored as the candidate's params. `shares` is the split-K factor (`splits` in C), and
+    `is_near` says that the tensors fit in the cache (`fits_cache` in C).
+    """
 
     threads: int = 1
     vectors: int = 1
@@ -47,6 +55,8 @@ class Tiling(NamedTuple):
 
 
 class _Dimension(NamedTuple):
+    """The batch or a spatial axis, with each tensor's stride along it."""
+
     axis: Axis
     strides: tuple[int, ...]  # Of the wide tensor, the narrow one and the side input.
 
@@ -56,6 +66,7 @@ class _Dimension(NamedTuple):
         return axis.taps == axis.stride == 1 and not axis.before and axis.wide == axis.narrow
 
     def continues(self, inner: _Dimension) -> bool:
+        """Whether this dimension and `inner` can be collapsed into one."""
         joined = tuple(stride * inner.axis.wide for stride in inner.strides)
         return self.is_pointwise and inner.is_pointwise and self.strides == joined
 
@@ -65,7 +76,10 @@ def _pointwise(extent: int) -> Axis:
 
 
 class ConvDescriptor:
-    """It has three spatial axes, of which the last is made as long as the strides allow."""
+    """A problem in the form that the C kernels take.
+
+    It always has three spatial axes. Pointwise axes are collapsed into the last as far as the strides allow.
+    """
 
     def __init__(self, problem: Problem) -> None:
         _require_support(problem)
@@ -84,7 +98,7 @@ class ConvDescriptor:
         self.extents = [axis.wide if self.pass_ is Pass.TO_WIDE else axis.narrow for axis in self.axes]
 
     def _joined_dimensions(self) -> list[_Dimension]:
-        """The batch, and the spatial axes."""
+        """The batch and the three spatial axes, after collapsing."""
         strides = list(zip(*(spec.strides for spec in self._tensors), strict=True))
         samples = _Dimension(_pointwise(self.problem.x.shape[0]), strides[0])
         axes = (axis._replace(dilation=1) if axis.taps == 1 else axis for axis in self.problem.axes)
@@ -100,6 +114,7 @@ class ConvDescriptor:
         return [samples, *[unit] * (_SPATIAL_AXES - len(kept)), *kept]
 
     def encode(self, method: Method, tiling: Tiling) -> bytes:
+        """The bytes of the C struct, with that method and tiling."""
         problem, epilogue = self.problem, self.problem.epilogue
         samples, *spatial = self._dimensions
         numbers = [

@@ -15,8 +15,9 @@ _L1_BYTES = 24 * 2**10
 
 
 def estimates(conv: ConvDescriptor, machine: Machine) -> Iterator[Estimate]:
+    """The direct method's tilings with their costs."""
     if conv.groups > 1 and 2 * max(conv.inputs, conv.outputs) <= machine.lanes:
-        return iter(())  # The depthwise method fills its lanes.
+        return iter(())  # Most lanes would be idle, and the depthwise method fills them.
     return _to_wide(conv, machine) if conv.pass_ is Pass.TO_WIDE else _from_wide(conv, machine)
 
 

@@ -15,6 +15,7 @@ _MAX_CHANNELS = 32
 
 
 def estimates(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
+    """The planar method's tilings with their costs, if the layer is depthwise and row-major."""
     depth, down, across = conv.axes
     strides = depth.stride * down.stride * across.stride
     has_pass = conv.pass_ is Pass.TO_NARROW or (conv.pass_ is Pass.TO_WIDE and strides == 1)

@@ -17,7 +17,7 @@ _LINE_CYCLES = 3.5  # For each element and doubling of a transform's length.
 
 
 def _transform_lengths(axis: Axis, to_wide: bool) -> Iterator[tuple[int, int]]:
-    """Lengths, with the number of tiles that each takes."""
+    """The transform lengths to try on one axis, each with the number of tiles that it needs."""
     source, target = (axis.narrow, axis.wide) if to_wide else (axis.wide, axis.narrow)
     if axis.taps == 1:
         yield 1, target
@@ -34,6 +34,7 @@ def _line_cycles(length: int) -> float:
 
 
 def estimates(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
+    """The FFT method's tilings with their costs, if the layer is depthwise with a large filter."""
     depth, *plane = conv.axes
     is_dense = all(axis.stride == axis.dilation == 1 for axis in conv.axes) and depth.taps == 1
     if not is_dense or max(conv.inputs, conv.outputs) > 1 or conv.taps < _MIN_TAPS:

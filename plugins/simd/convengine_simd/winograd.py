@@ -16,12 +16,12 @@ _POINTS = 4, 6, 8
 _TILES = 6, 12, 24, 48, 96, 192
 _MAX_TAPS = 512  # winograd.c's FILTER_VECTORS.
 _MIN_TERMS = 8  # With fewer channels, the transforms cost more than the products.
-_MAX_PRODUCT_RATIO = 0.85  # The most that it may multiply, beside a direct sum.
+_MAX_PRODUCT_RATIO = 0.85  # The most multiplications that it may do, relative to the direct method.
 _TRANSFORM_CYCLES = 4  # For each point of a vector, on both axes.
 
 
 class _AxisTiling(NamedTuple):
-    """winograd_tiles.h's Cut, as far as it bears on the cost."""
+    """The fields of winograd_tiles.h's AxisTiling that bear on the cost."""
 
     points: int
     size: int
@@ -46,6 +46,7 @@ def _point_counts(axis: Axis) -> list[int]:
 
 
 def estimates(conv: ConvDescriptor, machine: Machine) -> Iterator[Estimate]:
+    """Winograd's tilings with their costs, for the transforms that save enough multiplications."""
     fits = all(1 in (axis.stride, axis.dilation) and axis.before >= 0 for axis in conv.axes)
     if not fits or conv.taps > _MAX_TAPS or 2 * conv.outputs <= machine.lanes:
         return
@@ -57,9 +58,7 @@ def estimates(conv: ConvDescriptor, machine: Machine) -> Iterator[Estimate]:
         products = math.prod(c.tiles * c.points * c.source_phases * c.target_phases for c in tilings)
         terms = conv.inputs * math.prod(each.source_phases for each in tilings)
         direct = conv.taps * math.prod(axis.narrow for axis in conv.axes)
-        is_accurate = (
-            min(points[1:]) < 8 or max(each.size for each in tilings) < 7
-        )  # Seven outputs err the most.
+        is_accurate = min(points[1:]) < 8 or max(each.size for each in tilings) < 7  # Tiles of 7 err most.
         if points[2] > 1 and is_accurate and terms >= _MIN_TERMS and products < _MAX_PRODUCT_RATIO * direct:
             yield from _estimates_for(conv, machine, tilings)
 
@@ -69,7 +68,7 @@ def _estimates_for(conv: ConvDescriptor, m: Machine, tilings: list[_AxisTiling])
     all_tiles *= conv.batch
     all_vectors, to_filter = ceil_div(conv.outputs, m.lanes), conv.pass_ is Pass.TO_FILTER
     packed = conv.groups * points * source_phases * target_phases * conv.inputs * conv.outputs
-    # Of one tile and vector. Rows of a strip overlap, and its columns do not.
+    # These costs are for one tile and one vector. Tiles of a strip share columns, but rows are read again.
     row_cycles = tilings[2].size * MOVE_CYCLES + CALL_CYCLES / min(tilings[2].tiles, 12)
     reading = points * _TRANSFORM_CYCLES + tilings[1].points * row_cycles
     writing = points * _TRANSFORM_CYCLES + tilings[1].size * row_cycles

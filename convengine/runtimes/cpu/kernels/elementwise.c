@@ -1,8 +1,9 @@
-// y = epilogue(x) between any strides and types, in tiles that the threads share out.
+// Computes y = epilogue(x) between any strides and types. The tiles are divided evenly among the threads.
 //
 // A tile has lanes along the first loop and columns along the second. It is gathered into a buffer, which
-// converts it and if need be transposes it, then finished there and scattered. So x or the side input may be
-// y.
+// converts it and if need be transposes it. The epilogue is applied there, and the buffer is scattered to y.
+// So x or the side input may be y itself. A limit is a bound on a linear function of the loop indices:
+// outside it the source reads as zero or, with `clips`, nothing is written.
 
 #include "activations.h"
 #include "blocks.h"
@@ -11,24 +12,29 @@
 enum { TILE_ELEMENTS = 2048, MAX_LIMITS = 8 };
 // An element has an offset into each operand, and an index for each limit.
 enum { RESULT, SOURCE, BIAS, SIDE_INPUT, OPERANDS, COORDINATES = OPERANDS + MAX_LIMITS };
-enum { ABSENT = -1, FLOAT32 = -2 };  // Beside the Types. Only the bias of a float64 step can be the second.
+// Operand types in addition to those of Type. Only the bias of a float64 step can be FLOAT32.
+enum { ABSENT = -1, FLOAT32 = -2 };
 
+// One loop of the nest: its extent, a tile's extent along it, and the step of each coordinate.
 typedef struct {
     long extent, tile, steps[COORDINATES];
 } Loop;
 
+// The kernel's context, as native_steps.py packs it.
 typedef struct {
     long types[OPERANDS], has_epilogue, activation, clips;
     double conv_scale, side_input_scale, alpha;
     long limit_count, starts[MAX_LIMITS], extents[MAX_LIMITS];
     long rank;
-    Loop loops[];  // At least two, and only those have tiles of more than 1.
+    Loop loops[];  // There are at least two. On all others, a tile's extent is 1.
 } Step;
 
+// A tile's extents, and the coordinates of its first element.
 typedef struct {
     long lanes, columns, at[COORDINATES];
 } Tile;
 
+// The indices from `start` up to, but without, `stop`.
 typedef struct {
     long start, stop;
 } Range;
@@ -54,7 +60,7 @@ static StridedView view_of(const Step* step, char* const* data, const Tile* tile
                          step->loops[0].steps[operand], step->loops[1].steps[operand]};
 }
 
-// The bias varies along one loop at most. `spare` gets its values along that.
+// Adds the bias, which varies along one loop at most. `spare` is scratch for its values along that loop.
 static void add_bias(const Step* step, char* const* data, const Tile* tile, const Block* block, real* spare) {
     const bool is_by_lane = step->loops[0].steps[BIAS];
     const long count = is_by_lane ? tile->lanes : tile->columns,
@@ -91,7 +97,7 @@ static void apply_epilogue(const Step* step, char* const* data, const Tile* tile
     activate(values, count, step->activation, step->alpha);
 }
 
-// The source is read only in that rectangle of the tile.
+// Computes one tile. The source is read only within `lanes` and `columns`, and counts as zero elsewhere.
 static void compute(const Step* step, char* const* data, const Tile* tile, Range lanes, Range columns) {
     _Alignas(CACHE_LINE) real values[TILE_ELEMENTS];
     const Block block = {values, whole_vectors(tile->lanes), tile->lanes, tile->columns};
@@ -110,7 +116,8 @@ static void compute(const Step* step, char* const* data, const Tile* tile, Range
     scatter(&result, &block, &(PostOps){0});
 }
 
-// Finds the rectangle that is inside all limits. Where one cuts the tile aslant, each column is a tile.
+// Computes a tile, after finding the rectangle of it that is inside all limits. If a limit cuts the tile
+// diagonally, each column is treated as a tile.
 static void run_tile(const Step* step, char* const* data, Tile tile) {
     const Range all_lanes = {0, tile.lanes};
     Range lanes = all_lanes, columns = {0, tile.columns};

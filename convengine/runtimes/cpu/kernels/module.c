@@ -6,13 +6,14 @@
 #include "processor.h"
 #include "vector.h"
 
-// Its context is the number of bytes.
+// Copies x to y. Its context is the number of bytes.
 static int run_copy(void* context, const convengine_operands* operands, void* workspace, void* stream) {
     memcpy(operands->y, operands->x, *(const size_t*)context);
     return CONVENGINE_OK;
 }
 
-// `OpenMP.exactly` round a kernel. The functions are those of the runtime that oneDNN uses.
+// The context of a kernel that runs another with a fixed number of threads, as `OpenMP.exactly` does in
+// Python. The functions are those of the OpenMP runtime that oneDNN uses.
 typedef struct {
     int (*get_threads)(void), (*get_dynamic)(void);
     void (*set_threads)(int), (*set_dynamic)(int);

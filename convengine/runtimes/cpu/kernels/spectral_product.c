@@ -1,12 +1,14 @@
-// y[a, g, b] = sum(x[a, g, k] * w[b, g, k] for each k), of spectra that alternate real and imaginary parts.
+// Computes y[a, g, b] = sum(x[a, g, k] * w[b, g, k] for each k), where each element is a contiguous spectrum
+// of interleaved real and imaginary parts.
 //
-// A task takes one stretch of the spectra of one group, so that it finds its factors in the cache.
+// A task takes one segment of the spectra of one group, so that its factors stay in the cache.
 
 #include "kernels.h"
 #include "vector.h"
 
 enum { VECTORS = 8, SEGMENT = VECTORS * LANES };
 
+// The kernel's context, as native_steps.py packs it.
 typedef struct {
     long rows, groups, columns, length, terms;
     long result[3], left[3], right[3];  // Strides.

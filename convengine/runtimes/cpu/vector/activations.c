@@ -1,13 +1,17 @@
+// The activation functions, on the calling thread. In float32, exp and erfc are vectorised approximations. In
+// float64, libm computes each lane.
+
 #include "activations.h"
 
 #include <math.h>
 
 #if PRECISION == 32
 
-// e^x is power * (1 + rest), and `rest` keeps its relative accuracy near 0. It is for x <= 0.
+// Splits e^x, for x <= 0, into power * (1 + rest), and returns the power of two. `rest` keeps its relative
+// accuracy near 0.
 INLINE vec split_exp(vec x, vec* rest) {
     const float rounder = 0x1.8p23f, ln2_high = 0x1.63p-1f, ln2_low = M_LN2 - 0x1.63p-1;
-    x = clamp(x, splat(-88), splat(0));  // At which `power` is 0.
+    x = clamp(x, splat(-88), splat(0));  // At -88 the power is already 0.
     const vec shifted = x * (float)M_LOG2E + rounder, n = shifted - rounder;
     const vec r = x - n * ln2_high - n * ln2_low;
     static const float taylor[] = {1 / 5040., 1 / 720., 1 / 120., 1 / 24., 1 / 6., 1 / 2., 1};
@@ -29,7 +33,7 @@ INLINE vec expm1_of_negative(vec x) {
     return power * rest + (power - 1);
 }
 
-// Abramowitz and Stegun's 7.1.26, whose error is below 1.5e-7.
+// Computes erfc by Abramowitz and Stegun's formula 7.1.26, whose error is below 1.5e-7.
 INLINE vec erfc_of_positive(vec x) {
     static const float terms[] = {1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592};
     const vec t = 1 / (1 + 0.3275911f * x);

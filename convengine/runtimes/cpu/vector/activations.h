@@ -1,8 +1,10 @@
+// The activation functions, on vectors.
 #pragma once
 
 #include "vector.h"
 
+// The activation of an epilogue, in the order of Python's Activation.
 typedef enum { IDENTITY, RELU, RELU6, LEAKY_RELU, ELU, SIGMOID, TANH, GELU, SILU } Activation;
 
-// In place. A NaN stays a NaN.
+// Applies an activation to `count` vectors in place. A NaN stays a NaN.
 void activate(vec* values, long count, Activation activation, real alpha);

@@ -1,3 +1,9 @@
+// The block copies of blocks.h, on the calling thread.
+//
+// A view whose lanes are closer in memory than its columns is copied one vector at a time (`_along`). Any
+// other is copied in squares of LANES x LANES, which are transposed in registers (`_across`). No byte outside
+// the view is written.
+
 #include "blocks.h"
 
 #include <stdlib.h>
@@ -39,7 +45,7 @@ INLINE void store_some(char* to, vec value, Type type, long stride, long count) 
     else store_bytes(to, encode(value, type), count * size_of(type));
 }
 
-// Whether a tensor's neighbouring elements are in different columns, so that squares must be transposed.
+// Whether a view's columns are closer in memory than its lanes, so that squares must be transposed.
 INLINE bool needs_transpose(const StridedView* view, const Block* block) {
     return block->columns > 1 && labs(view->column_stride) < labs(view->lane_stride);
 }
@@ -101,7 +107,7 @@ INLINE void gather_as(Type type, Block to, long filled, StridedView from) {
 void gather(const Block* to, long filled, const StridedView* from) {
     Block block = *to;
     if (block.pitch == block.lanes && from->column_stride == block.lanes * from->lane_stride) {
-        block.lanes = filled = block.lanes * block.columns;  // They are one run on both sides.
+        block.lanes = filled = block.lanes * block.columns;  // Both sides are contiguous.
         block.columns = 1;
     }
     FOR_TYPE(from->type, gather_as, block, filled, *from);

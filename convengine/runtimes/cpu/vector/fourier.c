@@ -1,3 +1,6 @@
+// A mixed-radix Stockham FFT with stages of radix 4, 2, 3 and 5, on the calling thread. Each stage reads one
+// buffer and writes the other, so the result is in natural order without a bit reversal.
+
 #include "fourier.h"
 
 #include <math.h>
@@ -18,6 +21,7 @@ Twiddles compute_twiddles(real* room, long length) {
     return twiddles;
 }
 
+// Computes a DFT of `radix` points in place.
 INLINE void butterfly(int radix, Complex* x) {
     const Complex first = x[0];
     if (radix == 2) {
@@ -46,7 +50,8 @@ INLINE void butterfly(int radix, Complex* x) {
     }
 }
 
-// There are `done` interleaved signals, each of which becomes `radix` shorter ones.
+// Runs one stage, which splits each of `done` interleaved signals into `radix` shorter ones. Returns the new
+// number of signals.
 INLINE long fft_stage(int radix, const Twiddles* twiddles, long done, Complex* to, const Complex* from) {
     const long gap = twiddles->length / radix;
     for (long start = 0; start < gap; start += done) {

@@ -1,8 +1,10 @@
-// Vectors of float16 and bfloat16, which are the first half of a vec. Rounding is to the nearest even.
+// Converts vectors from and to float16 and bfloat16, whose bits fill the first half of a vec. Rounding is to
+// the nearest even.
 #pragma once
 
 #include "vector.h"
 
+// The element type of a tensor. REAL is `real`, the type of the accumulators.
 typedef enum { REAL, FLOAT16, BFLOAT16 } Type;
 
 #if PRECISION == 32
@@ -10,11 +12,13 @@ typedef enum { REAL, FLOAT16, BFLOAT16 } Type;
 typedef uint32_t uvec __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t half_vec __attribute__((vector_size(VECTOR_BYTES / 2)));
 
+// A vector, overlaid with the 16-bit elements in its first half.
 typedef union {
     vec whole;
     half_vec half;
 } Halves;
 
+// Zero-extends each 16-bit element to 32 bits.
 INLINE uvec extend(half_vec bits) {
 #if defined(__AVX512F__)
     return (uvec)_mm512_cvtepu16_epi32((__m256i)bits);
@@ -25,6 +29,7 @@ INLINE uvec extend(half_vec bits) {
 #endif
 }
 
+// Converts float16 bits to float32.
 INLINE vec from_float16(half_vec bits) {
 #if defined(__AVX512F__)
     return _mm512_cvtph_ps((__m256i)bits);
@@ -38,6 +43,7 @@ INLINE vec from_float16(half_vec bits) {
 #endif
 }
 
+// Rounds float32 to float16 bits.
 INLINE half_vec to_float16(vec value) {
 #if defined(__AVX512F__)
     return (half_vec)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
@@ -54,22 +60,26 @@ INLINE half_vec to_float16(vec value) {
 #endif
 }
 
+// Rounds float32 to bfloat16 bits. A NaN stays a NaN.
 INLINE half_vec to_bfloat16(vec value) {
     const uvec bits = (uvec)value, rounded = bits + 0x7fff + (bits >> 16 & 1);
     return __builtin_convertvector((uvec)choose(value != value, (vec)(bits | 0x400000), (vec)rounded) >> 16,
                                    half_vec);
 }
 
+// Converts raw elements of that type to `real`.
 INLINE vec decode(vec raw, Type type) {
     const half_vec bits = (Halves){raw}.half;
     return type == REAL ? raw : type == FLOAT16 ? from_float16(bits) : (vec)(extend(bits) << 16);
 }
 
+// Converts `real` to raw elements of that type.
 INLINE vec encode(vec value, Type type) {
     if (type == REAL) return value;
     return (Halves){.half = type == FLOAT16 ? to_float16(value) : to_bfloat16(value)}.whole;
 }
 
+// Loads LANES contiguous elements of that type.
 INLINE vec load_whole(const char* from, Type type) {
     if (type == REAL) return load((const real*)from);
     half_vec bits;
@@ -77,12 +87,14 @@ INLINE vec load_whole(const char* from, Type type) {
     return type == FLOAT16 ? from_float16(bits) : (vec)(extend(bits) << 16);
 }
 
+// Stores LANES contiguous elements of that type.
 INLINE void store_whole(char* to, vec value, Type type) {
     if (type == REAL) return store((real*)to, value);
     const half_vec bits = type == FLOAT16 ? to_float16(value) : to_bfloat16(value);
     memcpy(to, &bits, sizeof bits);
 }
 
+// Calls an inline function with the type as a constant, which specialises it for each type.
 #define FOR_TYPE(type, function, ...)                     \
     ((type) == REAL      ? function(REAL, __VA_ARGS__)    \
      : (type) == FLOAT16 ? function(FLOAT16, __VA_ARGS__) \

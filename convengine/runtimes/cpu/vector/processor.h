@@ -1,4 +1,4 @@
-// Which builds this processor and its system can run.
+// Detects the instruction sets that this processor and its operating system support.
 #pragma once
 
 #include <stdbool.h>
@@ -9,8 +9,10 @@
 #define SUPPORTS(feature) false
 #endif
 
-static inline bool has_avx2(void) { return SUPPORTS("avx2") && SUPPORTS("fma"); }  // All such have F16C.
+// Whether the AVX2 build can run. Every processor with AVX2 and FMA also has F16C.
+static inline bool has_avx2(void) { return SUPPORTS("avx2") && SUPPORTS("fma"); }
 
+// Whether the AVX-512 build can run.
 static inline bool has_avx512(void) {
     return has_avx2() && SUPPORTS("avx512f") && SUPPORTS("avx512bw") && SUPPORTS("avx512dq") &&
            SUPPORTS("avx512vl");

@@ -1,5 +1,5 @@
 // The vector type that every kernel is written over. The compiler's flags give its width, and PRECISION the
-// bits of its elements. Only what has no portable spelling uses an intrinsic.
+// bits of its elements. Intrinsics are used only where GCC's vector extensions have no equivalent.
 #pragma once
 
 #include <stdbool.h>
@@ -34,10 +34,12 @@ typedef int32_t lane_int;
 
 enum { LANES = VECTOR_BYTES / sizeof(real), CACHE_LINE = 64 };
 
+// One SIMD register of LANES numbers, and one of integers of the same width.
 typedef real vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
 typedef lane_int ivec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
 
-// With constant arguments such a function is a template: its loops unroll, and its arrays are registers.
+// Called with constant arguments, an INLINE function acts as a template: its loops unroll, and its arrays
+// stay in registers.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); ++i)
 
@@ -45,11 +47,14 @@ INLINE long min(long a, long b) { return a < b ? a : b; }
 INLINE long max(long a, long b) { return a > b ? a : b; }
 INLINE long floor_div(long a, long b) { return b == 1 ? a : a / b - (a % b < 0); }
 INLINE long ceil_div(long a, long b) { return floor_div(a + b - 1, b); }
+// Rounds a count of elements up to whole vectors.
 INLINE long whole_vectors(long count) { return (count + LANES - 1) & -(long)LANES; }
-// Rows that are an odd number of vectors apart fall into different sets of a cache.
+// Rounds a count of elements up to an odd number of vectors. Rows with such a pitch map to different cache
+// sets.
 INLINE long odd_vectors(long count) { return whole_vectors(count) | LANES; }
 
-// Takes the innermost digit off a task's number.
+// Returns `*number % base` and divides `*number` by `base`. Repeated calls turn a linear index into
+// coordinates, the innermost first.
 INLINE long pop_digit(long* number, long base) {
     if (base == 1) return 0;
     const long value = *number % base;
@@ -57,17 +62,19 @@ INLINE long pop_digit(long* number, long base) {
     return value;
 }
 
+// Unaligned loads and stores, a broadcast, and a selection by lane.
 INLINE vec load(const real* from) { return *(const vec*)from; }
 INLINE void store(real* to, vec value) { *(vec*)to = value; }
 INLINE vec splat(real value) { return value - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 
+// The vector 0, 1, 2 and so on.
 INLINE ivec lane_numbers(void) {
     static const lane_int numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return *(const ivec*)numbers;
 }
 
-// A NaN stays a NaN.
+// Limits each lane to a range. A NaN stays a NaN.
 INLINE vec clamp(vec value, vec low, vec high) {
 #if defined(__AVX512F__) && PRECISION == 32
     return _mm512_min_ps(high, _mm512_max_ps(low, value));
@@ -78,7 +85,7 @@ INLINE vec clamp(vec value, vec low, vec high) {
 #endif
 }
 
-// The first `bytes` of a vector, an even number. The memory after them is not touched, and reads as zeros.
+// Loads the first `bytes` of a vector, an even number, and zeroes the rest. It touches no memory after them.
 INLINE vec load_bytes(const void* from, long bytes) {
 #if defined(__AVX512F__)
     return (vec)_mm512_maskz_loadu_epi16((1ull << bytes / 2) - 1, from);
@@ -94,6 +101,7 @@ INLINE vec load_bytes(const void* from, long bytes) {
 #endif
 }
 
+// Stores the first `bytes` of a vector, an even number.
 INLINE void store_bytes(void* to, vec value, long bytes) {
 #if defined(__AVX512F__)
     _mm512_mask_storeu_epi16(to, (1ull << bytes / 2) - 1, (__m512i)value);
@@ -109,16 +117,18 @@ INLINE void store_bytes(void* to, vec value, long bytes) {
 #endif
 }
 
+// Loads the first `count` lanes, or all if `count` is larger. The others are zeros.
 INLINE vec load_first(const real* from, long count) {
     return count >= LANES ? load(from) : load_bytes(from, count * sizeof(real));
 }
 
+// Stores the first `count` lanes, or all if `count` is larger.
 INLINE void store_first(real* to, vec value, long count) {
     if (count >= LANES) store(to, value);
     else store_bytes(to, value, count * sizeof(real));
 }
 
-// Lane i of the result is lane `picks[i]` of `a` followed by `b`.
+// Shuffles two vectors: lane i of the result is lane `picks[i]` of `a` followed by `b`.
 INLINE vec pick(vec a, vec b, ivec picks) {
 #ifdef __clang__
     vec value;
@@ -129,9 +139,11 @@ INLINE vec pick(vec a, vec b, ivec picks) {
 #endif
 }
 
+// Shuffles one vector: lane i of the result is its lane `picks[i]`.
 INLINE vec permute(vec value, ivec picks) { return pick(value, value, picks); }
 
-// First within quads of 128 bits, then among them: each step is one instruction on every processor.
+// Transposes a square of LANES x LANES in registers. It shuffles first within 128-bit quads and then among
+// them, so that each shuffle is one instruction on every processor.
 INLINE void transpose(vec rows[LANES]) {
     enum { QUAD = 16 / sizeof(real), QUADS = LANES / QUAD };
     const ivec lane = lane_numbers(), within = lane % QUAD, quad = lane / QUAD;
@@ -153,10 +165,11 @@ INLINE void transpose(vec rows[LANES]) {
     }
 }
 
-// The compiler would otherwise work out every multiple of a step ahead of a loop, and keep them on the stack.
+// Adds `step` to `position`, hidden from the optimiser, which would otherwise compute every multiple of the
+// step ahead of a loop and keep them on the stack.
 #define ADVANCE(position, step) __asm__ volatile("" : "=r"(position) : "0"((position) + (step)))
 
-// Holds a vector in a register, where it would be loaded again for each use.
+// Forces a vector into a register. The compiler would otherwise load it again for each use.
 #ifdef __x86_64__
 #define KEEP(value) __asm__("" : "+v"(value))
 #else

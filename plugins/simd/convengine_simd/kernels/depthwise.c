@@ -1,23 +1,28 @@
-// Depthwise layers and small groups, with a lane for each channel of the target.
+// Depthwise convolutions and small groups, in all three passes, with one lane for each channel of the target.
 //
-// A vector holds whole groups. For each channel of a group in turn, a permutation gives every lane that
-// channel of its own group, so a group is a depthwise layer with more rows of taps. Rows are used where they
-// lie if they are vectors already, and otherwise pass through a ring. The packed filter is
-// [vector][source channel][tap][lane].
+// A group's channels must fit in one vector, and a vector holds whole groups. For each input channel of a
+// group in turn, a permutation gives every lane that channel of its own group. So a small group is computed
+// like a depthwise layer with more filter rows. Source rows are read in place if they are already vectors of
+// `real`, and are otherwise copied into a ring buffer. The packed filter is [vector][source
+// channel][tap][lane].
+//
+// A task computes one output tile for one set of vectors. In a backward-filter pass, it sums over one split
+// of the tiles.
 
-#include "output_tiles.h"
 #include "depthwise_row.h"
+#include "output_tiles.h"
 
+// The sizes that follow from the tiling, and a task's buffers.
 typedef struct {
     long groups, vectors, vector_sets;  // `groups` are those in one vector.
     long source_lanes, target_lanes, vector_size;
-    long phases, step;            // Columns a phase apart read `step` apart, and have the same runs.
-    long span, slots, slot_size;  // The ring's columns, and its rows for each tap of the depth.
+    long phases, step;  // Target columns `phases` apart use the same runs, on source columns `step` apart.
+    long span, slots, slot_size;  // The ring's columns, its rows for each depth tap, and the size of a row.
     long pitch;                   // From one column to the next, in both buffers.
     real *ring, *row;
-    long* held;  // The row in each slot.
+    long* held;  // The index of the source row that each slot holds.
     TapRun* runs;
-    int* phase_ends;  // In the runs.
+    int* phase_ends;  // Indices into `runs`.
     SourceRow* source_rows;
 } Partition;
 
@@ -75,7 +80,7 @@ static void move_filter(const Call* call, long vector) {
                      (Extent){outputs, conv->filter_wide}, outputs, taps, inputs);
 }
 
-// The vectors of a task.
+// The vectors of channels that one task computes, and which tensors it must copy through buffers.
 typedef struct {
     long first, count, groups;
     bool copies_source, copies_target;
@@ -96,7 +101,8 @@ INLINE VectorSet set_of(const Call* call, const Partition* p, long number) {
                        !is_whole || !has_vectors(target_of(call))};
 }
 
-// Lists what one row of the target meets, with padding left out. `spot` has the source's first column.
+// Lists the source rows that one row of the target reads, except padding, and returns their number. It copies
+// them into the ring if need be. `position` holds the source's first column.
 static long list_source_rows(const Call* call, const Partition* p, const VectorSet* set,
                              const Position* target, Position position, long span) {
     const ConvDescriptor* conv = call->conv;
@@ -126,7 +132,7 @@ static long list_source_rows(const Call* call, const Partition* p, const VectorS
     return count;
 }
 
-// The rows that the target's next one adds.
+// Queues prefetches for the target's next row, and for the source rows that it is the first to read.
 static void prefetch_next_row(const Call* call, RowArguments* args, const Block* row, Position source,
                               Position target, long channels, long span) {
     const ConvDescriptor* conv = call->conv;

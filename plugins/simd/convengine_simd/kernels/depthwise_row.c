@@ -1,3 +1,9 @@
+// The depthwise microkernel, on the calling thread.
+//
+// Rows hold vectors of `real`, and a column outside a source row counts as zero. The target's row is cut into
+// register blocks of up to MAX_BLOCK_COLUMNS columns by one vector. A block stays in registers while all
+// source rows and taps are applied to it.
+
 #include "depthwise_row.h"
 
 enum { MAX_BLOCK_COLUMNS = REGISTERS == 32 ? 14 : 8 };
@@ -28,8 +34,8 @@ static void issue_prefetches(PrefetchQueue* prefetches, long lines) {
     }
 }
 
-// Each element of the source is loaded once for all the taps of the run. In a backward-filter pass `chunk`
-// holds gradients, and otherwise it takes the sums.
+// Applies one run of taps to a register block, loading each element of the source once for the whole run.
+// `block` holds the target's gradients in a backward-filter pass, and otherwise the accumulators.
 INLINE void slide(bool to_filter, bool permutes, int width, int taps, vec* block, const RowArguments* args,
                   long lane, long start, real* filter) {
     const long step = args->step, tap_step = args->tap_step;
@@ -58,6 +64,7 @@ INLINE void slide(bool to_filter, bool permutes, int width, int taps, vec* block
     }
 }
 
+// Computes `width` columns from `column` on, for all vectors, and returns `width`.
 INLINE long convolve_block(bool to_filter, bool permutes, int width, const RowArguments* args, long column) {
     const long target_step = args->target_step;
     for (long v = 0; v < args->vectors; ++v) {

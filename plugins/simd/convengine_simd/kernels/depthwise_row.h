@@ -1,4 +1,4 @@
-// The depthwise method's inner loops: the filter slides along one row of the target.
+// The microkernel of the depthwise and planar methods, which slides the filter along one row of the target.
 #pragma once
 
 #include "blocks.h"
@@ -6,33 +6,37 @@
 
 enum { MAX_RUN = REGISTERS == 32 ? 7 : 5 };
 
-// Taps along the width, each of which reads what the one before reads for the next column.
+// A run of taps that reuse each other's loads: each tap reads what the previous tap reads for the next column
+// of the target. `column` is the source's column for the first tap.
 typedef struct {
     int column, tap, count;
 } TapRun;
 
-// A row of the source, the offset of the first weights that meet it, and which channel of a group they meet.
+// A row of the source that contributes to the target's row. `weights` is the offset of the filter row that
+// multiplies it, and `input` is the channel within a group.
 typedef struct {
     const real* row;
     int weights, input;
 } SourceRow;
 
-// In a backward-filter pass it reads the target and adds to the filter.
+// The arguments of `convolve_row`. A backward-filter pass reads the target and adds to the filter.
 typedef struct {
     ivec firsts;  // For each lane, where its group starts in a vector of the source.
     bool to_filter, permutes;
     const SourceRow *source_rows, *source_rows_end;
     const TapRun *runs, *runs_end;
-    long pitch, step, limit;  // In a row: to its next column, for the target's next column, and to its end.
+    // Offsets in a source row: to the next column, to the next output's window, and to the row's end.
+    long pitch, step, limit;
     real *filter, *target;
     long tap_step, target_step;
-    long vectors, source_lanes, target_lanes, vector_size;  // The last three are from one vector to the next.
+    long vectors, source_lanes, target_lanes, vector_size;  // The last three are strides between vectors.
     PostOps post_ops;
     PrefetchQueue* prefetches;
-    long lines;  // To fetch for each vector of the target.
+    long lines;  // The cache lines to prefetch for each vector of the target.
 } RowArguments;
 
-// The source's index that a tap joins to the target's `index`. Returns false if a stride skips it.
+// Finds the source's index on axis `i` that a tap pairs with the target's `index`. Returns false if the
+// stride leaves none.
 INLINE bool find_source_index(const ConvDescriptor* conv, int i, long index, long tap, long* source) {
     const Axis* axis = &conv->axes[i];
     const long shift = tap * axis->dilation - axis->before;
@@ -40,20 +44,22 @@ INLINE bool find_source_index(const ConvDescriptor* conv, int i, long index, lon
     return conv->pass != TO_WIDE || *source * axis->stride == index - shift;
 }
 
-// The source's first index that the target's `index`, or any later one, can meet.
+// The lowest index of the source that the target's `index`, or any later one, reads.
 INLINE long first_source_index(const ConvDescriptor* conv, int i, long index) {
     const Axis* axis = &conv->axes[i];
     if (conv->pass == TO_WIDE) return ceil_div(index + axis->before - window_of(axis) + 1, axis->stride);
     return index * axis->stride - axis->before;
 }
 
-// From one tap of a run to the next. A dilation leaves one in each.
+// The distance in the filter between successive taps of a run. With a dilation it is 0: each run has one tap.
 INLINE long tap_step_of(const ConvDescriptor* conv, int i) {
     const Axis* axis = &conv->axes[i];
     return axis->dilation > 1 ? 0 : conv->pass == TO_WIDE ? -axis->stride : axis->stride;
 }
 
-// For each phase of the target from index `first` on, with the source's columns counted from `origin`.
+// Splits the taps of axis `i` into runs, for each stride phase of the target from index `first` on. The
+// source's columns are counted from `origin`. `phase_ends` receives the index at which each phase's runs end.
 void find_runs(const ConvDescriptor* conv, int i, long first, long origin, TapRun* runs, int* phase_ends);
-// Where a vector has idle lanes, the next one's results overwrite them.
+// Computes `columns` columns of one row of the target. It stores whole vectors: where one has unused lanes,
+// the next vector's results overwrite them.
 void convolve_row(const RowArguments* args, long columns);

@@ -1,40 +1,48 @@
-// What Python asks for, and what a method gives. descriptor.py mirrors Job and its enums.
+// The descriptor of a convolution, which Python passes in, and the interface that each method implements.
+// descriptor.py mirrors ConvDescriptor and its enums.
+//
+// The wide tensor is the one that the filter slides over, and the narrow tensor has one element for each
+// position of the filter. For a conv they are x and y, and for a deconv y and x.
 #pragma once
 
 #include "activations.h"
-#include "prefetch.h"
 #include "halves.h"
+#include "prefetch.h"
 
+// The tensor that a pass writes. For a conv, these are the forward, backward-data and backward-filter passes.
 typedef enum { TO_NARROW, TO_WIDE, TO_FILTER } Pass;
 enum { DEPTH, HEIGHT, WIDTH, AXES };
 
-// Narrow index i and tap t meet wide index i * stride + t * dilation - before.
+// The geometry of one spatial axis.
+// Narrow index i and tap t pair with wide index i * stride + t * dilation - before.
 typedef struct {
     long wide, narrow, taps, stride, dilation, before;
 } Axis;
 
-// Strides count elements.
+// A tensor's strides, in elements.
 typedef struct {
     long sample, channel, axes[AXES];
 } Strides;
 
-// How the work is divided. Each method reads the fields that it has a use for.
+// The blocking parameters of a candidate, which say how the work is divided. Each method reads only the
+// fields that it needs. A panel is a block of the target's channels that the microkernel computes together.
 typedef struct {
     long threads;
-    long vectors;        // Of channels, that are computed together: a panel.
-    long panels;         // That one task takes.
-    long channels;       // Of the source, that one task takes, where it does not take all.
-    long rows, columns;  // Of a box, or points of a transform.
-    long tiles;          // That are transformed before they are multiplied.
-    long splits;         // Of a backward-filter pass's terms, each with sums of its own.
-    long copies;         // Whether the source is copied even if it could be read where it lies.
-    long fits_cache;  // Whether the tensors fit in the cores' own caches, so that fetching ahead is a waste.
-    long merges;      // Whether a row of the filter counts as more channels.
+    long vectors;        // The vectors of channels in a panel.
+    long panels;         // The panels in a task.
+    long channels;       // The source's channels in a task, for the methods that divide them.
+    long rows, columns;  // The extents of an output tile, or the points of a Winograd or Fourier transform.
+    long tiles;          // The Winograd tiles that are transformed and then multiplied as one block.
+    long splits;         // The split-K factor of a backward-filter pass. Each split has its own partial sums.
+    long copies;         // Whether the source is copied even if it could be read in place.
+    long fits_cache;     // Whether the tensors fit in the cores' own caches, so that prefetching is a waste.
+    long merges;         // Whether the taps of a filter row are merged into the channel axis.
 } Tiling;
 
+// Everything that a kernel knows before it is called: the problem, the method and the tiling.
 typedef struct {
     long method, pass, type, is_deconv, is_prepacked;
-    long batch, groups, wide_channels, narrow_channels;  // The channels are one group's.
+    long batch, groups, wide_channels, narrow_channels;  // The channel counts are those of one group.
     Axis axes[AXES];
     Strides wide, narrow, side_input;
     long filter_narrow, filter_wide, filter_tap;  // The filter's strides. Its taps count as one axis.
@@ -43,6 +51,7 @@ typedef struct {
     Tiling tiling;
 } ConvDescriptor;
 
+// An activation tensor: its address, element type, strides and spatial extents.
 typedef struct {
     char* data;
     Type type;
@@ -50,20 +59,22 @@ typedef struct {
     long extents[AXES];
 } Tensor;
 
+// The operands of one call. Each thread has a copy.
 typedef struct {
     const ConvDescriptor* conv;
     Tensor wide, narrow, side_input;
     char* filter;
-    real* packed;  // The filter in the method's own form: its weights, or each share's sums for them.
-    PrefetchQueue* prefetches;  // The thread's own.
-    const real* bias;           // For every channel of the result, and a vector more.
+    real* packed;  // The filter in the method's layout: its weights, or each split's partial sums.
+    PrefetchQueue* prefetches;  // This thread's queue.
+    const real* bias;           // One value for each channel of the result, and one vector of padding.
 } Call;
 
-// A thread's scratch. One that starts at 0 only counts.
+// A bump allocator over scratch memory. An arena that starts at address 0 only measures the bytes needed.
 typedef struct {
     uintptr_t next;
 } Arena;
 
+// Allocates `count` items, rounded up to whole cache lines.
 INLINE void* take(Arena* arena, long count, long itemsize) {
     void* start = (void*)arena->next;
     arena->next += (count * itemsize + CACHE_LINE - 1) & -CACHE_LINE;
@@ -72,16 +83,18 @@ INLINE void* take(Arena* arena, long count, long itemsize) {
 
 #define TAKE(arena, type, count) ((type*)take(arena, count, sizeof(type)))
 
+// How many tasks a method has for `compute` and for `move_filter`, and the size of its packed filter.
 typedef struct {
     long tasks, filter_tasks;
-    long packed;  // Elements.
+    long packed;  // In elements.
 } Counts;
 
-// Tasks are independent, and so the result's bits do not depend on which thread takes which.
+// One convolution algorithm, as the functions that driver.c calls. Tasks are independent, so the result's
+// bits do not depend on which thread runs which.
 typedef struct {
-    Counts (*count)(const ConvDescriptor*, Arena*);  // It takes from the arena what `compute` will.
+    Counts (*count)(const ConvDescriptor*, Arena*);  // Also allocates all that `compute` will.
     void (*compute)(const Call*, long task, Arena);
-    void (*move_filter)(const Call*, long task);  // Into `packed` beforehand, or out of it afterwards.
+    void (*move_filter)(const Call*, long task);  // Packs weights, or unpacks their gradient.
 } Method;
 
 extern const Method direct_to_narrow, direct_to_wide, direct_to_filter;
@@ -89,29 +102,35 @@ extern const Method winograd_to_data, winograd_to_filter;
 extern const Method depthwise_to_data, depthwise_to_filter;
 extern const Method spectral, planar;
 
+// The extent of the dilated filter.
 INLINE long window_of(const Axis* axis) { return (axis->taps - 1) * axis->dilation + 1; }
 
+// The number of taps over all axes.
 INLINE long taps_of(const ConvDescriptor* conv) {
     return conv->axes[DEPTH].taps * conv->axes[HEIGHT].taps * conv->axes[WIDTH].taps;
 }
 
-// The source is the tensor that padding is read from, and the target the other one.
+// The source is the tensor that a pass reads through the filter's window, with padding.
 INLINE const Tensor* source_of(const Call* call) {
     return call->conv->pass == TO_WIDE ? &call->narrow : &call->wide;
 }
 
+// The target is the other activation tensor. A backward-filter pass reads it, and the other passes write it.
 INLINE const Tensor* target_of(const Call* call) {
     return call->conv->pass == TO_WIDE ? &call->wide : &call->narrow;
 }
 
+// The source's channels in one group.
 INLINE long inputs_of(const ConvDescriptor* conv) {
     return conv->pass == TO_WIDE ? conv->narrow_channels : conv->wide_channels;
 }
 
+// The target's channels in one group.
 INLINE long outputs_of(const ConvDescriptor* conv) {
     return conv->pass == TO_WIDE ? conv->wide_channels : conv->narrow_channels;
 }
 
+// The target's extent on one spatial axis.
 INLINE long target_extent(const ConvDescriptor* conv, int axis) {
     return conv->pass == TO_WIDE ? conv->axes[axis].wide : conv->axes[axis].narrow;
 }

@@ -1,20 +1,23 @@
-// Direct sums as matrix products, for the two passes that read the wide tensor.
+// Direct convolution as an implicit GEMM, for the two passes that read the wide tensor: TO_NARROW and
+// TO_FILTER. It takes any stride, dilation and padding.
 //
-// A task copies the patch of the wide tensor that a box of the narrow one meets. The product's three axes are
-// the box's places, the windows' elements, and a panel of narrow channels. The packed filter is
-// [group][panel][tap][wide channel][lane].
+// A task copies the patch of the wide tensor that one output tile of the narrow tensor reads, and multiplies
+// it for a set of panels. In TO_NARROW, M is the tile's positions, K is taps by wide channels, and N is a
+// panel of narrow channels. TO_FILTER swaps M and K, and a task sums over one split of the tiles for one set
+// of wide channels. The packed filter is [group][panel][tap][wide channel][lane].
 
-#include "output_tiles.h"
 #include "gemm.h"
+#include "output_tiles.h"
 
+// The sizes that follow from the tiling, and a task's buffers.
 typedef struct {
-    long width, panels, panel_sets;  // Of a panel, in a group, and of as many as a task takes.
-    long channels, channel_sets;     // Likewise of the wide tensor.
+    long width, panels, panel_sets;  // A panel's channels, a group's panels, and the sets that tasks take.
+    long channels, channel_sets;     // A task's wide channels, and the number of such sets in a group.
     long filter_rows;
     Patch patch;
-    long position_steps[AXES], tap_steps[AXES];  // In the patch.
-    int *positions, *window, *rows;              // Offsets in the patch, and in a panel.
-    real* panel;                                 // The narrow tensor's box, as [place][lane].
+    long position_steps[AXES], tap_steps[AXES];  // Index steps in the patch.
+    int *positions, *window, *rows;              // The GEMM's offsets: into the patch, and into its result.
+    real* panel;                                 // One panel of the output tile, as [position][lane].
 } Partition;
 
 static Partition partition_of(const ConvDescriptor* conv, Arena* arena) {
@@ -26,7 +29,8 @@ static Partition partition_of(const ConvDescriptor* conv, Arena* arena) {
     p.channel_sets = ceil_div(conv->wide_channels, p.channels);
 
     PatchAxis spans[AXES];
-    UNROLL (i, AXES) {  // Everything that the windows cover, or else what each tap meets, if that is less.
+    // The patch holds the whole range that the windows cover or, if that is smaller, one piece for each tap.
+    UNROLL (i, AXES) {
         const Axis* axis = &conv->axes[i];
         const long positions = tile_extent(conv, i),
                    covered = (positions - 1) * axis->stride + window_of(axis);

@@ -1,18 +1,21 @@
-// Direct sums as matrix products, for the pass that writes the wide tensor.
+// Direct convolution as GEMMs, for the pass that writes the wide tensor (a conv's backward-data pass, or a
+// deconv). It takes any stride, dilation and padding.
 //
-// A task keeps sums for a box of the wide tensor. For each tap, it multiplies the narrow places that reach
-// the box and adds them where they land, so no stride inserts zeros. Few channels would leave most lanes
-// idle: with `merges`, a whole row of taps is one run of lanes, as it is in the sums. The packed filter is
-// [group][panel][run][narrow channel][lane].
+// A task accumulates one output tile of the wide tensor, for a set of panels. For each tap, it multiplies the
+// narrow positions that contribute to the tile and adds the products at their destinations, so a stride
+// inserts no zeros. A run is the taps of one GEMM: usually one. Few channels would leave most lanes idle, so
+// with `merges` a run is a whole filter row, whose outputs are contiguous in the accumulator. The packed
+// filter is [group][panel][run][narrow channel][lane].
 
-#include "output_tiles.h"
 #include "gemm.h"
+#include "output_tiles.h"
 
+// The sizes that follow from the tiling, and a task's buffers.
 typedef struct {
-    long width, panels, panel_sets;  // Of a panel, in a group, and of as many as a task takes.
+    long width, panels, panel_sets;  // A panel's channels, a group's panels, and the sets that tasks take.
     long merged, runs, run_lanes;    // The taps in a run, the runs in the filter, and the lanes in one.
-    long margin, row_pitch;          // Of the sums, which runs may overhang.
-    bool writes_once;                // Whether exactly one run lands on each place.
+    long margin, row_pitch;          // The accumulator's spare columns at each side, and its row pitch.
+    bool writes_once;  // Whether exactly one run writes each position, so that none needs to add.
     Patch patch;
     int *positions, *channels, *destinations;  // Offsets in the patch, and in the sums.
     real* sums;
@@ -55,7 +58,7 @@ static Counts count(const ConvDescriptor* conv, Arena* arena) {
                     panels * p.runs * conv->narrow_channels * p.run_lanes};
 }
 
-// A task is a merged run, or else a panel.
+// Packs one merged run or, without `merges`, one panel.
 static void pack(const Call* call, long task) {
     const ConvDescriptor* conv = call->conv;
     const Partition p = partition_of(conv, &(Arena){0});
@@ -75,12 +78,13 @@ static void pack(const Call* call, long task) {
         (Extent){conv->narrow_channels, conv->filter_narrow, p.run_lanes});
 }
 
+// A range of narrow positions on one axis.
 typedef struct {
     long first, count;
-    long destination;  // Where the first place's first tap lands, from the box's start.
+    long destination;  // The index in the tile that the first tap of the first position writes.
 } NarrowRange;
 
-// The narrow places from which any of `taps` taps, starting at `tap`, lands in the box.
+// The narrow positions that contribute to the tile through any of `taps` taps, starting at `tap`.
 INLINE NarrowRange narrow_range_of(const ConvDescriptor* conv, const OutputTile* tile, int i, long tap,
                                    long taps) {
     const Axis* axis = &conv->axes[i];
@@ -90,6 +94,7 @@ INLINE NarrowRange narrow_range_of(const ConvDescriptor* conv, const OutputTile*
     return (NarrowRange){first, max(stop - first, 0), first * axis->stride + shift};
 }
 
+// Adds the products of one run of taps to the accumulator.
 static void add_run(const Call* call, const Partition* p, const OutputTile* tile, const Position* origin,
                     long run, const real* weights, long lanes) {
     const ConvDescriptor* conv = call->conv;
@@ -104,7 +109,9 @@ static void add_run(const Call* call, const Partition* p, const OutputTile* tile
     const long destination =
         ranges[HEIGHT].destination * p->row_pitch + (p->margin + ranges[WIDTH].destination) * p->width;
     const long down = conv->axes[HEIGHT].stride * p->row_pitch, across = conv->axes[WIDTH].stride * p->width;
-    if (p->merged > conv->axes[WIDTH].stride) {  // A sum would wait for its neighbour's, which it overlaps.
+    // Where neighbouring columns overlap, each update would wait for the previous store, so rows go
+    // innermost.
+    if (p->merged > conv->axes[WIDTH].stride) {
         tabulate(p->positions, start, columns, p->patch.pitches[WIDTH], rows, p->patch.pitches[HEIGHT]);
         tabulate(p->destinations, destination, columns, across, rows, down);
     } else {

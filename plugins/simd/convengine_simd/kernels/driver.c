@@ -1,3 +1,10 @@
+// Runs a method's tasks in one OpenMP parallel region.
+//
+// The workspace holds the bias, the packed filter (or each split's partial sums), and each thread's scratch.
+// A call has up to three steps, with barriers between them: it packs the filter and computes or, in a
+// backward-filter pass, computes, reduces the split-K partial sums and unpacks the gradient. A step's tasks
+// are divided evenly among the threads, with work stealing.
+
 #include "driver.h"
 
 #include <omp.h>
@@ -15,13 +22,15 @@ static const Method* const METHODS[][3] = {
     {&planar, &planar, NULL},
 };
 
+// The parallel steps of a call.
 typedef enum { MOVE_FILTER, COMPUTE, REDUCE_SPLITS, STEPS } Step;
 
-// One thread's next task of each step.
+// The next unclaimed task in one thread's range, for each step.
 typedef struct {
     _Alignas(CACHE_LINE) atomic_long next[STEPS];
 } TaskQueue;
 
+// A convolution's method, its task counts, and where each buffer lies in the workspace.
 typedef struct {
     const Method* method;
     Counts counts;
@@ -53,6 +62,7 @@ Needs needs_of(const ConvDescriptor* conv) {
                    layout.counts.tasks};
 }
 
+// Adds the partial sums of all splits to those of the first, in a fixed order.
 static void reduce_splits(const Call* call, long size, long task) {
     const long start = task * ADDED_AT_ONCE, stop = min(start + ADDED_AT_ONCE, size);
     real* sums = call->packed;
@@ -61,8 +71,9 @@ static void reduce_splits(const Call* call, long size, long task) {
             store(sums + i, load(sums + i) + load(sums + split * size + i));
 }
 
-// A thread starts on a range of its own, whose data it may still hold from the layer before, and then helps
-// the others. So a team that is smaller than was asked for still does everything.
+// Runs tasks of one step until none is left. A thread starts on its own range, whose data it may still have
+// cached from the previous layer, and then steals from the others. So all tasks run even if OpenMP provides
+// fewer threads than the tiling has.
 static void run_tasks(Call call, const WorkspaceLayout* layout, TaskQueue* queues, Step step, long thread) {
     PrefetchQueue prefetches;
     clear_prefetches(call.prefetches = &prefetches);
@@ -93,7 +104,8 @@ static void run_steps(const Call* call, const WorkspaceLayout* layout, const Ste
         for (int i = 0; i < count; ++i) run_tasks(*call, layout, queues, steps[i], 0);
         return;
     }
-    // A team of another size than the host's would make the runtime end workers, and start them again later.
+// There is no num_threads clause: a team of another size than the host program's would make OpenMP stop
+// worker threads, and start them again later.
 #pragma omp parallel
     for (int i = 0, thread = omp_get_thread_num(); i < count; ++i) {
         if (i) {

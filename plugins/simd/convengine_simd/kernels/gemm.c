@@ -1,8 +1,15 @@
+// The indirect GEMM of gemm.h, on the calling thread.
+//
+// b and c hold whole vectors, from 1 to MAX_VECTORS in a row. K is cut into even K-blocks, and M into
+// register tiles of up to ROWS rows. For each term, the microkernel loads one row of b, and broadcasts one
+// element of a for each row of the tile.
+
 #include "gemm.h"
 
 enum { ROWS = 6 };
 
-// For each term it fetches `ahead_step` more bytes from `ahead` into the second-level cache.
+// Computes one register tile over one K-block. With each term it prefetches one line of the queue, and the
+// line at `ahead`, which then advances by `ahead_step` bytes.
 INLINE void microkernel(int rows, int vectors, const Gemm* p, long row, const char* ahead, long ahead_step) {
     vec sums[ROWS][MAX_VECTORS];
     const real *a[ROWS], *b = p->b;
@@ -14,7 +21,8 @@ INLINE void microkernel(int rows, int vectors, const Gemm* p, long row, const ch
             __builtin_prefetch(p->c + p->c_rows[row + i] + j * LANES, 1);
         }
     }
-    // The loop is a register short, and the compiler would borrow a vector's at the cost of a multiplication.
+    // The loop needs one more general register than there are. Unless this stays in memory, the compiler
+    // keeps it in a vector register, and moving it back costs as much as a multiplication.
     const volatile long b_pitch = p->b_pitch;
     for (const int* term = p->a_terms; term < p->a_terms + p->terms;) {
         PrefetchRequest request = pop_prefetch(p->prefetches, p->a_terms + p->terms - term);
@@ -47,7 +55,7 @@ INLINE void microkernel(int rows, int vectors, const Gemm* p, long row, const ch
     }
 }
 
-// Each shape is a function of its own, so that no other's needs take its registers.
+// Each shape of register tile is a separate function, so that its registers are allocated for it alone.
 #define BLOCK(rows, vectors)                                                                            \
     static void block_##rows##_##vectors(const Gemm* p, long row, const char* ahead, long ahead_step) { \
         microkernel(rows, vectors, p, row, ahead, ahead_step);                                          \
@@ -65,13 +73,14 @@ EACH_SHAPE(BLOCK)
 
 static void (*const BLOCKS[])(const Gemm*, long, const char*, long) = {EACH_SHAPE(NAME)};
 
-// What follows this part of b is the next one to be needed, and each block fetches its share of that.
+// Computes all rows over one K-block. The part of b that follows is needed next, so each register tile
+// prefetches a slice of it.
 static void gemm_k_block(const Gemm* p) {
     const long blocks = ceil_div(p->rows, ROWS);
     const long ahead_step = min(ceil_div(p->b_pitch * sizeof(real), blocks), CACHE_LINE);
     const char* ahead = (const char*)(p->b + p->terms * p->b_pitch);
     for (long row = 0; row < p->rows; ahead += p->terms * ahead_step) {
-        // A block of one or two rows would wait for its own sums.
+        // A tile of one or two rows has too few independent sums to hide the latency of a multiply-add.
         const long left = p->rows - row, rows = left > ROWS + 2 ? ROWS : left > ROWS ? 4 : left;
         BLOCKS[(p->vectors - 1) * ROWS + rows - 1](p, row, ahead, ahead_step);
         row += rows;

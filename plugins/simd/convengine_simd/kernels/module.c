@@ -1,11 +1,12 @@
-// The Python module of one instruction set and precision. Its two kernels have a Job for their context.
+// The Python module of one instruction set and precision. The context of both its kernels is a
+// ConvDescriptor.
 
 #include <Python.h>
 #include <omp.h>
 
-#include "processor.h"
-#include "gemm.h"
 #include "driver.h"
+#include "gemm.h"
+#include "processor.h"
 
 static int run(void* conv, const convengine_operands* operands, void* workspace, void* stream) {
     run_convolution(conv, operands, workspace);
@@ -17,7 +18,7 @@ static int pack(void* conv, const convengine_operands* operands, void* workspace
     return CONVENGINE_OK;
 }
 
-// (a Job's bytes) -> the fields of Needs.
+// Takes the bytes of a ConvDescriptor, and returns the fields of its Needs as a tuple.
 static PyObject* needs(PyObject* module, PyObject* bytes) {
     ConvDescriptor conv;
     if (PyBytes_Size(bytes) != sizeof conv)
@@ -27,6 +28,7 @@ static PyObject* needs(PyObject* module, PyObject* bytes) {
     return Py_BuildValue("llll", n.workspace_bytes, n.packed_bytes, n.thread_bytes, n.tasks);
 }
 
+// The number of threads that a parallel region would have.
 static PyObject* threads(PyObject* module, PyObject* unused) {
     return PyLong_FromLong(min(omp_get_max_threads(), omp_get_thread_limit()));
 }

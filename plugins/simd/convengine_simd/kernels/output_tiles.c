@@ -1,3 +1,8 @@
+// Lays out, fills and prefetches input patches, on the calling thread.
+//
+// A patch is [channel][depth][row][column] if its tensor is planar, and otherwise
+// [depth][row][column][channel].
+
 #include "output_tiles.h"
 
 Patch take_patch(Arena* arena, const Strides* strides, long channels, const PatchAxis spans[AXES]) {
@@ -38,7 +43,7 @@ void fill_patch(const Patch* patch, const Tensor* tensor, const PatchRegion* reg
     fill_axis(patch, tensor, region->origin, region->channels, region->counts, DEPTH, patch->values);
 }
 
-// Only the last plane, since the others were mostly read for the depth before.
+// It takes only the last plane, since the tile at the previous depth has read most of the others.
 void prefetch_patch(PrefetchQueue* prefetches, const Patch* patch, const Tensor* tensor,
                     const PatchRegion* region) {
     Position position = region->origin;

@@ -1,14 +1,19 @@
-// Depthwise layers on row-major tensors, with a lane for each column, so that nothing is transposed.
+// Depthwise convolutions on row-major (NCHW) tensors, with one lane for each column, so that nothing is
+// transposed.
 //
-// It is the depthwise method's sweep, turned on its side: the filter slides down a plane, and each tap along
-// the width meets a shifted view of it. A stride along the width splits the plane into phases. The filter has
-// no depth, and the pass that writes the wide tensor has no stride.
+// It uses the depthwise microkernel with rows and columns swapped: the filter slides down a plane, and each
+// tap along the width reads a shifted view of the plane. A stride along the width splits the plane into
+// phases. The filter must have one tap in depth, a pass that writes the wide tensor must have stride 1, and
+// there is no backward-filter pass. The packed filter is [channel][tap].
+//
+// A task computes one output tile for a set of channels, one channel at a time.
 
-#include "output_tiles.h"
 #include "depthwise_row.h"
+#include "output_tiles.h"
 
+// The sizes that follow from the tiling, and a task's buffers.
 typedef struct {
-    long phases, pitch, rows, phase_size, target_pitch;  // Of the copy of the source, but for the last.
+    long phases, pitch, rows, phase_size, target_pitch;  // All but the last describe the copy of the source.
     real *source, *target, *weights, *bias;
     TapRun* runs;
     SourceRow* source_rows;
@@ -45,6 +50,7 @@ static void pack(const Call* call, long task) {
                  (Extent){1});
 }
 
+// Broadcasts one channel's weights and bias to whole vectors.
 static void spread_weights(const Call* call, const Partition* p, long channel) {
     const long rows = call->conv->axes[HEIGHT].taps, columns = call->conv->axes[WIDTH].taps;
     const real* weight = call->packed + channel * rows * columns;

@@ -1,18 +1,23 @@
-// Large depthwise filters as products of spectra, with a lane for each channel. `rows` and `columns` are the
-// transform's lengths. Stride and dilation are 1, and the filter has no depth.
+// Large depthwise filters by FFT, in all three passes, with one lane for each channel. The tiling's `rows`
+// and `columns` are the transform's lengths. Stride and dilation must be 1, and the filter must have one tap
+// in depth.
 //
-// Two real rows make one complex line, and give half a spectrum each. Columns are then transformed,
-// multiplied and transformed back one at a time, in the first-level cache. The packed filter is
+// Two real rows are transformed as one complex line, and give half a spectrum each. Columns are then
+// transformed, multiplied and transformed back one at a time, in the L1 cache. The packed filter is
 // [vector][column][row][real or imaginary][lane].
+//
+// A task computes one overlap-save tile for one vector of channels. In a backward-filter pass, it sums over
+// one split of the tiles.
 
 #include "fourier.h"
 #include "tensors.h"
 
 enum { MAX_LENGTH = 256 };  // Of a transform, along either axis.
 
+// The sizes that follow from the tiling, and a task's buffers.
 typedef struct {
     long lead[AXES];                        // The source's padding at the start.
-    long sizes[AXES], counts[AXES], tiles;  // Of the target.
+    long sizes[AXES], counts[AXES], tiles;  // A target tile's extents, the tiles by axis, and their total.
     long vectors, columns, pitch, vector_size;
     Complex *source, *target;  // A tile's half spectra, as [column][row].
 } Partition;
@@ -25,7 +30,7 @@ static Partition partition_of(const ConvDescriptor* conv, Arena* arena) {
         const long extent = target_extent(conv, i),
                    source = conv->pass == TO_WIDE ? axis->narrow : axis->wide;
         p.lead[i] = conv->pass == TO_WIDE ? axis->taps - 1 - axis->before : axis->before;
-        // One tile is enough if only padding wraps round, onto padding.
+        // One tile is enough if the circular convolution wraps only padding onto padding.
         const long needed = max(max(p.lead[i] + source, extent + axis->taps - 1 - max(p.lead[i], 0)), extent);
         p.sizes[i] = lengths[i] >= needed ? extent : lengths[i] - axis->taps + 1;
         p.counts[i] = ceil_div(extent, p.sizes[i]);
@@ -45,13 +50,15 @@ static Counts count(const ConvDescriptor* conv, Arena* arena) {
                     p.vectors * p.vector_size};
 }
 
-// The rows of a tile that are not all zeros, in a tensor or else in the filter.
+// The part of a tile that is not all zeros: rows `first` to `stop`, and `columns` columns. It lies in
+// `tensor` or, if that is NULL, in the filter.
 typedef struct {
     const Tensor* tensor;
     Position position;
     long first, stop, columns;
 } TileRegion;
 
+// The twiddle factors and line buffers that a task's transforms use.
 typedef struct {
     const Call* call;
     const Partition* partition;
@@ -67,7 +74,7 @@ INLINE void init_context(FftContext* context, const Call* call, const Partition*
     context->across = compute_twiddles(context->tables[1], call->conv->tiling.columns);
 }
 
-// Between one of the sheet's rows and either part of a line.
+// Copies one row of a region to the real or imaginary part of a line or, with `writes`, from it.
 static void move_row(const Call* call, const TileRegion* region, long row, vec* part, bool writes) {
     const ConvDescriptor* conv = call->conv;
     const Block block = {(real*)part, 2 * LANES, min(conv->groups - region->position.channel, LANES),
@@ -85,7 +92,7 @@ static void move_row(const Call* call, const TileRegion* region, long row, vec* 
                  (Extent){1});
 }
 
-// The half spectra come out doubled.
+// Transforms a region's rows into half spectra, which come out multiplied by 2.
 static void transform_rows(const FftContext* w, const TileRegion* region, Complex* halves) {
     const long length = w->across.length, pitch = w->partition->pitch;
     for (long row = region->first; row < region->stop; row += 2) {
@@ -108,8 +115,8 @@ static Complex* transform_column(const FftContext* w, const TileRegion* region, 
     return fft(&w->down, w->line, w->spare);
 }
 
-// The inverse transform is the conjugate of the conjugate's transform. This takes the conjugate of a column's
-// spectrum, in either line, and leaves the conjugates of half spectra.
+// Transforms one column back, as the inverse transform is the conjugate of the conjugate's transform. It
+// takes the conjugate of the spectrum, in either line buffer, and leaves the conjugates of half spectra.
 static void restore_column(const FftContext* w, const TileRegion* region, Complex* spectrum,
                            Complex* column) {
     const Complex* rows = fft(&w->down, spectrum, spectrum == w->line ? w->spare : w->line);

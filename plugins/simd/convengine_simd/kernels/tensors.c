@@ -1,9 +1,13 @@
+// Copies between tensors of any strides and type and a thread's buffers, on the calling thread. It clips each
+// row to the tensor's bounds, and leaves conversion and transposition to blocks.c.
+
 #include "tensors.h"
 
 #include <stdlib.h>
 
 #include "activations.h"
 
+// A run of consecutive columns.
 typedef struct {
     long first, count;
 } Range;
@@ -47,11 +51,11 @@ void prefetch_rows(PrefetchQueue* prefetches, const Tensor* tensor, Position pos
         if (!range.count) continue;
         const StridedView view = view_of(tensor, &position, range.first);
         if (range.count * view.column_stride ==
-            row_gap * tensor->strides->axes[HEIGHT]) {  // The rest follow.
+            row_gap * tensor->strides->axes[HEIGHT]) {  // The rows are contiguous.
             range.count *= min(rows - row, ceil_div(tensor->extents[HEIGHT] - position.at[HEIGHT], row_gap));
             row = rows;
         }
-        // As `count` stretches of `bytes`, `step` apart.
+        // The row is `count` contiguous runs of `bytes` bytes, which are `step` bytes apart.
         const long bytes = (planar ? range.count * view.column_stride : channels * view.lane_stride) * size;
         const long count = planar ? channels : range.count,
                    step = (planar ? view.lane_stride : view.column_stride) * size;
@@ -70,7 +74,7 @@ void prefetch_rows(PrefetchQueue* prefetches, const Tensor* tensor, Position pos
     }
 }
 
-// For what a Finish cannot say. It leaves the lanes past the block's own as they are.
+// Applies an epilogue that PostOps cannot express, in place. Lanes past the block's own are left unchanged.
 static void apply_epilogue(const Call* call, const Block* block, const real* biases, StridedView side) {
     enum { COLUMNS = 2 * LANES };
     const ConvDescriptor* conv = call->conv;

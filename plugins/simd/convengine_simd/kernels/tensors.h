@@ -1,4 +1,5 @@
-// Reads and writes a call's tensors: rows with their padding and epilogue, and parts of the filter.
+// Moves data between a call's tensors and its buffers: rows with their padding and epilogue, and parts of the
+// filter.
 #pragma once
 
 #include <math.h>
@@ -6,11 +7,13 @@
 #include "blocks.h"
 #include "descriptor.h"
 
-// Where a block starts, whose lanes are channels and whose columns are `gap` apart. It may overhang.
+// The coordinates in a tensor at which a Block starts. The block's lanes are channels, and its columns are
+// `gap` apart along the width. The coordinates may lie outside the tensor, in its padding.
 typedef struct {
     long sample, channel, at[AXES], gap;
 } Position;
 
+// The view of a tensor that starts `column` columns after a position.
 INLINE StridedView view_of(const Tensor* tensor, const Position* position, long column) {
     const Strides* s = tensor->strides;
     const long offset = position->sample * s->sample + position->channel * s->channel +
@@ -20,11 +23,12 @@ INLINE StridedView view_of(const Tensor* tensor, const Position* position, long 
                          position->gap * s->axes[WIDTH]};
 }
 
-// Whether a Finish can say it.
+// Whether PostOps can express the call's epilogue.
 INLINE bool has_plain_epilogue(const Call* call) {
     return !call->side_input.data && call->conv->activation <= RELU6;
 }
 
+// The call's epilogue as PostOps. They do nothing if there is no epilogue, or if it is not plain.
 INLINE PostOps post_ops_of(const Call* call, const real* bias) {
     const ConvDescriptor* conv = call->conv;
     if (!call->bias || !has_plain_epilogue(call)) return (PostOps){0};
@@ -32,31 +36,34 @@ INLINE PostOps post_ops_of(const Call* call, const real* bias) {
                      conv->activation == RELU6 ? 6 : INFINITY};
 }
 
-// Fills `filled` lanes of each column. What lies outside the tensor reads as zeros.
+// Copies a row of a tensor into a block, and writes `filled` lanes of each column. What lies outside the
+// tensor reads as zeros.
 void read_row(const Block* to, long filled, const Tensor* from, const Position* position);
-// The same with the block transposed: its lanes are columns, and its columns are channels.
+// Copies a row of a tensor into a transposed block, whose lanes are columns and whose columns are channels.
 void read_planar_row(const Block* to, const Tensor* from, const Position* position);
-// Applies the epilogue, which may overwrite the block, and writes what lies inside the result.
+// Writes the part of a block that lies inside the result, after the epilogue, which may overwrite the block.
 void write_row(const Call* call, const Block* from, const Position* position);
 
-// These two take one channel, with a lane for each column and the block's columns for rows. Reading leaves
-// the lanes that are padding as they are. `bias` has the channel's for every lane.
+// Copies part of one channel's plane into a block, whose lanes are the plane's columns and whose columns are
+// its rows. Lanes that are padding are left unchanged.
 void read_plane(const Block* to, const Tensor* from, const Position* position);
+// Writes such a block to the result, after the epilogue. `bias` holds the channel's bias in every lane.
 void write_plane(const Call* call, const Block* from, const Position* position, const real* bias);
 
-// Adds the errands for `rows` rows that are `row_gap` apart.
+// Queues prefetches for `rows` rows that are `row_gap` apart.
 void prefetch_rows(PrefetchQueue* prefetches, const Tensor* tensor, Position position, long channels,
                    long columns, long rows, long row_gap);
 
-// One axis of a part of the filter, with its strides there and in a buffer.
+// One axis of a part of the filter: its length, its stride in the filter, and its pitch in a buffer.
 typedef struct {
     long count, stride, pitch;
 } Extent;
 
-// Between the filter from element `start` on and `values`, in the pass's direction. The lanes' pitch is 1.
+// Copies weights from the filter, starting at element `start`, to `values`. A backward-filter pass copies the
+// other way. The part has the axes `lanes`, `a` and `b`, and the pitch of `lanes` is always 1.
 void move_weights(const Call* call, real* values, long start, Extent lanes, long filled, Extent a, Extent b);
 
-// Says that a tensor's rows are nearer to contiguous than its channels are.
+// Whether a tensor's columns are closer together in memory than its channels, as in NCHW.
 INLINE bool is_planar(const Strides* strides, long channels) {
     return channels == 1 || __builtin_labs(strides->axes[WIDTH]) < __builtin_labs(strides->channel);
 }

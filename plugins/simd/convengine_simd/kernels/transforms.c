@@ -1,8 +1,13 @@
+// The one-dimensional Winograd transforms of transforms.h, on the calling thread. `points` is 1, 4, 6 or 8,
+// and each lane is independent. The compiler derives the matrices from the interpolation points. Opposite
+// points share their even and odd partial sums.
+
 #include "transforms.h"
 
 enum { MAX_PAIRS = MAX_POINTS / 2 - 1, NONE = -1 };
 
-// Points 2 * pair + 1 and the next are this and its negative. On six, these err a third as much as 1 and 2.
+// The interpolation point 2 * pair + 1, whose negative is the next point. On six points, 0.625 and 1.5 give a
+// third of the error that 1 and 2 give.
 INLINE double point(int pairs, int pair) {
     static const double points[][MAX_PAIRS] = {{1}, {0.625, 1.5}, {1, 2, 0.5}};
     return points[pairs - 1][pair];
@@ -14,7 +19,8 @@ INLINE double power(double base, int exponent) {
     return value;
 }
 
-// Of u^degree, in the product of (u - point^2) over all pairs but one. The compiler works it out.
+// The coefficient of u^degree in the product of (u - point^2) over all pairs but `skipped`. It is folded at
+// compile time.
 INLINE double coefficient(int pairs, int skipped, int degree) {
     double terms[MAX_PAIRS + 1] = {1};
     UNROLL (pair, pairs) {
@@ -26,7 +32,7 @@ INLINE double coefficient(int pairs, int skipped, int degree) {
     return terms[degree];
 }
 
-// One over the product of a point's distances from the other finite ones.
+// The reciprocal of the product of a point's distances from the other finite points.
 INLINE double scale(int pairs, int pair) {
     const double square = pair == NONE ? 0 : power(point(pairs, pair), 2);
     double product = pair == NONE ? 1 : 2 * square;
@@ -35,7 +41,7 @@ INLINE double scale(int pairs, int pair) {
     return 1 / product;
 }
 
-// That product's value where u^k is x[2 * k].
+// Evaluates the polynomial of `coefficient`, with x[2 * k] in place of u^k.
 INLINE vec combine(int pairs, int skipped, const vec* x) {
     const int degree = pairs - (skipped != NONE);
     vec sum = x[2 * degree];
@@ -77,7 +83,7 @@ INLINE void evaluate_line(int pairs, long size, real* to, long to_step, const re
 
 INLINE void project_line(int pairs, long size, real* to, long to_step, const real* from, long from_step) {
     const vec zero = load(from), infinity = load(from + (2 * pairs + 1) * from_step);
-    vec halves[MAX_PAIRS][2];  // What the even and the odd powers take.
+    vec halves[MAX_PAIRS][2];  // The factors of the even and of the odd powers.
     UNROLL (pair, pairs) {
         const vec plus = load(from + (2 * pair + 1) * from_step),
                   minus = load(from + (2 * pair + 2) * from_step);

@@ -1,19 +1,24 @@
-// Winograd's algorithm, in all three passes. `rows` and `columns` are its points, and the depth has one.
+// Winograd's algorithm, in all three passes. The tiling's `rows` and `columns` are the transform's points,
+// and the depth is not transformed. On each axis the stride or the dilation must be 1, and the padding at the
+// start must not be negative. The filter has at most FILTER_VECTORS taps.
 //
-// A task transforms a block of tiles, multiplies at each point, and transforms back, all within its own
-// scratch. The packed filter is [group][panel][target phase][point][source phase][source channel][lane].
+// A task takes a block of tiles and a set of panels. It transforms the tiles, runs one GEMM for each point,
+// and transforms back, all within its own scratch. In a backward-filter pass, it sums over one split of the
+// tiles for one set of source channels. The packed filter is [group][panel][target phase][point][source
+// phase][source channel][lane].
 
 #include "gemm.h"
-#include "winograd_tiles.h"
 #include "transforms.h"
+#include "winograd_tiles.h"
 
-enum { STRIP_COLUMNS = 64, FILTER_VECTORS = 512 };  // Which keep a transform within the first-level cache.
+enum { STRIP_COLUMNS = 64, FILTER_VECTORS = 512 };  // These keep a transform within the L1 cache.
 
+// The sizes that follow from the tiling, and a task's buffers.
 typedef struct {
     AxisTiling tilings[AXES];
     long points, source_phases, target_phases, tiles;
-    long width, panels, panel_sets;  // Of a panel, in a group, and of as many as a task takes.
-    long channels, channel_sets;     // Likewise of the source.
+    long width, panels, panel_sets;  // A panel's channels, a group's panels, and the sets that tasks take.
+    long channels, channel_sets;     // A task's source channels, and the number of such sets in a group.
     long point_size, panel_size;     // In the packed filter.
     long strip_tiles, strip_pitch;
     long source_pitch, target_pitch;  // From one point to the next.
@@ -68,7 +73,8 @@ static Counts count(const ConvDescriptor* conv, Arena* arena) {
                     panels * ceil_div(inputs_of(conv), filter_channels(conv)), panels * p.panel_size};
 }
 
-// Between `taps`, as [tap][channel], and the points of one pair of phases.
+// Transforms `taps`, as [tap][channel], into the packed points of one pair of phases. A backward-filter pass
+// transforms the other way.
 static void transform_filter(const ConvDescriptor* conv, const Partition* p, long phases, vec* taps,
                              long channels, real* packed) {
     long source[AXES], target[AXES];
@@ -140,7 +146,7 @@ static void tabulate_sources(const ConvDescriptor* conv, const Partition* p, lon
                              min(channels - c, LANES), 1);
 }
 
-// Some tiles, and some channels of one tensor.
+// A range of tiles, with a range of one tensor's channels.
 typedef struct {
     long tile, tiles, channel, channels;
 } TileRange;
@@ -152,7 +158,8 @@ INLINE TileRange panel_range(const ConvDescriptor* conv, const Partition* p, lon
                        min(outputs_of(conv) - first, p->width)};
 }
 
-// Of the source's depth, only the last plane: the others were mostly read for the depth before.
+// Queues prefetches for a range of tiles. In the source it takes only the last plane, since the tiles at the
+// previous depth have read most of the others.
 static void prefetch_tiles(const Call* call, const Partition* p, TileRange range, bool in_source,
                            long plane) {
     const AxisTiling *d = &p->tilings[DEPTH], *h = &p->tilings[HEIGHT], *w = &p->tilings[WIDTH];
@@ -175,6 +182,7 @@ static void prefetch_tiles(const Call* call, const Partition* p, TileRange range
     }
 }
 
+// Reads a range of source tiles, and transforms them into `sources`.
 static void read_sources(const Call* call, const Partition* p, TileRange range) {
     const AxisTiling *d = &p->tilings[DEPTH], *h = &p->tilings[HEIGHT], *w = &p->tilings[WIDTH];
     const long tiles = call->conv->tiling.tiles, phase_size = whole_vectors(p->channels) * tiles;

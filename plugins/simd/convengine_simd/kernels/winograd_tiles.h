@@ -1,23 +1,25 @@
-// A pass as stride-1 correlations on tiles, which is what fast algorithms need.
+// Expresses any pass as stride-1 correlations on small tiles, which Winograd's algorithm needs.
 //
-// A stride becomes phases of the wide tensor, which count as more channels. A dilation becomes lattices,
-// which count as more samples. A pass that writes the wide tensor reverses the filter. An axis on one point
-// is not transformed, and its taps are phases of the source.
+// A stride splits the wide tensor into phases, which count as more channels (space-to-depth). A dilation
+// splits the tensors into interleaved subgrids, which count as more samples (space-to-batch). A pass that
+// writes the wide tensor reverses the filter. An axis with one point is not transformed, and its taps count
+// as phases of the source.
 #pragma once
 
 #include "tensors.h"
 
+// How one spatial axis is divided into tiles, phases and subgrids.
 typedef struct {
-    long points, size, taps;  // Of a tile's source, its target, and one phase's filter.
-    long subgrids, tiles;     // The tiles are one lattice's.
-    // Place q and phase p of lattice l are at index l + start + q * step + p * gap.
+    long points, size, taps;  // The extents of a source tile, a target tile, and one phase of the filter.
+    long subgrids, tiles;     // `tiles` counts those of one subgrid.
+    // Position q of phase p of subgrid s is at index s + start + q * step + p * gap.
     long source_start, source_step, source_phases, source_gap;
-    long target_start, target_step, target_phases;  // Its gap is 1.
+    long target_start, target_step, target_phases;  // The target's gap is 1.
     // The filter's index is tap_start + t * tap_step + the source's phase * phase_step + the target's phase.
     long tap_start, tap_step, phase_step;
 } AxisTiling;
 
-// The stride or the dilation must be 1.
+// The tiling of axis `i` for a transform on that many points. The stride or the dilation must be 1.
 INLINE AxisTiling axis_tiling_of(const ConvDescriptor* conv, int i, long points) {
     const Axis* a = &conv->axes[i];
     const long taps = ceil_div(a->taps, a->stride), subgrids = points == 1 ? 1 : a->dilation;
@@ -44,18 +46,20 @@ INLINE AxisTiling axis_tiling_of(const ConvDescriptor* conv, int i, long points)
     return c;
 }
 
+// The number of tiles in the whole batch.
 INLINE long count_tiles(const ConvDescriptor* conv, const AxisTiling tilings[AXES]) {
     long count = conv->batch;
     UNROLL (i, AXES) count *= tilings[i].subgrids * tilings[i].tiles;
     return count;
 }
 
-// Neighbouring tiles along the width, and where the first starts in both tensors.
+// A run of neighbouring tiles along the width, with the position of the first in both tensors.
 typedef struct {
     long tiles;
     Position source, target;
 } Strip;
 
+// The strip that starts at tile `number`. It ends with its row, or after `max_tiles`.
 INLINE Strip strip_of(const AxisTiling tilings[AXES], long number, long max_tiles) {
     Strip strip = {.source.gap = tilings[WIDTH].subgrids, .target.gap = tilings[WIDTH].subgrids};
     for (int i = WIDTH; i >= DEPTH; --i) {
@@ -69,7 +73,7 @@ INLINE Strip strip_of(const AxisTiling tilings[AXES], long number, long max_tile
     return strip;
 }
 
-// The filter's index on one axis, or -1 where a phase has a tap too few.
+// The filter's index on one axis for a tap of a pair of phases, or -1 if that lies past the filter's end.
 INLINE long tap_of(const Axis* axis, const AxisTiling* c, long tap, long source_phase, long target_phase) {
     const long index = c->tap_start + tap * c->tap_step + source_phase * c->phase_step + target_phase;
     return index < axis->taps ? index : -1;
