@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import math
 
 import numpy as np
 import pytest
 import torch
 
+from convengine.errors import UnsupportedError
 from convengine.ir.epilogue import Activation, Epilogue
 from convengine.ir.roles import Operands
 from convengine.ir.tensor import DType, TensorSpec
@@ -126,6 +128,22 @@ def test_elementwise_steps_between_any_strides_types_and_limits(limited, runtime
         expected[indices] = values[inside]
         runtime.build(step)(Operands(*addresses, biases.ctypes.data, sides.ctypes.data), 0, 0)
         assert_close(*((other, values) if limited == "source" else (tensor, expected)), step.result.dtype)
+
+
+@pytest.mark.parametrize(("result", "inputs"), [*itertools.product(DType, repeat=2)])
+def test_each_pair_of_types_is_converted_or_refused(result, inputs, runtime, new):
+    random = np.random.default_rng(0)
+    specs = [scattered(random, (2, 19, 5), dtype) for dtype in (result, inputs, inputs)]
+    step = Elementwise(specs[0], specs[1], Epilogue(side_input=specs[2]))
+    y, x, side = (new(random, spec) for spec in specs)
+    try:
+        run = runtime.build(step)
+    except UnsupportedError:
+        assert inputs is not DType.FLOAT32
+        assert result.accumulator is not inputs.accumulator
+        return
+    run(Operands(x.ctypes.data, 0, y.ctypes.data, 0, side.ctypes.data), 0, 0)
+    assert_close(y, x.astype(float) + side.astype(float), result)
 
 
 @pytest.mark.parametrize("dtype", REALS)

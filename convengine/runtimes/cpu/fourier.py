@@ -38,7 +38,8 @@ def build(step: Fourier, module: ModuleType) -> Run:
 
 
 def _roots(exponents: NDArray[Any], length: int) -> NDArray[np.complex128]:
-    return np.exp(exponents * (-2j * np.pi / length))
+    roots: NDArray[np.complex128] = np.exp(exponents * (-2j * np.pi / length))
+    return roots
 
 
 class _Passes:
@@ -65,7 +66,9 @@ class _Passes:
         columns, transposed = _Lines("y", pitch, 1, width), _Lines(WORKSPACE, pitch, height, 1)
         return chain(
             self._transforms(height, rows, width, columns, transposed, twiddles),
-            self._transforms(width, rows, height, *(_Lines(b, pitch, 1, height) for b in (WORKSPACE, "y"))),
+            self._transforms(
+                width, rows, height, _Lines(WORKSPACE, pitch, 1, height), _Lines("y", pitch, 1, height)
+            ),
         )
 
     def butterflies(self) -> Run:

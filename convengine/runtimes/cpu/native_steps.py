@@ -67,7 +67,11 @@ def _elementwise(step: Elementwise, lanes: int) -> bytes:
 def _type(spec: TensorSpec | None, accumulator: DType) -> int:
     if spec is None:
         return _ABSENT
-    return _REAL if spec.dtype is accumulator else _HALVES.get(spec.dtype, _FLOAT32)
+    if spec.dtype.accumulator is accumulator:
+        return _HALVES.get(spec.dtype, _REAL)
+    if spec.dtype is not DType.FLOAT32:
+        raise UnsupportedError(f"a step in {accumulator} cannot read {spec.dtype}")
+    return _FLOAT32
 
 
 def _tiled(loops: list[Loop], vector_lanes: int) -> list[tuple[Loop, int]]:

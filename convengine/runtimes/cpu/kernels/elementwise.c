@@ -12,7 +12,7 @@
 enum { TILE_ELEMENTS = 2048, MAX_LIMITS = 8 };
 // An element has an offset into each operand, and an index for each limit.
 enum { RESULT, SOURCE, BIAS, SIDE_INPUT, OPERANDS, COORDINATES = OPERANDS + MAX_LIMITS };
-// Operand types in addition to those of Type. Only the bias of a float64 step can be FLOAT32.
+// Operand types in addition to those of Type. Only the inputs of a float64 step can be FLOAT32.
 enum { ABSENT = -1, FLOAT32 = -2 };
 
 // One loop of the nest: its extent, a tile's extent along it, and the step of each coordinate.
@@ -55,24 +55,28 @@ static Tile part_of(const Step* step, Tile tile, Range lanes, Range columns) {
 }
 
 static StridedView view_of(const Step* step, char* const* data, const Tile* tile, int operand) {
-    const Type type = step->types[operand];
-    return (StridedView){data[operand] + tile->at[operand] * size_of(type), type,
-                         step->loops[0].steps[operand], step->loops[1].steps[operand]};
+    const long type = step->types[operand], size = type == FLOAT32 ? (long)sizeof(float) : size_of(type);
+    return (StridedView){data[operand] + tile->at[operand] * size, type, step->loops[0].steps[operand],
+                         step->loops[1].steps[operand]};
+}
+
+// `gather` for an input's view, which may also be FLOAT32.
+static void gather_input(const Block* to, long filled, const StridedView* from) {
+    if ((int)from->type != FLOAT32) return gather(to, filled, from);
+    for (long column = 0; column < to->columns; ++column) {
+        const float* first = (const float*)from->data + column * from->column_stride;
+        for (long lane = 0; lane < filled; ++lane)
+            to->values[column * to->pitch + lane] = lane < to->lanes ? first[lane * from->lane_stride] : 0;
+    }
 }
 
 // Adds the bias, which varies along one loop at most. `spare` is scratch for its values along that loop.
 static void add_bias(const Step* step, char* const* data, const Tile* tile, const Block* block, real* spare) {
     const bool is_by_lane = step->loops[0].steps[BIAS];
-    const long count = is_by_lane ? tile->lanes : tile->columns,
-               stride = step->loops[!is_by_lane].steps[BIAS];
-    if (step->types[BIAS] == FLOAT32) {
-        clear(spare, 0, whole_vectors(count), 1);
-        for (long i = 0; i < count; ++i) spare[i] = ((const float*)data[BIAS])[tile->at[BIAS] + i * stride];
-    } else {
-        const StridedView first = view_of(step, data, tile, BIAS);
-        gather(&(Block){spare, 0, count, 1}, whole_vectors(count),
-               &(StridedView){first.data, first.type, stride});
-    }
+    const long count = is_by_lane ? tile->lanes : tile->columns;
+    const StridedView bias = view_of(step, data, tile, BIAS);
+    gather_input(&(Block){spare, 0, count, 1}, whole_vectors(count),
+                 &(StridedView){bias.data, bias.type, step->loops[!is_by_lane].steps[BIAS]});
     for (long column = 0; column < block->columns; ++column) {
         real* values = block->values + column * block->pitch;
         for (long lane = 0; lane < block->pitch; lane += LANES)
@@ -90,7 +94,7 @@ static void apply_epilogue(const Step* step, char* const* data, const Tile* tile
         for (long i = 0; i < count; ++i) values[i] *= conv_scale;
     if (step->types[SIDE_INPUT] != ABSENT) {
         const StridedView side_input = view_of(step, data, tile, SIDE_INPUT);
-        gather(&(Block){spare, block->pitch, block->lanes, block->columns}, block->pitch, &side_input);
+        gather_input(&(Block){spare, block->pitch, block->lanes, block->columns}, block->pitch, &side_input);
         for (long i = 0; i < count; ++i) values[i] += side_input_scale * load(spare + i * LANES);
     }
     if (step->types[BIAS] != ABSENT) add_bias(step, data, tile, block, spare);
@@ -108,8 +112,8 @@ static void compute(const Step* step, char* const* data, const Tile* tile, Range
     if (read) {
         const StridedView source = view_of(step, data, &inside, SOURCE);
         real* start = values + columns.start * block.pitch + lanes.start;
-        gather(&(Block){start, block.pitch, inside.lanes, inside.columns},
-               is_whole ? block.pitch : inside.lanes, &source);
+        gather_input(&(Block){start, block.pitch, inside.lanes, inside.columns},
+                     is_whole ? block.pitch : inside.lanes, &source);
     }
     if (step->has_epilogue) apply_epilogue(step, data, tile, &block);
     const StridedView result = view_of(step, data, tile, RESULT);
