@@ -57,7 +57,7 @@ def test_deterministic_mode_reuses_only_a_read_only_caches_deterministic_winners
 
 def test_deterministic_mode_borrows_nothing(noted, run, tmp_path, monkeypatch):
     point = type("Point", (), {"name": "fake", "load": lambda: noted})
-    monkeypatch.setattr("convengine.registry._entry_points", lambda: [point])
+    monkeypatch.setattr("convengine.planning.registry._entry_points", lambda: [point])
     (config := tmp_path / "own.toml").write_text(
         'backends = ["fake"]\ndeterministic = true\n[cache]\nmode = "read_only"\nkey = "filter"'
     )

@@ -109,10 +109,10 @@ def test_warm_calls_leak_no_references():
         gc.collect()
         return [sys.getrefcount(each) for each in (x, w, packed, out)], sys.getallocatedblocks()
 
-    counts()
-    before, after = counts(), counts()
-    assert after[0] == before[0]
-    assert after[1] - before[1] < 100
+    references, blocks = zip(*(counts() for _ in range(5)), strict=True)
+    assert references[1:] == references[:-1]
+    # Python's own caches fill in some rounds. A leak would add 500 blocks to each.
+    assert min(np.diff(blocks)) < 100
 
 
 def test_all_works_without_the_c_module():
