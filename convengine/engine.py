@@ -17,7 +17,7 @@ from convengine.dispatch.dispatcher import Dispatcher
 from convengine.dispatch.launch import Launch
 from convengine.dispatch.packed import PackedWeights
 from convengine.dispatch.realignment import count_realignment
-from convengine.dispatch.relayout import compacted, fitted
+from convengine.dispatch.relayout import compacted, with_layout_conversions
 from convengine.dispatch.request import Request, examine, naming
 from convengine.dispatch.workspace import Allocator, device_context
 from convengine.errors import (
@@ -179,7 +179,9 @@ class Engine(Dispatcher, Passes):
             if (compact := compacted(problem)) is not problem:
                 program = self._planner.program(compact, context, settle)
                 with contextlib.suppress(ArgumentError):  # The copies do not fit in the limit.
-                    return program, fitted(program, problem, self._config.workspace_limit, stream)
+                    return program, with_layout_conversions(
+                        program, problem, self._config.workspace_limit, stream
+                    )
             program = self._planner.program(problem, context, settle)
             return program, program.built.kernel
 

@@ -11,7 +11,7 @@ from convengine.dispatch.export import native_capsule
 from convengine.dispatch.launch import Launch
 from convengine.dispatch.packed import PackedWeights
 from convengine.dispatch.realignment import count_realignment, realigning
-from convengine.dispatch.relayout import fitted
+from convengine.dispatch.relayout import with_layout_conversions
 from convengine.dispatch.request import Request, examine
 from convengine.dispatch.workspace import Allocator
 from convengine.errors import ArgumentError, ArgumentTypeError
@@ -159,7 +159,7 @@ class Plan(Dispatcher):
             )
         kernel = self._kernel
         if request.problem != planned.problem:
-            kernel = fitted(self._program, request.problem, self._limit_bytes, stream)
+            kernel = with_layout_conversions(self._program, request.problem, self._limit_bytes, stream)
         if not planned.misaligned:
             count_realignment(request.misaligned, self._counters)
         return Launch(request, self._program, kernel, arrays, self._allocator)

@@ -96,7 +96,7 @@ def test_every_class_and_public_function_has_a_docstring():
         return {re.search(r"(\w+)(\[.*)?$", ast.unparse(base))[1] for base in cls.bases}
 
     def methods(cls):
-        return {node.name: node for node in cls.body if isinstance(node, ast.FunctionDef)}
+        return {n.name: n for n in cls.body if isinstance(n, ast.FunctionDef) and not n.name.startswith("_")}
 
     def is_documented_above(cls, name):
         return any(

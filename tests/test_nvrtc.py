@@ -154,17 +154,17 @@ def test_every_kernel_compiles(capability):
 
 
 def test_a_compiled_kernel_is_kept_and_a_damaged_or_misplaced_one_is_not_used(store):
-    assert compiler.kept_cubin(PATTERNS, "sm_90") is None
+    assert compiler.cached_cubin(PATTERNS, "sm_90") is None
     cubin = compiler.compile_cubin(PATTERNS, "sm_90")
-    assert compiler.kept_cubin(PATTERNS, "sm_90") == cubin
-    assert compiler.kept_cubin(PATTERNS, "sm_80") is None
+    assert compiler.cached_cubin(PATTERNS, "sm_90") == cubin
+    assert compiler.cached_cubin(PATTERNS, "sm_80") is None
     (file,) = (store.parent / "kernels").iterdir()
     whole = file.read_bytes()
     compiler._path(PATTERNS, "sm_80").write_bytes(whole)
-    assert compiler.kept_cubin(PATTERNS, "sm_80") is None
+    assert compiler.cached_cubin(PATTERNS, "sm_80") is None
     for damaged in (b"", whole[:-1], whole[:100] + bytes([whole[100] ^ 1]) + whole[101:]):
         file.write_bytes(damaged)
-        assert compiler.kept_cubin(PATTERNS, "sm_90") is None
+        assert compiler.cached_cubin(PATTERNS, "sm_90") is None
 
 
 def test_kernels_compile_where_none_can_be_kept(store):
@@ -179,7 +179,7 @@ def test_the_oldest_kept_kernels_make_room(store, monkeypatch):
     monkeypatch.setattr(compiler, "_MAX_KEPT_BYTES", 1000)
     compiler.compile_cubin(PATTERNS, "sm_90")
     assert not old.exists()
-    assert compiler.kept_cubin(PATTERNS, "sm_90")
+    assert compiler.cached_cubin(PATTERNS, "sm_90")
 
 
 @pytest.mark.gpu

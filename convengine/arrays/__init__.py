@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 
-from convengine.arrays.adapter import ArrayAdapter, Shortcut
+from convengine.arrays.adapter import ArrayAdapter, FastReader
 from convengine.arrays.array import Array, to_device
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.arrays.numpy import NumpyAdapter
 from convengine.errors import ArgumentTypeError
 
-__all__ = ["Array", "ArrayAdapter", "adapters", "register_array_adapter", "shortcuts", "to_device"]
+__all__ = ["Array", "ArrayAdapter", "adapters", "fast_readers", "register_array_adapter", "to_device"]
 
 _registered: dict[type, ArrayAdapter] = {NumpyAdapter.array_type: NumpyAdapter()}
 _FOREIGN = ForeignAdapter()
@@ -35,14 +35,14 @@ class _Adapters(dict[type, ArrayAdapter]):
         return adapter
 
 
-class _Shortcuts(dict[type, Shortcut | None]):
-    """The Shortcut of each exact array type, or None if it has none, filled as types are met."""
+class _FastReaders(dict[type, FastReader | None]):
+    """The FastReader of each exact array type, or None if it has none, filled as types are met."""
 
-    def __missing__(self, array_type: type) -> Shortcut | None:
-        return self.setdefault(array_type, adapters[array_type]._shortcut(array_type))
+    def __missing__(self, array_type: type) -> FastReader | None:
+        return self.setdefault(array_type, adapters[array_type]._fast_reader(array_type))
 
 
-adapters, shortcuts = _Adapters(), _Shortcuts()
+adapters, fast_readers = _Adapters(), _FastReaders()
 
 
 def register_array_adapter(array_type: type, adapter: ArrayAdapter) -> None:
@@ -53,4 +53,4 @@ def register_array_adapter(array_type: type, adapter: ArrayAdapter) -> None:
         raise ArgumentTypeError(f"adapter is {adapter!r}; expected an instance of convengine.ArrayAdapter")
     _registered[array_type] = adapter
     adapters.clear()
-    shortcuts.clear()
+    fast_readers.clear()

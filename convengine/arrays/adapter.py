@@ -46,7 +46,7 @@ class Inspected(NamedTuple):
         return cls(spec, writable and not misaligned, misaligned=misaligned and spec.size > 0)
 
 
-class Shortcut(NamedTuple):
+class FastReader(NamedTuple):
     """How the C fast path reads one type of array, in place of calling `ArrayAdapter.locate`."""
 
     # Gives the part of an array's key that `access` does not show, as numbers or strings. It gives None for
@@ -118,7 +118,7 @@ class ArrayAdapter(ABC):
     def mark_written(self, array: Any, stream: int) -> None:  # noqa: B027
         """Tells the library that `array` is being written on `stream`, as `out` or as a result on a GPU."""
 
-    def _shortcut(self, array_type: type) -> Shortcut | None:
+    def _fast_reader(self, array_type: type) -> FastReader | None:
         return None
 
     def _maker(self, spec: TensorSpec, stream: int, private: bool = False) -> Callable[[], Any]:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located, Shortcut
-from convengine.arrays.recycling import MIN_BYTES, Supply, recycler
+from convengine.arrays.adapter import ArrayAdapter, Factory, FastReader, Inspected, Located
+from convengine.arrays.recycling import MIN_BYTES, BufferSource, recycler
 from convengine.errors import ArgumentTypeError
 from convengine.ir.tensor import DType, TensorSpec
 from convengine.runtimes.cpu.memory import host_bytes
@@ -47,7 +47,7 @@ def _allocate(nbytes: int) -> tuple[NDArray[Any], int]:
     return memory, _address(memory)
 
 
-_SUPPLY = Supply(
+_BUFFER_SOURCE = BufferSource(
     _allocate,
     is_unused=lambda memory: True,
     is_intact=lambda memory, address, nbytes: (
@@ -93,7 +93,9 @@ class NumpyAdapter(ArrayAdapter):
     def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
         shape, dtype, nbytes = spec.shape, spec.dtype.numpy, spec.span_bytes + _CACHE_LINE
         strides = tuple(stride * dtype.itemsize for stride in spec.strides) if spec.size else None
-        allocate = recycler(_SUPPLY, nbytes) if nbytes >= MIN_BYTES else functools.partial(_allocate, nbytes)
+        allocate = (
+            recycler(_BUFFER_SOURCE, nbytes) if nbytes >= MIN_BYTES else functools.partial(_allocate, nbytes)
+        )
 
         def make(stream: int) -> tuple[Any, int]:
             memory, address = allocate()
@@ -103,5 +105,5 @@ class NumpyAdapter(ArrayAdapter):
 
         return make
 
-    def _shortcut(self, array_type: type) -> Shortcut | None:
-        return Shortcut(lambda array: _LABELS.get(array.dtype), None) if array_type is np.ndarray else None
+    def _fast_reader(self, array_type: type) -> FastReader | None:
+        return FastReader(lambda array: _LABELS.get(array.dtype), None) if array_type is np.ndarray else None

@@ -16,7 +16,7 @@ MIN_BYTES = 2**18
 _CAPACITY_BYTES = 2**29  # Of all the buffers kept for reuse, whether or not they are in use.
 
 
-class Supply(NamedTuple):
+class BufferSource(NamedTuple):
     """How to allocate one library's host buffers, and to tell when one may be reused.
 
     `allocate(nbytes)` gives a buffer with its address, or raises MemoryError.
@@ -34,10 +34,10 @@ def _references(entry: tuple[Any, int]) -> int:
 _UNSHARED = _references((object(), 0))
 _lock = threading.Lock()  # Never waited for, so neither a fork nor a signal's handler can deadlock on it.
 # The buffers kept for reuse, by library and size. The dict and each list are in LRU order, oldest first.
-_watched: dict[tuple[Supply, int], list[tuple[Any, int]]] = {}
+_pool: dict[tuple[BufferSource, int], list[tuple[Any, int]]] = {}
 
 
-def recycler(supply: Supply, nbytes: int) -> Callable[[], tuple[Any, int]]:
+def recycler(source: BufferSource, nbytes: int) -> Callable[[], tuple[Any, int]]:
     """A function that gives a buffer of `nbytes` with its address, reusing an earlier one if it is free.
 
     Its first buffer is not kept for reuse, so that tuning and one-off shapes leave nothing behind.
@@ -46,9 +46,9 @@ def recycler(supply: Supply, nbytes: int) -> Callable[[], tuple[Any, int]]:
 
     def take() -> tuple[Any, int]:
         if not (next(uses) and nbytes <= _CAPACITY_BYTES and _lock.acquire(blocking=False)):
-            return _allocate(supply, nbytes)
+            return _allocate(source, nbytes)
         try:
-            return _take(supply, nbytes)
+            return _take(source, nbytes)
         finally:
             _lock.release()
 
@@ -58,38 +58,38 @@ def recycler(supply: Supply, nbytes: int) -> Callable[[], tuple[Any, int]]:
 def forget_buffers() -> None:
     """Stops keeping buffers for reuse, so that each is freed with its last array."""
     if _lock.acquire(blocking=False):
-        _watched.clear()
+        _pool.clear()
         _lock.release()
 
 
-def _allocate(supply: Supply, nbytes: int) -> tuple[Any, int]:
+def _allocate(source: BufferSource, nbytes: int) -> tuple[Any, int]:
     try:
-        return supply.allocate(nbytes)
+        return source.allocate(nbytes)
     except MemoryError:
         forget_buffers()
-        return supply.allocate(nbytes)
+        return source.allocate(nbytes)
 
 
-def _take(supply: Supply, nbytes: int) -> tuple[Any, int]:
-    entries = _watched[supply, nbytes] = _watched.pop((supply, nbytes), [])
+def _take(source: BufferSource, nbytes: int) -> tuple[Any, int]:
+    entries = _pool[source, nbytes] = _pool.pop((source, nbytes), [])
     for index in reversed(range(len(entries))):
         entry = entries[index]
-        if _references(entry) == _UNSHARED and supply.is_unused(entry[0]):
+        if _references(entry) == _UNSHARED and source.is_unused(entry[0]):
             del entries[index]
-            if supply.is_intact(*entry, nbytes):
+            if source.is_intact(*entry, nbytes):
                 entries.append(entry)
                 return entry[0], entry[1]  # A new pair, whose reference marks the buffer as taken.
     try:
-        buffer, address = supply.allocate(nbytes)
+        buffer, address = source.allocate(nbytes)
     except MemoryError:
-        _watched.clear()
-        return supply.allocate(nbytes)
+        _pool.clear()
+        return source.allocate(nbytes)
     entries.append((buffer, address))
-    excess = sum(size * len(each) for (_, size), each in _watched.items()) - _CAPACITY_BYTES
+    excess = sum(size * len(each) for (_, size), each in _pool.items()) - _CAPACITY_BYTES
     while excess > 0:
-        oldest = next(iter(_watched))
-        excess -= oldest[1] * len(_watched[oldest][:1])
-        del _watched[oldest][:1]
-        if not _watched[oldest]:
-            del _watched[oldest]
+        oldest = next(iter(_pool))
+        excess -= oldest[1] * len(_pool[oldest][:1])
+        del _pool[oldest][:1]
+        if not _pool[oldest]:
+            del _pool[oldest]
     return buffer, address

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from convengine.arrays.adapter import ArrayAdapter, Factory, Inspected, Located, Shortcut
-from convengine.arrays.recycling import MIN_BYTES, Supply, recycler
+from convengine.arrays.adapter import ArrayAdapter, Factory, FastReader, Inspected, Located
+from convengine.arrays.recycling import MIN_BYTES, BufferSource, recycler
 from convengine.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
 
@@ -69,11 +69,13 @@ def _is_intact(storage: torch.UntypedStorage, address: int, nbytes: int) -> bool
     return is_own and storage.data_ptr() == address and storage.nbytes() == nbytes
 
 
-_SUPPLY = Supply(_allocate, lambda storage: torch._C._storage_Use_Count(storage._cdata) == 1, _is_intact)
+_BUFFER_SOURCE = BufferSource(
+    _allocate, lambda storage: torch._C._storage_Use_Count(storage._cdata) == 1, _is_intact
+)
 
 
 def _recycled_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:
-    allocate, blank = recycler(_SUPPLY, spec.span_bytes), _public_empty(spec.dense(shape=(0,)))
+    allocate, blank = recycler(_BUFFER_SOURCE, spec.span_bytes), _public_empty(spec.dense(shape=(0,)))
     return lambda: blank().set_(allocate()[0], 0, spec.shape, spec.strides)
 
 
@@ -159,9 +161,9 @@ class TorchAdapter(ArrayAdapter):
             return functools.partial(direct, spec.shape, spec.strides, getattr(torch, spec.dtype))
         return _public_empty(spec)
 
-    def _shortcut(self, array_type: type) -> Shortcut | None:
+    def _fast_reader(self, array_type: type) -> FastReader | None:
         exchange = getattr(array_type, "__dlpack_c_exchange_api__", None)
-        return Shortcut(_label, exchange) if exchange and array_type in PLAIN_TYPES else None
+        return FastReader(_label, exchange) if exchange and array_type in PLAIN_TYPES else None
 
 
 def _as_stream(handle: int, device: torch.device) -> torch.cuda.Stream:

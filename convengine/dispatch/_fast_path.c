@@ -2,7 +2,7 @@
 //
 // `identify` does what call_key.py's `identify_in_python` does, with a string of bytes for the key. `call`
 // looks that key up among the FastPaths of fast_path.py, allocates the result and runs the kernel. Neither
-// knows a library or a device: a Shortcut says how each type of array is read. Whatever they cannot do is
+// knows a library or a device: a FastReader says how each type of array is read. Whatever they cannot do is
 // left to the Python code, which also writes every error message.
 
 #include <Python.h>
@@ -18,9 +18,9 @@ enum { ROLES = CONVENGINE_ROLE_COUNT, ARRAYS = ROLES - 1, FIRST = 0, SECOND, OUT
 // The fields of a FastPath.
 enum { LRU_UPDATES, IS_READY, NEW_RESULT, NEW_SCRATCH, ACCESS, MARK_WRITTEN, PACKING, NUMBERS };
 // The arguments of both functions. The extra one is `identify`'s fallback, or `call`'s fast paths.
-enum { SHORTCUTS, THREAD_COUNT, EXTRA, KIND, ARRAY_TUPLE, STREAM, OPTIONS, ARGUMENTS };
+enum { FAST_READERS, THREAD_COUNT, EXTRA, KIND, ARRAY_TUPLE, STREAM, OPTIONS, ARGUMENTS };
 
-// A FastPath's kernel, and where its operands come from. `pack_numbers` in fast_path.py writes it.
+// A FastPath's kernel, and where its operands come from. `pack_binding` in fast_path.py writes it.
 typedef struct {
     convengine_run run;
     void* context;
@@ -29,7 +29,7 @@ typedef struct {
     struct Bounds {
         int64_t position, low, high;
     } bounds[];  // The bytes of each array that is not empty, with the result's last.
-} Numbers;
+} Binding;
 
 static PyObject *raise_failure, *copies_name;
 
@@ -102,10 +102,10 @@ static bool put_value(Key* key, PyObject* value) {
     const bool is_tuple = PyTuple_CheckExact(value);
     if (!is_tuple && !PyList_CheckExact(value)) return false;
     const Py_ssize_t count = is_tuple ? PyTuple_Size(value) : PyList_Size(value);
-    bool going = put_tagged(key, 't', count);
-    for (Py_ssize_t i = 0; going && i < count; ++i)
-        going = put_value(key, is_tuple ? PyTuple_GetItem(value, i) : PyList_GetItem(value, i));
-    return going;
+    bool ok = put_tagged(key, 't', count);
+    for (Py_ssize_t i = 0; ok && i < count; ++i)
+        ok = put_value(key, is_tuple ? PyTuple_GetItem(value, i) : PyList_GetItem(value, i));
+    return ok;
 }
 
 // Reads an array through DLPack's C exchange API.
@@ -135,36 +135,36 @@ static bool read_buffer(Key* key, PyObject* array, Location* location) {
     uintptr_t offsets = (uintptr_t)b.buf;
     for (int axis = 0; axis < b.ndim; ++axis) offsets |= b.strides[axis];
     const size_t length = b.ndim * sizeof(Py_ssize_t);
-    const bool going = b.len && offsets % b.itemsize == 0 && put_tagged(key, b.readonly, b.ndim) &&
-                       put(key, b.shape, length) && put(key, b.strides, length);
+    const bool ok = b.len && offsets % b.itemsize == 0 && put_tagged(key, b.readonly, b.ndim) &&
+                    put(key, b.shape, length) && put(key, b.strides, length);
     PyBuffer_Release(&b);
-    return going;
+    return ok;
 }
 
-// Reads an array in the way that the Shortcut for its type says.
-static bool read_array(Key* key, PyObject* shortcuts, PyObject* array, Location* location,
+// Reads an array in the way that the FastReader for its type says.
+static bool read_array(Key* key, PyObject* fast_readers, PyObject* array, Location* location,
                        bool wants_stream) {
-    PyObject* shortcut = PyObject_GetItem(shortcuts, (PyObject*)Py_TYPE(array));
-    PyObject* label = shortcut && PyTuple_Check(shortcut)
-                          ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(shortcut, 0), array, NULL)
+    PyObject* reader = PyObject_GetItem(fast_readers, (PyObject*)Py_TYPE(array));
+    PyObject* label = reader && PyTuple_Check(reader)
+                          ? PyObject_CallFunctionObjArgs(PyTuple_GetItem(reader, 0), array, NULL)
                           : NULL;
-    bool going =
+    bool ok =
         label && label != Py_None && put_tagged(key, 'a', (intptr_t)Py_TYPE(array)) && put_value(key, label);
-    if (going) {
-        PyObject* access = PyTuple_GetItem(shortcut, 1);
+    if (ok) {
+        PyObject* access = PyTuple_GetItem(reader, 1);
         if (access == Py_None) {
-            going = read_buffer(key, array, location);
+            ok = read_buffer(key, array, location);
         } else if (PyCapsule_CheckExact(access)) {
-            going = read_exchanged(key, array, access, location, wants_stream);
+            ok = read_exchanged(key, array, access, location, wants_stream);
         } else {
             PyObject* address = PyObject_GetAttr(array, access);
-            going = address && (location->address = PyLong_AsVoidPtr(address));
+            ok = address && (location->address = PyLong_AsVoidPtr(address));
             Py_XDECREF(address);
         }
     }
     Py_XDECREF(label);
-    Py_XDECREF(shortcut);
-    return going;
+    Py_XDECREF(reader);
+    return ok;
 }
 
 // Locates a call's arrays and makes its key, which on a CPU includes the thread count.
@@ -172,19 +172,19 @@ static bool read_call(Call* call, PyObject* const* arguments) {
     Key* key = &call->key;
     key->length = 0;
     memset(call->locations, 0, sizeof call->locations);
-    bool going = put_tagged(key, 'k', (intptr_t)arguments[KIND]) && put_value(key, arguments[OPTIONS]);
-    for (int i = 0; going && i < ARRAYS; ++i) {
+    bool ok = put_tagged(key, 'k', (intptr_t)arguments[KIND]) && put_value(key, arguments[OPTIONS]);
+    for (int i = 0; ok && i < ARRAYS; ++i) {
         PyObject* array = PyTuple_GetItem(arguments[ARRAY_TUPLE], i);
         const bool wants_stream = i == FIRST && arguments[STREAM] == Py_None;
-        going = array == Py_None ? i > SECOND && put(key, "n", 1)
-                                 : array && read_array(key, arguments[SHORTCUTS], array, &call->locations[i],
-                                                       wants_stream);
+        ok = array == Py_None ? i > SECOND && put(key, "n", 1)
+                              : array && read_array(key, arguments[FAST_READERS], array, &call->locations[i],
+                                                    wants_stream);
     }
-    if (!going || call->locations[FIRST].on_gpu) return going;
+    if (!ok || call->locations[FIRST].on_gpu) return ok;
     PyObject* count = PyObject_CallNoArgs(arguments[THREAD_COUNT]);
-    going = count && put_value(key, count);
+    ok = count && put_value(key, count);
     Py_XDECREF(count);
-    return going;
+    return ok;
 }
 
 // Clears any pending exception so that Python can retry the call. After an interrupt, returns false instead.
@@ -254,10 +254,10 @@ static PyObject* make(PyObject* maker, PyObject* access, const Location* first, 
 }
 
 // Whether the byte range of `out` overlaps that of no input.
-static bool lies_apart(const Numbers* numbers, char* const* addresses) {
-    const struct Bounds* out = &numbers->bounds[numbers->count - 1];
+static bool is_out_disjoint(const Binding* binding, char* const* addresses) {
+    const struct Bounds* out = &binding->bounds[binding->count - 1];
     const char *start = addresses[OUT] + out->low, *end = addresses[OUT] + out->high;
-    for (const struct Bounds* other = numbers->bounds; other < out; ++other) {
+    for (const struct Bounds* other = binding->bounds; other < out; ++other) {
         const char* at = addresses[other->position];
         if (at + other->low < end && start < at + other->high) return false;
     }
@@ -273,32 +273,32 @@ static bool find_packed(PyObject* weights, PyObject* packing, char** address) {
     return copy;
 }
 
-static const Numbers* numbers_of(PyObject* path) {
-    return (const Numbers*)PyBytes_AsString(PyTuple_GetItem(path, NUMBERS));
+static const Binding* binding_of(PyObject* path) {
+    return (const Binding*)PyBytes_AsString(PyTuple_GetItem(path, NUMBERS));
 }
 
 // Runs the kernel without the GIL. If that fails, it raises the error for the status and returns false.
-static bool run(const Numbers* numbers, char* const* addresses, const char* scratch, void* stream) {
+static bool run(const Binding* binding, char* const* addresses, const char* scratch, void* stream) {
     union {
         void* by_role[ROLES];
         convengine_operands operands;
     } table;
-    for (int i = 0; i < ROLES; ++i) table.by_role[i] = addresses[numbers->order[i]];
+    for (int i = 0; i < ROLES; ++i) table.by_role[i] = addresses[binding->order[i]];
     void* workspace = (void*)(((uintptr_t)scratch + SCRATCH_ALIGNMENT - 1) & -(uintptr_t)SCRATCH_ALIGNMENT);
     PyThreadState* state = PyEval_SaveThread();
-    const int status = numbers->run(numbers->context, &table.operands, workspace, stream);
+    const int status = binding->run(binding->context, &table.operands, workspace, stream);
     PyEval_RestoreThread(state);
     return !status || succeeded(PyObject_CallFunction(raise_failure, "i", status));
 }
 
 // Does the LRU updates, and says whether the kernel may run: the runtime is current, no graph is being
 // captured, `out` overlaps no input, and the packed weights are there.
-static bool is_clear(PyObject* path, PyObject* arrays, char** addresses) {
+static bool may_run(PyObject* path, PyObject* arrays, char** addresses) {
     PyObject *updates = PyTuple_GetItem(path, LRU_UPDATES), *packing = PyTuple_GetItem(path, PACKING);
     for (Py_ssize_t i = 0; i < PyTuple_Size(updates); ++i)
         if (!succeeded(PyObject_CallNoArgs(PyTuple_GetItem(updates, i)))) return false;
     return is_true(PyObject_CallNoArgs(PyTuple_GetItem(path, IS_READY))) &&
-           (!addresses[OUT] || lies_apart(numbers_of(path), addresses)) &&
+           (!addresses[OUT] || is_out_disjoint(binding_of(path), addresses)) &&
            (packing == Py_None || find_packed(PyTuple_GetItem(arrays, SECOND), packing, &addresses[PACKED]));
 }
 
@@ -311,7 +311,7 @@ static PyObject* take(PyObject* path, const Call* call, PyObject* arrays) {
     const Location* first = &call->locations[FIRST];
     char *addresses[ROLES] = {0}, *workspace = NULL;
     for (int i = 0; i < ARRAYS; ++i) addresses[i] = call->locations[i].address;
-    if (!is_clear(path, arrays, addresses)) return declined();
+    if (!may_run(path, arrays, addresses)) return declined();
 
     const bool has_out = addresses[OUT];
     PyObject* result = has_out ? Py_NewRef(PyTuple_GetItem(arrays, OUT))
@@ -324,7 +324,7 @@ static PyObject* take(PyObject* path, const Call* call, PyObject* arrays) {
         return declined();
     }
     PyObject* mark_written = PyTuple_GetItem(path, MARK_WRITTEN);
-    if (!run(numbers_of(path), addresses, workspace, first->stream) ||
+    if (!run(binding_of(path), addresses, workspace, first->stream) ||
         (has_out && !succeeded(PyObject_CallFunctionObjArgs(mark_written, result, NULL))))
         Py_CLEAR(result);
     Py_DECREF(scratch);

@@ -8,7 +8,7 @@ from pickle import dumps
 from typing import Any, TypeAlias
 
 from convengine._support.extensions import optional_extension
-from convengine.arrays import adapters, shortcuts
+from convengine.arrays import adapters, fast_readers
 from convengine.dispatch.request import naming
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.ir.arguments import argument_names
@@ -49,7 +49,7 @@ def identify_in_python(kind: Kind, arrays: Sequence[Any], stream: int | None, op
 
 extension = optional_extension("convengine.dispatch._fast_path")
 identify: Callable[[Kind, Sequence[Any], int | None, object], Identity] = (
-    functools.partial(extension.identify, shortcuts, thread_count, identify_in_python)
+    functools.partial(extension.identify, fast_readers, thread_count, identify_in_python)
     if extension
     else identify_in_python
 )

@@ -77,12 +77,12 @@ class Dispatcher(ABC):
             )
         try:
             if failure:
-                launch.blame(failure)
+                launch.raise_kernel_error(failure)
             return launch.run(arrays, addresses, owners, handle, given, workspace)
         except ScratchShortage:
-            if not (planner and planner.may_squeeze(program)):
+            if not (planner and planner.may_halve_workspace(program)):
                 raise
-            planner.squeeze(program)
+            planner.halve_workspace(program)
         except BackendError as error:
             if not planner:
                 raise

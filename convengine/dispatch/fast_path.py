@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from convengine.arrays import shortcuts
+from convengine.arrays import fast_readers
 from convengine.dispatch.call_key import extension
 from convengine.executor import Native
 from convengine.ir.problem import Kind
@@ -30,12 +30,12 @@ class FastPath(NamedTuple):
     access: object
     mark_written: Callable[[Any], None]
     packing_key: str | None
-    numbers: bytes
-    steps: Native  # Keeps alive what `numbers` points to.
+    binding: bytes
+    steps: Native  # Keeps alive what `binding` points to.
 
 
-def pack_numbers(steps: Native, order: Sequence[int], bounds: Sequence[tuple[int, int, int]]) -> bytes:
-    """The bytes of _fast_path.c's `Numbers`: the kernel, its operands' order and their byte ranges."""
+def pack_binding(steps: Native, order: Sequence[int], bounds: Sequence[tuple[int, int, int]]) -> bytes:
+    """The bytes of _fast_path.c's `Binding`: the kernel, its operands' order and their byte ranges."""
     integers = *order, len(bounds), *itertools.chain.from_iterable(bounds)
     return struct.pack(f"2P{len(integers)}q", steps.function, steps.context, *integers)
 
@@ -55,7 +55,9 @@ class FastPaths:
         self._paths: dict[bytes, FastPath] = {}
         self.clear = self._paths.clear
         self.call: Callable[[Kind, Sequence[Any], object, object], Any] = (
-            functools.partial(extension.call, shortcuts, thread_count, self._paths) if extension else _decline
+            functools.partial(extension.call, fast_readers, thread_count, self._paths)
+            if extension
+            else _decline
         )
 
     def add(self, key: Hashable, stream: int, make: Callable[[], FastPath | None]) -> None:

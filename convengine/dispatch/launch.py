@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from convengine.arrays import adapters, shortcuts
+from convengine.arrays import adapters, fast_readers
 from convengine.arrays.protocols import has_only_cuda_interface, producers_stream
-from convengine.dispatch.fast_path import FastPath, pack_numbers
+from convengine.dispatch.fast_path import FastPath, pack_binding
 from convengine.dispatch.packed import PackedWeights
 from convengine.dispatch.realignment import realigning
 from convengine.dispatch.request import Request, require_stream_fits, share_memory
@@ -120,7 +120,7 @@ class Launch:
             operands = _new_tuple(Operands, self._by_role((*inputs, address, packed)))
             kernel.run(operands, -(-start // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT, stream)
         except Exception as error:
-            self.blame(error)
+            self.raise_kernel_error(error)
 
         if arrays[_OUT] is not None:
             adapters[type(result)].mark_written(result, stream)
@@ -131,10 +131,10 @@ class Launch:
             or self._has_allocator
             or (self._prepacked and arrays[1]._home_stream != stream)
         ):
-            self._guard(arrays, owners, result, scratch, stream, stream_given)
+            self._order_and_keep_alive(arrays, owners, result, scratch, stream, stream_given)
         return result
 
-    def blame(self, error: Exception) -> NoReturn:
+    def raise_kernel_error(self, error: Exception) -> NoReturn:
         """Re-raises a kernel's error as a BackendError that names the kernel and the problem.
 
         Errors of capture, of the device and of memory are raised as they are.
@@ -149,11 +149,11 @@ class Launch:
     ) -> FastPath | None:
         """The FastPath for calls like this one on their current stream, or None if C cannot run them.
 
-        It cannot run those that need `_guard`.
+        It cannot run those that need `_order_and_keep_alive`.
         """
         runtime, kernel, adapter = self._runtime, self._kernel, adapters[type(arrays[0])]
-        shortcut = shortcuts[type(arrays[0])]
-        if not shortcut or not self._result.size:
+        reader = fast_readers[type(arrays[0])]
+        if not reader or not self._result.size:
             return None
         if self._on_gpu and self._prepacked and arrays[1]._home_stream != stream:
             return None
@@ -163,14 +163,14 @@ class Launch:
             runtime.readiness_test(stream),
             adapter._maker(self._result, stream),
             adapter._maker(scratch, stream, private=True) if kernel.workspace_bytes else None,
-            shortcut.access,
+            reader.access,
             functools.partial(adapter.mark_written, stream=stream),
             kernel.packing.key if kernel.packing else None,
-            pack_numbers(steps, self._order, self._bounds),
+            pack_binding(steps, self._order, self._bounds),
             steps,
         )
 
-    def _guard(
+    def _order_and_keep_alive(
         self,
         arrays: Sequence[Any],
         owners: object,

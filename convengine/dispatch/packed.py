@@ -6,7 +6,7 @@ import operator
 from typing import Any, NoReturn
 
 from convengine.arrays import ArrayAdapter, register_array_adapter
-from convengine.arrays.adapter import Inspected, Located, Shortcut
+from convengine.arrays.adapter import FastReader, Inspected, Located
 from convengine.dispatch.realignment import realigning
 from convengine.errors import ArgumentTypeError, CaptureError
 from convengine.ir.tensor import Described, TensorSpec, align_scratch, dense_strides, scratch_spec
@@ -78,8 +78,8 @@ class _PackedAdapter(ArrayAdapter):
     def inspect(self, array: PackedWeights, stream: int) -> Inspected:
         return Inspected(array._spec, writable=False)
 
-    def _shortcut(self, array_type: type) -> Shortcut:
-        return Shortcut(operator.attrgetter("_label"), "_address")
+    def _fast_reader(self, array_type: type) -> FastReader:
+        return FastReader(operator.attrgetter("_label"), "_address")
 
 
 register_array_adapter(PackedWeights, _PackedAdapter())

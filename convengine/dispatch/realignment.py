@@ -24,7 +24,7 @@ _MESSAGE = (
 def count_realignment(misaligned: Mapping[str, TensorSpec], counters: Counters) -> None:
     """Counts a new call key in the stats, if any of its inputs is misaligned."""
     if misaligned:
-        counters.count_slower_way("realignments", _MESSAGE)
+        counters.count_fallback("realignments", _MESSAGE)
 
 
 def realigning(kernel: Kernel, misaligned: Mapping[str, TensorSpec], runtime: Runtime) -> Kernel:

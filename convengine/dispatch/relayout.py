@@ -29,7 +29,7 @@ def compacted(problem: Problem) -> Problem:
     return problem.with_tensors(sparse) if sparse else problem
 
 
-def fitted(program: Program, problem: Problem, limit_bytes: int, stream: int) -> Kernel:
+def with_layout_conversions(program: Program, problem: Problem, limit_bytes: int, stream: int) -> Kernel:
     """The program's kernel for `problem`, which may differ from its own in strides and alignment."""
     given = problem.tensors
     copies = {

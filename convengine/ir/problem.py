@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.roles import EPILOGUE_ROLES
-from convengine.ir.tensor import DType, Ints, TensorSpec, landings
+from convengine.ir.tensor import DType, Ints, TensorSpec, clipped_indices
 
 
 class Kind(StrEnum):
@@ -97,7 +97,7 @@ class Axis(NamedTuple):
 
     def meeting(self, tap: int) -> tuple[range, range]:
         """The wide and the narrow indices that filter tap `tap` pairs up, without those in the padding."""
-        return landings(tap * self.dilation - self.before, self.stride, self.narrow, self.wide)
+        return clipped_indices(tap * self.dilation - self.before, self.stride, self.narrow, self.wide)
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ def dense_strides(shape: Ints, order: Sequence[int]) -> Ints:
     return tuple(strides)
 
 
-def landings(start: int, step: int, count: int, extent: int) -> tuple[range, range]:
+def clipped_indices(start: int, step: int, count: int, extent: int) -> tuple[range, range]:
     """Clips the indices `start + i * step`, for `i` below `count`, to an axis of `extent`.
 
     It returns the indices that are left, and their values of `i`.

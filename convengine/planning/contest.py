@@ -30,7 +30,7 @@ NO_INNER_KERNEL = "nothing computes its inner problem"
 
 _LARGE_BYTES = 2**31  # Past this, backends may decline a tensor whose pieces they would take.
 _COPIES_SHARE = 0.7  # A rewrite whose copies take more of the best time than this cannot win.
-_CRAMPED = (Outcome.OVER_LIMIT, Outcome.OUT_OF_MEMORY)
+_LACKED_MEMORY = (Outcome.OVER_LIMIT, Outcome.OUT_OF_MEMORY)
 
 
 @dataclass
@@ -89,14 +89,14 @@ class Contest:
         for offer in self._schedule.queue:
             self._consider(offer)
         for offer in self._schedule.enabling:
-            if all(entry.is_speculative and not offer.is_speculative for entry in self._standing()):
+            if all(entry.is_speculative and not offer.is_speculative for entry in self._in_contention()):
                 self._consider(offer)
         self._consider_splitting()
         winner = self._finish()
         self._profiler = None  # Frees its buffers now: this object is in a reference cycle with the race.
         return winner, tuple(entry.trial() for entry in self._entries)
 
-    def _standing(self) -> list[_Entry]:
+    def _in_contention(self) -> list[_Entry]:
         """The candidates that have been built and are still in the contest."""
         return [entry for entry in self._entries if entry.built]
 
@@ -111,14 +111,16 @@ class Contest:
 
     def _consider_splitting(self) -> None:
         """Tries the problem in pieces, if no candidate fits in memory or the likeliest winner does not."""
-        tried = [e for e in self._entries if e.built or e.outcome in _CRAMPED]
-        cramped = [t for _, t in flatten(tuple(e.trial() for e in self._entries)) if t.outcome in _CRAMPED]
-        if self._standing():
-            wanted = tried[0].outcome in _CRAMPED
+        tried = [e for e in self._entries if e.built or e.outcome in _LACKED_MEMORY]
+        cramped = [
+            t for _, t in flatten(tuple(e.trial() for e in self._entries)) if t.outcome in _LACKED_MEMORY
+        ]
+        if self._in_contention():
+            wanted = tried[0].outcome in _LACKED_MEMORY
         else:
             large = any(spec.span_bytes >= _LARGE_BYTES for spec in self._problem.tensors.values())
             wanted = bool(cramped) or large or self._schedule.is_pinned_to_split
-        sizes = [trial.workspace_bytes or 0 for trial in (cramped[:1] if self._standing() else cramped)]
+        sizes = [trial.workspace_bytes or 0 for trial in (cramped[:1] if self._in_contention() else cramped)]
         for offer in self._schedule.splits(min(sizes, default=0)) if wanted else ():
             entry = self._consider(offer)
             if entry.built or entry.outcome is Outcome.SKIPPED:
@@ -131,9 +133,9 @@ class Contest:
             self._race.leader_s()  # A lone candidate is timed only now, which may use up the budget.
         if objection:
             entry.lose(Outcome.FORBIDDEN, objection)
-        elif self._standing() and (self._session.mode is Mode.RANKED or self._lacks_buffers):
+        elif self._in_contention() and (self._session.mode is Mode.RANKED or self._lacks_buffers):
             entry.reason = "an earlier candidate was taken without timing"
-        elif self._standing() and (reason := self._schedule.reason_to_skip(offer)):
+        elif self._in_contention() and (reason := self._schedule.reason_to_skip(offer)):
             entry.reason = reason
         else:
             try:
@@ -152,7 +154,7 @@ class Contest:
 
         Timing those costs far less than tuning its inner problems would.
         """
-        if self._session.mode is not Mode.TIMED or not self._profiler or not self._standing():
+        if self._session.mode is not Mode.TIMED or not self._profiler or not self._in_contention():
             return False
         with self._session.clock.step("build copies"):
             steps, profiler = offer.own_steps(self._problem, self._scope), self._profiler
@@ -238,7 +240,7 @@ class Contest:
     def _finish(self) -> Built | None:
         self._race.finish(self._scope.deadline)
         times_s = self._race.times_s
-        standing = sorted(self._standing(), key=lambda entry: times_s.get(entry, math.inf))
+        standing = sorted(self._in_contention(), key=lambda entry: times_s.get(entry, math.inf))
         kernels = [entry.built for entry in standing if entry.built]
         for entry in standing:
             entry.facts["time_s"] = times_s.get(entry)

@@ -55,7 +55,7 @@ class Scope:
     path: tuple[str, ...] = ()  # The labels of the rewrites round the problem.
     reserved_bytes: int = 0  # Their temporaries.
     deadline: float = math.inf
-    outrun: frozenset[str] = frozenset()  # Labels that are worth trying only if nothing else works.
+    deprioritized: frozenset[str] = frozenset()  # Labels that are worth trying only if nothing else works.
 
     def require_room(self, nbytes: int) -> None:
         """Raises OverLimit unless `nbytes` and the outer rewrites' temporaries fit in the workspace limit."""

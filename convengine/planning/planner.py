@@ -140,11 +140,11 @@ class Planner:
         self._withdraw(program)
         self.counters.add(failures=1)
 
-    def may_squeeze(self, program: Program) -> bool:
+    def may_halve_workspace(self, program: Program) -> bool:
         """Whether another kernel with less scratch may take the program's place."""
         return not self._config.deterministic and program.built.kernel.workspace_bytes > 0
 
-    def squeeze(self, program: Program) -> None:
+    def halve_workspace(self, program: Program) -> None:
         """Withdraws a program whose scratch could not be allocated, and limits the next to half as much."""
         self._squeezed[program.problem] = program.built.kernel.workspace_bytes // 2
         self._withdraw(program)
@@ -193,7 +193,7 @@ class Planner:
                 # The processes of a distributed job meet the same problems in the same order. If this one
                 # goes on to the next instead of waiting, they divide the tuning between them.
                 return self._rank(search).replace_at_call(_CALLS_BEFORE_WAITING)
-            with self._family_turn(key):  # Whoever held the lock may have tuned a similar problem.
+            with self._family_lock(key):  # Whoever held the lock may have tuned a similar problem.
                 return self._borrow(search, key, settle) or self._tune(search, key, settle)
         if self._config.selection == "cached_only":
             trouble = self._store and self._store.trouble
@@ -220,7 +220,7 @@ class Planner:
         return program or self._borrow(search, key, settle)
 
     @contextlib.contextmanager
-    def _family_turn(self, key: Key) -> Iterator[None]:
+    def _family_lock(self, key: Key) -> Iterator[None]:
         """Lets problems that could share a selection be tuned one at a time, in all processes."""
         if self._config.cache.key == "exact":
             yield
@@ -303,7 +303,7 @@ class Planner:
         runtime = search.context.runtime
 
         def select() -> Selection:
-            others = self._store.device_turn(runtime.unit) if self._store else None
+            others = self._store.device_lock(runtime.unit) if self._store else None
             with (
                 _timing.hold(runtime.unit),
                 others or contextlib.nullcontext(True) as alone,

@@ -9,7 +9,7 @@ import pydantic
 
 CHAIN = " > "  # Joins a rewrite's name to that of the kernel inside it.
 # Validation stops at the first error, since a million errors would take far more memory than their file.
-_UP_TO_A_FAULT = pydantic.FailFast()
+_FAIL_FAST = pydantic.FailFast()
 
 
 class Record(pydantic.BaseModel):
@@ -26,7 +26,7 @@ class Choice(Record):
 
     candidate: str
     backend: str | None = None
-    inner: Annotated[tuple[Choice, ...], _UP_TO_A_FAULT] = ()
+    inner: Annotated[tuple[Choice, ...], _FAIL_FAST] = ()
 
     @property
     def label(self) -> str:
@@ -78,7 +78,7 @@ class Trial(Record):
     time_s: float | None = None
     workspace_bytes: Annotated[int, pydantic.Field(ge=0, lt=2**128)] | None = None
     error: float | None = None
-    inner: Annotated[tuple[Trial, ...], _UP_TO_A_FAULT] = ()
+    inner: Annotated[tuple[Trial, ...], _FAIL_FAST] = ()
 
 
 class Selection(Record):
@@ -90,7 +90,7 @@ class Selection(Record):
     leak_free: Choice | None = None  # What one-off shapes borrow, if not `choice`.
     fallback: bool = False  # No first-tier candidate worked.
     budget_s: float | None = None  # The tuning budget, if a larger one could try more.
-    trials: Annotated[tuple[Trial, ...], _UP_TO_A_FAULT] = ()
+    trials: Annotated[tuple[Trial, ...], _FAIL_FAST] = ()
     # Made while memory was short, a backend was failing or the device was busy, so it is never stored.
     provisional: bool = pydantic.Field(default=False, exclude=True)
 

@@ -14,13 +14,13 @@ from convengine.rewrites.lowering import Strategy
 
 # Libraries list one algorithm with dozens of params, the likeliest first. Once _PATIENT_SHARE of the
 # budget is spent, the rest are skipped after _PATIENCE in a row that fail to beat the leader by _GAIN.
-# One that is _HOPELESS times slower counts twice.
+# One that is _FAR_BEHIND times slower counts twice.
 _PATIENT_SHARE = 0.005
 _PATIENCE = 4
 _GAIN = 0.97
-_HOPELESS = 1.3
+_FAR_BEHIND = 1.3
 _LONG_BUILD_S = 1.0  # A candidate that takes this long to compile is timed last,
-_DAUNTING_BUILD_S = 2.0  # and one that takes this long also loses its rank.
+_VERY_SLOW_BUILD_S = 2.0  # and one that takes this long also loses its rank.
 
 
 class Mode(Enum):
@@ -72,7 +72,7 @@ class Schedule:
         def turn(offer: Offer) -> int:
             build_s = offer.candidate.build_s
             if not timed:
-                return build_s >= _DAUNTING_BUILD_S
+                return build_s >= _VERY_SLOW_BUILD_S
             # Kernels that are quick to compile are made for this very problem, and likely to win.
             return 2 if build_s >= _LONG_BUILD_S else 0 if build_s or offer in firsts else 1
 
@@ -82,7 +82,7 @@ class Schedule:
         # as well. Each backend's first candidate is, in case unfusing pays for this problem.
         fused = (offer.choice.label for source in natives for offer in source[1:])
         self._fused = frozenset(fused if timed and not fast_copies else ())
-        self._disappointments: Counter[str] = Counter()
+        self._losses: Counter[str] = Counter()
         now = self._clock()
         self._patient_until = now + _PATIENT_SHARE * (scope.deadline - now)
 
@@ -100,8 +100,10 @@ class Schedule:
         scope, now = self._scope, self._clock()
         later = self.queue[self.queue.index(offer) + 1 :] if offer in self.queue else []
         shares = 1 + sum(bool(other.rewrite) for other in later) + any(other.backend for other in later)
-        outrun = self._fused if offer.rewrite and offer.rewrite.removes_epilogue else scope.outrun
-        return replace(scope, deadline=now + (scope.deadline - now) / shares, outrun=outrun)
+        deprioritized = (
+            self._fused if offer.rewrite and offer.rewrite.removes_epilogue else scope.deprioritized
+        )
+        return replace(scope, deadline=now + (scope.deadline - now) / shares, deprioritized=deprioritized)
 
     def reason_to_skip(self, offer: Offer) -> str:
         """Why an offer is not worth trying, or "" if it is. Ask only once some candidate works."""
@@ -110,15 +112,15 @@ class Schedule:
             return "the tuning budget ran out"
         if now + offer.candidate.build_s >= scope.deadline:
             return "compiling it would exceed the budget"
-        if offer.choice.label in scope.outrun:
+        if offer.choice.label in scope.deprioritized:
             return "it also runs fused"
-        if self._disappointments[offer.algorithm] >= _PATIENCE and now >= self._patient_until:
+        if self._losses[offer.algorithm] >= _PATIENCE and now >= self._patient_until:
             return "other params of this algorithm brought no gain"
         return ""
 
     def record(self, offer: Offer, time_s: float, leader_s: float) -> None:
         """Notes whether an offer beat the best time, so that an algorithm that keeps losing is dropped."""
         if time_s < _GAIN * leader_s:
-            self._disappointments[offer.algorithm] = 0
+            self._losses[offer.algorithm] = 0
         else:
-            self._disappointments[offer.algorithm] += 1 + (time_s > _HOPELESS * leader_s)
+            self._losses[offer.algorithm] += 1 + (time_s > _FAR_BEHIND * leader_s)

@@ -42,7 +42,7 @@ class Counters:
             totals = {name: getattr(self.stats, name) + more for name, more in increments.items()}
             self.stats = replace(self.stats, **totals)
 
-    def count_slower_way(self, counter: str, message: str) -> None:
+    def count_fallback(self, counter: str, message: str) -> None:
         """Adds one to `counter`, and logs `message` the first time, so that must not vary with the shapes."""
         self.add(**{counter: 1})
         with _counting:

@@ -74,7 +74,7 @@ class SelectionStore:
     def claim(self, key: str) -> AbstractContextManager[object]:
         return self.file.claim(key)
 
-    def device_turn(self, unit: str) -> AbstractContextManager[bool]:
+    def device_lock(self, unit: str) -> AbstractContextManager[bool]:
         """A lock that keeps other processes from timing on that hardware. It yields False on a timeout."""
         return self.file.lock(_device_lock(unit))
 

@@ -67,7 +67,7 @@ class SqliteStore:
         self._warned = False
         self._trouble = ""  # Why the last operation failed, if it did.
         # The connection modes that have timed out. They do not wait again until they have once succeeded.
-        self._impatient: set[str] = set()
+        self._timed_out: set[str] = set()
 
     def get(self, key: str) -> str | None:
         with self._tolerantly():
@@ -160,7 +160,7 @@ class SqliteStore:
             if mode == "rwc":
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             uri = f"{self.path.as_uri()}?mode={mode}"
-            timeout_s = 0 if mode in self._impatient else self._timeout_s
+            timeout_s = 0 if mode in self._timed_out else self._timeout_s
             with (
                 _connecting,
                 contextlib.closing(
@@ -169,12 +169,12 @@ class SqliteStore:
             ):
                 database.text_factory = lambda data: data.decode(errors="replace")
                 yield database
-            self._impatient.discard(mode)
+            self._timed_out.discard(mode)
             self._trouble = ""
         except (sqlite3.Error, OSError) as error:
             code, cause = getattr(error, "sqlite_errorname", ""), str(error)
             if code.startswith("SQLITE_BUSY"):
-                self._impatient.update({mode, "rwc"})  # What cannot be read cannot be written.
+                self._timed_out.update({mode, "rwc"})  # What cannot be read cannot be written.
             elif code in _NO_ROLLBACK and os.path.exists(f"{os.path.realpath(self.path)}-journal"):
                 cause = _DEAD_WRITER
             raise StoreError(f"{self.path} cannot be used: {cause}") from error

@@ -16,7 +16,7 @@ def hand_back(engine: Engine | None, reason: str) -> None:
 
 def _count(engine_number: int, reason: str) -> bool:
     engine = numbered_engines[engine_number] if engine_number else default_engine()
-    engine._planner.counters.count_slower_way("handbacks", f"a convolution stays with PyTorch: {reason}")
+    engine._planner.counters.count_fallback("handbacks", f"a convolution stays with PyTorch: {reason}")
     return True
 
 

@@ -37,7 +37,7 @@ def capabilities() -> list[int]:
     return list(_checked(nvrtc.nvrtcGetSupportedArchs()))
 
 
-def kept_cubin(source: Source, architecture: str) -> bytes | None:
+def cached_cubin(source: Source, architecture: str) -> bytes | None:
     """The cubin that `compile_cubin` cached on disk, or None unless it is intact and the user's own."""
     path = _path(source, architecture)
     try:
@@ -46,7 +46,7 @@ def kept_cubin(source: Source, architecture: str) -> bytes | None:
     except OSError:
         return None
     cubin = data[_DIGEST_BYTES:]
-    return cubin if is_own and data[:_DIGEST_BYTES] == _seal(path, cubin) else None
+    return cubin if is_own and data[:_DIGEST_BYTES] == _checksum(path, cubin) else None
 
 
 def compile_cubin(source: Source, architecture: str) -> bytes:
@@ -105,7 +105,7 @@ def _path(source: Source, architecture: str) -> Path:
     return cache_directory() / "kernels" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.cubin"
 
 
-def _seal(path: Path, cubin: bytes) -> bytes:
+def _checksum(path: Path, cubin: bytes) -> bytes:
     """The checksum that a cached cubin's file starts with.
 
     It covers the file's name too, so that one kernel's file cannot pass for another's.
@@ -118,7 +118,7 @@ def _keep(path: Path, cubin: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         whole = Path(folder, path.name)
-        whole.write_bytes(_seal(path, cubin) + cubin)
+        whole.write_bytes(_checksum(path, cubin) + cubin)
         whole.replace(path)
 
 

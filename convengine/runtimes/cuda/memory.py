@@ -63,7 +63,7 @@ class Memory:
         self._context = context
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._dead: deque[tuple[int, int]] = deque()
+        self._deferred_frees: deque[tuple[int, int]] = deque()
         self._dead_bytes = 0
         self._in_use: deque[tuple[Event, object]] = deque()
         self._captured: list[object] = []
@@ -86,7 +86,7 @@ class Memory:
         if private:
             weakref.finalize(owner, self._free, address, stream).atexit = False
         else:
-            weakref.finalize(owner, self._bury, address, nbytes).atexit = False
+            weakref.finalize(owner, self._defer_free, address, nbytes).atexit = False
         return owner, address
 
     def keep(self, owners: object, stream: int) -> None:
@@ -107,8 +107,8 @@ class Memory:
             cu.cuMemFreeAsync(address, stream)
             cu.cuCtxPopCurrent()
 
-    def _bury(self, address: int, nbytes: int) -> None:
-        self._dead.append((address, nbytes))
+    def _defer_free(self, address: int, nbytes: int) -> None:
+        self._deferred_frees.append((address, nbytes))
         self._dead_bytes += max(nbytes, _MIN_DEAD_BYTES)
 
     def _release_finished(self) -> None:
@@ -118,7 +118,7 @@ class Memory:
     def _free_dead(self) -> None:
         with self._lock:
             self._release_finished()
-            dead = [self._dead.popleft() for _ in range(len(self._dead))]
+            dead = [self._deferred_frees.popleft() for _ in range(len(self._deferred_frees))]
             self._dead_bytes = 0
         check(cu.cuCtxSynchronize())
         for address, _ in dead:

@@ -32,7 +32,7 @@ class Programs:
         self, source: Source, name: str, threads: int, shared_bytes: int = 0, rivals: Iterable[Source] = ()
     ) -> Function:
         if source not in self._modules:
-            cubin = compiler.kept_cubin(source, self._architecture) or self._compile(source, rivals)
+            cubin = compiler.cached_cubin(source, self._architecture) or self._compile(source, rivals)
             self._modules.setdefault(source, check(cu.cuModuleLoadData(cubin)))
         function = check(cu.cuModuleGetFunction(self._modules[source], name.encode()))
         if shared_bytes:
@@ -48,7 +48,7 @@ class Programs:
 
     def _compile(self, source: Source, rivals: Iterable[Source]) -> bytes:
         """Compiles `source`, while idle cores compile `rivals` into the disk cache."""
-        missing = [r for r in rivals if r != source and not compiler.kept_cubin(r, self._architecture)]
+        missing = [r for r in rivals if r != source and not compiler.cached_cubin(r, self._architecture)]
         idle_cores = len(os.sched_getaffinity(0)) - 1
         with ThreadPoolExecutor(max(idle_cores, 1)) as pool:
             for rival in missing[:idle_cores]:

@@ -177,6 +177,7 @@ class _TilingModel:
 
     @property
     def fits(self) -> bool:
+        """Whether the tiling stays within the GPU's limits and the kernel's own."""
         return (
             max(self._patch_rows, self._patch_columns) <= _MAX_SPAN
             and self._registers <= _MAX_REGISTERS
@@ -206,6 +207,7 @@ class _TilingModel:
         return 2 * accesses + conversions, accesses * max(min(apart_bytes, 128) / 4, 2)
 
     def cycles(self, gpu: Gpu) -> float:
+        """An estimate of the kernel's time, which serves to rank tilings."""
         g, t = self._geometry, self.tiling
         patch = self._patch_rows, self._patch_columns
         loads, load_cycles = self._traffic(g.source, self.reads, self.patch_step, *patch)

@@ -157,6 +157,7 @@ class _TilingModel:
 
     @property
     def fits(self) -> bool:
+        """Whether the tiling stays within the GPU's limits and the kernel's own."""
         return (
             self.shared_bytes <= self._gpu.shared_bytes
             and self._registers <= _MAX_REGISTERS
@@ -164,6 +165,7 @@ class _TilingModel:
         )
 
     def cycles(self) -> float:
+        """An estimate of the kernel's time, which serves to rank tilings."""
         g, t = self._geometry, self.tiling
         fragments = self._k_blocks * self.axis_maps[1].steps * t.warp_octets
         reads = 4 * self._k_blocks * self._fragment_rows + 2 * fragments

@@ -114,6 +114,7 @@ class _TilingModel:
 
     @property
     def fits(self) -> bool:
+        """Whether the tiling stays within the GPU's limits and the kernel's own."""
         return (
             self.shared_bytes <= self._gpu.shared_bytes
             and self._registers <= _MAX_REGISTERS
@@ -122,6 +123,7 @@ class _TilingModel:
         )
 
     def cycles(self) -> float:
+        """An estimate of the kernel's time, which serves to rank tilings."""
         g, t = self._geometry, self.tiling
         steps = t.rows * t.columns * g.itemsize // 32 * self.warps / t.teams
         step = max(

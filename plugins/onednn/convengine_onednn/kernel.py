@@ -18,11 +18,13 @@ class _Program:
         self.steps: list[Run] = []
 
     def temporary(self, layout: Handle) -> Memory:
+        """Reserves room in the workspace for a tensor of that layout."""
         memory = Memory(layout, WORKSPACE, self.workspace_bytes)
         self.workspace_bytes += align_scratch(library().memory_desc_get_size(layout))
         return memory
 
     def add(self, descriptor: Handle, arguments: dict[int, Memory], copies_side_input: bool = False) -> None:
+        """Adds the descriptor's primitive, with room for its scratchpad."""
         dnnl = library()
         scratchpad = descriptors.memory_of(descriptor, Arg.SCRATCHPAD)
         if dnnl.memory_desc_get_size(scratchpad):
@@ -31,6 +33,7 @@ class _Program:
         self.steps.append(primitive_run(primitive, arguments, copies_side_input))
 
     def reorder(self, source: Memory, target: Memory) -> None:
+        """Adds a copy from one layout to another."""
         dnnl = library()
         arguments = source.layout, dnnl.engine, target.layout, dnnl.engine, descriptors.attributes()
         descriptor = dnnl.create("primitive_desc", dnnl.reorder_primitive_desc_create, *arguments)

@@ -95,10 +95,12 @@ class _Offer(NamedTuple):
 
     @property
     def is_direct(self) -> bool:
+        """Whether each output is a plain sum of its own products."""
         return self.method not in (Method.WINOGRAD, Method.FFT) and not self.tiling.merges
 
     @property
     def candidate(self) -> Candidate:
+        """The candidate that names it, whose params are the tiling's fields that are not defaults."""
         params = {k: v for k, v in self.tiling._asdict().items() if v != Tiling._field_defaults[k]}
         return Candidate(
             self.method.name.lower(), params, frozenset([] if self.is_direct else [Note.INDIRECT])

@@ -62,6 +62,7 @@ class _Dimension(NamedTuple):
 
     @property
     def is_pointwise(self) -> bool:
+        """Whether each output position reads only the input at the same position."""
         axis = self.axis
         return axis.taps == axis.stride == 1 and not axis.before and axis.wide == axis.narrow
 
