@@ -31,6 +31,10 @@ class Case(NamedTuple):
     mode: str
     batch: int
 
+    @property
+    def is_first_step(self) -> bool:
+        return self.mode.startswith("first")
+
 
 CASES = {
     "cpu": [Case("inference", 1), Case("inference", 8), Case("training", 8)],
@@ -137,9 +141,9 @@ def _network(name: str, batch: int, device: str) -> tuple[nn.Module, torch.Tenso
     return model, images(batch, EXTENT, device)
 
 
-def _first_step(name: str, batch: int, device: str, config: ce.Config | None) -> float:
+def _first_step(name: str, batch: int, device: str, config: ce.Config | None, benchmark: bool) -> float:
     """Without a config, it is PyTorch's. Making the engine and converting the model count."""
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = benchmark
     model, x = _network(name, batch, device)
     step = _training_step(model, x)
     return seconds(lambda: (config and cet.convert(model, ce.Engine(config)), step()), device)
@@ -147,8 +151,9 @@ def _first_step(name: str, batch: int, device: str, config: ce.Config | None) ->
 
 def _measure(name: str, case: Case, device: str, engine: ce.Engine, has_peers: bool) -> list[float]:
     """Our seconds, PyTorch's, and those of each other peer."""
-    if case.mode.startswith("first"):
-        return [in_new_process(_first_step, name, case.batch, device, each) for each in (engine.config, None)]
+    if case.is_first_step:
+        sides = (engine.config, False), (None, False), (None, True)
+        return [in_new_process(_first_step, name, case.batch, device, *side) for side in sides]
     model, x = _network(name, case.batch, device)
     label = f"{name}, {case.mode}"
     is_inference = case.mode.startswith("inference")
@@ -177,6 +182,7 @@ def run(names: Sequence[str], device: str, has_peers: bool, output: Output) -> l
             }
             means = [statistics.geometric_mean(each) for each in zip(*speedups.values(), strict=True)]
             others = "ONNX Runtime and OpenVINO" if device == "cpu" else "torch.compile"
+            others = "cudnn.benchmark" if case.is_first_step else others
             columns = ("network", "convengine", "over PyTorch", f"over {others}")[: 2 + len(means)]
             rows = [(name, format_seconds(times_s[name][0]), *speedups[name]) for name in names]
             cells = (

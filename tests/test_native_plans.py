@@ -16,6 +16,7 @@ import convengine as ce
 from convengine.backend import Operands
 from convengine.dispatch import export
 from convengine.executor.step_list import Status
+from convengine.ir.notation import parse_problem
 from convengine.rewrites import REWRITES
 from examples.native_call.__main__ import capsule_pointer, compile_library
 from tests.fakes import Algorithm, FakeBackend
@@ -87,7 +88,9 @@ def test_each_of_our_backends_runs_natively(line, which, device, either_way):
 
 @pytest.mark.parametrize("rewrite", REWRITES, ids=lambda rewrite: rewrite.name)
 def test_each_rewrite_runs_natively(rewrite, device):
-    case = next(case for line in reversed(LINES) if rewrite.candidates((case := Case(line, device)).problem))
+    # cuDNN takes no 1-D problem, and `as_2d` cannot follow a pinned rewrite.
+    lines = sorted(reversed(LINES), key=lambda line: len(parse_problem(line).axes) == 1)
+    case = next(case for line in lines if rewrite.candidates((case := Case(line, device)).problem))
     pin = {str(case.problem): str(rewrite.candidates(case.problem)[0])}
     plan = case.plan(engine(selection="heuristic", pin=pin))
     assert plan.name.startswith(rewrite.name)
