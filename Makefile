@@ -29,6 +29,7 @@ test: $(VENV)/dev.stamp
 	$(PYTEST) $(ARGS)
 
 test-long: $(VENV)/dev.stamp
+	$(PYTEST) --long -m long
 	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_cpu_steps.py tests/test_files.py tests/test_limits.py $(ARGS)
 
 test-huge: $(VENV)/dev.stamp

@@ -12,6 +12,7 @@ from convengine_simd import builds
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=1, help="how many seeds each property test gets")
+    parser.addoption("--long", action="store_true", help="run the tests that take about a minute each")
     parser.addoption("--huge", action="store_true", help="run the tests that need 20 GiB of memory")
     parser.addoption("--avx2", action="store_true", help="hold both CPU backends to AVX2")
 
@@ -31,6 +32,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     skips = {
         "gpu": not torch.cuda.is_available() and "needs a CUDA device",
+        "long": not config.getoption("long") and "takes long: run `make test-long`",
         "huge": not config.getoption("huge") and "needs 20 GiB of memory: run `make test-huge`",
     }
     for item in items:

@@ -138,6 +138,7 @@ def test_onednn_is_not_shown_a_batch_that_would_wrap(line):
         OneDnnBackend().candidates(parse_problem(line), Tier.FIRST)
 
 
+@pytest.mark.long
 def test_kernels_that_crash_onednn_on_avx2_are_denied():
     code = """
         import sys, convengine as ce

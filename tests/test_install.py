@@ -72,15 +72,24 @@ def environment_with(requirement, folder, **options):
     return {row["name"]: row["usable"] for row in report["backends"] + report["modules"]}
 
 
-def test_a_wheel_built_from_the_source_distribution(source, tmp_path):
+@pytest.fixture
+def sdist(source):
     run(sys.executable, "-c", "from setuptools import build_meta; build_meta.build_sdist('dist')", cwd=source)
-    with tarfile.open(*source.glob("dist/*.tar.gz")) as archive:
+    return next(source.glob("dist/*.tar.gz"))
+
+
+def test_the_source_distribution_has_every_file(source, sdist):
+    with tarfile.open(sdist) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
     files = (
         path.relative_to(source) for name in FOLDERS for path in (source / name).rglob("*") if path.is_file()
     )
     assert {*map(str, files), "Makefile", ".clang-format"} - packed == set()
-    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, *source.glob("dist/*.tar.gz"))
+
+
+@pytest.mark.long
+def test_a_wheel_built_from_the_source_distribution(sdist, tmp_path):
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, sdist)
     usable = environment_with(*tmp_path.glob("*.whl"), tmp_path / "env")
     assert all(usable[name] for name in ("onednn", *COMPILED))
 

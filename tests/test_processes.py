@@ -43,6 +43,7 @@ def integrity(store):
         return database.execute("PRAGMA integrity_check").fetchone()[0]
 
 
+@pytest.mark.long
 def test_fifty_forks_while_another_thread_tunes_and_writes(store):
     code = """
         assert right(8)
@@ -140,7 +141,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.long), "spawn"])
 def test_dataloader_workers_agree_with_the_parent_and_keep_their_own_selections(method, tmp_path):
     (tmp_path / "workers.py").write_text(WORKERS)
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"

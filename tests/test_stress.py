@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support import run_python
 
 
@@ -68,6 +70,7 @@ MEASURES = """
 """
 
 
+@pytest.mark.long
 def test_four_thousand_lengths_cost_few_tunings_and_flat_memory_while_an_evicted_plan_runs(store):
     code = """
         engine = ce.Engine(ce.Config(cache={"capacity": 128, "max_size": "128KiB"}))
