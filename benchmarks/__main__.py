@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, hard, layers, models, start, variants
+from benchmarks import calls, hard, heuristic, layers, models, sizes, start, variants
 from benchmarks.networks import NETWORKS
 from benchmarks.peers import PEERS
 from convengine.backend import DType, Layout, device_model
@@ -15,7 +15,7 @@ from convengine.cli.output import Output
 from convengine.cli.workloads import Layer, read_workload
 
 WORKLOADS = Path(__file__).parent.parent / "configs" / "workloads"
-PARTS = *layers.MODES, "variants", "calls", "hard", "networks", "start"
+PARTS = *layers.MODES, "variants", "calls", "hard", "networks", "sizes", "heuristic", "start"
 
 
 def _read(path: Path) -> list[Layer]:
@@ -63,6 +63,10 @@ def main() -> None:
         results["hard"] = hard.run(device, output)
     if "networks" in arguments.parts:
         results["networks"] = models.run(arguments.networks, device, bool(peers), output)
+    if "sizes" in arguments.parts:
+        results["sizes"] = sizes.run(device, output)
+    if "heuristic" in arguments.parts:
+        results["heuristic"] = heuristic.run(chosen, device, dtype, output)
     if "start" in arguments.parts:
         results["start"] = start.run(_read(WORKLOADS / "resnet50.json"), device, dtype, output)
     output.data(results)

@@ -8,8 +8,11 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 _SAMPLE_S = 0.004
 _MAX_NAPS = 50
@@ -31,7 +34,7 @@ def seconds(work: Callable[[], object], device: str, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def in_new_process(measure: Callable[..., float], *arguments: object) -> float:
+def in_new_process(measure: Callable[..., T], *arguments: object) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(measure, *arguments).result()
 

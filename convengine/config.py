@@ -71,6 +71,14 @@ class Fields(pydantic.BaseModel):
                 )
         return data
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Gives the fields that are newer than a pickle their defaults."""
+        defaults = {
+            name: field.get_default(call_default_factory=True)
+            for name, field in type(self).model_fields.items()
+        }
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
 
 class CacheConfig(Fields):
     """The settings of the selection cache: the `[cache]` table of a Config."""
@@ -81,6 +89,7 @@ class CacheConfig(Fields):
     key: Annotated[Literal["auto", "exact", "filter"], AnyCase] = "auto"
     max_size: Annotated[Size, Field(ge=65536)] = 64 * 2**20
     timeout: Annotated[Seconds, Field(le=86400)] = 5.0
+    plan_memory: Annotated[Size, Field(ge=1)] = 64 * 2**20
 
 
 class Config(Fields):
@@ -89,12 +98,13 @@ class Config(Fields):
     backends: Annotated[tuple[str, ...], Field(min_length=1, fail_fast=True)] | None = None
     exclude: Annotated[tuple[str, ...], Field(fail_fast=True)] = ()
     pin: dict[str, str] = Field(default_factory=dict)
-    selection: Annotated[Literal["tune", "heuristic", "cached_only"], AnyCase] = "tune"
+    selection: Annotated[Literal["tune", "borrow", "heuristic", "cached_only"], AnyCase] = "tune"
     tuning_budget: Seconds = 2.0
     precision: Annotated[Precision, AnyCase] = "standard"
     deterministic: bool = False
     workspace_limit: Size = 2**30
     cache: CacheConfig = CacheConfig()
+    verify: Annotated[Literal["family", "every_shape"], AnyCase] = "family"
 
     def __init__(self, /, **fields: Any) -> None:
         try:

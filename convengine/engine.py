@@ -6,7 +6,7 @@ import contextlib
 import copy
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from convengine.arrays import adapters
@@ -63,8 +63,7 @@ class Engine(Dispatcher, Passes):
         self._allocator = allocator
         self._plugins = tuple(plugins)
         self._registry = Registry.for_config(self._config.backends, self._plugins)
-        self._planner = Planner(self._config, self._registry)
-        super().__init__(self._config.cache.capacity, self._planner)
+        self._use(Planner(self._config, self._registry))
         self._variants: dict[tuple[Precision, bool, bool], Engine] = {}
         self._closed = False
         self._number = next(_numbers)
@@ -116,6 +115,14 @@ class Engine(Dispatcher, Passes):
             request, copy.deepcopy(options), program, kernel, self._allocator, limit_bytes, weights, counters
         )
 
+    def tuning(self) -> contextlib.AbstractContextManager[None]:
+        """A server's warm-up: while the block is open, calls on any thread tune what is untuned, at once.
+
+        After it, no call waits for tuning, even on a layer that is new. It changes nothing if the config
+        allows no timing.
+        """
+        return self._warming_up(then_serves=True)
+
     def stats(self) -> Stats:
         """Counts of how problems got their kernels, and of what took a slower path."""
         return self._planner.counters.stats
@@ -123,7 +130,7 @@ class Engine(Dispatcher, Passes):
     def close(self) -> None:
         """Stores what could not be stored before, and drops the caches. Plans that are held still run."""
         self._closed = True
-        self._forget_launches()
+        self._launches.clear()
         self._planner.close()
         while self._variants:
             self._variants.popitem()[1].close()
@@ -141,6 +148,18 @@ class Engine(Dispatcher, Passes):
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
+    def _use(self, planner: Planner) -> None:
+        self._planner = planner
+        super().__init__(self._config.cache, planner)
+
+    @contextlib.contextmanager
+    def _warming_up(self, then_serves: bool) -> Iterator[None]:
+        self._require_open()
+        with self._planner.phase.warming_up(then_serves):
+            for engine in (self, *self._variants.values()):
+                engine._fast_paths.clear()  # Some may run stand-ins.
+            yield
+
     def _variant(self, precision: Precision, deterministic: bool, is_filter: bool) -> Engine:
         """An engine like this one, with the precision and determinism that a framework's switches ask for.
 
@@ -155,17 +174,14 @@ class Engine(Dispatcher, Passes):
         if (variant := self._variants.get(key)) is None:
             config = config.model_copy(update={"precision": precision, "deterministic": deterministic})
             variant = Engine(config, self._allocator, self._plugins)
-            variant._planner = variant._replanner = Planner(config, variant._registry, direct=direct)
-            variant._planner.counters = self._planner.counters
+            variant._use(Planner(config, variant._registry, direct=direct, parent=self._planner))
             variant = self._variants.setdefault(key, variant)
         return variant
 
-    def _bind(
-        self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int, settle: bool
-    ) -> Launch:
+    def _bind(self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int) -> Launch:
         self._require_open()
         request = examine(kind, arrays, Options(*options), stream)
-        program, kernel = self._prepare(request, arrays, stream, settle)
+        program, kernel = self._prepare(request, arrays, stream, settle=False)
         return Launch(request, program, kernel, arrays, self._allocator)
 
     def _prepare(

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from convengine.config import CacheConfig
 from convengine.dispatch.dispatcher import Dispatcher
 from convengine.dispatch.export import native_capsule
 from convengine.dispatch.launch import Launch
-from convengine.dispatch.packed import PackedWeights
+from convengine.dispatch.packed import PackedForm, PackedWeights
 from convengine.dispatch.realignment import count_realignment, realigning
 from convengine.dispatch.relayout import with_layout_conversions
 from convengine.dispatch.request import Request, examine
@@ -25,7 +26,7 @@ from convengine.planning.report import explain
 from convengine.planning.stats import Counters
 from convengine.plugin_api.kernel import Kernel
 
-_MAX_LAUNCHES = 64
+_CACHE = CacheConfig(capacity=64)
 
 
 class Plan(Dispatcher):
@@ -45,13 +46,14 @@ class Plan(Dispatcher):
         _weights: PackedWeights | None = None,
         _counters: Counters | None = None,
     ) -> None:
-        super().__init__(_MAX_LAUNCHES)
+        super().__init__(_CACHE)
         self._request = request
         self._kind = request.problem.kind
         self._options = options
         self._program = program
         self._kernel = kernel
         self._weights = _weights
+        self._form = PackedForm.of(kernel.packing)  # Whatever was packed for this kernel stays while it does.
         self._allocator = allocator
         self._limit_bytes = limit_bytes
         self._counters = _counters or Counters()
@@ -136,9 +138,7 @@ class Plan(Dispatcher):
             return self._call(self._kind, arrays, stream, ())
         return self._call_in_python(self._kind, arrays, stream, (), workspace)
 
-    def _bind(
-        self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int, settle: bool
-    ) -> Launch:
+    def _bind(self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int) -> Launch:
         planned = self._request
         for role, array in zip(kind.call_roles, arrays, strict=True):
             if role in EPILOGUE_ROLES and (array is not None) != (role in planned.specs):

@@ -7,6 +7,7 @@ import torch
 
 import convengine.api
 from convengine.cli import main
+from convengine.runtimes.cpu.runtime import CpuRuntime
 from convengine_simd import builds
 
 
@@ -50,6 +51,8 @@ def isolated(tmp_path, monkeypatch):
     cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.join(cache, "huggingface")))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    # Tests run side by side, and must not depend on which of them were timed beside another.
+    monkeypatch.setattr(CpuRuntime, "waited_s", lambda self: 0.0)
     convengine.api._default.clear()
 
 

@@ -89,7 +89,7 @@ def test_each_of_our_backends_runs_natively(line, which, device, either_way):
 @pytest.mark.parametrize("rewrite", REWRITES, ids=lambda rewrite: rewrite.name)
 def test_each_rewrite_runs_natively(rewrite, device):
     # cuDNN takes no 1-D problem, and `as_2d` cannot follow a pinned rewrite.
-    lines = sorted(LINES[::-1], key=lambda line: len(parse_problem(line).axes) == 1)
+    lines = sorted(LINES, key=lambda line: len(parse_problem(line).axes) > 1)[::-1]
     case = next(case for line in lines if rewrite.candidates((case := Case(line, device)).problem))
     pin = {str(case.problem): str(rewrite.candidates(case.problem)[0])}
     plan = case.plan(engine(selection="heuristic", pin=pin))

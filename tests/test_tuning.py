@@ -189,10 +189,9 @@ def test_one_off_shapes_borrow_the_best_candidate_that_does_not_leak(clock):
     leaky = Algorithm(0.01, notes=frozenset([Note.LEAKS]))
     backend = FakeBackend(clock=clock, leaky=leaky, slow=Algorithm(0.03), tidy=Algorithm(0.02))
     own = fake_engine(backend)
-    for length in range(5, 9):
-        call(own, length)
+    call(own, 5)
     backend.runs.clear()
-    assert (call(own, 9), list(backend.runs)) == (4, ["tidy"])
+    assert (call(own, 9), list(backend.runs)) == (1, ["tidy"])
     assert own.plan("conv", normal(1, 2, 4, 9), W).algorithm == "leaky"
 
 
@@ -260,38 +259,39 @@ def test_a_borrowed_selection_that_fails_at_the_real_shape_is_a_miss(why, clock)
     assert own.plan("conv", normal(1, 2, 4, 50), W).algorithm == "general"
 
 
-def test_the_auto_key_borrows_after_four_shapes_and_tunes_on_the_hundredth_call_or_a_plan():
-    own = fake_engine()
-    assert [call(own, length) for length in range(5, 12)] == [1, 2, 3, 4, 4, 4, 4]
-    assert [call(own, 11) for _ in range(100)] == [4] * 98 + [5] * 2
+def test_a_plan_tunes_a_size_that_has_borrowed_and_its_calls_then_take_the_winner(clock):
+    long = Algorithm(0.01, takes=lambda problem: problem.x.shape[3] > 8)
+    own = fake_engine(backend := FakeBackend(clock=clock, short=Algorithm(0.02), long=long))
+    assert [call(own, length) for length in (5, 10)] == [1, 1]
     own.plan("conv", normal(1, 2, 4, 10), W)
-    assert call(own, 10) == 6
-    assert call(own, 5, normal(3, 2, 3, 3)) == 7  # Other weights have four of their own.
+    backend.runs.clear()
+    assert (call(own, 10), list(backend.runs)) == (2, ["long"])
 
 
 def test_the_auto_key_borrows_from_the_nearest_in_size(clock):
     long = Algorithm(0.01, takes=lambda problem: problem.x.shape[3] > 30)
     backend = FakeBackend(clock=clock, short=Algorithm(0.02), long=long)
     own = fake_engine(backend)
-    for length in (5, 6, 7, 400):
-        call(own, length)
+    with own.tuning():
+        for length in (5, 6, 7, 400):
+            call(own, length)
     for length, algorithm in ((31, "short"), (300, "long")):
         backend.runs.clear()
         assert (call(own, length), list(backend.runs)) == (4, [algorithm])
 
 
 def test_a_second_engine_tunes_nothing_in_whatever_order_the_shapes_come():
-    assert [call(fake_engine(make=stored_engine), length) for length in range(5, 11)] == [1, 1, 1, 1, 0, 0]
+    assert [call(fake_engine(make=stored_engine), length) for length in range(5, 11)] == [1, 0, 0, 0, 0, 0]
     later = fake_engine(make=stored_engine)
     assert [call(later, length) for length in range(10, 4, -1)] == [0] * 6
 
 
-@pytest.mark.parametrize(("key", "tunings"), [("filter", 1), ("auto", 4)])
-def test_threads_with_shapes_of_one_family_share_its_tunings(key, tunings):
+@pytest.mark.parametrize("key", ["filter", "auto"])
+def test_threads_with_shapes_of_one_family_share_one_tuning(key):
     own, barrier = fake_engine(make=stored_engine, cache={"key": key}), threading.Barrier(8)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda length: (barrier.wait(), call(own, length)), range(5, 13)))
-    assert own.stats().tunings == tunings
+    assert own.stats().tunings == 1
 
 
 def test_new_scales_cause_no_new_tuning(device):

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from convengine.arrays.adapter import stream_handle
+from convengine.config import CacheConfig
 from convengine.dispatch.call_key import identify
-from convengine.dispatch.fast_path import FastPaths
 from convengine.dispatch.launch import Launch, ScratchShortage
+from convengine.dispatch.launch_cache import LaunchCache
 from convengine.errors import BackendError, ConvEngineWarning
 from convengine.ir.problem import Kind
 from convengine.ir.roles import POSITIONS
 from convengine.planning.planner import Planner
 from convengine.planning.program import Status
-from convengine.selection import SelectionCache
 
 _SIDE_INPUT, _OUT = POSITIONS["side_input"], POSITIONS["out"]
 
@@ -25,23 +26,18 @@ class Dispatcher(ABC):
     """Runs calls through an LRU cache that holds a Launch for each call key.
 
     The simplest launches also get a fast path in C. Given a planner, as an Engine is and a Plan is not, it
-    has the planner replace interim programs when they are due, and programs that fail.
+    tells that of each call on an interim program, and has it replace those that are due or that fail.
     """
 
-    def __init__(self, capacity: int, replanner: Planner | None = None) -> None:
+    def __init__(self, cache: CacheConfig, replanner: Planner | None = None) -> None:
         self._replanner = replanner
-        self._launches: SelectionCache[Hashable, Launch] = SelectionCache(capacity)
-        self._fast_paths = FastPaths()
+        self._launches = LaunchCache(cache, replanner.counters if replanner else None)
+        self._fast_paths = self._launches.fast_paths
         self._call_fast = self._fast_paths.call
 
     @abstractmethod
-    def _bind(
-        self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int, settle: bool
-    ) -> Launch:
-        """Validates a call with a new key, and makes its Launch.
-
-        If `settle`, an interim program will not do.
-        """
+    def _bind(self, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int) -> Launch:
+        """Validates a call that has no launch to serve it, and makes one."""
 
     def _call(self, kind: Kind, arrays: Sequence[Any], stream: Any, options: tuple[Any, ...]) -> Any:
         """Runs a call and returns its result: on the C fast path if it has one, and otherwise in Python."""
@@ -66,7 +62,7 @@ class Dispatcher(ABC):
             kind, arrays, stream_handle(stream) if given else None, options
         )
         launch = self._launches.recall(key)
-        if launch is None or not self._is_settled(launch):
+        if launch is None or launch.program.countdown or not self._is_settled(launch):
             launch = self._launch(key, kind, arrays, options, handle)
         program = launch.program
         if planner:
@@ -96,34 +92,37 @@ class Dispatcher(ABC):
         return self._call_in_python(kind, arrays, stream, options, workspace)
 
     def _is_settled(self, launch: Launch) -> bool:
-        return not self._replanner or launch.program.status is Status.SETTLED
+        return not self._replanner or self._replanner.is_settled(launch.program)
 
-    def _lru_updates(self, key: Hashable, launch: Launch) -> tuple[Callable[[], None], ...]:
-        planner = self._replanner
-        return self._launches._lru_updates(key) + (
-            planner.selections._lru_updates(launch.program.key) if planner else ()
-        )
+    def _lru_updates(self, key: Hashable, launch: Launch) -> tuple[Callable[[], object], ...]:
+        """What a fast path calls before each run. It declines the call if any of them raises."""
+        updates: tuple[Callable[[], object], ...] = self._launches._lru_updates(key)
+        if planner := self._replanner:
+            program = launch.program
+            updates += planner.selections._lru_updates(program.key)
+            updates += (program.countdown.__next__,) if program.countdown else ()
+        return updates
 
     def _launch(
         self, key: Hashable, kind: Kind, arrays: Sequence[Any], options: tuple[Any, ...], stream: int
     ) -> Launch:
         """The launch for a call that is new, or whose program is not settled."""
-        is_replacement = False
+        planner, earlier = self._replanner, None
 
         def may_serve(launch: Launch) -> bool:
-            nonlocal is_replacement
-            is_replacement = not (self._is_settled(launch) or launch.program.may_serve(stream))
-            return not is_replacement
+            nonlocal earlier
+            earlier = launch
+            return not planner or planner.may_serve(launch.program, stream)
 
         def bind() -> Launch:
-            self._fast_paths.clear()  # The new launch may evict one whose kernel a fast path holds.
-            return self._bind(kind, arrays, options, stream, settle=is_replacement)
+            launch = self._bind(kind, arrays, options, stream)
+            if earlier:
+                launch.take_over(earlier, stream)
+            else:
+                self._launches.count_miss(key)
+            return launch
 
         launch = self._launches.get_or_select(key, bind, may_serve)
-        if self._replanner:
-            launch.program.count_call()
+        if planner:
+            planner.count_call(launch.program, functools.partial(launch.device_context, stream))
         return launch
-
-    def _forget_launches(self) -> None:
-        self._launches.clear()
-        self._fast_paths.clear()

@@ -10,7 +10,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from typing import NamedTuple
 
 from convengine._support.extensions import address_of
-from convengine.dispatch.packed import PackedWeights
+from convengine.dispatch.packed import PackedForm, PackedWeights
 from convengine.dispatch.request import Request
 from convengine.executor import Native, Run, chain
 from convengine.executor.step_list import RUN_FUNCTION, Status, extension
@@ -60,15 +60,15 @@ def native_capsule(
 ) -> object:
     """The capsule for calls like `request`. It packs `weights` now, if the kernel wants that."""
     requirements = _requirements(request)
+    form, packed = PackedForm.of(kernel.packing), 0
     if weights is not None:
-        with runtime.activate():
-            packed = (
-                weights._packed(kernel.packing, runtime, weights._home_stream or 0) if kernel.packing else 0
-            )
+        if kernel.packing and form:
+            with runtime.activate():
+                packed = weights._packed(kernel.packing, form, runtime, weights._home_stream or 0)
         requirements |= {"w": _Requirement(constant=weights._address), PACKED: _Requirement(constant=packed)}
     run = runtime.activating(chain(kernel.run))
     export = _Export(run, requirements, request.problem.kind.result, scratch_bytes(kernel.workspace_bytes))
-    return _capsule_in_c(export, weights) if extension else _capsule_in_python(export, weights)
+    return (_capsule_in_c if extension else _capsule_in_python)(export, (weights, form))
 
 
 def _requirements(request: Request) -> dict[str, _Requirement]:

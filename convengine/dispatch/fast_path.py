@@ -14,7 +14,7 @@ from convengine.executor import Native
 from convengine.ir.problem import Kind
 from convengine.runtimes import thread_count
 
-_MAX_FAST_PATHS = 4096  # A launch has one for each stream that it meets.
+_MAX_FAST_PATHS = 2**16  # A launch has one for each stream that it meets.
 
 
 class FastPath(NamedTuple):
@@ -29,9 +29,10 @@ class FastPath(NamedTuple):
     new_scratch: Callable[[], Any] | None
     access: object
     mark_written: Callable[[Any], None]
-    packing_key: str | None
+    packing_key: int | None
     binding: bytes
     steps: Native  # Keeps alive what `binding` points to.
+    packed_form: object  # Keeps the packed weights alive.
 
 
 def pack_binding(steps: Native, order: Sequence[int], bounds: Sequence[tuple[int, int, int]]) -> bytes:
@@ -48,12 +49,12 @@ class FastPaths:
     """A dispatcher's fast paths, by call key and stream.
 
     `call` runs a call and returns its result, or returns None if it declines the call, or raises what the
-    kernel raised. Fast paths keep their kernels alive, so they are cleared whenever a launch may be evicted.
+    kernel raised. Fast paths keep their kernels alive, so they must be discarded with their launches.
     """
 
     def __init__(self) -> None:
         self._paths: dict[bytes, FastPath] = {}
-        self.clear = self._paths.clear
+        self._names: dict[Hashable, list[bytes]] = {}
         self.call: Callable[[Kind, Sequence[Any], object, object], Any] = (
             functools.partial(extension.call, fast_readers, thread_count, self._paths)
             if extension
@@ -68,3 +69,14 @@ class FastPaths:
             self.clear()
         if path := make():
             self._paths[name] = path
+            self._names.setdefault(key, []).append(name)
+
+    def discard(self, key: Hashable) -> None:
+        """Drops the fast paths of a call key, for all streams."""
+        for name in self._names.pop(key, ()):
+            self._paths.pop(name, None)
+
+    def clear(self) -> None:
+        """Drops all the fast paths."""
+        self._paths.clear()
+        self._names.clear()

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from convengine.arrays import adapters, fast_readers
 from convengine.arrays.protocols import has_only_cuda_interface, producers_stream
 from convengine.dispatch.fast_path import FastPath, pack_binding
-from convengine.dispatch.packed import PackedWeights
+from convengine.dispatch.packed import PackedForm, PackedWeights
 from convengine.dispatch.realignment import realigning
 from convengine.dispatch.request import Request, require_stream_fits, share_memory
-from convengine.dispatch.workspace import Allocator, locate_buffer, scratch_factory
+from convengine.dispatch.workspace import Allocator, device_context, locate_buffer, scratch_factory
 from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError, OutOfMemoryError
 from convengine.executor import chain
 from convengine.ir.arguments import argument_names
 from convengine.ir.roles import PACKED, POSITIONS, ROLES
 from convengine.ir.tensor import SCRATCH_ALIGNMENT, scratch_spec
 from convengine.planning.offers import scratch_bytes
+from convengine.planning.profiler import DeviceContext
 from convengine.planning.program import Program
 from convengine.planning.registry import describe_error
 from convengine.plugin_api.kernel import Kernel, Operands
@@ -70,7 +72,11 @@ class Launch:
         self._may_be_in_place = side_input is not None and side_input.strides == problem.y.strides
         self._on_gpu = problem.device != "cpu"
         self._prepacked = problem.prepacked
-        self._has_allocator = allocator is not None
+        self._form = PackedForm.of(kernel.packing)
+        # The prepacked weights of the calls that have come this way, and not by the fast path.
+        self._served: weakref.WeakSet[PackedWeights] | None = weakref.WeakSet() if problem.prepacked else None
+        self._adapter = adapter
+        self._allocator = allocator
         plain = (array for array in arrays if array is not None and not isinstance(array, PackedWeights))
         # Whether one library, which reuses memory in the order of its streams, owns all the arrays.
         self._one_library = adapter.orders_reuse and all(
@@ -116,7 +122,7 @@ class Launch:
             for other in self._other_libraries_streams(arrays):
                 runtime.order(other, stream)
         try:
-            packed = arrays[1]._packed(kernel.packing, runtime, stream) if kernel.packing else 0
+            packed = self._pack(arrays[1], stream) if self._prepacked else 0
             operands = _new_tuple(Operands, self._by_role((*inputs, address, packed)))
             kernel.run(operands, -(-start // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT, stream)
         except Exception as error:
@@ -128,11 +134,34 @@ class Launch:
             not self._one_library
             or stream_given
             or workspace is not None
-            or self._has_allocator
+            or self._allocator is not None
             or (self._prepacked and arrays[1]._home_stream != stream)
         ):
             self._order_and_keep_alive(arrays, owners, result, scratch, stream, stream_given)
         return result
+
+    def device_context(self, stream: int) -> DeviceContext:
+        """The context for tuning during one of its calls."""
+        return device_context(self._runtime, self._adapter, self._allocator, stream)
+
+    def take_over(self, earlier: Launch, stream: int) -> None:
+        """Packs all the weights that `earlier` has served.
+
+        Layers of one shape share a launch. Those that ran before the swap could otherwise meet this kernel
+        first while a graph is being captured, when nothing can be packed.
+        """
+        with self._runtime.activate():
+            for weights in earlier._served.copy() if earlier._served else ():
+                try:
+                    self._pack(weights, stream)
+                except Exception:  # Its own call will pack it, and report the error.
+                    return
+
+    def _pack(self, weights: PackedWeights, stream: int) -> int:
+        if self._served is not None:
+            self._served.add(weights)
+        packing, form = self._kernel.packing, self._form
+        return weights._packed(packing, form, self._runtime, stream) if packing and form else 0
 
     def raise_kernel_error(self, error: Exception) -> NoReturn:
         """Re-raises a kernel's error as a BackendError that names the kernel and the problem.
@@ -165,9 +194,10 @@ class Launch:
             adapter._maker(scratch, stream, private=True) if kernel.workspace_bytes else None,
             reader.access,
             functools.partial(adapter.mark_written, stream=stream),
-            kernel.packing.key if kernel.packing else None,
+            self._form.key if self._form else None,
             pack_binding(steps, self._order, self._bounds),
             steps,
+            self._form,
         )
 
     def _order_and_keep_alive(
@@ -199,7 +229,7 @@ class Launch:
             or (self._prepacked and arrays[1]._home_stream != stream)
             or (lent is not None and adapters[type(lent)] is not own)
         ):
-            self._runtime.keep((owners, result, lent), stream)
+            self._runtime.keep((owners, result, lent, self._form), stream)
 
     def _other_libraries_streams(self, arrays: Sequence[Any]) -> set[int]:
         """The current streams of the operands' libraries, other than the first operand's.

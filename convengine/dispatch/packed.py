@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
+import weakref
 from typing import Any, NoReturn
 
 from convengine.arrays import ArrayAdapter, register_array_adapter
@@ -12,6 +14,27 @@ from convengine.errors import ArgumentTypeError, CaptureError
 from convengine.ir.tensor import Described, TensorSpec, align_scratch, dense_strides, scratch_spec
 from convengine.plugin_api.kernel import Kernel, Operands, Packing
 from convengine.runtimes import Elementwise, Runtime, runtime_for
+
+_serial_numbers = itertools.count()
+_forms: weakref.WeakValueDictionary[str, PackedForm] = weakref.WeakValueDictionary()
+
+
+class PackedForm:
+    """Stands for one packing while kernels use it. When the last of them lets go, its copies are freed."""
+
+    def __init__(self) -> None:
+        # Copies are kept under this, so those of a form that is dying are never taken for a new one's.
+        self.key = next(_serial_numbers)
+        self.holders: weakref.WeakSet[PackedWeights] = weakref.WeakSet()
+
+    @classmethod
+    def of(cls, packing: Packing | None) -> PackedForm | None:
+        """The form that all packings with this one's key share."""
+        return (_forms.get(packing.key) or _forms.setdefault(packing.key, cls())) if packing else None
+
+    def __del__(self) -> None:
+        for weights in self.holders:
+            weights._copies.pop(self.key, None)
 
 
 class PackedWeights(Described):
@@ -25,7 +48,7 @@ class PackedWeights(Described):
         # The stream whose order guards the reuse of all its memory, if there is one.
         self._home_stream = stream if adapter.orders_reuse else None
         self._label = self._key, self._home_stream
-        self._copies: dict[str, tuple[object, int]] = {}
+        self._copies: dict[int, tuple[object, int]] = {}
         runtime = runtime_for(source.device)
         with runtime.activate():
             self._owner, self._address = self._allocate(self._spec.span_bytes, runtime, stream)
@@ -47,14 +70,15 @@ class PackedWeights(Described):
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError(f"{self!r} cannot be pickled; expected the plain weights, to prepack again")
 
-    def _packed(self, packing: Packing, runtime: Runtime, stream: int) -> int:
-        """The address of the copy that `packing` describes, which is made on first need."""
-        copy = self._copies.get(packing.key)
+    def _packed(self, packing: Packing, form: PackedForm, runtime: Runtime, stream: int) -> int:
+        """The address of the copy that `packing` describes. It is made once, and lives with `form`."""
+        copy = self._copies.get(form.key)
         if copy is None:
             copy = self._allocate(packing.nbytes, runtime, stream)
             packing.run(self._address, copy[1], stream)
             runtime.synchronize(stream)
-            copy = self._copies.setdefault(packing.key, copy)
+            form.holders.add(self)
+            copy = self._copies.setdefault(form.key, copy)
         return copy[1]
 
     def _allocate(self, nbytes: int, runtime: Runtime, stream: int) -> tuple[object, int]:

@@ -46,9 +46,16 @@ class Epilogue:
     def __bool__(self) -> bool:
         return bool(self.bias or self.side_input or self.activation) or self.conv_scale != 1
 
+    @property
+    def scalars(self) -> tuple[float, float, float]:
+        """The two scales and alpha."""
+        return self.conv_scale, self.side_input_scale, self.alpha
+
     def with_default_scalars(self) -> Epilogue:
         """The epilogue with default scales and alpha. Epilogues that agree in this share a selection."""
         alpha = DEFAULT_ALPHAS.get(self.activation, 0.0) if self.activation else 0.0
+        if self.scalars == (1, 1, alpha):
+            return self
         return replace(self, conv_scale=1.0, side_input_scale=1.0, alpha=alpha)
 
     def accumulate(

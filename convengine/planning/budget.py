@@ -7,6 +7,8 @@ import resource
 import time
 from collections.abc import Iterator
 
+from convengine.selection.tuner import R, Steps
+
 
 def _disk_reads() -> int:
     """How often the process has waited for a page from disk, as it does for code that has not run lately."""
@@ -32,6 +34,18 @@ class BudgetClock:
     def refund(self, seconds: float) -> None:
         """Takes time that has passed off the clock, so that it does not count against the budget."""
         self._refunded_s += seconds
+
+    def pausing(self, steps: Steps[R]) -> Steps[R]:
+        """The same steps, with the time between them refunded."""
+        try:
+            while True:
+                next(steps)
+                paused = time.perf_counter()
+                yield
+                self.refund(time.perf_counter() - paused)
+        except StopIteration as end:
+            result: R = end.value
+            return result
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:

@@ -24,7 +24,7 @@ from convengine.planning.registry import describe_error
 from convengine.planning.schedule import Mode, Schedule
 from convengine.plugin_api.kernel import Backend
 from convengine.selection import Race
-from convengine.selection.tuner import calls_in_a_sample
+from convengine.selection.tuner import Steps, calls_in_a_sample
 
 NO_INNER_KERNEL = "nothing computes its inner problem"
 
@@ -71,6 +71,7 @@ class Contest:
     """The autotuning of one problem: it builds, verifies and times the candidates of one Scope.
 
     Every candidate is verified before it is timed, so a wrong one can neither win nor eliminate others.
+    The work comes in steps, so that it can be spread over the calls of a model that is serving.
     """
 
     def __init__(self, problem: Problem, scope: Scope, session: TuningSession) -> None:
@@ -81,18 +82,22 @@ class Contest:
         self._race: Race[_Entry] = Race(self._measure, session.clock.now)
         self._profiler: Profiler | None = None
         self._lacks_buffers = False
-        natives = [self._native_offers(backend) for backend in scope.backends]
-        self._schedule = Schedule(problem, scope, natives, session.mode, session.clock.now)
 
-    def run(self) -> tuple[Built | None, tuple[Trial, ...]]:
+    def run(self) -> Steps[tuple[Built | None, tuple[Trial, ...]]]:
         """Tries the candidates, and returns the winner, if any works, with every candidate's Trial."""
+        natives, session = [], self._session
+        for backend in self._scope.backends:
+            natives.append(self._native_offers(backend))
+            yield
+        self._schedule = Schedule(self._problem, self._scope, natives, session.mode, session.clock.now)
         for offer in self._schedule.queue:
-            self._consider(offer)
+            yield from self._consider(offer)
         for offer in self._schedule.enabling:
             if all(entry.is_speculative and not offer.is_speculative for entry in self._in_contention()):
-                self._consider(offer)
-        self._consider_splitting()
-        winner = self._finish()
+                yield from self._consider(offer)
+        yield from self._consider_splitting()
+        yield from self._race._finishing(self._scope.deadline)
+        winner = self._judge()
         self._profiler = None  # Frees its buffers now: this object is in a reference cycle with the race.
         return winner, tuple(entry.trial() for entry in self._entries)
 
@@ -109,7 +114,7 @@ class Contest:
             self._record_failure(self._entries[-1], error)
             return []
 
-    def _consider_splitting(self) -> None:
+    def _consider_splitting(self) -> Steps[None]:
         """Tries the problem in pieces, if no candidate fits in memory or the likeliest winner does not."""
         tried = [e for e in self._entries if e.built or e.outcome in _LACKED_MEMORY]
         cramped = [
@@ -122,15 +127,16 @@ class Contest:
             wanted = bool(cramped) or large or self._schedule.is_pinned_to_split
         sizes = [trial.workspace_bytes or 0 for trial in (cramped[:1] if self._in_contention() else cramped)]
         for offer in self._schedule.splits(min(sizes, default=0)) if wanted else ():
-            entry = self._consider(offer)
+            entry = yield from self._consider(offer)
             if entry.built or entry.outcome is Outcome.SKIPPED:
                 return
 
-    def _consider(self, offer: Offer) -> _Entry:
+    def _consider(self, offer: Offer) -> Steps[_Entry]:
         entry = _Entry(self._scope.name_of(offer.choice.label), offer.choice.backend, offer.is_speculative)
         objection = offer.objection(self._scope)
         if not objection and self._session.mode is Mode.TIMED:
             self._race.leader_s()  # A lone candidate is timed only now, which may use up the budget.
+            yield
         if objection:
             entry.lose(Outcome.FORBIDDEN, objection)
         elif self._in_contention() and (self._session.mode is Mode.RANKED or self._lacks_buffers):
@@ -142,7 +148,7 @@ class Contest:
                 if self._copies_lose(offer):
                     entry.reason = "its copies alone take most of the leader's time"
                 else:
-                    self._try(offer, entry, self._schedule.scope_for(offer))
+                    yield from self._try(offer, entry, self._schedule.scope_for(offer))
             except Exception as error:
                 self._record_failure(entry, error)
         raise_if_interrupted()
@@ -163,17 +169,24 @@ class Contest:
         calls = calls_in_a_sample(leader_s)
         return all(profiler.measure(steps, calls) > _COPIES_SHARE * leader_s * calls for _ in range(2))
 
-    def _try(self, offer: Offer, entry: _Entry, scope: Scope) -> None:
-        def choose(_number: int, inner: Problem, inside: Scope) -> Built:
-            winner, trials = Contest(inner, inside, self._session).run()
+    def _build(self, offer: Offer, entry: _Entry, scope: Scope) -> Steps[Built]:
+        if offer.backend:
+            return offer.build(self._problem, scope)
+        lowering, inside = offer.lower(self._problem, scope)
+        winners = []
+        for inner in lowering.inner_problems:
+            winner, trials = yield from Contest(inner, inside, self._session).run()
             entry.inner += trials
             if winner is None:
                 raise UnsupportedError(NO_INNER_KERNEL)
-            return winner
+            winners.append(winner)
+        return offer.assemble(lowering, winners, scope.runtime)
 
+    def _try(self, offer: Offer, entry: _Entry, scope: Scope) -> Steps[None]:
         clock, source = self._session.clock, offer.backend.name if offer.backend else offer.candidate.name
         with clock.step(f"build {source}"):
-            built = offer.build(self._problem, scope, choose)
+            built = yield from self._build(offer, entry, scope)
+        yield
         entry.name, entry.backend = scope.name_of(built.choice.name), built.choice.leaf.backend
         entry.facts["workspace_bytes"] = scratch_bytes(built.kernel.workspace_bytes)
         profiler = self._open_profiler()
@@ -181,6 +194,9 @@ class Contest:
             self._session.context.allocate(built.kernel.workspace_bytes)  # At least its scratch must fit.
             entry.built, entry.reason = built, "neither checked nor timed: no memory for buffers to try it on"
             return
+        yield
+        profiler.prepare(built.kernel)
+        yield
         start = clock.now()
         with clock.step(f"check {source}"):
             entry.facts["error"], first_run_s = profiler.verify(built.kernel)
@@ -188,6 +204,7 @@ class Contest:
         clock.refund(min(first_run_s, clock.now() - start))
         entry.built = built
         if self._session.mode is Mode.TIMED:
+            yield
             self._race.enter(entry)
             others_s = dict(self._race.times_s)
             if entry in others_s:
@@ -237,8 +254,7 @@ class Contest:
             case _:
                 entry.lose(Outcome.FAILED, f"it raised {describe_error(error)}")
 
-    def _finish(self) -> Built | None:
-        self._race.finish(self._scope.deadline)
+    def _judge(self) -> Built | None:
         times_s = self._race.times_s
         standing = sorted(self._in_contention(), key=lambda entry: times_s.get(entry, math.inf))
         kernels = [entry.built for entry in standing if entry.built]

@@ -50,7 +50,8 @@ class Key(NamedTuple):
 
 def unscaled_line(problem: Problem) -> str:
     """The problem's line without the values of its scales and alpha, which share one selection."""
-    return str(replace(problem, epilogue=problem.epilogue.with_default_scalars()))
+    epilogue = problem.epilogue.with_default_scalars()
+    return str(problem if epilogue is problem.epilogue else replace(problem, epilogue=epilogue))
 
 
 def _family(problem: Problem) -> str:

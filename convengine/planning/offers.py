@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from convengine.planning.records import CHAIN, Choice
 from convengine.plugin_api.kernel import Backend, Candidate, Kernel, Note, Tier
 from convengine.rewrites import REWRITES
 from convengine.rewrites.compose import compose
-from convengine.rewrites.lowering import Rewrite, Strategy, Transform
+from convengine.rewrites.lowering import Lowering, Rewrite, Strategy, Transform
 from convengine.runtimes import Runtime
 
 
@@ -56,6 +56,7 @@ class Scope:
     reserved_bytes: int = 0  # Their temporaries.
     deadline: float = math.inf
     deprioritized: frozenset[str] = frozenset()  # Labels that are worth trying only if nothing else works.
+    outclassed: frozenset[str] = frozenset()  # Algorithms that lost by far at a similar problem.
 
     def require_room(self, nbytes: int) -> None:
         """Raises OverLimit unless `nbytes` and the outer rewrites' temporaries fit in the workspace limit."""
@@ -66,10 +67,6 @@ class Scope:
     def name_of(self, label: str) -> str:
         """A candidate's full name: the labels of the rewrites round it, and then its own."""
         return CHAIN.join((*self.path, label))
-
-
-# Gives the kernel for the inner problem of that number, or raises UnsupportedError.
-Choose = Callable[[int, Problem, Scope], Built]
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,31 +101,37 @@ class Offer:
         """Why the scope's policy forbids this candidate, or "" if it is allowed."""
         return scope.policy.objection((*scope.path, self.choice.label), self.candidate, bool(self.rewrite))
 
-    def build(self, problem: Problem, scope: Scope, choose: Choose) -> Built:
-        """Builds the candidate's kernel. For a rewrite, `choose` gives the kernel of each inner problem."""
-        if self.backend:
-            kernel = self.backend.build(problem, self.candidate)
-            if not isinstance(kernel, Kernel) or kernel.workspace_bytes < 0:
-                raise TypeError(f"build returned {kernel!r}; expected a convengine.backend.Kernel")
-            if kernel.packing and not problem.prepacked:
-                raise TypeError("build returned a kernel that packs weights which are not prepacked")
-            scope.require_room(kernel.workspace_bytes)
-            return Built(self.choice, kernel, None if Note.LEAKS in self.candidate.notes else self.choice)
+    def build(self, problem: Problem, scope: Scope) -> Built:
+        """Builds the kernel of a backend's candidate."""
+        assert self.backend
+        kernel = self.backend.build(problem, self.candidate)
+        if not isinstance(kernel, Kernel) or kernel.workspace_bytes < 0:
+            raise TypeError(f"build returned {kernel!r}; expected a convengine.backend.Kernel")
+        if kernel.packing and not problem.prepacked:
+            raise TypeError("build returned a kernel that packs weights which are not prepacked")
+        scope.require_room(kernel.workspace_bytes)
+        return Built(self.choice, kernel, None if Note.LEAKS in self.candidate.notes else self.choice)
 
+    def lower(self, problem: Problem, scope: Scope) -> tuple[Lowering, Scope]:
+        """The steps of a rewrite's candidate, and the scope of its inner problems."""
         assert self.rewrite
         lowering = self.rewrite.lower(problem, self.candidate)
         scope.require_room(lowering.temporary_bytes)
-        inside = replace(
+        return lowering, replace(
             scope,
             rewrites=scope.rewrites[scope.rewrites.index(self.rewrite) + 1 :],
             path=(*scope.path, self.choice.label),
             reserved_bytes=scope.reserved_bytes + lowering.temporary_bytes,
+            outclassed=frozenset(),
         )
-        built = {inner: choose(number, inner, inside) for number, inner in enumerate(lowering.inner_problems)}
-        kernel = compose(lowering, {inner: each.kernel for inner, each in built.items()}, scope.runtime)
-        choice = Choice(candidate=str(self.candidate), inner=tuple(each.choice for each in built.values()))
-        leak_free = tuple(each.leak_free for each in built.values())
+
+    def assemble(self, lowering: Lowering, inner: Sequence[Built], runtime: Runtime) -> Built:
+        """Builds the kernel of a rewrite's candidate, from one for each of its inner problems."""
+        kernels = {problem: each.kernel for problem, each in zip(lowering.inner_problems, inner, strict=True)}
+        choice = Choice(candidate=str(self.candidate), inner=tuple(each.choice for each in inner))
+        leak_free = tuple(each.leak_free for each in inner)
         leaks = Note.LEAKS in self.candidate.notes or not all(leak_free)
+        kernel = compose(lowering, kernels, runtime)
         return Built(choice, kernel, None if leaks else choice.model_copy(update={"inner": leak_free}))
 
     def own_steps(self, problem: Problem, scope: Scope) -> Kernel | None:
@@ -176,10 +179,10 @@ def restore(choice: Choice, problem: Problem, scope: Scope, borrowed: bool = Fal
             match = offer
     if match is None:
         raise UnsupportedError(f"{choice.label} is not on offer")
-
-    def choose(number: int, inner: Problem, inside: Scope) -> Built:
-        if number >= len(choice.inner):
-            raise UnsupportedError(f"{choice.label} has more inner problems than it had")
-        return restore(choice.inner[number], inner, inside, borrowed)
-
-    return match.build(problem, scope, choose)
+    if match.backend:
+        return match.build(problem, scope)
+    lowering, inside = match.lower(problem, scope)
+    if len(lowering.inner_problems) > len(choice.inner):
+        raise UnsupportedError(f"{choice.label} has more inner problems than it had")
+    pairs = zip(choice.inner, lowering.inner_problems, strict=False)
+    return match.assemble(lowering, [restore(*pair, inside, borrowed) for pair in pairs], scope.runtime)

@@ -145,7 +145,7 @@ class Profiler:
         that would not be hidden counts half, since a captured graph pays none of it.
         """
         self._load(self._oracle)
-        issued_s, done_s = self._run(kernel, self._prepare(kernel), calls)
+        issued_s, done_s = self._run(kernel, self.prepare(kernel), calls)
         runtime = self._context.runtime
         own_s = calls * (runtime.call_s + runtime.scratch_s * bool(kernel.workspace_bytes))
         return done_s + max(issued_s + own_s - done_s, 0) / 2
@@ -158,7 +158,8 @@ class Profiler:
                 buffer.fill(pattern)
             self._loaded = oracle
 
-    def _prepare(self, kernel: Kernel) -> Operands:
+    def prepare(self, kernel: Kernel) -> Operands:
+        """Gives the kernel its scratch and packed weights, if it lacks them, and returns its operands."""
         if kernel.workspace_bytes > self._workspace.nbytes:
             self._context.runtime.require_free(kernel.workspace_bytes)
             self._workspace = _Buffer(self._context, kernel.workspace_bytes)
@@ -166,9 +167,12 @@ class Profiler:
         if packing is None:
             return self._operands
         if packing.key not in self._packed:
+            self._load(self._loaded or self._oracle)
             packed = _Buffer(self._context, packing.nbytes)
             packed.poison(packing.nbytes)
+            loaded, self._loaded = self._loaded, None  # If it fails, it may have written anywhere.
             packing.run(self._operands.w, packed.address, self._context.stream)
+            self._loaded = loaded
             self._packed[packing.key] = packed
         return self._operands._replace(packed=self._packed[packing.key].address)
 
@@ -186,7 +190,7 @@ class Profiler:
     def _check(self, kernel: Kernel, oracle: Oracle, situation: str = "", in_place: bool = False) -> Verdict:
         spec, role = self._problem.result, self._problem.kind.result
         self._load(oracle)
-        operands = self._prepare(kernel)
+        operands = self.prepare(kernel)
         guarded = {
             "result": (self._result, spec.span_bytes),
             "workspace": (self._workspace, kernel.workspace_bytes),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from typing import Self
@@ -11,11 +12,14 @@ from convengine.planning.offers import Built
 from convengine.planning.records import Selection
 from convengine.runtimes import Runtime
 
+CALLS_BEFORE_TUNING = 100
+
 
 class Origin(StrEnum):
     """Where a program's kernel came from."""
 
     TUNED = "tuned by this engine"
+    RETUNED = "tuned again, since its first timings were noisy"
     RECALLED = "recalled from the cache"
     BORROWED = "borrowed from a similar problem"
     RANKED = "taken by rank, without timing"
@@ -25,9 +29,10 @@ class Origin(StrEnum):
 class Status(Enum):
     """Whether a program is to be replaced. Only the program's own methods change it."""
 
-    SETTLED = auto()  # It serves for good.
-    INTERIM = auto()  # It is borrowed or provisional, and serves some more calls.
-    DUE = auto()  # It has served those. The next call replaces it, unless a graph is being captured.
+    SETTLED = auto()  # It serves for good, or at least for very many calls.
+    INTERIM = auto()  # It is a stand-in or provisional, and serves some more calls.
+    RECURRING = auto()  # It is a stand-in that has served those. It goes on while its problem is tuned.
+    DUE = auto()  # The next call replaces it, unless a graph is being captured.
     FAILED = auto()  # Its kernel raised, or its scratch could not be had. It serves no more calls.
 
 
@@ -41,33 +46,45 @@ class Program:
     origin: Origin
     selection: Selection | None = None
     key: str = ""
-    retries: int = 0  # How many provisional programs came before it.
+    retries: int = 0  # How many provisional or noisy programs came before it.
+    is_stand_in: bool = False  # It serves in place of a kernel that is tuned for the problem.
+    outclassed: frozenset[str] = frozenset()  # The algorithms that such a tuning need not time.
+    countdown: Iterator[int] | None = field(default=None, init=False)  # Of a settled one's calls.
+    _successor: Program | None = field(default=None, init=False)
     _status: Status = field(default=Status.SETTLED, init=False)
     _calls_to_serve: int = field(default=0, init=False)
 
     @property
     def status(self) -> Status:
         """Whether the program serves for good, or is to be replaced."""
-        return self._status
+        return Status.DUE if self._successor and self._status is not Status.FAILED else self._status
 
     def replace_at_call(self, number: int) -> Self:
-        """Marks a new program as interim: it serves the calls before call `number`, which replaces it."""
-        self._status, self._calls_to_serve = Status.INTERIM, number - 1
+        """Marks a program as interim: it serves the calls before call `number`.
+
+        That call replaces it or, for a stand-in, starts to tune its problem.
+        """
+        self._status, self._calls_to_serve, self.countdown = Status.INTERIM, number - 1, None
         return self
 
+    def doubt_after(self, calls: int) -> None:
+        """Has a settled program become a stand-in after that many calls, which may take the fast path."""
+        self.countdown = iter(range(calls))
+
     def count_call(self) -> None:
-        """Counts one call, which brings an interim program nearer to its replacement."""
+        """Counts one call, which brings the program nearer to its replacement."""
+        if (countdown := self.countdown) and next(countdown, None) is None:
+            self.is_stand_in = True
+            self.replace_at_call(CALLS_BEFORE_TUNING)
         if self._status is Status.INTERIM:
             self._calls_to_serve -= 1
             if self._calls_to_serve <= 0:
-                self._status = Status.DUE
+                self._status = Status.RECURRING if self.is_stand_in else Status.DUE
+
+    def give_way(self, successor: Program) -> None:
+        """Has the next call take `successor`, which this program keeps alive until then."""
+        self._successor, self.countdown = successor, None
 
     def fail(self) -> None:
         """Withdraws the program from all further calls."""
         self._status = Status.FAILED
-
-    def may_serve(self, stream: int) -> bool:
-        """Whether the program may take one more call on `stream`."""
-        if self._status is Status.DUE:
-            return self.runtime.is_capturing(stream)
-        return self._status is not Status.FAILED

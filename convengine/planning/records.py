@@ -91,6 +91,8 @@ class Selection(Record):
     fallback: bool = False  # No first-tier candidate worked.
     budget_s: float | None = None  # The tuning budget, if a larger one could try more.
     trials: Annotated[tuple[Trial, ...], _FAIL_FAST] = ()
+    noisy: bool = False  # Other work competed for the device while it was timed.
+    timed: bool = pydantic.Field(default=True, exclude=True)  # All that are stored were.
     # Made while memory was short, a backend was failing or the device was busy, so it is never stored.
     provisional: bool = pydantic.Field(default=False, exclude=True)
 
@@ -98,6 +100,12 @@ class Selection(Record):
     def winner(self) -> Trial | None:
         """The trial of the candidate that won."""
         return next((trial for trial in self.trials if trial.outcome is Outcome.WON), None)
+
+    @property
+    def time_s(self) -> float:
+        """The winner's time, or 0 if it was not timed."""
+        winner = self.winner
+        return (winner and winner.time_s) or 0
 
 
 def flatten(trials: tuple[Trial, ...], depth: int = 0) -> list[tuple[int, Trial]]:

@@ -27,6 +27,7 @@ class AvailableBackends(NamedTuple):
     backends: tuple[Backend, ...]  # In rank order.
     fingerprints: dict[str, str]
     absent: dict[str, str]  # The reason, for each allowed backend that cannot.
+    ours: frozenset[str] = frozenset()  # Those that came with convengine, and that its own tests cover.
 
 
 @functools.cache  # It reads the metadata of every installed distribution.
@@ -36,9 +37,13 @@ def _entry_points() -> list[importlib.metadata.EntryPoint]:
     Ours come first, so that installing a plugin does not change an untimed choice.
     """
     found = importlib.metadata.entry_points(group=hookspecs.GROUP)
-    return sorted(
-        found, key=lambda point: (point.dist is None or point.dist.name != "convengine", point.name)
-    )
+    return sorted(found, key=lambda point: (not _is_ours(point), point.name))
+
+
+@functools.cache  # It parses the distribution's metadata.
+def _is_ours(point: importlib.metadata.EntryPoint) -> bool:
+    distribution = getattr(point, "dist", None)
+    return distribution is not None and distribution.name == "convengine"
 
 
 def describe_error(error: BaseException) -> str:
@@ -53,6 +58,7 @@ class Registry:
         self.backends: dict[str, Backend] = {}
         self.failures: dict[str, str] = {}
         self._available: dict[str, AvailableBackends] = {}
+        self._ours: set[str] = set()
         self._listed = allowed is not None
         for plugin in plugins:
             self._load(getattr(plugin, "__name__", type(plugin).__name__), functools.partial(_same, plugin))
@@ -62,7 +68,9 @@ class Registry:
         wanted = {name.lower() for name in allowed or ()}
         for point in sorted(_entry_points(), key=lambda point: point.name.lower() not in wanted):
             if allowed is None or not wanted <= {name.lower() for name in (*self.backends, *self.failures)}:
+                known = set(self.backends)
                 self._load(point.name, point.load)
+                self._ours.update(self.backends.keys() - known if _is_ours(point) else ())
         if allowed is None:
             allowed = sorted(
                 self.backends, key=lambda name: (is_last_resort(self.backends[name]), name in given)
@@ -119,7 +127,10 @@ class Registry:
             except Exception as error:
                 absent[backend.name] = f"its fingerprint raised {describe_error(error)}"
         return AvailableBackends(
-            tuple(b for b in self.allowed if b.name in fingerprints), fingerprints, absent
+            tuple(b for b in self.allowed if b.name in fingerprints),
+            fingerprints,
+            absent,
+            frozenset(self._ours),
         )
 
     def _load(self, name: str, load: Callable[[], object]) -> None:

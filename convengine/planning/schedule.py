@@ -114,6 +114,8 @@ class Schedule:
             return "compiling it would exceed the budget"
         if offer.choice.label in scope.deprioritized:
             return "it also runs fused"
+        if offer.algorithm in scope.outclassed:
+            return "it lost by far at a similar problem"
         if self._losses[offer.algorithm] >= _PATIENCE and now >= self._patient_until:
             return "other params of this algorithm brought no gain"
         return ""

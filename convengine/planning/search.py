@@ -6,20 +6,28 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from convengine.errors import ConvEngineWarning, DeviceError, OutOfMemoryError, UnsupportedError
+from convengine.errors import (
+    ConvEngineWarning,
+    DeviceError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
 from convengine.ir.problem import Problem
 from convengine.planning.budget import BudgetClock
 from convengine.planning.contest import NO_INNER_KERNEL, Contest, TuningSession
-from convengine.planning.offers import Built, Scope, restore
+from convengine.planning.offers import Built, Offer, Scope, restore
 from convengine.planning.policy import Policy
 from convengine.planning.profiler import DeviceContext, Profiler
 from convengine.planning.records import Outcome, Selection, Trial, flatten
 from convengine.planning.registry import AvailableBackends
 from convengine.planning.schedule import Mode
-from convengine.plugin_api.kernel import Tier, is_last_resort
+from convengine.plugin_api.kernel import Tier, estimated_cost, is_last_resort
 from convengine.rewrites import REWRITES
+from convengine.selection.tuner import Steps, complete
 
+_REWRITES_FINGERPRINT = {"(rewrites)": " ".join(rewrite.name for rewrite in REWRITES)}
 _SLOW_REFERENCE_FLOPS = 1e11
 _MAX_REASONS = 3  # For each backend, in an error's message.
 
@@ -49,34 +57,55 @@ class Search:
         self._available = available
         self._history = history
         self._last_resorts = {each.name: each for each in available.backends if is_last_resort(each)}
-        self.fingerprints = available.fingerprints | {"(rewrites)": " ".join(r.name for r in REWRITES)}
+        self.rivals = tuple(each for each in available.backends if each.name not in self._last_resorts)
+        self.fingerprints = available.fingerprints | _REWRITES_FINGERPRINT
+
+    def under(self, policy: Policy) -> Search:
+        """The same search under another policy."""
+        return Search(self.problem, self._available, policy, self.context, self._history)
 
     def select(self, mode: Mode, budget_s: float = math.inf) -> tuple[Selection, Built]:
         """Runs a contest for each stage until one has a winner, and returns its Selection and kernel.
 
         If none has, it raises UnsupportedError or OutOfMemoryError with each backend's reasons.
         """
+        return complete(self._selecting(mode, budget_s, frozenset(), is_needed=True))
+
+    def improving(self, budget_s: float, outclassed: frozenset[str]) -> Steps[tuple[Selection, Built]]:
+        """A timed `select` in steps, for a problem that has a kernel. It takes none that is unchecked.
+
+        The `outclassed` algorithms are tried only if nothing else works.
+        """
+        return self._selecting(Mode.TIMED, budget_s, outclassed, is_needed=False)
+
+    def _selecting(
+        self, mode: Mode, budget_s: float, outclassed: frozenset[str], is_needed: bool
+    ) -> Steps[tuple[Selection, Built]]:
         trials: tuple[Trial, ...] = ()
         session = TuningSession(self.context, mode, BudgetClock(self._history.steps))
         deadline = session.clock.now() + budget_s
-        for number, scope in enumerate(self._stages()):
-            if not scope.rewrites:
+        for scope in self._stages(mode):
+            is_last = is_last_resort(scope.backends[0])
+            if is_last:
                 session.mode = Mode.RANKED  # A last resort is never timed.
-            built, more = Contest(self.problem, replace(scope, deadline=deadline), session).run()
+            fell_back = scope.tier is Tier.FALLBACK or (is_last and bool(self.rivals))
+            scope = replace(scope, deadline=deadline, outclassed=outclassed)
+            built, more = yield from session.clock.pausing(Contest(self.problem, scope, session).run())
             trials += tuple(trial for trial in more if trial not in trials)
-            if built:
-                self._warn(built, trials, fell_back=number > 0, unchecked=session.unchecked)
+            if built and (is_needed or not session.unchecked):
+                self._warn(built, trials, fell_back, unchecked=session.unchecked)
                 # A backend that raised may work next time, so a fallback taken in its place is not stored.
-                mishap = number > 0 and any(trial.outcome is Outcome.FAILED for _, trial in flatten(trials))
+                mishap = fell_back and any(trial.outcome is Outcome.FAILED for _, trial in flatten(trials))
                 skipped = any(trial.outcome is Outcome.SKIPPED for _, trial in flatten(trials))
                 selection = Selection(
                     problem=str(self.problem),
                     choice=built.choice,
                     fingerprints=self.fingerprints,
                     leak_free=None if built.leak_free == built.choice else built.leak_free,
-                    fallback=number > 0,
+                    fallback=fell_back,
                     trials=trials,
                     budget_s=budget_s if skipped and math.isfinite(budget_s) else None,
+                    timed=mode is Mode.TIMED,
                     provisional=session.short_of_memory or mishap,
                 )
                 return selection, built
@@ -104,6 +133,26 @@ class Search:
                 return built
         return None
 
+    def adapt(self, offer: Offer, may_trust: bool) -> Built | None:
+        """Builds a backend's offer that was made for other extents, and lists no others.
+
+        It returns None if that does not work. If `may_trust`, a kernel of our own backends is not verified.
+        """
+        backend: Any = offer.backend
+        scope = Scope(self.context.runtime, self.policy, (backend,))
+        try:
+            offer = Offer(backend.adapt(self.problem, offer.candidate), backend)
+            if offer.objection(scope):
+                return None
+            built = offer.build(self.problem, scope)
+            if not (may_trust and backend.name in self._available.ours):
+                self._verify(built)
+        except DeviceError:
+            raise
+        except Exception:  # Whatever the cause, it is a miss.
+            return None
+        return built
+
     def _verify(self, built: Built) -> None:
         try:
             profiler = Profiler(self.problem, self.context, self.policy.precision)
@@ -113,8 +162,14 @@ class Search:
             return  # It passed on a similar problem, so it is safer than any other unchecked candidate.
         profiler.verify(built.kernel)
 
-    def _stages(self) -> Iterator[Scope]:
-        rivals = tuple(each for each in self._available.backends if each.name not in self._last_resorts)
+    def _stages(self, mode: Mode | None = None) -> Iterator[Scope]:
+        rivals = self.rivals
+        if mode and not self.policy.backends:  # A config's list is in rank order already.
+            costs = {backend.name: estimated_cost(backend, self.problem) for backend in rivals}
+            rivals = tuple(sorted(rivals, key=lambda backend: costs[backend.name]))
+            if mode is Mode.RANKED and min(costs.values(), default=math.inf) < math.inf:
+                # It is almost sure to serve, and listing the others' candidates takes milliseconds.
+                yield Scope(self.context.runtime, self.policy, rivals[:1], rewrites=())
         if rivals:
             for tier in Tier:
                 yield Scope(self.context.runtime, self.policy, rivals, tier)

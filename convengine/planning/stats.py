@@ -27,6 +27,8 @@ class Stats:
     tuning_s: float = 0.0
     handbacks: int = 0  # Calls that a front end left to its framework's own convolution.
     realignments: int = 0  # Problems whose every call copies an operand to an aligned address.
+    retunings: int = 0  # Problems that were tuned again, since their first timings were noisy.
+    rebuilds: int = 0  # Calls whose plan had been evicted, and was built again.
 
 
 class Counters:

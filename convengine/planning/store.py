@@ -74,9 +74,9 @@ class SelectionStore:
     def claim(self, key: str) -> AbstractContextManager[object]:
         return self.file.claim(key)
 
-    def device_lock(self, unit: str) -> AbstractContextManager[bool]:
+    def device_lock(self, unit: str, waits: bool = True) -> AbstractContextManager[bool]:
         """A lock that keeps other processes from timing on that hardware. It yields False on a timeout."""
-        return self.file.lock(_device_lock(unit))
+        return self.file.lock(_device_lock(unit), waits)
 
     def is_tuned_elsewhere(self, key: str, unit: str) -> bool:
         """Whether someone else has claimed `key`, while nobody is timing on the hardware `unit`."""

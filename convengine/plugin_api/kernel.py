@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
@@ -77,11 +78,14 @@ class Kernel:
     It writes the result's elements and `workspace_bytes` at `workspace`, and nothing else. The device
     is current while it runs. On a GPU it queues its work on `stream` and does not wait. A `run` in
     Python holds the GIL. One from `native_run` or `Launcher.bind` does not.
+
+    `resident_bytes` is about how much memory the kernel itself holds, such as its generated code.
     """
 
     run: Run
     workspace_bytes: int = 0
     packing: Packing | None = None
+    resident_bytes: int = 48 * 2**10
 
 
 @runtime_checkable
@@ -90,7 +94,8 @@ class Backend(Protocol):
 
     Making one must be cheap and load no library.
 
-    One that also has `is_last_resort = True` is never timed, and serves only what no other backend can.
+    Three members are optional, and the functions below describe them: `is_last_resort`, `estimated_cost`
+    and `adapt`.
     """
 
     name: str
@@ -116,5 +121,25 @@ class Backend(Protocol):
 
 
 def is_last_resort(backend: Backend) -> bool:
-    """Whether the backend serves only what no other can. The attribute is optional."""
+    """Whether the backend has `is_last_resort = True`: it is never timed, and serves what no other can."""
     return getattr(backend, "is_last_resort", False)
+
+
+def estimated_cost(backend: Backend, problem: Problem) -> float:
+    """The backend's `estimated_cost(problem)`, by which backends are ranked. Without one it is infinite.
+
+    It is the time of its first candidate, over that of a direct sum in float32 at the device's peak.
+    """
+    try:
+        return float(backend.estimated_cost(problem))  # type: ignore[attr-defined]
+    except Exception:  # If the backend is at fault, `candidates` will show that.
+        return math.inf
+
+
+def is_adaptable(backend: Backend) -> bool:
+    """Whether the backend has `adapt(problem, candidate)`, which quickly gives a candidate for new extents.
+
+    `candidate` was offered for a problem that differs only in batch and extents. The result is the same
+    algorithm, with the same packing.
+    """
+    return hasattr(backend, "adapt")

@@ -13,6 +13,8 @@ from convengine.rewrites.lowering import Inner, Lowering, Transform
 from convengine.rewrites.view import View
 from convengine.runtimes import Runtime
 
+_STEP_BYTES = 2**11
+
 
 def compose(lowering: Lowering, kernels: Mapping[Problem, Kernel], runtime: Runtime) -> Kernel:
     """The kernel of a rewrite: one flat list of its steps and those of its inner kernels."""
@@ -27,7 +29,8 @@ def compose(lowering: Lowering, kernels: Mapping[Problem, Kernel], runtime: Runt
     ]
     # Inner problems run one after another, so they share the workspace that follows the temporaries.
     inner_bytes = max((kernel.workspace_bytes for kernel in kernels.values()), default=0)
-    return Kernel(chain(*steps), lowering.temporary_bytes + inner_bytes, packed.packing())
+    resident_bytes = sum(kernel.resident_bytes for kernel in kernels.values()) + _STEP_BYTES * len(steps)
+    return Kernel(chain(*steps), lowering.temporary_bytes + inner_bytes, packed.packing(), resident_bytes)
 
 
 def _only_relabels(lowering: Lowering) -> bool:

@@ -83,6 +83,10 @@ class Runtime(ABC):
     def require_free(self, nbytes: int) -> None:  # noqa: B027
         """Raises OutOfMemoryError if `allocate` would overcommit `nbytes`, so that writing them fails."""
 
+    def waited_s(self) -> float:
+        """How long other work has kept this process from the device, in all. 0 if that is unknown."""
+        return 0.0
+
     def synchronize(self, stream: int) -> None:  # noqa: B027
         """Waits for the work on `stream`."""
 

@@ -33,8 +33,11 @@ class Store(Protocol[_Key, V]):
 class _Entry(Generic[V]):
     """A cached value, hashed by identity so that a hit hashes and compares its key only once."""
 
-    def __init__(self, value: V) -> None:
+    __slots__ = "value", "weight"
+
+    def __init__(self, value: V, weight: int) -> None:
         self.value = value
+        self.weight = weight
 
 
 def _always(_value: object) -> bool:
@@ -51,6 +54,7 @@ class SelectionCache(Generic[K, V]):
         if capacity < 1:
             raise ValueError(f"capacity is {capacity}; expected at least 1")
         self._capacity = capacity
+        self._weight = 0
         self._store = store
         self._entries: dict[K, _Entry[V]] = {}
         self._by_use: OrderedDict[_Entry[V], K] = OrderedDict()
@@ -125,15 +129,34 @@ class SelectionCache(Generic[K, V]):
         """Forgets all values in memory."""
         with _changing:
             forgotten, self._entries, self._by_use = self._entries, {}, OrderedDict()
+            self._weight = 0
         del forgotten
 
+    def _weigh(self, value: V) -> int:
+        """How much of the capacity a value takes. The newest stays, even if that is more than all of it."""
+        return 1
+
+    def _drop(self, key: K) -> None:
+        """Is told of each key whose value has been evicted or replaced."""
+
+    def _put(self, key: K, value: V) -> None:
+        """Keeps and stores a value that was selected without `get_or_select`."""
+        if self._store:
+            self._store.put(key, value)
+        self._remember(key, value)
+
     def _remember(self, key: K, value: V) -> None:
-        entry = _Entry(value)
+        entry = _Entry(value, self._weigh(value))
         with _changing:
-            evicted = [self._entries[key]] if key in self._entries else []
-            for old in evicted:
+            evicted = {key: self._entries[key]} if key in self._entries else {}
+            for old in evicted.values():
                 del self._by_use[old]
+                self._weight -= old.weight
             self._entries[key], self._by_use[entry] = entry, key
-            while len(self._entries) > self._capacity:
-                evicted.append(self._entries.pop(self._by_use.popitem(last=False)[1]))
-        del evicted  # Outside the lock, since a value's finalizer may take time.
+            self._weight += entry.weight
+            while self._weight > self._capacity and len(self._entries) > 1:
+                old, oldest = self._by_use.popitem(last=False)
+                evicted[oldest] = self._entries.pop(oldest)
+                self._weight -= old.weight
+        for each in evicted:  # Outside the lock, like the values' finalizers, which may take time.
+            self._drop(each)

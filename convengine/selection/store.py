@@ -106,11 +106,11 @@ class SqliteStore:
         """
         return self.lock(claim_name(key, level))
 
-    def lock(self, name: str) -> AbstractContextManager[bool]:
+    def lock(self, name: str, waits: bool = True) -> AbstractContextManager[bool]:
         """A lock against the other processes that write this file. It yields False on a timeout."""
         if self._read_only:
             return contextlib.nullcontext(True)
-        return file_lock(lock_path(self.path, name), self._claim_timeout_s)
+        return file_lock(lock_path(self.path, name), self._claim_timeout_s if waits else 0)
 
     def items(self) -> dict[str, str]:
         """All the entries, the oldest first."""

@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Callable, Generator, Hashable, Mapping
+from typing import Generic, TypeAlias, TypeVar
 
 T = TypeVar("T", bound=Hashable)
+R = TypeVar("R")
+# Work that may be paused wherever it yields, and that returns a result.
+Steps: TypeAlias = Generator[None, None, R]
 
 _SAMPLE_S = 4e-4  # Quicker calls are repeated, so that a sample is long beside the clock's cost.
 _MAX_CALLS = 40
 # An entrant leaves when it is this many times slower than the leader, after each further round.
 _MARGINS = (1.7, 1.3, 1.15, 1.07, 1.0)
+
+
+def complete(steps: Steps[R]) -> R:
+    """Takes all the steps without a pause, and returns their result."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        result: R = end.value
+        return result
 
 
 def calls_in_a_sample(call_s: float) -> int:
@@ -59,6 +72,10 @@ class Race(Generic[T]):
 
         It returns None if all failed.
         """
+        return complete(self._finishing(deadline))
+
+    def _finishing(self, deadline: float) -> Steps[T | None]:
+        """What `finish` does, with a pause before each sample."""
         for margin in _MARGINS:
             limit_s = margin * min((self.times_s.get(e, math.inf) for e in self._running), default=0)
             self._running = [e for e in self._running if self.times_s.get(e, 0) <= limit_s]
@@ -66,6 +83,7 @@ class Race(Generic[T]):
                 break
             for entrant in list(self._running):
                 if self._clock() < deadline:
+                    yield
                     self._sample(entrant)
         sound = [entrant for entrant in self._entered if entrant not in self._failed]
         if len(self._entered) == 1:

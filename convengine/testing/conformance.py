@@ -17,6 +17,7 @@ from convengine.planning.registry import Registry, home_device
 from convengine.planning.schedule import Mode
 from convengine.plugin_api.kernel import Backend, Tier
 from convengine.runtimes import runtime_for
+from convengine.selection.tuner import complete
 from convengine.testing.problems import problems as standard_problems
 
 
@@ -51,7 +52,8 @@ def check_problem(backend: Backend | str, problem: Problem, precision: Precision
     session = TuningSession(device_context(runtime, ForeignAdapter(), None, 0), Mode.EXHAUSTIVE)
     with runtime.activate():
         scopes = [Scope(runtime, Policy(precision=precision), (backend,), tier) for tier in Tier]
-        return [trial for scope in scopes for _, trial in flatten(Contest(problem, scope, session).run()[1])]
+        results = [complete(Contest(problem, scope, session).run()) for scope in scopes]
+    return [trial for _, trials in results for _, trial in flatten(trials)]
 
 
 def tally(backend: Backend, problems: Iterable[Problem], precision: Precision) -> Tally:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from convengine.api import default_engine
 from convengine.engine import Engine
 from convengine.errors import ConvEngineError, ConvEngineWarning
 from convengine.torch import fusion
@@ -41,7 +42,8 @@ def freeze(model: nn.Module, example_inputs: Any, engine: Engine | None = None) 
         frozen = _Freezer(plain, engine, traces, channels_last).visit(copy.deepcopy(original), "")
         convert(frozen, engine)
         try:
-            _require_agreement(_outputs(frozen, example_inputs), expected)
+            with (engine or default_engine())._warming_up(then_serves=False):
+                _require_agreement(_outputs(frozen, example_inputs), expected)
         except (ConvEngineError, MemoryError):
             raise
         except Exception as error:

@@ -89,6 +89,17 @@ class CpuRuntime(Runtime):
         if nbytes >= _MIN_CHECKED_BYTES and nbytes > (free := free_bytes()):
             raise OutOfMemoryError(f"{nbytes} bytes do not fit in the {free} that the host has free")
 
+    def waited_s(self) -> float:
+        """The time that this process's threads were ready but not running, as Linux's scheduler counts it.
+
+        With one thread it is 0, since the best of a few samples is then free of the noise.
+        """
+        waited_ns = 0
+        for path in Path("/proc/self/task").glob("*/schedstat") if self._threads > 1 else ():
+            with contextlib.suppress(OSError):
+                waited_ns += int(path.read_bytes().split()[1])
+        return waited_ns / 1e9
+
     def build(self, step: Step) -> Run:
         if isinstance(step, FrameSum):
             return frames.build(step, self.build)

@@ -38,7 +38,7 @@ os.register_at_fork(
 Dims = ctypes.c_int64 * 12
 DATA_TYPES = {DType.FLOAT16: 1, DType.BFLOAT16: 2, DType.FLOAT32: 3}
 LAST_IMPLEMENTATION = 4
-ISA_AVX512_BF16, ISA_AVX512_FP16 = 0xE7, 0x1EF
+ISA_AVX512_BF16, ISA_AVX512_FP16, ISA_AMX = 0xE7, 0x1EF, 0xFEF
 
 
 class Arg(IntEnum):

@@ -57,28 +57,59 @@ class SimdBackend:
         if tier is Tier.FALLBACK:
             return []
         build = builds.load(self._instruction_set, problem.dtype)
-        if candidates := _candidates(problem, build, build.threads()):
-            return list(candidates)
-        raise UnsupportedError("its windows are too large for a thread's buffers")
+        return [offer.candidate for offer in _best_offers(problem, build, build.threads())]
+
+    def estimated_cost(self, problem: Problem) -> float:
+        """The time of its first candidate, over that of a direct sum in float32 at the processor's peak."""
+        build = builds.load(self._instruction_set, problem.dtype)
+        threads, lanes = build.threads(), builds.load(self._instruction_set).LANES
+        return _best_offers(problem, build, threads)[0].cycles / (problem.flops / 2 / lanes / threads)
+
+    def adapt(self, problem: Problem, candidate: Candidate) -> Candidate:
+        """The best tiling for these extents that is like the candidate's, and has the same packing."""
+        method, like = _decode(candidate)
+        build, conv = builds.load(self._instruction_set, problem.dtype), _descriptor(problem)
+        machine, (estimates, _) = _machine(conv, build, build.threads())._replace(like=like), _METHODS[method]
+        found = list(estimates(conv, machine))
+        if like.threads == 1 < machine.threads:
+            found += estimates(conv, machine._replace(threads=1))
+        for cycles, tiling, _ in sorted(found, key=lambda estimate: estimate.cycles):
+            if _fits(conv, build, method, tiling):
+                return _Offer(cycles, method, tiling).candidate
+        raise UnsupportedError(f"{candidate.name} does not suit these extents")
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
-        method = Method[candidate.name.upper()]
-        tiling = Tiling(**{name: int(value) for name, value in candidate.params.items()})
-        build, conv = (
-            builds.load(self._instruction_set, problem.dtype),
-            ConvDescriptor(problem).encode(method, tiling),
-        )
+        method, tiling = _decode(candidate)
+        build = builds.load(self._instruction_set, problem.dtype)
+        conv = _descriptor(problem).encode(method, tiling)
         workspace_bytes, packed_bytes, *_ = build.needs(conv)
         packing = None
         if problem.prepacked:
             key = f"simd {self._instruction_set} {method.name} {_packed_form(problem, method, tiling)}"
             packing = Packing.of(key, packed_bytes, native_run(build.PACK, conv))
-        return Kernel(native_run(build.RUN, conv), workspace_bytes, packing)
+        return Kernel(native_run(build.RUN, conv), workspace_bytes, packing, resident_bytes=len(conv))
+
+
+_descriptor = functools.lru_cache(1)(ConvDescriptor)  # Choosing and building a kernel need it several times.
+
+
+def _decode(candidate: Candidate) -> tuple[Method, Tiling]:
+    return Method[candidate.name.upper()], Tiling(**{k: int(v) for k, v in candidate.params.items()})
+
+
+def _machine(conv: ConvDescriptor, build: Build, threads: int) -> Machine:
+    return Machine(build.LANES, build.MAX_VECTORS, conv.problem.dtype.accumulator.itemsize, threads)
+
+
+def _fits(conv: ConvDescriptor, build: Build, method: Method, tiling: Tiling) -> bool:
+    """Whether the kernels' offsets stay within 32 bits."""
+    is_short = conv.taps * conv.inputs <= _MAX_FILTER_ROWS
+    return is_short and build.needs(conv.encode(method, tiling))[2] <= _MAX_THREAD_BYTES
 
 
 def _packed_form(problem: Problem, method: Method, tiling: Tiling) -> tuple[object, ...]:
     """All that the packed weights depend on. Extents are no part of it, so that many shapes share a copy."""
-    conv = ConvDescriptor(problem)
+    conv = _descriptor(problem)
     form = problem.w, conv.groups, conv.pass_.name, [(axis.taps, axis.stride) for axis in conv.axes]
     if method in (Method.DEPTHWISE, Method.PLANAR):
         return form
@@ -108,17 +139,17 @@ class _Offer(NamedTuple):
 
 
 @functools.lru_cache(64)
-def _candidates(problem: Problem, build: Build, threads: int) -> list[Candidate]:
-    conv = ConvDescriptor(problem)
-    if conv.taps * conv.inputs > _MAX_FILTER_ROWS:
-        return []
-    machine = Machine(build.LANES, build.MAX_VECTORS, problem.dtype.accumulator.itemsize, threads)
+def _best_offers(problem: Problem, build: Build, threads: int) -> list[_Offer]:
+    conv = _descriptor(problem)
+    machine = _machine(conv, build, threads)
     offers = sorted(_offers(conv, build, machine))
-    if threads > 1 and offers and offers[0].cycles < _SINGLE_THREAD_CYCLES:
+    if not offers:
+        raise UnsupportedError("its windows are too large for a thread's buffers")
+    if threads > 1 and offers[0].cycles < _SINGLE_THREAD_CYCLES:
         offers = sorted(offers + sorted(_offers(conv, build, machine._replace(threads=1)))[:2])
     # A strict policy needs the best direct sum, however poor it is beside the others.
     strict = next((offer for offer in offers if offer.is_direct), None)
-    return [o.candidate for o in offers if o.cycles < _MAX_COST_RATIO * offers[0].cycles or o is strict]
+    return [o for o in offers if o.cycles < _MAX_COST_RATIO * offers[0].cycles or o is strict]
 
 
 def _offers(conv: ConvDescriptor, build: Build, machine: Machine) -> Iterator[_Offer]:
@@ -127,10 +158,6 @@ def _offers(conv: ConvDescriptor, build: Build, machine: Machine) -> Iterator[_O
         for cycles, tiling, kind in sorted(estimates(conv, machine), key=lambda estimate: estimate[:2]):
             offer = _Offer(cycles, method, tiling)
             wanted = len(best) < count or (offer.is_direct and not any(o.is_direct for o in best.values()))
-            if (
-                wanted
-                and kind not in best
-                and build.needs(conv.encode(method, tiling))[2] <= _MAX_THREAD_BYTES
-            ):
+            if wanted and kind not in best and _fits(conv, build, method, tiling):
                 best[kind] = offer
         yield from best.values()

@@ -27,6 +27,8 @@ class Machine(NamedTuple):
     max_vectors: int  # In a panel.
     itemsize: int
     threads: int
+    # A tiling that won on other extents. If given, only tilings like it, with the same packing, are tried.
+    like: Tiling | None = None
 
     def wall_cycles(self, tasks: int, task_cycles: float, spread_cycles: float = 0) -> float:
         """The elapsed cycles for `tasks` equal tasks, plus `spread_cycles` of work that divides evenly.
@@ -48,6 +50,8 @@ class Machine(NamedTuple):
 
     def panel_vectors(self, channels: int) -> list[int]:
         """The panel widths to try, in vectors: the best, and smaller ones if threads would lack panels."""
+        if self.like:
+            return [self.like.vectors]
         total = ceil_div(channels, self.lanes)
         best = min(range(1, self.max_vectors + 1), key=lambda n: (self.row_cycles(total, n), n))
         return [best, *(n for n in (2, 1) if n < best and self.threads > total // best)]
@@ -98,6 +102,9 @@ def output_tiles(
     """The rows, columns and number of output tiles, for tiles of about each of `sizes` positions."""
     depth, height, width = conv.extents
     seen = set()
+    if machine.like:
+        lent = min(max(machine.like.rows * machine.like.columns, sizes[3]), sizes[-1])
+        sizes = lent // 2, lent
     per_thread = ceil_div(conv.batch * depth * height * width * 3 // 4, machine.threads)
     for positions in (*sizes, min(max(per_thread, sizes[0]), sizes[-1])):
         columns = even_size(width, positions * 4 // 3, machine.lanes if positions > 2 * machine.lanes else 1)
@@ -111,6 +118,8 @@ def channel_blocks(conv: ConvDescriptor, machine: Machine) -> list[int]:
     """The numbers of source channels that one task might take."""
     if conv.pass_ is not Pass.TO_FILTER:
         return [conv.inputs]
+    if machine.like:
+        return [machine.like.channels]
     return sorted({even_size(conv.inputs, limit, machine.lanes) for limit in (16, 32, 64, 128, 256, 512)})
 
 

@@ -28,10 +28,15 @@ def estimates(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
         m.part_sizes(height),
         sorted({costs.even_size(width, limit, m.lanes) for limit in _COLUMNS}),
     )
+    if m.like:
+        columns = costs.even_size(width, max(m.like.columns, _COLUMNS[1]), m.lanes)
+        choices = [m.like.vectors], choices[1], [columns]
     # A source that can be read in place may still gain from a copy, if its strides cause cache conflicts.
     source = conv.problem.narrow if to_wide else conv.problem.wide
     is_readable_in_place = source.strides[1] == 1 and source.dtype.itemsize == m.itemsize
     for vectors, rows, columns, copies in itertools.product(*choices, range(1 + is_readable_in_place)):
+        if m.like and copies != m.like.copies * is_readable_in_place:
+            continue
         if copies and vectors not in (choices[0][0], choices[0][-1]):
             continue
         count = conv.batch * depth * ceil_div(height, rows) * ceil_div(width, columns)

@@ -62,7 +62,7 @@ def _to_wide(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
     run_vectors = ceil_div(width.taps * conv.outputs, m.lanes)
     merging = width.dilation == 1 and run_vectors < 0.85 * width.taps * ceil_div(conv.outputs, m.lanes)
     sizes = tuple(positions * min(strides, 64) for positions in _TILE_POSITIONS)
-    for merges in range(1 + merging):
+    for merges in [m.like.merges] if m.like else range(1 + merging):
         lanes = conv.outputs * (width.taps if merges else 1)
         all_vectors, runs = ceil_div(lanes, m.lanes), conv.taps // (width.taps if merges else 1)
         for (rows, columns, count), vectors in itertools.product(

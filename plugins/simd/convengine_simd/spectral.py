@@ -43,6 +43,8 @@ def estimates(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
     for (rows, down), (columns, across) in itertools.product(
         *(_transform_lengths(a, conv.pass_ is Pass.TO_WIDE) for a in plane)
     ):
+        if m.like and (rows, columns) != (m.like.rows, m.like.columns):
+            continue
         tiles, halves = conv.batch * conv.extents[0] * down * across, columns // 2 + 1
         size = 2 * halves * rows * m.lanes
         one_way = ceil_div(min(rows, plane[0].wide), 2) * (_line_cycles(columns) + 2 * columns * MOVE_CYCLES)

@@ -51,6 +51,8 @@ def estimates(conv: ConvDescriptor, machine: Machine) -> Iterator[Estimate]:
     if not fits or conv.taps > _MAX_TAPS or 2 * conv.outputs <= machine.lanes:
         return
     for points in itertools.product([1], *map(_point_counts, conv.axes[1:])):
+        if machine.like and points[1:] != (machine.like.rows, machine.like.columns):
+            continue
         tilings = [
             _axis_tiling(axis, n, conv.pass_ is Pass.TO_WIDE)
             for axis, n in zip(conv.axes, points, strict=True)
@@ -73,7 +75,11 @@ def _estimates_for(conv: ConvDescriptor, m: Machine, tilings: list[_AxisTiling])
     reading = points * _TRANSFORM_CYCLES + tilings[1].points * row_cycles
     writing = points * _TRANSFORM_CYCLES + tilings[1].size * row_cycles
     per_thread = min(ceil_div(all_tiles, m.threads), _TILES[-1])
-    sizes = sorted({costs.even_size(all_tiles, limit) for limit in (*_TILES, per_thread)})
+    limits: tuple[int, ...] = *_TILES, per_thread
+    if m.like:
+        lent = max(m.like.tiles, _TILES[2])
+        limits = lent, min(lent, per_thread), costs.even_size(per_thread, lent)
+    sizes = sorted({costs.even_size(all_tiles, limit) for limit in limits})
     choices = sizes, m.panel_vectors(conv.outputs), costs.channel_blocks(conv, m)
     for tiles, vectors, channels in itertools.product(*choices):
         all_panels, count = ceil_div(all_vectors, vectors), ceil_div(all_tiles, tiles)
