@@ -8,7 +8,7 @@ X, W = normal(1, 4, 6, 6), normal(4, 4, 3, 3)
 
 @pytest.mark.parametrize(
     ("name", "backends", "tunings"),
-    [("cpu", {"onednn", "simd"}, 1), ("reference", {"reference"}, 1), ("deterministic", {"onednn"}, 0)],
+    [("cpu", {"onednn", "simd"}, 1), ("reference", {"reference"}, 1), ("deterministic", {"simd"}, 0)],
 )
 def test_a_ready_config_switches_the_backend_with_no_change_of_code(name, backends, tunings, monkeypatch):
     monkeypatch.setenv("CONVENGINE_CONFIG", str(ROOT / "configs" / f"{name}.toml"))
@@ -50,7 +50,10 @@ def test_variables_override_the_file_and_an_explicit_config_ignores_both(tmp_pat
         ({"backends": ["onedn"]}, "'onedn' is unknown. Did you mean 'onednn'"),
         ({"backends": []}, "backends is"),
         ({"backends": "onednn"}, "backends is 'onednn'"),
-        ({"selection": "fast"}, "selection is 'fast': input should be 'tune', 'heuristic' or 'cached_only'"),
+        (
+            {"selection": "fast"},
+            "selection is 'fast': input should be 'tune', 'borrow', 'heuristic' or 'cach",
+        ),
         ({"workspace_limit": "1 parsec"}, "workspace_limit is '1 parsec': expected a number of bytes"),
         ({"workspace_limit": -1}, "workspace_limit is -1"),
         ({"workspace_limit": True}, "workspace_limit is True"),

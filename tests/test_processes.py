@@ -146,7 +146,8 @@ def test_dataloader_workers_agree_with_the_parent_and_keep_their_own_selections(
     (tmp_path / "workers.py").write_text(WORKERS)
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     # The workers tune the second shape first, on one thread, and the parent does not recall that.
-    assert run_python(code, tmp_path / "workers.py", method) == "True 2 0\n"
+    output = run_python(code, tmp_path / "workers.py", method, env={"CONVENGINE_CACHE__KEY": "exact"})
+    assert output == "True 2 0\n"
 
 
 @pytest.mark.parametrize("fate", ["dropped", "reworded"])

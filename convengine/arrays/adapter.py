@@ -41,8 +41,9 @@ class Inspected(NamedTuple):
         writable: bool = True,
     ) -> Inspected:
         """Describes an array whose first element lies at `address`, which may be any byte."""
-        misaligned = address % DType.of(dtype).itemsize != 0
-        spec = TensorSpec(shape, dtype, device, strides, alignment_of(0 if misaligned else address))
+        element = DType.of(dtype)
+        misaligned = address % element.itemsize != 0
+        spec = TensorSpec(shape, element, device, strides, alignment_of(0 if misaligned else address))
         return cls(spec, writable and not misaligned, misaligned=misaligned and spec.size > 0)
 
 
@@ -117,6 +118,10 @@ class ArrayAdapter(ABC):
 
     def mark_written(self, array: Any, stream: int) -> None:  # noqa: B027
         """Tells the library that `array` is being written on `stream`, as `out` or as a result on a GPU."""
+
+    def _one_off_factory(self, spec: TensorSpec, private: bool = False) -> Factory:
+        """The version of `factory` for a size that may never come again."""
+        return self.factory(spec, private)
 
     def _fast_reader(self, array_type: type) -> FastReader | None:
         return None

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convengine.arrays.adapter import ArrayAdapter, Factory, FastReader, Inspected, Located
-from convengine.arrays.recycling import MIN_BYTES, BufferSource, recycler
+from convengine.arrays.recycling import MIN_BYTES, BufferSource, one_off_allocator, recycler
 from convengine.errors import ArgumentTypeError
 from convengine.ir.tensor import DType, TensorSpec
 from convengine.runtimes.cpu.memory import host_bytes
@@ -91,11 +92,21 @@ class NumpyAdapter(ArrayAdapter):
         return super().locate_buffer(array, stream)
 
     def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
-        shape, dtype, nbytes = spec.shape, spec.dtype.numpy, spec.span_bytes + _CACHE_LINE
-        strides = tuple(stride * dtype.itemsize for stride in spec.strides) if spec.size else None
+        nbytes = spec.span_bytes + _CACHE_LINE
         allocate = (
             recycler(_BUFFER_SOURCE, nbytes) if nbytes >= MIN_BYTES else functools.partial(_allocate, nbytes)
         )
+        return self._factory_on(allocate, spec, private)
+
+    def _one_off_factory(self, spec: TensorSpec, private: bool = False) -> Factory:
+        allocate = one_off_allocator(_BUFFER_SOURCE, spec.span_bytes + _CACHE_LINE, private)
+        return self._factory_on(allocate, spec, private)
+
+    def _factory_on(
+        self, allocate: Callable[[], tuple[Any, int]], spec: TensorSpec, private: bool
+    ) -> Factory:
+        shape, dtype = spec.shape, spec.dtype.numpy
+        strides = tuple(stride * dtype.itemsize for stride in spec.strides) if spec.size else None
 
         def make(stream: int) -> tuple[Any, int]:
             memory, address = allocate()

@@ -6,6 +6,7 @@ the convolution that fills them.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import threading
@@ -40,19 +41,30 @@ _pool: dict[tuple[BufferSource, int], list[tuple[Any, int]]] = {}
 def recycler(source: BufferSource, nbytes: int) -> Callable[[], tuple[Any, int]]:
     """A function that gives a buffer of `nbytes` with its address, reusing an earlier one if it is free.
 
-    Its first buffer is not kept for reuse, so that tuning and one-off shapes leave nothing behind.
+    Its first buffer is not kept for reuse, so that tuning and single calls leave nothing behind.
     """
     uses = itertools.count()
+    return lambda: (_recycle if next(uses) else _allocate)(source, nbytes)
 
-    def take() -> tuple[Any, int]:
-        if not (next(uses) and nbytes <= _CAPACITY_BYTES and _lock.acquire(blocking=False)):
-            return _allocate(source, nbytes)
-        try:
-            return _take(source, nbytes)
-        finally:
-            _lock.release()
 
-    return take
+def one_off_allocator(source: BufferSource, nbytes: int, private: bool) -> Callable[[], tuple[Any, int]]:
+    """Like `recycler`, for a size that may never come again, whose own buffers would only clog the pool.
+
+    Scratch takes a buffer that many sizes share. A result cannot, since saving it would save all of that.
+    """
+    shared_bytes = 1 << (nbytes - 1).bit_length()
+    if private and MIN_BYTES <= shared_bytes <= _CAPACITY_BYTES // 4:
+        return functools.partial(_recycle, source, shared_bytes)
+    return functools.partial(_allocate, source, nbytes)
+
+
+def _recycle(source: BufferSource, nbytes: int) -> tuple[Any, int]:
+    if not (nbytes <= _CAPACITY_BYTES and _lock.acquire(blocking=False)):
+        return _allocate(source, nbytes)
+    try:
+        return _take(source, nbytes)
+    finally:
+        _lock.release()
 
 
 def forget_buffers() -> None:

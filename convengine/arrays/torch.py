@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from convengine.arrays.adapter import ArrayAdapter, Factory, FastReader, Inspected, Located
-from convengine.arrays.recycling import MIN_BYTES, BufferSource, recycler
+from convengine.arrays.recycling import MIN_BYTES, BufferSource, one_off_allocator, recycler
 from convengine.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
 
@@ -77,6 +77,14 @@ _BUFFER_SOURCE = BufferSource(
 def _recycled_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:
     allocate, blank = recycler(_BUFFER_SOURCE, spec.span_bytes), _public_empty(spec.dense(shape=(0,)))
     return lambda: blank().set_(allocate()[0], 0, spec.shape, spec.strides)
+
+
+def _new_on_cpu(spec: TensorSpec, stream: int) -> tuple[torch.Tensor, int]:
+    try:
+        tensor = torch.empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype), device="cpu")
+    except RuntimeError as error:
+        raise OutOfMemoryError(f"{spec.span_bytes} bytes do not fit on cpu") from error
+    return tensor, tensor.data_ptr()
 
 
 class TorchAdapter(ArrayAdapter):
@@ -149,6 +157,14 @@ class TorchAdapter(ArrayAdapter):
     def mark_written(self, array: torch.Tensor, stream: int) -> None:
         # So that autograd refuses a backward pass that needs the old values.
         torch.autograd.graph.increment_version(array)
+
+    def _one_off_factory(self, spec: TensorSpec, private: bool = False) -> Factory:
+        if spec.device != "cpu":
+            return self.factory(spec, private)
+        if private:
+            allocate = one_off_allocator(_BUFFER_SOURCE, spec.span_bytes, private)
+            return lambda stream: allocate()
+        return functools.partial(_new_on_cpu, spec)
 
     def _maker(self, spec: TensorSpec, stream: int, private: bool = False) -> Callable[[], Any]:
         """A function that allocates a tensor like `spec` in the quickest way that PyTorch offers.

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from convengine._support.caching import cached
 from convengine.arrays import adapters, fast_readers
 from convengine.arrays.protocols import has_only_cuda_interface, producers_stream
 from convengine.dispatch.fast_path import FastPath, pack_binding
@@ -18,16 +19,23 @@ from convengine.dispatch.workspace import Allocator, device_context, locate_buff
 from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError, OutOfMemoryError
 from convengine.executor import chain
 from convengine.ir.arguments import argument_names
+from convengine.ir.problem import Kind
 from convengine.ir.roles import PACKED, POSITIONS, ROLES
 from convengine.ir.tensor import SCRATCH_ALIGNMENT, scratch_spec
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.profiler import DeviceContext
-from convengine.planning.program import Program
+from convengine.planning.program import Origin, Program
 from convengine.planning.registry import describe_error
 from convengine.plugin_api.kernel import Kernel, Operands
 from convengine.runtimes.base import StreamOrdered
 
 _SIDE_INPUT, _OUT = POSITIONS["side_input"], POSITIONS["out"]
+_ONE_OFF_CALLS = 50  # More than the layers of one shape that a network has.
+# For each pass, where each operand stands among a call's arrays, which the packed weights follow.
+_ORDERS = {
+    kind: (order := tuple(map((*kind.call_roles, PACKED).index, ROLES)), operator.itemgetter(*order))
+    for kind in Kind
+}
 _new_tuple = tuple.__new__
 # Launches and packed weights that a CUDA graph has captured. They are kept for ever, since we cannot see
 # when the graph is destroyed.
@@ -57,32 +65,43 @@ class Launch:
         self.program = program
         self._runtime = program.runtime
         self._kernel = kernel
-        self._names = argument_names(problem.kind)
         self._result = request.result
-        self._specs = (*map(request.specs.get, problem.kind.call_roles[:_OUT]), request.result)
-        self._bounds = [
-            (position, *spec.bounds) for position, spec in enumerate(self._specs) if spec and spec.size
-        ]
-        self._new_result = adapter.factory(request.result)
-        self._new_scratch = scratch_factory(kernel.workspace_bytes, adapter, allocator, problem.device)
-        # Where each operand stands among the call's arrays, which the packed weights follow.
-        self._order = tuple(map((*problem.kind.call_roles, PACKED).index, ROLES))
-        self._by_role = operator.itemgetter(*self._order)
+        self._specs = tuple(map(problem.tensors.get, problem.kind.call_roles))
+        self._adapter = adapter
+        self._allocator = allocator
+        # A borrowed kernel's size counts as a one-off for its first calls, so it keeps no buffers.
+        is_borrowed = program.is_stand_in or program.origin is Origin.BORROWED
+        self._one_off_calls = _ONE_OFF_CALLS * is_borrowed
+        self._make_factories()
+        self._order, self._by_role = _ORDERS[problem.kind]
         side_input = problem.epilogue.side_input
         self._may_be_in_place = side_input is not None and side_input.strides == problem.y.strides
         self._on_gpu = problem.device != "cpu"
         self._prepacked = problem.prepacked
         self._form = PackedForm.of(kernel.packing)
         # The prepacked weights of the calls that have come this way, and not by the fast path.
-        self._served: weakref.WeakSet[PackedWeights] | None = weakref.WeakSet() if problem.prepacked else None
-        self._adapter = adapter
-        self._allocator = allocator
+        self._served: tuple[weakref.ref[PackedWeights], ...] = ()
         plain = (array for array in arrays if array is not None and not isinstance(array, PackedWeights))
         # Whether one library, which reuses memory in the order of its streams, owns all the arrays.
         self._one_library = adapter.orders_reuse and all(
             adapters[type(array)] is adapter and not has_only_cuda_interface(array) for array in plain
         )
-        self.may_be_fast = allocator is None and (self._one_library or not self._on_gpu)
+
+    @property
+    def may_be_fast(self) -> bool:
+        """Whether it is worth asking for its fast path."""
+        is_plain = self._allocator is None and (self._one_library or not self._on_gpu)
+        return is_plain and self._one_off_calls <= 0
+
+    @cached
+    def _bounds(self) -> list[tuple[int, int, int]]:
+        return [(position, *spec.bounds) for position, spec in enumerate(self._specs) if spec and spec.size]
+
+    def _make_factories(self) -> None:
+        adapter, one_off = self._adapter, self._one_off_calls > 0
+        self._new_result = (adapter._one_off_factory if one_off else adapter.factory)(self._result)
+        nbytes, device = self._kernel.workspace_bytes, self._result.device
+        self._new_scratch = scratch_factory(nbytes, adapter, self._allocator, device, one_off)
 
     def run(
         self,
@@ -102,6 +121,10 @@ class Launch:
             require_stream_fits(stream, runtime.device)
             if runtime.is_capturing(stream):
                 _captured.update((self, arrays[1]) if self._prepacked else (self,))
+        if self._one_off_calls > 0:
+            self._one_off_calls -= 1
+            if self._one_off_calls <= 0:
+                self._make_factories()
         *inputs, address = addresses
         result = arrays[_OUT]
         if result is None:
@@ -151,15 +174,15 @@ class Launch:
         first while a graph is being captured, when nothing can be packed.
         """
         with self._runtime.activate():
-            for weights in earlier._served.copy() if earlier._served else ():
+            for weights in filter(None, (each() for each in earlier._served)):
                 try:
                     self._pack(weights, stream)
                 except Exception:  # Its own call will pack it, and report the error.
                     return
 
     def _pack(self, weights: PackedWeights, stream: int) -> int:
-        if self._served is not None:
-            self._served.add(weights)
+        if (reference := weakref.ref(weights)) not in self._served:
+            self._served = reference, *(each for each in self._served if each())
         packing, form = self._kernel.packing, self._form
         return weights._packed(packing, form, self._runtime, stream) if packing and form else 0
 
@@ -250,7 +273,8 @@ class Launch:
         for position, low, high in self._bounds:
             at = addresses[position]
             if nbytes and at and at + low < start + nbytes and start < at + high:
-                raise ArgumentError(f"workspace overlaps {self._names[position]}; expected memory of its own")
+                name = argument_names(self.program.problem.kind)[position]
+                raise ArgumentError(f"workspace overlaps {name}; expected memory of its own")
         return owner, start
 
     def _refuse_overlap(self, addresses: tuple[int, ...]) -> None:
@@ -266,6 +290,5 @@ class Launch:
                 continue
             spec = self._specs[position]
             if spec and share_memory(out, address, spec, at):
-                raise ArgumentError(
-                    f"out overlaps {self._names[position]}; expected memory of its own, or side_input itself"
-                )
+                name = argument_names(self.program.problem.kind)[position]
+                raise ArgumentError(f"out overlaps {name}; expected memory of its own, or side_input itself")

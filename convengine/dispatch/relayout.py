@@ -24,7 +24,8 @@ def compacted(problem: Problem) -> Problem:
     sparse = {
         role: spec.dense()
         for role, spec in problem.tensors.items()
-        if spec.span_bytes > max(_SPARSE_SPAN_BYTES, _SPARSE_RATIO * spec.size * spec.dtype.itemsize)
+        if not spec.layout
+        and spec.span_bytes > max(_SPARSE_SPAN_BYTES, _SPARSE_RATIO * spec.size * spec.dtype.itemsize)
     }
     return problem.with_tensors(sparse) if sparse else problem
 

@@ -73,7 +73,7 @@ def examine(
 
     problem, result = describe(kind, specs, options, prepacked=isinstance(arrays[1], PackedWeights))
     require_stream_fits(stream, problem.device)
-    if result.size and _overlaps_itself(result):
+    if result.size and not result.layout and _overlaps_itself(result):
         raise ArgumentError(
             f"out has shape {result.shape} and strides {result.strides}, so that its elements overlap; "
             "expected each to have memory of its own"

@@ -30,11 +30,12 @@ def locate_buffer(name: str, buffer: Any, nbytes: int, device: str, stream: int)
 
 
 def scratch_factory(
-    kernel_bytes: int, adapter: ArrayAdapter, allocator: Allocator | None, device: str
+    kernel_bytes: int, adapter: ArrayAdapter, allocator: Allocator | None, device: str, one_off: bool = False
 ) -> Factory:
     """A Factory of buffers that hold `kernel_bytes` once their address has been through `align_scratch`."""
     if allocator is None:
-        return adapter.factory(scratch_spec(kernel_bytes, device), private=True)
+        factory = adapter._one_off_factory if one_off else adapter.factory
+        return factory(scratch_spec(kernel_bytes, device), private=True)
     nbytes = scratch_bytes(max(kernel_bytes, 1))
 
     def make(stream: int) -> tuple[object, int]:

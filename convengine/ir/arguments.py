@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -41,6 +41,7 @@ class Options(NamedTuple):
     layout: str | None = None  # The result's, for frameworks that have a rule of their own.
 
 
+@functools.cache
 def argument_names(kind: Kind) -> tuple[str, ...]:
     """What the public function calls each of its arrays, in the order of `roles.POSITIONS`."""
     return *("dy" if role == "y" else role for role in kind.call_roles[:-1]), "out"
@@ -61,11 +62,9 @@ def describe(
     _check_types(names, first, by_name)
 
     shapes = dict(zip(kind.inputs, (first.shape, second.shape), strict=True))
-    labels = {role: f"{name} of shape {shapes[role]}" for role, name in zip(kind.inputs, names, strict=False)}
+    labels = _Labels(shapes, dict(zip(kind.inputs, names, strict=False)))
     if kind.result != "y":
-        name = f"{kind.result}_shape"
-        shapes[kind.result] = _shape(name, options.result_shape)
-        labels[kind.result] = f"{name}={shapes[kind.result]}"
+        shapes[kind.result] = _shape(f"{kind.result}_shape", options.result_shape)
     rank = len(first.shape)
     _check_ranks(rank, shapes, labels)
     for name, spec in by_name.items():
@@ -81,11 +80,13 @@ def describe(
     if shapes.setdefault("y", y_shape) != y_shape:
         raise ArgumentError(
             f"dy has shape {shapes['y']}; expected {y_shape}, which is what the forward pass gives "
-            f"for {labels['x']} and {labels['w']} with this stride, padding and dilation"
+            f"for {labels.of('x')} and {labels.of('w')} with this stride, padding and dilation"
         )
 
-    layout = first.likely_layout if options.dimension_numbers is None else Layout.ROW_MAJOR
-    result = first.dense(Layout(options.layout or layout), shape=shapes[kind.result])
+    layout = options.layout or (
+        first.likely_layout if options.dimension_numbers is None else Layout.ROW_MAJOR
+    )
+    result = first.dense(Layout(layout), shape=shapes[kind.result])
     if _is_too_large(result):
         raise ArgumentError(f"the result would have shape {result.shape}, which no memory holds")
     for name, spec in (("side_input", side_input), ("out", out)):
@@ -99,13 +100,23 @@ def describe(
 
     given = dict(zip((*kind.inputs, kind.result), (first, second, result), strict=True))
     x, w, y = (given[role].permuted(orders[role]).canonical() for role in "xwy")
-    epilogue = replace(
-        _scalars(options, has_side_input=side_input is not None),
-        bias=bias and bias.canonical(),
-        side_input=side_input and side_input.permuted(orders["y"]).canonical(),
+    epilogue = _epilogue(
+        options, bias and bias.canonical(), side_input and side_input.permuted(orders["y"]).canonical()
     )
     steps = geometry.stride, geometry.padding, geometry.dilation
     return Problem(kind, x, w, y, *steps, geometry.groups, epilogue, prepacked), result
+
+
+class _Labels(NamedTuple):
+    """What an error's message calls each tensor. Most calls have no error, so it is worded on demand."""
+
+    shapes: dict[str, Ints]
+    names: dict[str, str]  # Of the inputs.
+
+    def of(self, role: str) -> str:
+        """The tensor's argument, with its shape."""
+        name, shape = self.names.get(role), self.shapes[role]
+        return f"{name} of shape {shape}" if name else f"{role}_shape={shape}"
 
 
 def _is_too_large(spec: TensorSpec) -> bool:
@@ -113,7 +124,7 @@ def _is_too_large(spec: TensorSpec) -> bool:
 
     An empty or broadcast array takes little room, but kernels must still be able to count its extents.
     """
-    dense_bytes = math.prod(filter(None, spec.shape)) * spec.dtype.itemsize
+    dense_bytes = (spec.size or math.prod(filter(None, spec.shape))) * spec.dtype.itemsize
     return max(dense_bytes, spec.span_bytes) > MAX_TENSOR_BYTES
 
 
@@ -130,13 +141,17 @@ def _check_types(names: Sequence[str], first: TensorSpec, by_name: Mapping[str, 
             )
 
 
-def _check_ranks(rank: int, shapes: dict[str, Ints], labels: dict[str, str]) -> None:
-    first = next(iter(labels.values()))
+def _check_ranks(rank: int, shapes: dict[str, Ints], labels: _Labels) -> None:
+    first = next(iter(shapes))
     if not 3 <= rank <= 5:
-        raise ArgumentError(f"{first} has {rank} axes; expected 3 to 5: batch, channels and 1 to 3 spatial")
+        raise ArgumentError(
+            f"{labels.of(first)} has {rank} axes; expected 3 to 5: batch, channels and 1 to 3 spatial"
+        )
     for role, shape in shapes.items():
         if len(shape) != rank:
-            raise ArgumentError(f"{labels[role]} has {len(shape)} axes; expected {rank}, like {first}")
+            raise ArgumentError(
+                f"{labels.of(role)} has {len(shape)} axes; expected {rank}, like {labels.of(first)}"
+            )
 
 
 def axis_orders(kind: Kind, names: object, rank: int) -> dict[str, list[int]]:
@@ -163,12 +178,14 @@ def axis_orders(kind: Kind, names: object, rank: int) -> dict[str, list[int]]:
 class _Geometry:
     """The checked stride, padding, dilation and groups of a forward pass, and the shape it gives."""
 
-    def __init__(self, kind: Kind, x: Ints, w: Ints, options: Options, labels: dict[str, str]) -> None:
+    def __init__(self, kind: Kind, x: Ints, w: Ints, options: Options, labels: _Labels) -> None:
         self._labels = labels
         self._deconv = kind.is_deconv
         for role, shape in (("x", x), ("w", w)):
             if 0 in shape[2:]:
-                raise ArgumentError(f"{labels[role]} has an empty spatial axis; expected 1 or more on each")
+                raise ArgumentError(
+                    f"{labels.of(role)} has an empty spatial axis; expected 1 or more on each"
+                )
         count = len(x) - 2
         self.groups = _integer("groups", options.groups, options.groups, least=1)
         self.stride = _per_axis("stride", options.stride, count, least=1)
@@ -178,18 +195,18 @@ class _Geometry:
         self.y_shape = (x[0], self._channels(x[1], w), *self._extents(x[2:], windows, options))
 
     def _channels(self, channels: int, w: Ints) -> int:
-        x_label, w_label = self._labels["x"], self._labels["w"]
         needed = w[0] if self._deconv else w[1] * self.groups
         if channels != needed:
             order = "[C, K/groups, *filter]" if self._deconv else "[K, C/groups, *filter]"
             raise ArgumentError(
-                f"{x_label} has {channels} channels; expected {needed} for {w_label} with "
-                f"groups={self.groups}. Without dimension_numbers, w is {order}"
+                f"{self._labels.of('x')} has {channels} channels; expected {needed} for "
+                f"{self._labels.of('w')} with groups={self.groups}. "
+                f"Without dimension_numbers, w is {order}"
             )
         if w[0] % self.groups:
             raise ArgumentError(
                 f"groups is {self.groups}; expected a divisor of the {w[0]} "
-                f"{'input' if self._deconv else 'output'} channels of {w_label}"
+                f"{'input' if self._deconv else 'output'} channels of {self._labels.of('w')}"
             )
         return w[1] * self.groups if self._deconv else w[0]
 
@@ -224,7 +241,7 @@ class _Geometry:
         if min(result) < 1:
             cause = "padding removes all of it" if self._deconv else f"the filter spans {windows}"
             raise ArgumentError(
-                f"{self._labels['x']} and {self._labels['w']} with padding={options.padding!r} and "
+                f"{self._labels.of('x')} and {self._labels.of('w')} with padding={options.padding!r} and "
                 f"dilation={options.dilation!r} give an output of extent {result}, as {cause}; "
                 "expected 1 or more on each axis"
             )
@@ -237,7 +254,7 @@ def _is_sequence(value: object) -> bool:
 
 def _integer(name: str, whole: object, value: Any, least: int, most: int = MAX_STEP) -> int:
     """Checks `value`, which is the argument `whole` or one of its items."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise ArgumentTypeError(f"{name} is {whole!r}; expected an integer, not {type(value).__name__}")
     if not least <= int(value) <= most:
         raise ArgumentError(f"{name} is {whole!r}; expected at least {least} and at most {most}")
@@ -253,7 +270,7 @@ def _items(name: str, value: Any, count: int) -> Sequence[Any]:
 
 
 def _per_axis(name: str, value: object, count: int, least: int) -> Ints:
-    return tuple(_integer(name, value, item, least) for item in _items(name, value, count))
+    return tuple([_integer(name, value, item, least) for item in _items(name, value, count)])
 
 
 def _shape(name: str, value: Any) -> Ints:
@@ -278,7 +295,7 @@ def _padding_pairs(padding: object, count: int) -> list[tuple[int, int]]:
 
 
 def _real(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise ArgumentTypeError(f"{name} is {value!r}; expected a number")
     number: Any = value.item() if isinstance(value, np.generic) else value
     if not abs(number) <= _MAX_SCALAR:  # Also true of a NaN.
@@ -286,7 +303,7 @@ def _real(name: str, value: Any) -> float:
     return float(number)
 
 
-def _scalars(options: Options, has_side_input: bool) -> Epilogue:
+def _epilogue(options: Options, bias: TensorSpec | None, side_input: TensorSpec | None) -> Epilogue:
     activation = options.activation
     if activation is not None:
         if not isinstance(activation, str):
@@ -302,8 +319,10 @@ def _scalars(options: Options, has_side_input: bool) -> Epilogue:
         )
     side_input_scale = _real("side_input_scale", options.side_input_scale)
     return Epilogue(
+        bias,
+        side_input,
         conv_scale=_real("conv_scale", options.conv_scale),
-        side_input_scale=side_input_scale if has_side_input else 1.0,
+        side_input_scale=side_input_scale if side_input else 1.0,
         activation=activation,
         alpha=DEFAULT_ALPHAS.get(activation, 0.0) if options.alpha is None else _real("alpha", options.alpha),
     )

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from convengine._support.caching import cached
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.roles import EPILOGUE_ROLES
 from convengine.ir.tensor import DType, Ints, TensorSpec, clipped_indices
@@ -24,32 +24,32 @@ class Kind(StrEnum):
     DECONV_BACKWARD_DATA = "deconv_backward_data"
     DECONV_BACKWARD_FILTER = "deconv_backward_filter"
 
-    @property
+    @cached
     def is_deconv(self) -> bool:
         """Whether it is one of the three passes of a transposed convolution."""
         return self.startswith("deconv")
 
-    @property
+    @cached
     def result(self) -> str:
         """The role of the tensor that is written."""
         return "x" if self.endswith("data") else "w" if self.endswith("filter") else "y"
 
-    @property
+    @cached
     def inputs(self) -> tuple[str, str]:
         """The roles of the tensors that are read, in the order of the public function's arguments."""
         return {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}[self.result]
 
-    @property
+    @cached
     def call_roles(self) -> tuple[str, ...]:
         """The role of each of a call's arrays, in the order of `roles.POSITIONS`."""
         return *self.inputs, *EPILOGUE_ROLES, self.result
 
-    @property
+    @cached
     def wide(self) -> str:
         """The role of the tensor that the filter slides over, and that padding applies to."""
         return "y" if self.is_deconv else "x"
 
-    @property
+    @cached
     def narrow(self) -> str:
         """The role of the tensor that has one element for each position of the filter."""
         return "x" if self.is_deconv else "y"
@@ -121,6 +121,9 @@ class Problem:
     epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
     prepacked: bool = False
 
+    def __hash__(self) -> int:
+        return hash((self.kind, self.x.shape, self.w.shape, self.y.shape))
+
     @property
     def dtype(self) -> DType:
         """The element type of x, w and y."""
@@ -131,11 +134,11 @@ class Problem:
         """The device that all the tensors are on: "cpu" or "cuda:N"."""
         return self.x.device
 
-    @cached_property
+    @cached
     def tensors(self) -> dict[str, TensorSpec]:
         """Every tensor of the pass by role: x, w, y, and bias and side_input where there are any."""
-        extras = {role: getattr(self.epilogue, role) for role in EPILOGUE_ROLES}
-        return {"x": self.x, "w": self.w, "y": self.y} | {role: t for role, t in extras.items() if t}
+        extras = {role: spec for role in EPILOGUE_ROLES if (spec := getattr(self.epilogue, role))}
+        return {"x": self.x, "w": self.w, "y": self.y, **extras}
 
     @property
     def result(self) -> TensorSpec:
@@ -152,7 +155,7 @@ class Problem:
         """The tensor with one element for each position of the filter: y of a conv, and x of a deconv."""
         return self.tensors[self.kind.narrow]
 
-    @cached_property
+    @cached
     def axes(self) -> tuple[Axis, ...]:
         """The geometry of each spatial axis."""
         extents = self.wide.shape[2:], self.narrow.shape[2:], self.w.shape[2:]

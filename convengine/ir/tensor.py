@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import operator
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from convengine._support.caching import cached
 from convengine.errors import ArgumentError, ArgumentTypeError
 
 Ints: TypeAlias = tuple[int, ...]
@@ -42,8 +44,8 @@ class DType(StrEnum):
         """The DType for a name, or for a NumPy or PyTorch type."""
         name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
         try:
-            return cls(name)
-        except ValueError:
+            return _DTYPES[name]
+        except KeyError:
             raise ArgumentTypeError(f"dtype is {name}; expected one of {', '.join(cls)}") from None
 
     @property
@@ -51,7 +53,7 @@ class DType(StrEnum):
         """The matching NumPy type, which for bfloat16 is that of ml_dtypes."""
         return _NUMPY_DTYPES[self]
 
-    @property
+    @cached
     def itemsize(self) -> int:
         """The size of one element, in bytes."""
         return _NUMPY_DTYPES[self].itemsize
@@ -62,6 +64,7 @@ class DType(StrEnum):
         return self if self is DType.FLOAT64 else DType.FLOAT32
 
 
+_DTYPES = {dtype.value: dtype for dtype in DType}
 _NUMPY_DTYPES: dict[DType, np.dtype[Any]] = {
     DType.FLOAT64: np.dtype(np.float64),
     DType.FLOAT32: np.dtype(np.float32),
@@ -78,10 +81,15 @@ class Layout(StrEnum):
 
     def strides(self, shape: Ints) -> Ints:
         """The strides, in elements, of a dense tensor of `shape` in this layout."""
-        order = list(range(len(shape)))
-        if self is Layout.CHANNELS_LAST and len(shape) > 2:
-            order.append(order.pop(1))
-        return dense_strides(shape, order)
+        return _layout_strides(self, tuple(shape))
+
+
+@functools.lru_cache(256)
+def _layout_strides(layout: Layout, shape: Ints) -> Ints:
+    order = list(range(len(shape)))
+    if layout is Layout.CHANNELS_LAST and len(shape) > 2:
+        order.append(order.pop(1))
+    return dense_strides(shape, order)
 
 
 def dense_strides(shape: Ints, order: Sequence[int]) -> Ints:
@@ -116,7 +124,8 @@ def align_scratch(offset: int) -> int:
 
 def device_name(device: object) -> str:
     """Spells a device as "cpu" or "cuda:N"."""
-    name = str(device)
+    if (name := str(device)) == "cpu":
+        return name
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?", name):
         raise ArgumentError(f"device is {name!r}; expected 'cpu', 'cuda' or 'cuda:N'")
     return "cuda:0" if name == "cuda" else name
@@ -154,7 +163,7 @@ class TensorSpec:
         alignment: int = MAX_ALIGNMENT,
     ) -> None:
         shape = _ints("shape", shape)
-        if any(extent < 0 for extent in shape):
+        if shape and min(shape) < 0:
             raise ArgumentError(f"shape is {shape}; expected no negative extent")
         strides = Layout.ROW_MAJOR.strides(shape) if strides is None else _ints("strides", strides)
         if len(strides) != len(shape):
@@ -172,22 +181,32 @@ class TensorSpec:
             alignment=alignment_of(alignment),
         )
 
-    @property
+    @classmethod
+    def _of(cls, shape: Ints, dtype: DType, device: str, strides: Ints, alignment: int) -> TensorSpec:
+        """A spec of fields that are known to be valid."""
+        spec = object.__new__(cls)
+        vars(spec).update(shape=shape, dtype=dtype, device=device, strides=strides, alignment=alignment)
+        return spec
+
+    @cached
     def size(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
 
-    @property
+    @cached
     def bounds(self) -> tuple[int, int]:
         """The bytes that hold the elements, as a half-open range from the first element's address."""
         if not self.size:
             return 0, 0
-        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        low = sum(reach for reach in reaches if reach < 0)
-        high = sum(reach for reach in reaches if reach > 0) + 1
+        low, high = 0, 1
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
         return low * self.dtype.itemsize, high * self.dtype.itemsize
 
-    @property
+    @cached
     def span_bytes(self) -> int:
         """The length of `bounds`: the bytes from the lowest element to the end of the highest."""
         low, high = self.bounds
@@ -198,10 +217,12 @@ class TensorSpec:
         """The axes, from the outermost in memory to the innermost."""
         return sorted(range(len(self.shape)), key=lambda axis: (-abs(self.strides[axis]), -self.shape[axis]))
 
-    @property
+    @cached
     def layout(self) -> Layout | None:
         """The named layout that the strides have, if any: row-major where both fit."""
-        return next((layout for layout in Layout if self.has_layout(layout)), None)
+        if self.has_layout(Layout.ROW_MAJOR):
+            return Layout.ROW_MAJOR
+        return Layout.CHANNELS_LAST if self.has_layout(Layout.CHANNELS_LAST) else None
 
     @property
     def likely_layout(self) -> Layout:
@@ -228,8 +249,10 @@ class TensorSpec:
 
     def has_layout(self, layout: Layout) -> bool:
         """Whether the tensor is dense in `layout`. The strides of axes of length 1 do not count."""
-        pairs = zip(self.shape, self.strides, layout.strides(self.shape), strict=True)
-        return all(extent == 1 or stride == dense for extent, stride, dense in pairs)
+        dense = _layout_strides(layout, self.shape)
+        if self.strides == dense or 1 not in self.shape:
+            return self.strides == dense
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True))
 
     def dense(
         self, layout: Layout | None = None, *, shape: Ints | None = None, dtype: DType | None = None
@@ -241,11 +264,10 @@ class TensorSpec:
 
     def permuted(self, axes: Sequence[int]) -> TensorSpec:
         """The same memory with its axes in the order `axes`, as in `numpy.transpose`."""
-        return replace(
-            self,
-            shape=tuple(self.shape[axis] for axis in axes),
-            strides=tuple(self.strides[axis] for axis in axes),
-        )
+        shape, strides = tuple([self.shape[i] for i in axes]), tuple([self.strides[i] for i in axes])
+        if shape == self.shape and strides == self.strides:
+            return self
+        return self._of(shape, self.dtype, self.device, strides, self.alignment)
 
     def canonical(self) -> TensorSpec:
         """The same elements, without the differences that no kernel can see.
@@ -262,7 +284,10 @@ class TensorSpec:
         alignment = self.dtype.itemsize if self.device == "cpu" else self.alignment
         if (strides, alignment) == (self.strides, self.alignment):
             return self
-        return replace(self, strides=strides, alignment=alignment)
+        spec = self._of(self.shape, self.dtype, self.device, strides, alignment)
+        if self.size:
+            vars(spec)["layout"] = layout
+        return spec
 
     def as_numpy(self, address: int) -> NDArray[Any]:
         """A view of the host memory at `address`. It does not keep that memory alive."""
@@ -304,4 +329,6 @@ def host_array(address: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def scratch_spec(nbytes: int, device: str) -> TensorSpec:
     """An array that holds `nbytes` after its address has been rounded up by `align_scratch`."""
-    return TensorSpec((-(-(nbytes + SCRATCH_ALIGNMENT) // 4),), DType.FLOAT32, device)
+    return TensorSpec._of(
+        (-(-(nbytes + SCRATCH_ALIGNMENT) // 4),), DType.FLOAT32, device, (1,), MAX_ALIGNMENT
+    )

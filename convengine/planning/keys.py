@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convengine.ir.problem import Problem
-from convengine.ir.tensor import TensorSpec
 from convengine.planning.policy import Policy
 
 _SEPARATOR = "\t"
+_spell_policy = functools.lru_cache(64)(str)
 
 
 class Key(NamedTuple):
@@ -25,8 +26,13 @@ class Key(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, model: str, policy: Policy) -> Key:
         """The key of `problem` on a device of that model, under `policy`."""
+        return cls.outline(problem, model, policy)._replace(problem=unscaled_line(problem))
+
+    @classmethod
+    def outline(cls, problem: Problem, model: str, policy: Policy) -> Key:
+        """The key without the problem's line, which is slow to write and not needed for borrowing."""
         weights = "x".join(map(str, problem.w.shape[:2]))
-        return cls(model, str(policy), _family(problem), weights, str(problem.flops), unscaled_line(problem))
+        return cls(model, _spell_policy(policy), _family(problem), weights, str(problem.flops), "")
 
     @classmethod
     def parse(cls, text: str) -> Key | None:
@@ -55,10 +61,18 @@ def unscaled_line(problem: Problem) -> str:
 
 
 def _family(problem: Problem) -> str:
-    def storage(spec: TensorSpec) -> str:
-        return f"{spec.dtype}/{spec.layout or 'strided'}@{spec.alignment}"
-
-    axes = (f"{a.taps}s{a.stride}d{a.dilation}p{a.before}:{a.after}" for a in problem.axes)
-    tensors = (f"{role}={storage(spec)}" for role, spec in problem.tensors.items())
+    storages = tuple([(role, s.dtype, s.layout, s.alignment) for role, s in problem.tensors.items()])
+    axes = tuple(zip(problem.w.shape[2:], problem.stride, problem.dilation, problem.padding, strict=True))
     extras = f"g{problem.groups}", problem.epilogue.activation or "", "prepacked" * problem.prepacked
-    return " ".join(filter(None, (problem.kind, *axes, *tensors, *extras)))
+    return _spell_family(problem.kind, axes, storages, extras)
+
+
+@functools.lru_cache(1024)
+def _spell_family(
+    kind: str, axes: tuple[Any, ...], storages: tuple[Any, ...], extras: tuple[str, ...]
+) -> str:
+    steps = (f"{taps}s{s}d{d}p{before}:{after}" for taps, s, d, (before, after) in axes)
+    tensors = (
+        f"{role}={dtype}/{layout or 'strided'}@{alignment}" for role, dtype, layout, alignment in storages
+    )
+    return " ".join(filter(None, (kind, *steps, *tensors, *extras)))

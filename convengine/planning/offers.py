@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
+from convengine._support.caching import cached
 from convengine.errors import UnsupportedError
 from convengine.ir.problem import Problem
 from convengine.ir.tensor import SCRATCH_ALIGNMENT
@@ -77,7 +77,7 @@ class Offer:
     backend: Backend | None = None
     rewrite: Rewrite | None = None
 
-    @cached_property
+    @cached
     def choice(self) -> Choice:
         """The Choice that names this candidate, as yet without choices for any inner problems."""
         return Choice(candidate=str(self.candidate), backend=self.backend.name if self.backend else None)

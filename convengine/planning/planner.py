@@ -176,9 +176,9 @@ class Planner:
                 program.doubt_after(calls * 4**program.retries)
         if program.origin in _COUNTERS:
             self.counters.add(**{_COUNTERS[program.origin]: 1})
-        log.info(
-            "%s: %s, %s in %.3f s", program.problem, program.built.choice.name, program.origin, elapsed_s
-        )
+        if log.isEnabledFor(logging.INFO):
+            name = program.built.choice.name
+            log.info("%s: %s, %s in %.3f s", program.problem, name, program.origin, elapsed_s)
         self._programs[program.problem, program.runtime] = program
         if earlier:
             earlier.give_way(program)

@@ -46,6 +46,8 @@ class Policy:
                 return f"it {note}, which a signal filter needs unless the config names a precision"
             if note is Note.NONDETERMINISTIC and self.deterministic:
                 return f"it {note}"
+        if not (self.exclude or self.pin):
+            return ""
         spellings = path[-1], str(candidate), CHAIN.join(path)
         for pattern in self.exclude:
             if any(_matches(spelling, pattern) for spelling in spellings):

@@ -6,8 +6,8 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Iterator
-from functools import cached_property
 
+from convengine._support.caching import cached
 from convengine.errors import ConvEngineError
 from convengine.ir.notation import parse_problem
 from convengine.ir.problem import Problem
@@ -71,7 +71,7 @@ class Lender:
         calls = _RUN_BEFORE_TUNING_S / call_s if call_s > 0 else math.inf
         return math.ceil(min(max(calls, _MIN_CALLS_BEFORE_TUNING), CALLS_BEFORE_TUNING))
 
-    @cached_property
+    @cached
     def outclassed(self) -> frozenset[str]:
         """The algorithms that lost by far with all their params, and so are not worth timing nearby."""
         best_s: dict[str, float] = {}
@@ -82,7 +82,7 @@ class Lender:
         limit_s = _OUTCLASSED * min(best_s.values(), default=0)
         return frozenset(algorithm for algorithm, time_s in best_s.items() if time_s > limit_s)
 
-    @cached_property
+    @cached
     def _adaptable(self) -> tuple[Problem, Offer] | None:
         """The lender's problem, with the best candidate that passed there and that can be adapted."""
         passed = [
@@ -145,9 +145,9 @@ class Relatives:
         return self._layers.recall(_layer(search)) not in (None, search.problem.x.shape)
 
     def may_be_stored(self, key: Key) -> bool:
-        """Whether the file is worth asking for `key`: it is among the family's, or that is not yet known."""
+        """Whether the file is worth asking for `key`: its family has one of that size, or is not known."""
         family = self._families.recall(key.prefix(self._same_weights))
-        return not family or key in family or len(family) >= _MAX_KEYS
+        return not family or len(family) >= _MAX_KEYS or key.flops in [k.flops for k in family.copy()]
 
     def nearest(
         self, key: Key, search: Search, is_fresh: Callable[[Selection], bool], wanted: int

@@ -73,8 +73,12 @@ class Selector:
         if not self._recalls:
             return rank(search)
         problem, policy, runtime = search.problem, search.policy, search.context.runtime
-        key = Key.of(problem, runtime.model, policy)
-        if program := self._find(search, key, policy, settle):
+        outline = Key.outline(problem, runtime.model, policy)
+        is_unseen = self._may_tune and not settle and not self._relatives.may_be_stored(outline)
+        if is_unseen and (program := self._borrow(search, outline, settle)):
+            return program
+        key = outline._replace(problem=unscaled_line(problem))
+        if program := self._find(search, key, policy, settle, borrows=not is_unseen):
             return program
         if policy.direct:
             # What `convengine tune` chose among all methods serves, if it is a direct sum.
@@ -139,10 +143,11 @@ class Selector:
             self._phase.is_serving or (key == "auto" and self._relatives.has_other_size(search))
         )
 
-    def _find(self, search: Search, key: Key, policy: Policy, settle: bool) -> Program | None:
+    def _find(
+        self, search: Search, key: Key, policy: Policy, settle: bool, borrows: bool = True
+    ) -> Program | None:
         """Recalls or borrows a selection under `key` and its `policy`, if the search's own allows it."""
-        is_own_worth_seeking = settle or not self._may_tune or self._relatives.may_be_stored(key)
-        program = self._recall(search, key, settle) if is_own_worth_seeking else None
+        program = self._recall(search, key, settle)
         if not program and search.policy.deterministic and not self.tunes:
             # What was tuned without determinism serves, if its winner is deterministic.
             lax = replace(policy, deterministic=False)
@@ -152,7 +157,7 @@ class Selector:
             return self._tune(search, key, settle, again=True)
         if program and program.origin is Origin.RECALLED and program.selection:
             self._relatives.add(key, program.selection, search)
-        return program or self._borrow(search, key, settle)
+        return program or (self._borrow(search, key, settle) if borrows else None)
 
     def _may_retune(self, search: Search, settle: bool) -> bool:
         """Whether a call may wait for a noisy selection to be tuned again, and the device is quiet now."""

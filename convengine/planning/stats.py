@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from convengine._support.locks import lock_across_fork
 
@@ -35,14 +36,19 @@ class Counters:
     """Keeps an engine's Stats up to date. The engine's variants add to the same one."""
 
     def __init__(self) -> None:
-        self.stats = Stats()
+        self._totals: dict[str, Any] = asdict(Stats())
         self._logged: set[str] = set()
+
+    @property
+    def stats(self) -> Stats:
+        """The counts so far."""
+        return Stats(**self._totals)
 
     def add(self, **increments: float) -> None:
         """Adds to the named fields of the stats, from any thread."""
         with _counting:
-            totals = {name: getattr(self.stats, name) + more for name, more in increments.items()}
-            self.stats = replace(self.stats, **totals)
+            for name, more in increments.items():
+                self._totals[name] += more
 
     def count_fallback(self, counter: str, message: str) -> None:
         """Adds one to `counter`, and logs `message` the first time, so that must not vary with the shapes."""

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.ir.arguments import Options
 from convengine.ir.problem import is_signal_filter
 from convengine.torch.autograd import gradients
 from convengine.torch.engines import engine_for
@@ -22,6 +23,7 @@ from convengine.torch.operator import dispatch
 from convengine.torch.passes import Pass, sum_by_channel
 from convengine.torch.profiling import call
 
+_SHAPE = Options._fields.index("result_shape")
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_pre_dispatch_mode = functools.partial(
@@ -40,15 +42,16 @@ def _is_intercepted() -> bool:
 
 
 class Prepared:
-    """A forward pass for inputs of one shape and layout, with the engine's arguments for all three passes."""
+    """A layer's forward pass on inputs of one layout, with the engine's arguments for all three passes."""
 
     def __init__(self, pass_: Pass, x: Tensor, w: Tensor) -> None:
         self.pass_ = pass_
         self.is_filter = is_signal_filter(x.shape, pass_.geometry.groups)
-        self.forward, self.backward_data, self.backward_filter = (
+        self.forward, (kind, options), self.backward_filter = (
             (each.kind, each.options())
             for each in (pass_, pass_.derivative("x", x), pass_.derivative("w", w))
         )
+        self.backward_data = kind, options[:_SHAPE], options[_SHAPE + 1 :]  # The input's shape goes between.
 
     def run(self, engine: Engine | None, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         """Runs the forward pass: straight on the engine if it can, else through PyTorch's dispatcher."""
@@ -87,8 +90,8 @@ class EagerConvolution(torch.autograd.Function):
             own, dx, dw = engine or engine_for(x, prepared.is_filter), None, None
             try:
                 if needed[1]:
-                    kind, options = prepared.backward_data
-                    dx = call(own, kind, options, dy, w)
+                    kind, before, after = prepared.backward_data
+                    dx = call(own, kind, (*before, tuple(x.shape), *after), dy, w)
                 if needed[2]:
                     kind, options = prepared.backward_filter
                     dw = call(own, kind, options, x, dy)

@@ -24,7 +24,7 @@ from convengine.torch.passes import Geometry, Pass, is_channels_last
 PerAxis: TypeAlias = int | Sequence[int]
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
-_MAX_PREPARED = 4096
+_MAX_PREPARED = 2048
 _prepared: dict[tuple[Any, ...], Prepared] = {}
 
 
@@ -91,16 +91,26 @@ def _recall(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, 
     try:
         return _prepared[key]
     except (KeyError, TypeError) as miss:  # A list or a symbolic extent has no hash.
-        is_hashable = isinstance(miss, KeyError)
-    pass_ = _find_pass(is_deconv, axes, x, w, steps)
-    if isinstance(pass_, str):
-        return pass_
-    prepared = Prepared(pass_, x, w)
-    if is_hashable:
+        if isinstance(miss, TypeError):
+            return _prepare(is_deconv, axes, x, w, steps)
+    # A layer's sizes share one Prepared, which is kept under a key without them too.
+    layer = is_deconv, axes, steps, x.dim(), x.shape[1:2], is_channels_last(x), w.shape, w.stride()
+    prepared: Prepared | str | None = _prepared.get(layer)
+    if (
+        not isinstance(prepared, Prepared)
+        or min(*x.shape, *prepared.pass_.geometry.result_shape(x.shape, w.shape)) < 1
+    ):
+        prepared = _prepare(is_deconv, axes, x, w, steps)
+    if isinstance(prepared, Prepared):
         if len(_prepared) >= _MAX_PREPARED:
             _prepared.clear()
-        _prepared[key] = prepared
+        _prepared[key] = _prepared[layer] = prepared
     return prepared
+
+
+def _prepare(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Prepared | str:
+    pass_ = _find_pass(is_deconv, axes, x, w, steps)
+    return pass_ if isinstance(pass_, str) else Prepared(pass_, x, w)
 
 
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

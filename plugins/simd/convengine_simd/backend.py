@@ -132,7 +132,11 @@ class _Offer(NamedTuple):
     @property
     def candidate(self) -> Candidate:
         """The candidate that names it, whose params are the tiling's fields that are not defaults."""
-        params = {k: v for k, v in self.tiling._asdict().items() if v != Tiling._field_defaults[k]}
+        params = {
+            k: v
+            for (k, default), v in zip(Tiling._field_defaults.items(), self.tiling, strict=True)
+            if v != default
+        }
         return Candidate(
             self.method.name.lower(), params, frozenset([] if self.is_direct else [Note.INDIRECT])
         )

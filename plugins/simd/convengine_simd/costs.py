@@ -5,6 +5,7 @@ The estimates only rank tilings. The best few are then timed.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
@@ -59,12 +60,11 @@ class Machine(NamedTuple):
     def row_cycles(self, vectors: int, in_panel: int) -> float:
         """The cycles for one row and one term of a GEMM. Small panels load more for each multiply-add."""
         whole, rest = divmod(vectors, in_panel)
-        return sum(count * max(n + 0.2, 1.6) for count, n in ((whole, in_panel), (rest > 0, rest)))
+        return whole * max(in_panel + 0.2, 1.6) + (rest > 0) * max(rest + 0.2, 1.6)
 
     def part_sizes(self, count: int) -> list[int]:
         """The sizes that cut `count` into even parts, up to as many parts as the threads could use."""
-        parts = (2**power for power in range((2 * self.threads).bit_length()))
-        return sorted({ceil_div(count, number) for number in parts}, reverse=True)
+        return _part_sizes(count, self.threads)
 
     def split_counts(self, conv: ConvDescriptor, tasks: int, parts: int) -> list[int]:
         """The split-K factors that keep all threads busy, if each split has `tasks` tasks.
@@ -75,6 +75,12 @@ class Machine(NamedTuple):
             return [parts]
         filling = self.threads // math.gcd(tasks, self.threads)
         return sorted({min(count, parts) for count in (1, ceil_div(self.threads, tasks), filling)})
+
+
+@functools.lru_cache(256)
+def _part_sizes(count: int, threads: int) -> list[int]:
+    parts = (2**power for power in range((2 * threads).bit_length()))
+    return sorted({ceil_div(count, number) for number in parts}, reverse=True)
 
 
 class Estimate(NamedTuple):
@@ -102,10 +108,11 @@ def output_tiles(
     """The rows, columns and number of output tiles, for tiles of about each of `sizes` positions."""
     depth, height, width = conv.extents
     seen = set()
+    per_thread = ceil_div(conv.batch * depth * height * width * 3 // 4, machine.threads)
     if machine.like:
         lent = min(max(machine.like.rows * machine.like.columns, sizes[3]), sizes[-1])
-        sizes = lent // 2, lent
-    per_thread = ceil_div(conv.batch * depth * height * width * 3 // 4, machine.threads)
+        # With few tiles for each thread, smaller ones may divide the work more evenly.
+        sizes = (lent,) if per_thread > 4 * lent else (lent // 2, lent)
     for positions in (*sizes, min(max(per_thread, sizes[0]), sizes[-1])):
         columns = even_size(width, positions * 4 // 3, machine.lanes if positions > 2 * machine.lanes else 1)
         rows = even_size(height, positions * 4 // 3 // columns)

@@ -54,6 +54,9 @@ class Tiling(NamedTuple):
     merges: int = 0
 
 
+_METHOD, _TILING = struct.Struct("l"), struct.Struct(f"{len(Tiling._fields)}l")
+
+
 class _Dimension(NamedTuple):
     """The batch or a spatial axis, with each tensor's stride along it."""
 
@@ -74,6 +77,9 @@ class _Dimension(NamedTuple):
 
 def _pointwise(extent: int) -> Axis:
     return Axis(extent, extent, taps=1, stride=1, dilation=1, before=0, after=0)
+
+
+_UNIT = _Dimension(_pointwise(1), (0, 0, 0))
 
 
 class ConvDescriptor:
@@ -97,29 +103,34 @@ class ConvDescriptor:
         self.batch = self._dimensions[0].axis.wide
         self.axes = [dimension.axis for dimension in self._dimensions[1:]]
         self.extents = [axis.wide if self.pass_ is Pass.TO_WIDE else axis.narrow for axis in self.axes]
+        self._encoded_problem = self._encode_problem()
 
     def _joined_dimensions(self) -> list[_Dimension]:
         """The batch and the three spatial axes, after collapsing."""
         strides = list(zip(*(spec.strides for spec in self._tensors), strict=True))
         samples = _Dimension(_pointwise(self.problem.x.shape[0]), strides[0])
-        axes = (axis._replace(dilation=1) if axis.taps == 1 else axis for axis in self.problem.axes)
-        unit = _Dimension(_pointwise(1), (0, 0, 0))
+        axes = (
+            axis._replace(dilation=1) if axis.taps == 1 < axis.dilation else axis
+            for axis in self.problem.axes
+        )
         kept = [d for d in map(_Dimension, axes, strides[2:]) if d.axis.wide > 1 or not d.is_pointwise]
         while len(kept) > 1 and kept[-2].continues(kept[-1]):
             inner, outer = kept.pop(), kept.pop()
             kept.append(_Dimension(_pointwise(outer.axis.wide * inner.axis.wide), inner.strides))
         if not kept:
-            samples, kept = unit, [samples]
+            samples, kept = _UNIT, [samples]
         elif len(kept) == 1 and samples.continues(kept[0]):
-            samples, kept = unit, [kept[0]._replace(axis=_pointwise(samples.axis.wide * kept[0].axis.wide))]
-        return [samples, *[unit] * (_SPATIAL_AXES - len(kept)), *kept]
+            samples, kept = _UNIT, [kept[0]._replace(axis=_pointwise(samples.axis.wide * kept[0].axis.wide))]
+        return [samples, *[_UNIT] * (_SPATIAL_AXES - len(kept)), *kept]
 
     def encode(self, method: Method, tiling: Tiling) -> bytes:
         """The bytes of the C struct, with that method and tiling."""
+        return _METHOD.pack(method) + self._encoded_problem + _TILING.pack(*tiling)
+
+    def _encode_problem(self) -> bytes:
         problem, epilogue = self.problem, self.problem.epilogue
         samples, *spatial = self._dimensions
         numbers = [
-            method,
             self.pass_,
             _TYPES.get(problem.dtype, 0),
             problem.kind.is_deconv,
@@ -133,8 +144,7 @@ class ConvDescriptor:
         numbers += *problem.w.strides[:2], next((stride for _, stride in reversed(_taps(problem))), 1)
         numbers += (_TYPES.get(epilogue.bias.dtype, 0), epilogue.bias.strides[0]) if epilogue.bias else (0, 0)
         numbers.append(_ACTIVATIONS.index(epilogue.activation))
-        scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
-        return struct.pack(f"{len(numbers)}l3d{len(tiling)}l", *numbers, *scalars, *tiling)
+        return struct.pack(f"{len(numbers)}l3d", *numbers, *epilogue.scalars)
 
 
 def _taps(problem: Problem) -> list[tuple[int, int]]:
