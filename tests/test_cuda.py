@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -179,6 +180,24 @@ def test_a_captured_call_survives_eviction_and_a_cold_one_is_refused():
         x.normal_()
         graph.replay()
         assert_conv(y / 2, x, w)
+
+
+@gpu
+def test_layers_of_one_shape_can_be_captured_right_after_their_kernel_is_swapped():
+    (x, w), own, graph = operands(), engine(tuning_budget=0.2), torch.cuda.CUDAGraph()
+    first, second = own.prepack(w), own.prepack(-w)
+    own.conv(x[:1], first)
+    own.conv(x, second)
+    deadline = time.monotonic() + 100
+    while own.stats().tunings < 2 and time.monotonic() < deadline:
+        own.conv(x, first)
+    own.conv(x, first)  # It swaps the kernel, which the second layer has yet to meet.
+    with torch.cuda.graph(graph):
+        results = own.conv(x, first), own.conv(x, second)
+    graph.replay()
+    assert (own.stats().tunings, own.stats().borrowings) == (2, 1)
+    assert_conv(results[0], x, w)
+    assert_conv(results[1], x, -w)
 
 
 @gpu

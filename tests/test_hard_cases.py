@@ -41,6 +41,10 @@ HUGE = {
     "a batch just past 2^31": "conv bfloat16 x=64x128x513x513 w=128x128x3x3 stride=2",
     "a scaling of 2 GiB": "deconv float16 x=1024x1x1024x1024 w=1x1x1x1",
 }
+HUGE_FAMILIES = {
+    "a dense 3x3 past 2^31": "conv bfloat16 x=17x32x2048x2048 w=32x32x3x3 padding=1",
+    "depthwise past 2^31": "conv bfloat16 x=17x32x2048x2048 w=32x1x3x3 padding=1 groups=32",
+}
 
 
 def in_all_passes(cases):
@@ -79,7 +83,8 @@ def test_an_empty_grouped_batch_gives_empty_results_and_a_zero_gradient(device):
 
 def resized(line, device, x, w=None):
     words = {"x": x} | ({"w": w} if w else {})
-    kept = [word for word in line.split() if word.partition("=")[0] not in words]
+    dropped = {*words, "groups"} if w else words
+    kept = [word for word in line.split() if word.partition("=")[0] not in dropped]
     return parse_problem(" ".join(kept + [f"{k}={'x'.join(map(str, v))}" for k, v in words.items()]), device)
 
 
@@ -105,10 +110,8 @@ def first_and_last_filters(line, problem, tensors):
         yield tensors["w"][channel, channel], sum(parts)[0, 0]
 
 
-@pytest.mark.huge
-@pytest.mark.parametrize("line", in_all_passes(HUGE))
-def test_huge_problems_are_right_at_both_ends_and_within_the_limit(line, device):
-    problem, own = parse_problem(line, device), engine()
+def huge_tensors(problem, device):
+    """The two inputs, the result full of NaNs, and all three by role."""
     torch.manual_seed(0)
     tensors = {
         role: torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=device)
@@ -118,13 +121,37 @@ def test_huge_problems_are_right_at_both_ends_and_within_the_limit(line, device)
     first.normal_()
     second.normal_(std=max(problem.terms**-0.5, 2**-8))
     out = tensors[problem.kind.result].fill_(float("nan"))
+    return first, second, out, tensors
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("line", in_all_passes(HUGE))
+def test_huge_problems_are_right_at_both_ends_and_within_the_limit(line, device):
+    problem, own = parse_problem(line, device), engine()
+    first, second, out, tensors = huge_tensors(problem, device)
     plan = own.plan(problem.kind, first, second, out=out, **arguments_of(problem))
     assert plan.backend != "reference"
     assert plan.workspace_bytes <= own.config.workspace_limit
     plan(
         first, second, out=out, workspace=torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
     )
+    assert_right_at_both_ends(line, problem, tensors)
 
+
+@pytest.mark.huge
+@pytest.mark.parametrize("line", in_all_passes(HUGE | HUGE_FAMILIES))
+def test_a_kernel_that_a_huge_size_borrows_is_right_at_both_ends(line):
+    problem, own = parse_problem(line), engine(backends=["simd"])
+    for each in (resized(line, "cpu", (2, problem.x.shape[1], 33, 33)), problem):
+        first, second, out, tensors = huge_tensors(each, "cpu")
+        arguments = arguments_of(each)
+        getattr(own, each.kind)(first, second, out=out, **arguments)
+    assert (own.stats().tunings, own.stats().borrowings) == (1, 1)
+    assert_right_at_both_ends(line, problem, tensors)
+
+
+def assert_right_at_both_ends(line, problem, tensors):
+    out = tensors[problem.kind.result]
     assert out.max().isfinite()  # It is not if any element was left out.
     ends = first_and_last_filters if problem.kind.result == "w" else corners_of_the_first_and_last_sample
     bound = ce.testing.tolerance(problem.dtype, "standard", problem.terms) * float(max(out.max(), -out.min()))

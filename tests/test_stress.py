@@ -95,10 +95,28 @@ def test_four_thousand_lengths_cost_few_tunings_and_flat_memory_while_an_evicted
     tunings, plan_ran, (earlier, later) = json.loads(
         run_python(MEASURES + code, env={"OMP_NUM_THREADS": "1"})
     )
-    assert (tunings, plan_ran) == (5, True)
+    assert plan_ran
+    assert 3 <= tunings <= 5  # The plan's, and sizes a factor of eight apart, as the slices get to them.
     assert later[0] < 1.05 * earlier[0]
     assert later[1] == earlier[1]
     assert store.stat().st_size <= 128 * 1024
+
+
+@pytest.mark.long
+def test_memory_levels_off_over_ten_thousand_sizes_within_the_default_bound():
+    code = """
+        engine, samples = ce.Engine(), []
+        w = engine.prepack(np.ones((32, 32, 3, 3), "f"))
+        for count, number in enumerate(np.random.default_rng(0).permutation(10_000)):
+            x = np.ones((1, 32, 3 + number // 100, 3 + number % 100), "f")
+            assert np.allclose(engine.conv(x, w), 288)
+            if count in (0, 5999, 9999):
+                samples.append(measure()[0])
+        print(json.dumps([engine.config.cache.plan_memory, samples]))
+    """
+    bound, (first, earlier, later) = json.loads(run_python(MEASURES + code, env={"OMP_NUM_THREADS": "1"}))
+    assert later < 1.05 * earlier
+    assert later - first < bound
 
 
 def test_shapes_tuned_one_by_one_twice_over_keep_memory_and_the_file_bounded(store):

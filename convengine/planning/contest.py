@@ -137,11 +137,12 @@ class Contest:
         if not objection and self._session.mode is Mode.TIMED:
             self._race.leader_s()  # A lone candidate is timed only now, which may use up the budget.
             yield
+        working = {each.backend for each in self._in_contention()}
         if objection:
             entry.lose(Outcome.FORBIDDEN, objection)
-        elif self._in_contention() and (self._session.mode is Mode.RANKED or self._lacks_buffers):
+        elif working and (self._session.mode is Mode.RANKED or self._lacks_buffers):
             entry.reason = "an earlier candidate was taken without timing"
-        elif self._in_contention() and (reason := self._schedule.reason_to_skip(offer)):
+        elif working and (reason := self._schedule.reason_to_skip(offer, working)):
             entry.reason = reason
         else:
             try:

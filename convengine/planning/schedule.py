@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from enum import Enum, auto
 
 from convengine.ir.problem import Problem
 from convengine.planning.offers import Offer, Scope, rewrite_offers
+from convengine.plugin_api.kernel import Note
 from convengine.rewrites.lowering import Strategy
 
 # Libraries list one algorithm with dozens of params, the likeliest first. Once _PATIENT_SHARE of the
 # budget is spent, the rest are skipped after _PATIENCE in a row that fail to beat the leader by _GAIN.
-# One that is _FAR_BEHIND times slower counts twice.
+# One that is _FAR_BEHIND times slower counts twice. From then on, Note.UNLIKELY is heeded too.
 _PATIENT_SHARE = 0.005
 _PATIENCE = 4
 _GAIN = 0.97
@@ -73,8 +74,10 @@ class Schedule:
             build_s = offer.candidate.build_s
             if not timed:
                 return build_s >= _VERY_SLOW_BUILD_S
+            if build_s >= _LONG_BUILD_S or Note.UNLIKELY in offer.candidate.notes:
+                return 2
             # Kernels that are quick to compile are made for this very problem, and likely to win.
-            return 2 if build_s >= _LONG_BUILD_S else 0 if build_s or offer in firsts else 1
+            return 0 if build_s or offer in firsts else 1
 
         self.queue = sorted(offered, key=turn)
 
@@ -105,8 +108,11 @@ class Schedule:
         )
         return replace(scope, deadline=now + (scope.deadline - now) / shares, deprioritized=deprioritized)
 
-    def reason_to_skip(self, offer: Offer) -> str:
-        """Why an offer is not worth trying, or "" if it is. Ask only once some candidate works."""
+    def reason_to_skip(self, offer: Offer, working: Collection[str | None]) -> str:
+        """Why an offer is not worth trying, or "" if it is.
+
+        Ask only once some candidate works. `working` names the backends that have one.
+        """
         scope, now = self._scope, self._clock()
         if now >= scope.deadline:
             return "the tuning budget ran out"
@@ -116,7 +122,11 @@ class Schedule:
             return "it also runs fused"
         if offer.algorithm in scope.outclassed:
             return "it lost by far at a similar problem"
-        if self._losses[offer.algorithm] >= _PATIENCE and now >= self._patient_until:
+        if now < self._patient_until:
+            return ""
+        if Note.UNLIKELY in offer.candidate.notes and offer.choice.backend in working:
+            return f"it {Note.UNLIKELY}"
+        if self._losses[offer.algorithm] >= _PATIENCE:
             return "other params of this algorithm brought no gain"
         return ""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from convengine.backend import (
@@ -17,14 +16,12 @@ from convengine.backend import (
     UnsupportedError,
     source_digest,
 )
-from convengine_onednn import descriptors
+from convengine_onednn import costs, descriptors
 from convengine_onednn.denylist import reason_to_deny
 from convengine_onednn.kernel import build_kernel
-from convengine_onednn.library import DATA_TYPES, ISA_AMX, ISA_AVX512_BF16, ISA_AVX512_FP16, library
+from convengine_onednn.library import DATA_TYPES, ISA_AVX512_BF16, ISA_AVX512_FP16, library
 
 _NATIVE_ISAS = {DType.BFLOAT16: ISA_AVX512_BF16, DType.FLOAT16: ISA_AVX512_FP16}
-_BF16_SPEED, _AMX_SPEED = 1.5, 4.0  # Of its bfloat16 kernels in practice, over the peak in float32.
-_LANES = 16
 _MAX_SAMPLE_BYTES = 2**31  # The kernels keep offsets within a sample in 32 bits.
 _MAX_STEP = 2**15  # And they multiply strides and padding in 32 bits.
 _MAX_ELEMENTS = 2**31  # They count samples and work items in 32 bits too.
@@ -66,20 +63,17 @@ class OneDnnBackend:
                     found.append(Candidate(name, {"layout": layout} | placement, notes.union(leaks)))
         if reasons and not found:
             raise UnsupportedError(reasons[0])
+        found = [
+            replace(each, notes=each.notes | {Note.UNLIKELY})
+            if costs.is_outdone(problem, each, found)
+            else each
+            for each in found
+        ]
         return sorted(found, key=lambda candidate: "gemm:" in candidate.name)
 
     def estimated_cost(self, problem: Problem) -> float:
-        """Its time over that of a direct sum in float32 at the processor's peak, where it is likely to lead.
-
-        That is only with instructions for 16-bit products. In float32 it is at best level with kernels that
-        need no code generated for each shape.
-        """
-        isa = library().isa
-        if problem.dtype is not DType.BFLOAT16 or isa & ISA_AVX512_BF16 != ISA_AVX512_BF16:
-            return math.inf
-        speed = _AMX_SPEED if isa & ISA_AMX == ISA_AMX else _BF16_SPEED
-        narrow, wide = problem.w.shape[0] // problem.groups, problem.w.shape[1]
-        return math.prod(-(-count // _LANES) * _LANES / count for count in (narrow, wide)) / speed
+        """Its time over that of a direct sum in float32 at the processor's peak, where it may lead."""
+        return costs.estimated_cost(problem, library().isa)
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
         after = "epilogue" in candidate.params
