@@ -141,7 +141,8 @@ def test_a_size_that_recurs_is_tuned_in_slices_that_take_under_a_tenth_of_the_ti
     times_s = serve(own, clock, 12, 600)
     assert times_s[1:100] == pytest.approx([0.001] * 99)
     assert max(times_s) < 0.01
-    assert 0 < own.stats().tuning_s - before_s < sum(times_s) / 10
+    last_slice = max(number for number, time_s in enumerate(times_s) if time_s > 0.0011)
+    assert 0 < own.stats().tuning_s - before_s < sum(times_s[100 : last_slice + 1]) / 10
     assert backend.runs["hopeless"] == 0
     assert (own.stats().tunings, kernel_of(own, backend, 12)) == (2, ["wide"])
     later = fake_engine(backend, stored_engine)
