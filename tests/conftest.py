@@ -13,7 +13,7 @@ from convengine_simd import builds
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=1, help="how many seeds each property test gets")
-    parser.addoption("--long", action="store_true", help="run the tests that take about a minute each")
+    parser.addoption("--long", action="store_true", help="run the slowest tests too")
     parser.addoption("--huge", action="store_true", help="run the tests that need 20 GiB of memory")
     parser.addoption("--avx2", action="store_true", help="hold both CPU backends to AVX2")
 

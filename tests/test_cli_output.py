@@ -78,6 +78,7 @@ def test_an_export_that_fails_halfway_leaves_the_old_one(tmp_path):
     }
 
 
+@pytest.mark.long
 def test_an_output_that_cannot_be_written_gives_one_line_and_status_2(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "loop").symlink_to("loop")

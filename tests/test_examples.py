@@ -81,6 +81,7 @@ def test_the_classifier_names_a_file_that_is_no_image():
         classify.main([str(ROOT / "Makefile")])
 
 
+@pytest.mark.long
 def test_the_example_plugin_installs_enters_the_contest_and_conforms(tmp_path):
     source = shutil.copytree(ROOT / "examples" / "matmul_plugin", tmp_path / "source")
     options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", tmp_path / "site"]
@@ -156,6 +157,7 @@ def test_the_benchmark_lets_float64_say_which_side_is_wrong(factor):
 
 
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.long
 def test_the_benchmark_refuses_a_network_with_a_fault_in_its_first_layer(name, monkeypatch):
     """The first layer is where a signal that dies out would hide a fault best."""
     monkeypatch.setattr(models, "EXTENT", 32)

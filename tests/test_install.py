@@ -94,6 +94,7 @@ def test_a_wheel_built_from_the_source_distribution(sdist, tmp_path):
     assert all(usable[name] for name in ("onednn", *COMPILED))
 
 
+@pytest.mark.long
 def test_a_git_url_on_a_machine_without_a_compiler(source, tmp_path):
     git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for command in (["init"], ["add", "."], ["commit", "--message", "All"]):

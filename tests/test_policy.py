@@ -67,6 +67,7 @@ def test_deterministic_mode_borrows_nothing(noted, run, tmp_path, monkeypatch):
     assert [own.plan("conv", x, W).algorithm for x in (X, X[..., 1:].copy())] == ["winograd", "plain"]
 
 
+@pytest.mark.long
 def test_fresh_processes_give_the_same_bits(device, tmp_path):
     code = """
         import hashlib, sys, numpy as np, convengine as ce

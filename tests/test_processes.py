@@ -73,6 +73,7 @@ def test_fifty_forks_while_another_thread_tunes_and_writes(store):
 
 
 @pytest.mark.parametrize(("pin", "before"), [("fft", ""), ("fft", WITH_SCIPY), ("reference:*", "")])
+@pytest.mark.long
 def test_forks_while_another_thread_uses_a_librarys_own_threads(pin, before):
     code = """
         import os, signal, sys, threading, numpy as np, convengine as ce
@@ -97,6 +98,7 @@ def test_forks_while_another_thread_uses_a_librarys_own_threads(pin, before):
 
 
 @pytest.mark.parametrize("limit", ["OMP_THREAD_LIMIT=1", "OMP_DYNAMIC=true", "one core", "changing"])
+@pytest.mark.long
 def test_thread_limits(limit):
     code = """
         if sys.argv[1] == "one core":
@@ -141,7 +143,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.long), "spawn"])
+@pytest.mark.parametrize(
+    "method", ["fork", *(pytest.param(m, marks=pytest.mark.long) for m in ("forkserver", "spawn"))]
+)
 def test_dataloader_workers_agree_with_the_parent_and_keep_their_own_selections(method, tmp_path):
     (tmp_path / "workers.py").write_text(WORKERS)
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
@@ -207,6 +211,7 @@ def test_interrupts_at_any_moment_of_tuning_leave_nothing_held_or_half_done(stor
 
 
 @pytest.mark.parametrize("work", ["calls", "tuning"])
+@pytest.mark.long
 def test_an_exit_with_daemon_threads_at_work_and_plans_alive(work, device):
     code = """
         import itertools, sys, threading, time, numpy as np, convengine as ce
@@ -249,6 +254,7 @@ FRAGILE = (
 
 
 @pytest.mark.parametrize("work", ["fft", "config", "store"])
+@pytest.mark.long
 def test_exits_and_forks_with_a_daemon_thread_in_code_that_cannot_be_unwound(work):
     code = """
         def keep_working():
