@@ -81,7 +81,7 @@ def _recycled_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:
 
 def _new_on_cpu(spec: TensorSpec, stream: int) -> tuple[torch.Tensor, int]:
     try:
-        tensor = torch.empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype), device="cpu")
+        tensor = _public_empty(spec)()
     except RuntimeError as error:
         raise OutOfMemoryError(f"{spec.span_bytes} bytes do not fit on cpu") from error
     return tensor, tensor.data_ptr()
