@@ -52,7 +52,7 @@ def test_variables_override_the_file_and_an_explicit_config_ignores_both(tmp_pat
         ({"backends": "onednn"}, "backends is 'onednn'"),
         (
             {"selection": "fast"},
-            "selection is 'fast': input should be 'tune', 'borrow', 'heuristic' or 'cach",
+            "selection is 'fast': input should be 'tune', 'borrow', 'heuristic' or 'cached_only'",
         ),
         ({"workspace_limit": "1 parsec"}, "workspace_limit is '1 parsec': expected a number of bytes"),
         ({"workspace_limit": -1}, "workspace_limit is -1"),

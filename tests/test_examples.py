@@ -73,7 +73,7 @@ def test_without_a_network_or_pytorch_the_classifier_says_so_and_runs(tmp_path):
     }
     output = run_python(code, env=env)
     assert "seeded weights" in output
-    assert output.count(" onednn ") + output.count(" simd ") == 20
+    assert output.count(" simd ") == 20
 
 
 def test_the_classifier_names_a_file_that_is_no_image():
