@@ -8,6 +8,7 @@ import torch
 import convengine.api
 from convengine.cli import main
 from convengine.runtimes.cpu.runtime import CpuRuntime
+from convengine.runtimes.cuda.runtime import CudaRuntime
 from convengine_simd import builds
 
 
@@ -52,7 +53,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.join(cache, "huggingface")))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     # Tests run side by side, and must not depend on which of them were timed beside another.
-    monkeypatch.setattr(CpuRuntime, "waited_s", lambda self: 0.0)
+    monkeypatch.setattr(CpuRuntime, "waited_s", lambda self, stream: 0.0)
+    monkeypatch.setattr(CudaRuntime, "waited_s", lambda self, stream: 0.0)
     convengine.api._default.clear()
 
 

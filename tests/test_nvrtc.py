@@ -21,6 +21,7 @@ from convengine.rewrites.compose import compose
 from convengine.runtimes import Elementwise, gpu_for, runtime_for
 from convengine.runtimes.cuda import compiler, elementwise
 from convengine.runtimes.cuda.runtime import PATTERNS
+from convengine_nvrtc import any_size
 from convengine_nvrtc.backend import KERNELS
 from convengine_nvrtc.geometry import Geometry
 from convengine_nvrtc.launch import build_kernel
@@ -129,6 +130,11 @@ def sources(capability):
                 tiling.launch_configuration(geometry, gpu).source
                 for tiling in list(kernel.tilings(geometry, gpu))[:1]
             )
+    for dtype, transposed in zip(("bfloat16", "float16", "float32"), (False, True, False), strict=True):
+        family = DType(dtype), 2, transposed, not transposed
+        yield any_size.gemm_source(*family, True, capability >= 80, 32, not transposed, not transposed)
+    yield any_size.gemm_source(*family, False, False, 32, False, True)
+    yield any_size.plain_source(*family)
     source, bias = TensorSpec((4, 64, 20, 20), "bfloat16", "cuda"), TensorSpec((64,), "float32", "cuda")
     huge = source.dense(shape=(4, 64, 4096, 4096), dtype=DType.FLOAT64)
     for step in (

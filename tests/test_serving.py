@@ -341,7 +341,7 @@ class Load:
 def noisy(clock, monkeypatch):
     backend = FakeBackend(clock=clock, parallel=Algorithm(), serial=Algorithm(0.03))
     load = Load(backend)
-    monkeypatch.setattr(CpuRuntime, "waited_s", lambda self: load())
+    monkeypatch.setattr(CpuRuntime, "waited_s", lambda self, stream: load())
     return backend, load
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,12 +12,13 @@ from convengine._support.interrupts import raise_if_interrupted
 from convengine.errors import DeviceError, UnsupportedError
 from convengine.ir.problem import Problem
 from convengine.planning.budget import BudgetClock
+from convengine.planning.errands import Errands
 from convengine.planning.offers import (
     Built,
     Offer,
     OverLimit,
     Scope,
-    backend_offers,
+    listed,
     scratch_bytes,
 )
 from convengine.planning.profiler import DeviceContext, Profiler, WrongResult
@@ -40,6 +43,7 @@ class TuningSession:
     context: DeviceContext
     mode: Mode
     clock: BudgetClock = field(default_factory=lambda: BudgetClock(set()))
+    is_sliced: bool = False  # Its steps are spread over the calls of a model that is serving.
     short_of_memory: bool = False
     unchecked: bool = False  # Some contest had no memory for the buffers to verify its winner on.
 
@@ -80,35 +84,53 @@ class Contest:
         self._session = session
         self._entries: list[_Entry] = []
         self._race: Race[_Entry] = Race(self._measure, session.clock.now)
+        self._errands = Errands(scope.runtime, session.is_sliced)
         self._profiler: Profiler | None = None
         self._lacks_buffers = False
 
     def run(self) -> Steps[tuple[Built | None, tuple[Trial, ...]]]:
         """Tries the candidates, and returns the winner, if any works, with every candidate's Trial."""
-        natives, session = [], self._session
-        for backend in self._scope.backends:
-            natives.append(self._native_offers(backend))
-            yield
-        self._schedule = Schedule(self._problem, self._scope, natives, session.mode, session.clock.now)
-        for offer in self._schedule.queue:
-            yield from self._consider(offer)
-        for offer in self._schedule.enabling:
-            if all(entry.is_speculative and not offer.is_speculative for entry in self._in_contention()):
-                yield from self._consider(offer)
-        yield from self._consider_splitting()
+        try:
+            yield from self._try_all()
+        finally:
+            self._errands.cancel()
         yield from self._race._finishing(self._scope.deadline)
         winner = self._judge()
         self._profiler = None  # Frees its buffers now: this object is in a reference cycle with the race.
         return winner, tuple(entry.trial() for entry in self._entries)
 
+    def _try_all(self) -> Steps[None]:
+        natives, session = [], self._session
+        for backend in self._scope.backends:
+            natives.append((yield from self._native_offers(backend)))
+            yield
+        self._schedule = Schedule(self._problem, self._scope, natives, session.mode, session.clock.now)
+        if session.mode is Mode.TIMED and self._scope.runtime.compiles:
+            for offer in self._schedule.likely():
+                if offer.rewrite or offer.candidate.build_s:
+                    self._errands.start(offer, self._task(offer))
+        for offer in self._schedule.turns(self._errands.is_pending):
+            yield from self._consider(offer)
+        for offer in self._schedule.enabling:
+            if all(entry.is_speculative and not offer.is_speculative for entry in self._in_contention()):
+                yield from self._consider(offer)
+        yield from self._consider_splitting()
+
+    def _task(self, offer: Offer) -> Callable[[], Any]:
+        """What builds a backend's offer, or a rewrite's own steps. Any thread may run it."""
+        return functools.partial(
+            offer.build if offer.backend else offer.own_steps, self._problem, self._scope
+        )
+
     def _in_contention(self) -> list[_Entry]:
         """The candidates that have been built and are still in the contest."""
         return [entry for entry in self._entries if entry.built]
 
-    def _native_offers(self, backend: Backend) -> list[Offer]:
+    def _native_offers(self, backend: Backend) -> Steps[list[Offer]]:
         try:
             with self._session.clock.step(f"list {backend.name}"):
-                return list(backend_offers(backend, self._problem, self._scope.tier))
+                task = functools.partial(listed, backend, self._problem, self._scope)
+                return (yield from self._errands.result(backend.name, task))
         except Exception as error:
             self._entries.append(_Entry(self._scope.name_of(backend.name), backend.name))
             self._record_failure(self._entries[-1], error)
@@ -142,11 +164,13 @@ class Contest:
             entry.lose(Outcome.FORBIDDEN, objection)
         elif working and (self._session.mode is Mode.RANKED or self._lacks_buffers):
             entry.reason = "an earlier candidate was taken without timing"
-        elif working and (reason := self._schedule.reason_to_skip(offer, working)):
+        elif working and (
+            reason := self._schedule.reason_to_skip(offer, working, self._errands.is_done(offer))
+        ):
             entry.reason = reason
         else:
             try:
-                if self._copies_lose(offer):
+                if (yield from self._copies_lose(offer)):
                     entry.reason = "its copies alone take most of the leader's time"
                 else:
                     yield from self._try(offer, entry, self._schedule.scope_for(offer))
@@ -156,15 +180,16 @@ class Contest:
         self._entries.append(entry)
         return entry
 
-    def _copies_lose(self, offer: Offer) -> bool:
+    def _copies_lose(self, offer: Offer) -> Steps[bool]:
         """Whether a rewrite's own steps alone take too much of the best time for it to win.
 
         Timing those costs far less than tuning its inner problems would.
         """
-        if self._session.mode is not Mode.TIMED or not self._profiler or not self._in_contention():
+        profiler = self._profiler
+        if self._session.mode is not Mode.TIMED or not (offer.rewrite and profiler and self._in_contention()):
             return False
         with self._session.clock.step("build copies"):
-            steps, profiler = offer.own_steps(self._problem, self._scope), self._profiler
+            steps = yield from self._errands.result(offer, self._task(offer))
         if steps is None or (leader_s := self._race.leader_s()) == math.inf:
             return False
         calls = calls_in_a_sample(leader_s)
@@ -172,7 +197,8 @@ class Contest:
 
     def _build(self, offer: Offer, entry: _Entry, scope: Scope) -> Steps[Built]:
         if offer.backend:
-            return offer.build(self._problem, scope)
+            built: Built = yield from self._errands.result(offer, self._task(offer))
+            return built
         lowering, inside = offer.lower(self._problem, scope)
         winners = []
         for inner in lowering.inner_problems:
@@ -181,7 +207,8 @@ class Contest:
             if winner is None:
                 raise UnsupportedError(NO_INNER_KERNEL)
             winners.append(winner)
-        return offer.assemble(lowering, winners, scope.runtime)
+        assemble = functools.partial(offer.assemble, lowering, winners, scope.runtime)
+        return (yield from self._errands.result(entry, assemble))
 
     def _try(self, offer: Offer, entry: _Entry, scope: Scope) -> Steps[None]:
         clock, source = self._session.clock, offer.backend.name if offer.backend else offer.candidate.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,9 @@ from convengine.rewrites import REWRITES
 from convengine.rewrites.compose import compose
 from convengine.rewrites.lowering import Lowering, Rewrite, Strategy, Transform
 from convengine.runtimes import Runtime
+
+LONG_BUILD_S = 1.0  # A candidate that takes this long to compile does so for each shape.
+_SHORTLIST = 2
 
 
 def scratch_bytes(kernel_bytes: int) -> int:
@@ -40,7 +44,7 @@ class Built(NamedTuple):
 
     choice: Choice
     kernel: Kernel
-    leak_free: Choice | None = None  # This choice, or else the best in its place that does not leak.
+    leak_free: Choice | None = None  # This choice, or else the best in its place that suits one-offs.
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Scope:
     deadline: float = math.inf
     deprioritized: frozenset[str] = frozenset()  # Labels that are worth trying only if nothing else works.
     outclassed: frozenset[str] = frozenset()  # Algorithms that lost by far at a similar problem.
+    is_shortlist: bool = False  # Only the first few candidates are listed, since one is almost sure to serve.
+    is_one_off: bool = False  # The shape may never come again, so it is not worth a kernel of its own.
 
     def require_room(self, nbytes: int) -> None:
         """Raises OverLimit unless `nbytes` and the outer rewrites' temporaries fit in the workspace limit."""
@@ -93,6 +99,11 @@ class Offer:
         return self.rewrite is not None and self.rewrite.strategy is Strategy.SPECULATIVE
 
     @property
+    def suits_one_offs(self) -> bool:
+        """Whether it neither keeps memory nor compiles for each shape that it is built for."""
+        return Note.LEAKS not in self.candidate.notes and self.candidate.build_s < LONG_BUILD_S
+
+    @property
     def piece_count(self) -> int:
         """Into how many pieces it cuts the problem: 1 unless it is a splitting rewrite."""
         return self.rewrite.piece_count(self.candidate) if self.rewrite else 1
@@ -110,7 +121,7 @@ class Offer:
         if kernel.packing and not problem.prepacked:
             raise TypeError("build returned a kernel that packs weights which are not prepacked")
         scope.require_room(kernel.workspace_bytes)
-        return Built(self.choice, kernel, None if Note.LEAKS in self.candidate.notes else self.choice)
+        return Built(self.choice, kernel, self.choice if self.suits_one_offs else None)
 
     def lower(self, problem: Problem, scope: Scope) -> tuple[Lowering, Scope]:
         """The steps of a rewrite's candidate, and the scope of its inner problems."""
@@ -130,7 +141,7 @@ class Offer:
         kernels = {problem: each.kernel for problem, each in zip(lowering.inner_problems, inner, strict=True)}
         choice = Choice(candidate=str(self.candidate), inner=tuple(each.choice for each in inner))
         leak_free = tuple(each.leak_free for each in inner)
-        leaks = Note.LEAKS in self.candidate.notes or not all(leak_free)
+        leaks = not (self.suits_one_offs and all(leak_free))
         kernel = compose(lowering, kernels, runtime)
         return Built(choice, kernel, None if leaks else choice.model_copy(update={"inner": leak_free}))
 
@@ -152,6 +163,17 @@ def backend_offers(backend: Backend, problem: Problem, tier: Tier) -> Iterator[O
         if not isinstance(candidate, Candidate):
             raise TypeError(f"candidates gave {candidate!r}; expected a convengine.backend.Candidate")
         yield Offer(candidate, backend=backend)
+
+
+def listed(backend: Backend, problem: Problem, scope: Scope) -> list[Offer]:
+    """The offers of a backend that a contest in this scope takes."""
+    offers = backend_offers(backend, problem, scope.tier)
+    if scope.is_shortlist:
+        ready = (
+            each for each in offers if each.candidate.build_s < LONG_BUILD_S and not each.objection(scope)
+        )
+        return list(itertools.islice(ready, _SHORTLIST))
+    return list(offers)
 
 
 def rewrite_offers(rewrite: Rewrite, problem: Problem) -> list[Offer]:

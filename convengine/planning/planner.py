@@ -205,10 +205,8 @@ class Planner:
 
     def _job(self, program: Program, context: DeviceContext) -> Job:
         """The tuning of a stand-in's problem, in slices. If it fails, the stand-in serves on."""
-        problem, stopwatch = (
-            program.problem,
-            Stopwatch(program.problem, program.runtime, self._selector.store),
-        )
+        problem = program.problem
+        stopwatch = Stopwatch(problem, context, self._selector.store)
 
         def steps() -> Steps[None]:
             if program.status is not Status.RECURRING:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from enum import Enum, auto
 
 from convengine.ir.problem import Problem
-from convengine.planning.offers import Offer, Scope, rewrite_offers
+from convengine.planning.offers import LONG_BUILD_S, Offer, Scope, rewrite_offers
 from convengine.plugin_api.kernel import Note
 from convengine.rewrites.lowering import Strategy
 
@@ -20,8 +20,7 @@ _PATIENT_SHARE = 0.005
 _PATIENCE = 4
 _GAIN = 0.97
 _FAR_BEHIND = 1.3
-_LONG_BUILD_S = 1.0  # A candidate that takes this long to compile is timed last,
-_VERY_SLOW_BUILD_S = 2.0  # and one that takes this long also loses its rank.
+_VERY_SLOW_BUILD_S = 2.0  # A candidate that takes this long to compile loses its rank.
 
 
 class Mode(Enum):
@@ -73,8 +72,8 @@ class Schedule:
         def turn(offer: Offer) -> int:
             build_s = offer.candidate.build_s
             if not timed:
-                return build_s >= _VERY_SLOW_BUILD_S
-            if build_s >= _LONG_BUILD_S or Note.UNLIKELY in offer.candidate.notes:
+                return build_s >= _VERY_SLOW_BUILD_S or (scope.is_one_off and not offer.suits_one_offs)
+            if not _is_likely(offer):
                 return 2
             # Kernels that are quick to compile are made for this very problem, and likely to win.
             return 0 if build_s or offer in firsts else 1
@@ -88,6 +87,23 @@ class Schedule:
         self._losses: Counter[str] = Counter()
         now = self._clock()
         self._patient_until = now + _PATIENT_SHARE * (scope.deadline - now)
+
+    def likely(self) -> list[Offer]:
+        """The offers that will almost surely get their turn, and so are worth building ahead of it."""
+        return [
+            offer
+            for offer in self.queue
+            if _is_likely(offer) and not (offer.objection(self._scope) or self.reason_to_skip(offer, ()))
+        ]
+
+    def turns(self, is_compiling: Callable[[Offer], bool]) -> Iterator[Offer]:
+        """The offers of `queue` in order, but that a backend's need not wait for one that is compiling."""
+        waiting = list(self.queue)
+        while waiting:
+            ready = (each for each in waiting if each.backend and _is_likely(each) and not is_compiling(each))
+            offer = next(ready, waiting[0]) if waiting[0].backend and is_compiling(waiting[0]) else waiting[0]
+            waiting.remove(offer)
+            yield offer
 
     def splits(self, needed_bytes: int) -> list[Offer]:
         """The offers that split the problem, from the coarsest that could fit `needed_bytes` in the limit."""
@@ -108,7 +124,7 @@ class Schedule:
         )
         return replace(scope, deadline=now + (scope.deadline - now) / shares, deprioritized=deprioritized)
 
-    def reason_to_skip(self, offer: Offer, working: Collection[str | None]) -> str:
+    def reason_to_skip(self, offer: Offer, working: Collection[str | None], is_built: bool = False) -> str:
         """Why an offer is not worth trying, or "" if it is.
 
         Ask only once some candidate works. `working` names the backends that have one.
@@ -116,7 +132,7 @@ class Schedule:
         scope, now = self._scope, self._clock()
         if now >= scope.deadline:
             return "the tuning budget ran out"
-        if now + offer.candidate.build_s >= scope.deadline:
+        if not is_built and now + offer.candidate.build_s >= scope.deadline:
             return "compiling it would exceed the budget"
         if offer.choice.label in scope.deprioritized:
             return "it also runs fused"
@@ -136,3 +152,7 @@ class Schedule:
             self._losses[offer.algorithm] = 0
         else:
             self._losses[offer.algorithm] += 1 + (time_s > _FAR_BEHIND * leader_s)
+
+
+def _is_likely(offer: Offer) -> bool:
+    return offer.candidate.build_s < LONG_BUILD_S and Note.UNLIKELY not in offer.candidate.notes

@@ -6,7 +6,6 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from convengine.errors import (
     ConvEngineWarning,
@@ -17,11 +16,12 @@ from convengine.errors import (
 from convengine.ir.problem import Problem
 from convengine.planning.budget import BudgetClock
 from convengine.planning.contest import NO_INNER_KERNEL, Contest, TuningSession
-from convengine.planning.offers import Built, Offer, Scope, restore
+from convengine.planning.offers import Built, Scope, restore
 from convengine.planning.policy import Policy
 from convengine.planning.profiler import DeviceContext, Profiler
 from convengine.planning.records import Outcome, Selection, Trial, flatten
 from convengine.planning.registry import AvailableBackends
+from convengine.planning.routes import Route
 from convengine.planning.schedule import Mode
 from convengine.plugin_api.kernel import Tier, estimated_cost, is_last_resort
 from convengine.rewrites import REWRITES
@@ -64,32 +64,37 @@ class Search:
         """The same search under another policy."""
         return Search(self.problem, self._available, policy, self.context, self._history)
 
-    def select(self, mode: Mode, budget_s: float = math.inf) -> tuple[Selection, Built]:
+    def select(
+        self, mode: Mode, budget_s: float = math.inf, one_off: bool = False
+    ) -> tuple[Selection, Built]:
         """Runs a contest for each stage until one has a winner, and returns its Selection and kernel.
 
         If none has, it raises UnsupportedError or OutOfMemoryError with each backend's reasons.
+
+        A `one_off` gets a kernel that is compiled for its shape only if nothing else works.
         """
-        return complete(self._selecting(mode, budget_s, frozenset(), is_needed=True))
+        return complete(self._selecting(self._stages(mode, one_off), mode, budget_s, is_needed=True))
 
     def improving(self, budget_s: float, outclassed: frozenset[str]) -> Steps[tuple[Selection, Built]]:
         """A timed `select` in steps, for a problem that has a kernel. It takes none that is unchecked.
 
         The `outclassed` algorithms are tried only if nothing else works.
         """
-        return self._selecting(Mode.TIMED, budget_s, outclassed, is_needed=False)
+        stages = (replace(scope, outclassed=outclassed) for scope in self._stages(Mode.TIMED))
+        return self._selecting(stages, Mode.TIMED, budget_s, is_needed=False)
 
     def _selecting(
-        self, mode: Mode, budget_s: float, outclassed: frozenset[str], is_needed: bool
+        self, stages: Iterator[Scope], mode: Mode, budget_s: float, is_needed: bool
     ) -> Steps[tuple[Selection, Built]]:
         trials: tuple[Trial, ...] = ()
-        session = TuningSession(self.context, mode, BudgetClock(self._history.steps))
+        session = TuningSession(self.context, mode, BudgetClock(self._history.steps), is_sliced=not is_needed)
         deadline = session.clock.now() + budget_s
-        for scope in self._stages(mode):
+        for scope in stages:
             is_last = is_last_resort(scope.backends[0])
             if is_last:
                 session.mode = Mode.RANKED  # A last resort is never timed.
             fell_back = scope.tier is Tier.FALLBACK or (is_last and bool(self.rivals))
-            scope = replace(scope, deadline=deadline, outclassed=outclassed)
+            scope = replace(scope, deadline=deadline)
             built, more = yield from session.clock.pausing(Contest(self.problem, scope, session).run())
             trials += tuple(trial for trial in more if trial not in trials)
             if built and (is_needed or not session.unchecked):
@@ -133,19 +138,14 @@ class Search:
                 return built
         return None
 
-    def adapt(self, offer: Offer, may_trust: bool) -> Built | None:
-        """Builds a backend's offer that was made for other extents, and lists no others.
+    def adapt(self, route: Route, may_trust: bool) -> Built | None:
+        """Builds what was offered for other extents, and lists nothing else.
 
         It returns None if that does not work. If `may_trust`, a kernel of our own backends is not verified.
         """
-        backend: Any = offer.backend
-        scope = Scope(self.context.runtime, self.policy, (backend,))
         try:
-            offer = Offer(backend.adapt(self.problem, offer.candidate), backend)
-            if offer.objection(scope):
-                return None
-            built = offer.build(self.problem, scope)
-            if not (may_trust and backend.name in self._available.ours):
+            built = route.build(self.problem, Scope(self.context.runtime, self.policy, self.rivals))
+            if not (may_trust and built.choice.leaf.backend in self._available.ours):
                 self._verify(built)
         except DeviceError:
             raise
@@ -162,17 +162,19 @@ class Search:
             return  # It passed on a similar problem, so it is safer than any other unchecked candidate.
         profiler.verify(built.kernel)
 
-    def _stages(self, mode: Mode | None = None) -> Iterator[Scope]:
-        rivals = self.rivals
+    def _stages(self, mode: Mode | None = None, one_off: bool = False) -> Iterator[Scope]:
+        runtime, rivals = self.context.runtime, self.rivals
         if mode and not self.policy.backends:  # A config's list is in rank order already.
             costs = {backend.name: estimated_cost(backend, self.problem) for backend in rivals}
-            rivals = tuple(sorted(rivals, key=lambda backend: costs[backend.name]))
-            if mode is Mode.RANKED and min(costs.values(), default=math.inf) < math.inf:
-                # It is almost sure to serve, and listing the others' candidates takes milliseconds.
-                yield Scope(self.context.runtime, self.policy, rivals[:1], rewrites=())
+            # A deterministic choice cannot depend on whether the shape is a one-off.
+            if not (runtime.compiles and mode is Mode.RANKED and (one_off or self.policy.deterministic)):
+                rivals = tuple(sorted(rivals, key=lambda backend: costs[backend.name]))
+            if mode is Mode.RANKED and rivals and costs[rivals[0].name] < math.inf:
+                # Listing all the candidates would take milliseconds.
+                yield Scope(runtime, self.policy, rivals[:1], rewrites=(), is_shortlist=True)
         if rivals:
             for tier in Tier:
-                yield Scope(self.context.runtime, self.policy, rivals, tier)
+                yield Scope(runtime, self.policy, rivals, tier, is_one_off=one_off)
         if self._last_resorts:
             yield Scope(self.context.runtime, self.policy, tuple(self._last_resorts.values()), rewrites=())
 

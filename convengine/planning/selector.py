@@ -71,7 +71,7 @@ class Selector:
     def select(self, search: Search, settle: bool) -> Program:
         """The problem's new program. If `settle`, it is a stand-in only if nothing is timed."""
         if not self._recalls:
-            return rank(search)
+            return self._rank(search, settle)
         problem, policy, runtime = search.problem, search.policy, search.context.runtime
         outline = Key.outline(problem, runtime.model, policy)
         is_unseen = self._may_tune and not settle and not self._relatives.may_be_stored(outline)
@@ -87,16 +87,16 @@ class Selector:
             if program := self._find(search, lax_key, lax.policy, settle):
                 return program
             if not self._may_tune and self._find(lax, lax_key, lax.policy, settle):
-                return rank(search)  # The problem was tuned ahead, so this is no miss.
+                return self._rank(search, settle)  # The problem was tuned ahead, so this is no miss.
         if self.tunes and (settle or not self._is_serving(search)):
             if not settle and self.store and self.store.is_tuned_elsewhere(str(key), runtime.unit):
                 # The processes of a distributed job meet the same problems in the same order. If this one
                 # goes on to the next instead of waiting, they divide the tuning between them.
-                return rank(search).replace_at_call(_CALLS_BEFORE_WAITING)
+                return rank(search, one_off=True).replace_at_call(_CALLS_BEFORE_WAITING)
             with self._family_lock(key):  # Whoever held the lock may have tuned this or a similar problem.
                 return self._find(search, key, policy, settle) or self._tune(search, key, settle)
         if self._may_tune:
-            program = rank(search)
+            program = rank(search, one_off=True)
             assert program.selection
             self._relatives.add(key, program.selection, search)
             return self._stand_in(program, CALLS_BEFORE_TUNING)
@@ -111,7 +111,7 @@ class Selector:
                     else "Run `convengine tune` with this config, or import an export"
                 )
             )
-        return rank(search)
+        return self._rank(search, settle)
 
     def tuning(self, program: Program, search: Search, stopwatch: Stopwatch) -> Steps[Program | None]:
         """Tunes a stand-in's problem in steps, for its successor. There is none if memory is short."""
@@ -135,6 +135,14 @@ class Selector:
             self.store.file.flush()
         self.selections.clear()
         self._relatives.clear()
+
+    def _rank(self, search: Search, settle: bool) -> Program:
+        """The heuristic's kernel. Only a layer's first extents, and warm-ups, wait for a compiler."""
+        is_later = not search.policy.deterministic and self._relatives.has_other_size(
+            search, counts_batch=False
+        )
+        self._relatives.note_layer(search)
+        return rank(search, one_off=is_later and not settle)
 
     def _is_serving(self, search: Search) -> bool:
         """Whether a call must not wait for tuning: a warm-up has ended, or the layer has had another size."""
@@ -198,7 +206,7 @@ class Selector:
                 search.problem, search.context.runtime, built, Origin.RECALLED, selection, str(key)
             )
         # It was made for other scales, and a new scale must not cost a tuning.
-        return rank(search) if _has_other_scales(selection, search.problem) else None
+        return rank(search, one_off=True) if _has_other_scales(selection, search.problem) else None
 
     def _recall(self, search: Search, key: Key, settle: bool) -> Program | None:
         found: list[Program] = []
@@ -245,7 +253,7 @@ class Selector:
         runtime = search.context.runtime
 
         def select() -> Selection:
-            stopwatch = Stopwatch(search.problem, runtime, self.store)
+            stopwatch = Stopwatch(search.problem, search.context, self.store)
             with stopwatch.running(waits=True) as alone:
                 selection, built = search.select(
                     Mode.TIMED if alone else Mode.RANKED, self._config.tuning_budget
@@ -266,9 +274,9 @@ class Selector:
         return found[0]
 
 
-def rank(search: Search, provisional: bool = False) -> Program:
+def rank(search: Search, provisional: bool = False, one_off: bool = False) -> Program:
     """Takes the first candidate that passes its check, without timing."""
-    selection, built = search.select(Mode.RANKED)
+    selection, built = search.select(Mode.RANKED, one_off=one_off)
     if provisional:
         selection = selection.model_copy(update={"provisional": True})
     return Program(search.problem, search.context.runtime, built, Origin.RANKED, selection)

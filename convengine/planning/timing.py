@@ -14,7 +14,7 @@ from convengine.planning.nvtx import nvtx_range
 from convengine.planning.profiler import DeviceContext
 from convengine.planning.records import Selection
 from convengine.planning.store import SelectionStore
-from convengine.runtimes import Elementwise, Runtime
+from convengine.runtimes import Elementwise
 
 _NOISY_SHARE = 0.25  # Of the wall time, that this process's threads spent waiting for a processor.
 _MIN_WAIT_S = 0.004
@@ -27,24 +27,25 @@ _timing: KeyedLock[str] = KeyedLock()  # By device, for all the engines of a pro
 class Stopwatch:
     """Adds up how long one problem's tuning has held the device, and how much of that it had to wait."""
 
-    def __init__(self, problem: Problem, runtime: Runtime, store: SelectionStore | None) -> None:
+    def __init__(self, problem: Problem, context: DeviceContext, store: SelectionStore | None) -> None:
         self._problem = problem
-        self._runtime = runtime
+        self._context = context
         self._store = store
         self.elapsed_s = self._waited_s = 0.0
 
     @contextlib.contextmanager
     def running(self, waits: bool) -> Iterator[bool]:
         """Locks the device against other tuning, and counts the block. It yields False if it has no lock."""
-        runtime, lock = self._runtime, _timing.hold(self._runtime.unit)
+        runtime, stream = self._context.runtime, self._context.stream
+        lock = _timing.hold(runtime.unit)
         with contextlib.ExitStack() as held:
             if alone := lock.acquire(blocking=waits):
                 held.callback(lock.release)
                 alone = not self._store or held.enter_context(self._store.device_lock(runtime.unit, waits))
             held.enter_context(nvtx_range(f"convengine tuning: {self._problem}"))
-            waited_s, start = runtime.waited_s(), time.monotonic()
+            waited_s, start = runtime.waited_s(stream), time.monotonic()
             yield alone
-            self._waited_s += max(runtime.waited_s() - waited_s, 0)  # A thread may have ended.
+            self._waited_s += max(runtime.waited_s(stream) - waited_s, 0)  # A thread may have ended.
             self.elapsed_s += time.monotonic() - start
 
     def noting_noise(self, selection: Selection) -> Selection:
@@ -61,8 +62,8 @@ def is_quiet(context: DeviceContext) -> bool:
     except MemoryError:
         return False
     copy = runtime.build(Elementwise(spec, spec))
-    waited_s, end = runtime.waited_s(), time.monotonic() + _PROBE_S
+    waited_s, end = runtime.waited_s(context.stream), time.monotonic() + _PROBE_S
     while time.monotonic() < end:
         copy(Operands(x, 0, y), 0, context.stream)
         runtime.synchronize(context.stream)
-    return runtime.waited_s() - waited_s < _NOISY_SHARE / 2 * _PROBE_S
+    return runtime.waited_s(context.stream) - waited_s < _NOISY_SHARE / 2 * _PROBE_S

@@ -95,8 +95,8 @@ class Backend(Protocol):
 
     Making one must be cheap and load no library.
 
-    Three members are optional, and the functions below describe them: `is_last_resort`, `estimated_cost`
-    and `adapt`.
+    Four members are optional, and the functions below describe them: `is_last_resort`, `estimated_cost`,
+    `adapt` and `adapting_s`.
     """
 
     name: str
@@ -141,6 +141,11 @@ def is_adaptable(backend: Backend) -> bool:
     """Whether the backend has `adapt(problem, candidate)`, which quickly gives a candidate for new extents.
 
     `candidate` was offered for a problem that differs only in batch and extents. The result is the same
-    algorithm, with the same packing.
+    algorithm, with the same packing. No candidate that LEAKS, or whose `build_s` is a second, is passed.
     """
     return hasattr(backend, "adapt")
+
+
+def adapting_s(backend: Backend) -> float:
+    """The backend's `adapting_s`: about how long it takes to adapt and build a candidate. By default, 0."""
+    return getattr(backend, "adapting_s", 0.0)

@@ -30,6 +30,7 @@ class Runtime(ABC):
     model: str  # Devices of one model share their selections.
     unit: str  # Names the hardware itself, alike in every process of one machine.
     fast_copies: bool  # Whether a copy can be cheap beside a convolution.
+    compiles = False  # Whether building a kernel may run a compiler, on cores that the kernels do not need.
     # For an asynchronous device: about how long the host spends on dispatching a warm call,
     call_s = 0.0
     scratch_s = 0.0  # and how much longer if that needs scratch.
@@ -67,6 +68,10 @@ class Runtime(ABC):
     def gather(self, spec: TensorSpec, address: int, offsets: NDArray[np.int64], stream: int) -> NDArray[Any]:
         """The elements of a tensor at `offsets` from its first, on the host."""
 
+    def helping(self) -> AbstractContextManager[None]:
+        """Makes this runtime current on a worker thread, which must not disturb the callers' work."""
+        return self.activate()
+
     def activating(self, steps: StepList) -> Run:
         """The steps as a function that any thread may call, since it makes this runtime current itself."""
 
@@ -83,8 +88,8 @@ class Runtime(ABC):
     def require_free(self, nbytes: int) -> None:  # noqa: B027
         """Raises OutOfMemoryError if `allocate` would overcommit `nbytes`, so that writing them fails."""
 
-    def waited_s(self) -> float:
-        """How long other work has kept this process from the device, in all. 0 if that is unknown."""
+    def waited_s(self, stream: int) -> float:
+        """A running total of how long other work has kept this process from the device, or 0 if unknown."""
         return 0.0
 
     def synchronize(self, stream: int) -> None:  # noqa: B027

@@ -7,7 +7,9 @@
 #include <string.h>
 #include <ucontext.h>
 
+#define __CUDA_ARCH__ 900
 #define __device__
+#define __forceinline__ inline
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(...)

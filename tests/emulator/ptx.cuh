@@ -66,6 +66,12 @@ inline void mma_tf32(float (&sums)[4], const unsigned (&a)[4], const unsigned (&
     emulate_mma(sums, a, b, [](unsigned x, unsigned y) { return __uint_as_float(x) * __uint_as_float(y); });
 }
 
+inline void load_matrices(unsigned (&words)[4], const void* row) {
+    if (size_t(row) % 16) __builtin_trap();
+    const auto* rows = emulator::exchange(static_cast<const unsigned*>(row));
+    for (int m = 0; m < 4; ++m) words[m] = rows[8 * m + threadIdx.x % 32 / 4][threadIdx.x % 4];
+}
+
 template <int N>
 void load_transposed(unsigned (&words)[N], const void* row) {
     if (size_t(row) % 16) __builtin_trap();

@@ -89,7 +89,7 @@ class CpuRuntime(Runtime):
         if nbytes >= _MIN_CHECKED_BYTES and nbytes > (free := free_bytes()):
             raise OutOfMemoryError(f"{nbytes} bytes do not fit in the {free} that the host has free")
 
-    def waited_s(self) -> float:
+    def waited_s(self, stream: int) -> float:
         """The time that this process's threads were ready but not running, as Linux's scheduler counts it.
 
         With one thread it is 0, since the best of a few samples is then free of the noise.

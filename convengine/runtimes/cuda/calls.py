@@ -20,6 +20,7 @@ extension = optional_extension(f"{__package__}._calls")
 # A CUlaunchAttribute that allows programmatic stream serialization: see await_earlier_kernels in ptx.cuh.
 _EARLY_START = ctypes.create_string_buffer(struct.pack("I4xi", 6, 1), 72)
 _MAX_PARAMETER_BYTES = 4096
+_RELAXED_CAPTURE = 2  # A CUstreamCaptureMode.
 _pack_config = struct.Struct("7I4xQQI4x").pack  # A CUlaunchConfig.
 
 
@@ -28,6 +29,7 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+@functools.cache
 def _addresses(*names: str) -> bytes:
     return struct.pack(f"{len(names)}P", *(address_of(getattr(_driver(), name)) for name in names))
 
@@ -76,6 +78,12 @@ def copy(nbytes: int) -> Run:
         check(cu.cuMemcpyDtoDAsync(operands.y, operands.x, nbytes, stream))
 
     return run
+
+
+def ignore_other_captures() -> None:
+    """Lets this thread allocate and load while another captures a graph, without spoiling that graph."""
+    # cuda-bindings cannot pass the mode in.
+    _check_code(_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))))
 
 
 def activating(context: int, inner: Native) -> Native:

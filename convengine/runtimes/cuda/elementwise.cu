@@ -111,7 +111,7 @@ __device__ void apply_epilogue_and_store(const Arguments& a, const Position& pos
 #ifdef BIAS
         values[i] += bias[i];
 #endif
-        values[i] = activate<Activation::ACTIVATION>(values[i], MATH(a.alpha));
+        values[i] = activate(Activation::ACTIVATION, values[i], MATH(a.alpha));
     }
     store<LANES>(Operand<kResult, RESULT>::at(a, position), values);
 }

@@ -68,12 +68,12 @@ __device__ inline void store(T* to, const Math* values) {
     }
 }
 
-// The activation of an epilogue, by its name in Python.
+// The activation of an epilogue, by its name in Python and in the same order.
 enum class Activation { none, relu, relu6, leaky_relu, elu, sigmoid, tanh, gelu, silu };
 
 // Applies an activation. A NaN passes through, because each comparison is false for it.
-template <Activation kind, typename Math>
-__device__ inline Math activate(Math x, Math alpha) {
+template <typename Math>
+__device__ __forceinline__ Math activate(Activation kind, Math x, Math alpha) {
     switch (kind) {
         case Activation::relu: return x < 0 ? 0 : x;
         case Activation::relu6: return x < 0 ? 0 : x > 6 ? 6 : x;

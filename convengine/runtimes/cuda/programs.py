@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
+import functools
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from convengine._support import workers
+from convengine._support.locks import KeyedLock
 from convengine.plugin_api.gpu import Function, Source
 from convengine.runtimes.cuda import calls, compiler
 from convengine.runtimes.cuda.driver import attribute, check, cu
@@ -27,13 +28,20 @@ class Programs:
         self.shared_bytes = attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._architecture = f"sm_{self.capability}"
         self._modules: dict[Source, Any] = {}
+        self._functions: dict[tuple[Source, str, int, int], Function] = {}
+        self._compiling: KeyedLock[Source] = KeyedLock()
 
     def load(
         self, source: Source, name: str, threads: int, shared_bytes: int = 0, rivals: Iterable[Source] = ()
     ) -> Function:
-        if source not in self._modules:
-            cubin = compiler.cached_cubin(source, self._architecture) or self._compile(source, rivals)
-            self._modules.setdefault(source, check(cu.cuModuleLoadData(cubin)))
+        key = source, name, threads, shared_bytes
+        if key not in self._functions:
+            if source not in self._modules:
+                self._modules.setdefault(source, check(cu.cuModuleLoadData(self._cubin(source, rivals))))
+            self._functions[key] = self._function(*key)
+        return self._functions[key]
+
+    def _function(self, source: Source, name: str, threads: int, shared_bytes: int) -> Function:
         function = check(cu.cuModuleGetFunction(self._modules[source], name.encode()))
         if shared_bytes:
             most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -46,11 +54,11 @@ class Programs:
             ),
         )
 
-    def _compile(self, source: Source, rivals: Iterable[Source]) -> bytes:
-        """Compiles `source`, while idle cores compile `rivals` into the disk cache."""
-        missing = [r for r in rivals if r != source and not compiler.cached_cubin(r, self._architecture)]
-        idle_cores = len(os.sched_getaffinity(0)) - 1
-        with ThreadPoolExecutor(max(idle_cores, 1)) as pool:
-            for rival in missing[:idle_cores]:
-                pool.submit(compiler.compile_cubin, rival, self._architecture)  # A failure shows in its turn.
+    def _cubin(self, source: Source, rivals: Iterable[Source] = ()) -> bytes:
+        """A source's machine code. If that has to be compiled, spare workers compile `rivals` meanwhile."""
+        with self._compiling.hold(source):
+            if cubin := compiler.cached_cubin(source, self._architecture):
+                return cubin
+            for rival in [each for each in rivals if each != source][: workers.worker_count() // 2]:
+                workers.start(functools.partial(self._cubin, rival))  # A failure shows in its turn.
             return compiler.compile_cubin(source, self._architecture)

@@ -84,7 +84,15 @@ DEFINE_MMA(mma_halves, "m16n8k16", "f16")
 DEFINE_MMA(mma_bfloats, "m16n8k16", "bf16")
 DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
 
-// One warp loads 8 x 8 matrices of 16-bit elements, transposed. Lane 8 * m + r points at row r of matrix m.
+// One warp loads four matrices of 8 rows by 4 words. Lane 8 * m + r points at row r of matrix m.
+__device__ inline void load_matrices(unsigned (&words)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(unsigned(__cvta_generic_to_shared(row)))
+                 : "memory");
+}
+
+// Likewise, but each matrix has 8 x 8 elements of 16 bits, and is transposed.
 __device__ inline void load_transposed(unsigned (&words)[2], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                  : "=r"(words[0]), "=r"(words[1])

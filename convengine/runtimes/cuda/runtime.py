@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import struct
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,13 +22,18 @@ from convengine.runtimes.steps import Copy, Elementwise, Fourier, FrameSum, Spec
 
 _THREADS = 256
 _MAX_PATTERN_BLOCKS = 2048
+# A tiny kernel comes back in some 50 microseconds. Beside a busy process, it waits out that one's time slice.
+_CROWDED_TRIP_S = 5e-4
+_TRIPS = 3
 PATTERNS = Source.of(__package__, "patterns.cu", THREADS=_THREADS)
+_pack_pattern = struct.Struct("6Q").pack
 
 
 class CudaRuntime(Runtime):
     """The Runtime of one GPU."""
 
     fast_copies = True
+    compiles = True
     call_s = 6e-6
     scratch_s = 3e-6
 
@@ -36,6 +42,8 @@ class CudaRuntime(Runtime):
         self.device = f"cuda:{card.index}"
         self._context = check(cu.cuDevicePrimaryCtxRetain(card.handle))
         self.is_current = self.readiness_test(0)
+        self._crowded_s = 0.0
+        self._crowded_at: float | None = None  # The time of the last probe, if that found the GPU busy.
         with self.activate():
             self._memory = memory.Memory(card.index, self._context)
 
@@ -46,6 +54,12 @@ class CudaRuntime(Runtime):
             yield
         finally:
             cu.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def helping(self) -> Iterator[None]:
+        with self.activate():
+            calls.ignore_other_captures()
+            yield
 
     def allocate(self, nbytes: int, stream: int, private: bool = False) -> tuple[object, int]:
         return self._memory.allocate(nbytes, stream, private)
@@ -70,6 +84,23 @@ class CudaRuntime(Runtime):
 
     def readiness_test(self, stream: int) -> Callable[[], bool]:
         return calls.readiness_test(int(self._context), stream)
+
+    def waited_s(self, stream: int) -> float:
+        """Probes the GPU. All the time between two probes counts, if both had to wait for another process."""
+        self.synchronize(stream)
+        is_crowded = all(self._round_trip_s(stream) > _CROWDED_TRIP_S for _ in range(_TRIPS))
+        earlier, now = self._crowded_at, time.monotonic()
+        self._crowded_at = now if is_crowded else None
+        if is_crowded and earlier is not None:
+            self._crowded_s += now - earlier
+        return self._crowded_s
+
+    def _round_trip_s(self, stream: int) -> float:
+        launch = self.gpu.load(PATTERNS, "fill", _THREADS).launcher(1)
+        start = time.monotonic()
+        launch(_pack_pattern(0, 0, 0, 0, 1, 1), stream)
+        self.synchronize(stream)
+        return time.monotonic() - start
 
     def synchronize(self, stream: int) -> None:
         check(cu.cuStreamSynchronize(stream))
@@ -128,7 +159,7 @@ class CudaRuntime(Runtime):
         _owner, start = self.allocate(staged.size, stream, private=True)
         result = start + align_scratch(table.nbytes)
         check(cu.cuMemcpyHtoDAsync(start, staged.ctypes.data, staged.size, stream))
-        arguments = struct.pack("6Q", address, start, result, count, table.size, itemsize)
+        arguments = _pack_pattern(address, start, result, count, table.size, itemsize)
         blocks = min(count // _THREADS + 1, _MAX_PATTERN_BLOCKS)
         self.gpu.load(PATTERNS, name, _THREADS).launcher(blocks)(arguments, stream)
         return self.download(result, result_bytes, stream)

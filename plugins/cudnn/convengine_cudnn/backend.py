@@ -41,6 +41,7 @@ class CudnnBackend:
     name = "cudnn"
     device_type = "cuda"
     api_version = 1
+    adapting_s = 0.002
 
     def fingerprint(self, device: str) -> str:
         driver = gpu_for(device).driver  # Says what is missing where there is no GPU, before cuDNN can crash.
@@ -72,12 +73,25 @@ class CudnnBackend:
                     seen.add(str(candidate))
                     yield candidate
 
+    def estimated_cost(self, problem: Problem) -> float:
+        """Ranks it after kernels that are compiled for the shape, and before any others."""
+        _require_support(problem)
+        return 2
+
+    def adapt(self, problem: Problem, candidate: Candidate) -> Candidate:
+        """The same engine and knobs. Building them tells whether they take these extents."""
+        _require_support(problem)
+        return candidate
+
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
         cudnn = library()
         with context_for(problem.device).building() as target:
             index = int(candidate.name.removeprefix("engine").removesuffix("_jit"))
             graph = operation_graph(problem, target)
             engine = target.make(Descriptor.ENGINE, {c.ENGINE_GRAPH: graph, c.ENGINE_INDEX: index})
+            notes = _notes(problem, engine)
+            if notes is None or notes - candidate.notes or _compiles(engine) != bool(candidate.build_s):
+                raise UnsupportedError(f"{candidate.name} computes in another way at these extents")
             knobs = [
                 cudnn.make(Descriptor.KNOB, {c.KNOB_TYPE: int(name.removeprefix("k")), c.KNOB_VALUE: value})
                 for name, value in candidate.params.items()
@@ -93,17 +107,8 @@ def _candidate(problem: Problem, config: Handle) -> Candidate | None:
     """
     cudnn = library()
     (engine,) = cudnn.descriptors(config, c.CONFIG_ENGINE, Descriptor.ENGINE, 1)
-    theirs = set(cudnn.numbers(engine, c.ENGINE_NUMERICAL_NOTES, _MAX_NOTES))
-    if theirs & _NEVER:
-        return None
-    notes = {
-        Note.TF32: problem.dtype is DType.FLOAT32 and NumericalNote.TENSOR_CORE in theirs,
-        Note.INDIRECT: bool(theirs & {NumericalNote.FFT, NumericalNote.WINOGRAD}),
-        Note.NONDETERMINISTIC: NumericalNote.NONDETERMINISTIC in theirs,
-        Note.DROPS_NAN: bool(problem.epilogue.activation) and NumericalNote.KEEPS_NAN not in theirs,
-    }
-    compiled = c.RUNTIME_COMPILATION in cudnn.numbers(engine, c.ENGINE_BEHAVIOUR_NOTES, _MAX_NOTES)
-    if compiled and _misleads_compiled_engines(problem):
+    notes, compiled = _notes(problem, engine), _compiles(engine)
+    if notes is None or (compiled and _misleads_compiled_engines(problem)):
         return None
     knobs = sorted(
         (cudnn.numbers(knob, c.KNOB_TYPE)[0], cudnn.numbers(knob, c.KNOB_VALUE)[0])
@@ -112,9 +117,25 @@ def _candidate(problem: Problem, config: Handle) -> Candidate | None:
     return Candidate(
         f"engine{cudnn.numbers(engine, c.ENGINE_INDEX)[0]}{'_jit' if compiled else ''}",
         {f"k{knob}": value for knob, value in knobs},
-        frozenset(note for note, applies in notes.items() if applies),
+        notes,
         build_s=(_FUSION_COMPILE_S if problem.epilogue else _COMPILE_S) if compiled else 0,
     )
+
+
+def _notes(problem: Problem, engine: Handle) -> frozenset[Note] | None:
+    """An engine's notes, or None if it has one that no precision allows."""
+    theirs = set(library().numbers(engine, c.ENGINE_NUMERICAL_NOTES, _MAX_NOTES))
+    notes = {
+        Note.TF32: problem.dtype is DType.FLOAT32 and NumericalNote.TENSOR_CORE in theirs,
+        Note.INDIRECT: bool(theirs & {NumericalNote.FFT, NumericalNote.WINOGRAD}),
+        Note.NONDETERMINISTIC: NumericalNote.NONDETERMINISTIC in theirs,
+        Note.DROPS_NAN: bool(problem.epilogue.activation) and NumericalNote.KEEPS_NAN not in theirs,
+    }
+    return None if theirs & _NEVER else frozenset(note for note, applies in notes.items() if applies)
+
+
+def _compiles(engine: Handle) -> bool:
+    return c.RUNTIME_COMPILATION in library().numbers(engine, c.ENGINE_BEHAVIOUR_NOTES, _MAX_NOTES)
 
 
 def _misleads_compiled_engines(problem: Problem) -> bool:

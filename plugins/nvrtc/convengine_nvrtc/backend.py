@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Protocol, Self
 
@@ -18,6 +19,7 @@ from convengine.backend import (
     gpu_for,
     source_digest,
 )
+from convengine_nvrtc import any_size
 from convengine_nvrtc.direct import Direct
 from convengine_nvrtc.geometry import Geometry
 from convengine_nvrtc.launch import LaunchConfiguration, build_kernel
@@ -52,7 +54,7 @@ KERNELS: dict[str, type[Tiling]] = {"mma": Mma, "mma_filter": MmaFilter, "direct
 
 
 class NvrtcBackend:
-    """The backend of our CUDA kernels, which NVRTC compiles for each shape."""
+    """The backend of our CUDA kernels: those that NVRTC compiles for each shape, and those of any size."""
 
     name = "nvrtc"
     device_type = "cuda"
@@ -64,21 +66,40 @@ class NvrtcBackend:
     def candidates(self, problem: Problem, tier: Tier) -> list[Candidate]:
         if tier is Tier.FALLBACK:
             return []
-        _require_support(problem)
-        if offers := _offers(problem):
-            return [candidate for candidate, _ in offers]
+        if problem.dtype is DType.FLOAT64:
+            raise UnsupportedError("its kernels sum in float32")
+        if any(axis.before < 0 for axis in problem.axes):
+            raise UnsupportedError("the padding is out of its kernels' range")
+        own = [candidate for candidate, _ in _offers(problem)]
+        if offered := [*own, *any_size.candidates(problem, gpu_for(problem.device))]:
+            return offered
         raise UnsupportedError(
-            "its kernels are for few channels in a group, and filters that fit in registers"
+            "its backward-filter kernels are for few channels in a group, filters that fit in registers, "
+            "and 32-bit offsets"
         )
 
+    def estimated_cost(self, problem: Problem) -> float:
+        """Ranks it before cuDNN where it has a kernel for the shape, and otherwise not at all."""
+        return 1 if problem.dtype is not DType.FLOAT64 and _offers(problem) else math.inf
+
+    def adapt(self, problem: Problem, candidate: Candidate) -> Candidate:
+        """The same candidate, since another tile would have to be compiled."""
+        return candidate
+
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
-        offers = _offers(problem)
-        launch = next(launch for offered, launch in offers if offered == candidate)
-        return build_kernel(launch, problem, gpu_for(problem.device), rivals=[launch for _, launch in offers])
+        gpu = gpu_for(problem.device)
+        if candidate.name in any_size.NAMES:
+            return any_size.build(problem, candidate, gpu)
+        return build_kernel(
+            next(launch for each, launch in _offers(problem) if each == candidate), problem, gpu
+        )
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(256)
 def _offers(problem: Problem) -> list[tuple[Candidate, LaunchConfiguration]]:
+    """The tilings that are compiled for this very shape."""
+    if not _fits_32_bits(problem):
+        return []
     geometry, gpu = Geometry(problem), gpu_for(problem.device)
     offers: list[tuple[Candidate, LaunchConfiguration]] = []
     for name, kernel in KERNELS.items():
@@ -95,15 +116,10 @@ def _offers(problem: Problem) -> list[tuple[Candidate, LaunchConfiguration]]:
     return offers
 
 
-def _require_support(problem: Problem) -> None:
-    if problem.dtype is DType.FLOAT64:
-        raise UnsupportedError("its kernels sum in float32")
-    if any(axis.before < 0 or axis.before + axis.reach >= _MAX_INDEX for axis in problem.axes):
-        raise UnsupportedError("the padding is out of its kernels' range")
+def _fits_32_bits(problem: Problem) -> bool:
+    """Whether an int holds every offset within a sample."""
     for role, spec in problem.tensors.items():
         axes = list(zip(spec.shape, spec.strides, strict=True))[role != "w" :]
-        if (
-            max(spec.size // 8, sum(extent * abs(stride) for extent, stride in axes if extent > 1))
-            >= _MAX_INDEX
-        ):
-            raise UnsupportedError(f"{role} is too large for 32-bit offsets")
+        if max(spec.size // 8, sum(n * abs(stride) for n, stride in axes if n > 1)) >= _MAX_INDEX:
+            return False
+    return all(0 <= axis.before < _MAX_INDEX - axis.reach for axis in problem.axes)

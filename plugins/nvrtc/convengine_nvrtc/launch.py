@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from convengine.backend import Gpu, Kernel, Packing, Problem, Run, Source, chain
@@ -47,15 +46,10 @@ def wall_cycles(gpu: Gpu, blocks: int, resident: int, busy_cycles: float, alone_
     return math.hypot(each * busy_cycles, ceil_div(each, resident) * alone_cycles)
 
 
-def build_kernel(
-    launch: LaunchConfiguration, problem: Problem, gpu: Gpu, rivals: Sequence[LaunchConfiguration] = ()
-) -> Kernel:
-    """Compiles and loads a launch configuration, with its reduction or packing kernel if it has one.
-
-    `rivals` are the other candidates' configurations, which idle cores may compile meanwhile.
-    """
+def build_kernel(launch: LaunchConfiguration, problem: Problem, gpu: Gpu) -> Kernel:
+    """Compiles and loads a launch configuration, with its reduction or packing kernel if it has one."""
     source, epilogue = launch.source, problem.epilogue
-    function = gpu.load(source, "convolve", launch.threads, launch.shared_bytes, [r.source for r in rivals])
+    function = gpu.load(source, "convolve", launch.threads, launch.shared_bytes)
     splits = split_count(launch.max_splits, launch.blocks, function.resident_blocks)
     scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
     constants = struct.pack("2i3f4x", problem.x.shape[0], splits, *scalars)

@@ -7,8 +7,6 @@ from convengine_nvrtc.geometry import Geometry, divisors
 
 # With more channels in a group than this on both sides, cuDNN's tiles are full and it wins.
 _MAX_NARROWER_CHANNELS = 32
-# In a problem this small our cheaper launch decides, so the limit on channels doubles.
-_SMALL_FLOPS = 2**29
 _MAX_TAPS = 128
 _MIN_ROWS = 4  # One MMA spans two rows or more.
 _PRODUCT_CHANNELS = 16
@@ -18,10 +16,9 @@ _BLOCK_BYTES = 128  # Of each pixel: one cache line.
 def suits_tensor_cores(geometry: Geometry, gpu: Gpu) -> bool:
     """Whether the tensor-core kernels can run the problem, and may be the fastest for it."""
     is_depthwise = geometry.inputs == geometry.outputs == 1
-    is_small = geometry.problem.flops <= _SMALL_FLOPS and not geometry.is_backward_filter
     return (
         gpu.capability >= 80
-        and min(geometry.inputs, geometry.outputs) <= _MAX_NARROWER_CHANNELS * (1 + is_small)
+        and min(geometry.inputs, geometry.outputs) <= _MAX_NARROWER_CHANNELS
         and geometry.taps <= _MAX_TAPS
         and geometry.height.narrow >= _MIN_ROWS
         and not is_depthwise

@@ -100,7 +100,7 @@ __device__ Fragment fragment_of(const Arguments& a, const ChannelBlock& channels
             const auto* weight = Weights<WEIGHTS>::at(a, group, to.channel % OUTPUTS, input, z, y, x);
             fragment.lane[half] |= bits_of(weight, (z | y | x) >= 0 && within(input, INPUTS)) << 16 * part;
         }
-    return {rounded(fragment.lane[0]), rounded(fragment.lane[1])};
+    return {rounded<Element>(fragment.lane[0]), rounded<Element>(fragment.lane[1])};
 }
 
 // Writes the fragments of every channel block to the packed weights, so that later calls only copy them.

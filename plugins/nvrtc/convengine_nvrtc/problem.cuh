@@ -1,26 +1,11 @@
-// The problem as all kernels see it. Everything but the addresses, the batch size and the scales is a
-// compile-time constant, from a macro that geometry.py defines.
+// The problem as the kernels that are compiled for one shape see it. Everything but the addresses, the batch
+// size and the scales is a compile-time constant, from a macro that geometry.py defines.
 //
 // Every tensor has five axes: a problem with fewer has leading spatial axes of length 1. Offsets within a
 // sample must fit in an int.
 #pragma once
 
-#include <numbers.cuh>
-
-__device__ constexpr int floor_div(int a, int b) { return a / b - (a % b < 0); }
-__device__ constexpr int ceil_div(int a, int b) { return floor_div(a + b - 1, b); }
-__device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
-
-// Turns a linear index into coordinates, the innermost first, as the digits of a mixed-radix number.
-struct Digits {
-    unsigned rest;
-
-    __device__ int take(unsigned base) {
-        const int digit = rest % base;
-        rest /= base;
-        return digit;
-    }
-};
+#include "indices.cuh"
 
 // The one parameter of every kernel, as launch.py packs it.
 struct Arguments {
@@ -68,17 +53,6 @@ struct Axis {
 using Depth = Axis<DEPTH>;
 using Height = Axis<HEIGHT>;
 using Width = Axis<WIDTH>;
-
-// Whether 0 <= index < extent.
-__device__ inline bool within(int index, int extent) { return unsigned(index) < unsigned(extent); }
-
-// Loads one element as a float32.
-template <typename T>
-__device__ inline float value_of(const T* element) {
-    float value;
-    load<1>(&value, element);
-    return value;
-}
 
 // Runs `put(index, fetch(index))` for each index below `count`, over a block's threads. Each thread fetches a
 // whole batch before it stores any, so that the loads are in flight together.

@@ -1,11 +1,10 @@
-// The shared-memory staging and MMA helpers of the tensor-core kernels. They count in 32-bit words, each of
-// which holds two 16-bit channels or one TF32 channel. In words, the fragments of all three types have the
-// same layout.
+// The shared-memory staging of the tensor-core kernels, which counts in the words of words.cuh.
 //
 // A merged group is MERGED groups that are computed as one, with block-diagonal weights.
 #pragma once
 
 #include "problem.cuh"
+#include "words.cuh"
 
 using Element = Tensor<INPUT>::Element;
 constexpr int kPerWord = 4 / sizeof(Element);
@@ -13,30 +12,9 @@ constexpr int kThreads = 32 * WARPS;
 // The merged groups that a thread block takes. The macro has the name of the stored param `bundles`.
 constexpr int kMergedGroups = BUNDLES;
 
-// One warp-wide MMA, `sums += a * b`. The first parameter only selects the element type.
-__device__ inline void multiply(float16*, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-    mma_halves(sums, a, b);
-}
-__device__ inline void multiply(bfloat16*, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-    mma_bfloats(sums, a, b);
-}
-__device__ inline void multiply(float32*, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-    mma_tf32(sums, a, b);
-}
+// One warp-wide MMA, `sums += a * b`.
 __device__ inline void multiply(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
     multiply(static_cast<Element*>(nullptr), sums, a, b);
-}
-
-// An element's bits in the low end of a word, or 0 if it is not `inside` its tensor.
-template <typename T>
-__device__ inline unsigned bits_of(const T* element, bool inside) {
-    if constexpr (sizeof(T) == 2) return inside ? element->bits : 0;
-    else return __float_as_uint(inside ? *element : 0);
-}
-
-// Rounds a float32 word to TF32, since the tensor cores would truncate it. 16-bit pairs are unchanged.
-__device__ inline unsigned rounded(unsigned word) {
-    return kPerWord == 1 ? round_to_tf32(__uint_as_float(word)) : word;
 }
 
 // A tile of a tensor in shared memory, as [plane][row][column][word], with zeros where it lies outside the
@@ -82,7 +60,7 @@ struct SharedTile {
             };
             const auto put = [&](int index, Piece piece) {
 #pragma unroll
-                for (unsigned& word : piece.lane) word = rounded(word);
+                for (unsigned& word : piece.lane) word = rounded<Element>(word);
                 *reinterpret_cast<Piece*>(shared_tile + Position(index).offset()) = piece;
             };
             move_in_batches<kThreads, batch_for(kCount, kThreads, smaller(32 / kPiece / kPerWord, 12))>(

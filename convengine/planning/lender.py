@@ -1,0 +1,135 @@
+"""One selection, as the source of kernels for its layer's other shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+
+from convengine._support.caching import cached
+from convengine.errors import ConvEngineError
+from convengine.ir.notation import parse_problem
+from convengine.ir.problem import Problem
+from convengine.planning.keys import Key
+from convengine.planning.offers import Built
+from convengine.planning.program import CALLS_BEFORE_TUNING
+from convengine.planning.records import CHAIN, Outcome, Selection, Trial
+from convengine.planning.routes import RELABELLING, Route
+from convengine.planning.schedule import Mode
+from convengine.planning.search import Search
+from convengine.plugin_api.kernel import adapting_s, is_adaptable
+
+_ONE_OFF_RUNS = 4  # A network has several layers of one shape, so even a one-off's kernel runs so often.
+# A kernel that cannot be adapted is built and checked for each new shape, which takes about so many runs and
+# seconds, or longer on a device that compiles. Only a candidate that is slower still is not worth adapting.
+_CHECK_RUNS = 3
+_BUILD_S = 0.003
+_COMPILING_BUILD_S = 0.05
+_OUTCLASSED = 1.5  # Times the winner's time.
+_FAR = 8  # Times more or fewer flops.
+_RUN_BEFORE_TUNING_S = 1.0  # A slow stand-in is tuned before its 100th call, once it has run this long,
+_MIN_CALLS_BEFORE_TUNING = 10  # but not before this call.
+
+
+class Lender:
+    """A selection that other shapes borrow, with the work that they would all repeat."""
+
+    def __init__(self, key: Key, selection: Selection, search: Search) -> None:
+        self.key = key
+        self.text = str(key)
+        self.selection = selection
+        self._backends = {backend.name: backend for backend in search.rivals if is_adaptable(backend)}
+        self._device = search.problem.device
+        self._build_s = _COMPILING_BUILD_S if search.context.runtime.compiles else _BUILD_S
+        self._routes: dict[str, Route | None] = {}
+
+    def lend(self, search: Search, one_off: bool, may_trust: bool) -> Built | None:
+        """A kernel for the search's problem, or None if this selection has none that works there.
+
+        A shape that may be a `one_off` gets the kernel that is quickest to have, rather than to run.
+        """
+        selection = self.selection
+        if selection.fallback:  # A first-tier candidate may well take this shape, if not the lender's.
+            return search.select(Mode.RANKED, one_off=one_off)[1]
+        if one_off and (built := self._adapt(search, may_trust)):
+            return built
+        if one_off and selection.leak_free:
+            selection = selection.model_copy(update={"choice": selection.leak_free})
+        return search.rebuild(selection, borrowed=True)
+
+    def is_near(self, key: Key) -> bool:
+        """Whether its timings say much about that problem."""
+        return key.distance(self.key) <= _FAR
+
+    def calls_before_tuning(self, key: Key) -> int:
+        """At which of its calls a problem that borrows from this lender is worth tuning."""
+        if self.selection.timed and not self.is_near(key):
+            return 1  # Even a one-off is tuned, to lend to the sizes round it.
+        call_s = self.selection.time_s * int(key.flops) / int(self.key.flops)
+        calls = _RUN_BEFORE_TUNING_S / call_s if call_s > 0 else math.inf
+        return math.ceil(min(max(calls, _MIN_CALLS_BEFORE_TUNING), CALLS_BEFORE_TUNING))
+
+    @cached
+    def outclassed(self) -> frozenset[str]:
+        """The algorithms that lost by far with all their params, and so are not worth timing nearby.
+
+        Those that have been lent are left out, so that a shape that is tuned nearby can lend them too.
+        """
+        best_s: dict[str, float] = {}
+        for trial in self.selection.trials:
+            if trial.time_s:
+                algorithm = _algorithm(trial.name)
+                best_s[algorithm] = min(trial.time_s, best_s.get(algorithm, math.inf))
+        limit_s = _OUTCLASSED * min(best_s.values(), default=0)
+        lent = {_algorithm(name) for name, route in self._routes.copy().items() if route}
+        return frozenset(algorithm for algorithm, time_s in best_s.items() if time_s > limit_s) - lent
+
+    def _adapt(self, search: Search, may_trust: bool) -> Built | None:
+        """Adapts the candidate that is quickest to have and to run, or else another backend's best."""
+        scale, tried = search.problem.flops / int(self.key.flops), set()
+        limit_s = _CHECK_RUNS * scale * self.selection.time_s + self._build_s
+
+        def cost_s(trial: Trial) -> float:
+            backend = self._backends[trial.backend or ""]
+            return _ONE_OFF_RUNS * scale * (trial.time_s or 0) + adapting_s(backend)
+
+        for trial in sorted(self._adaptable, key=cost_s):
+            if trial.backend in tried or scale * (trial.time_s or 0) > limit_s:
+                continue
+            if (route := self._route(trial)) and self._problem:
+                tried.add(trial.backend)
+                has_same_scalars = self._problem.epilogue.scalars == search.problem.epilogue.scalars
+                if built := search.adapt(route, may_trust and has_same_scalars):
+                    return built
+        return None
+
+    @cached
+    def _adaptable(self) -> list[Trial]:
+        """The trials that passed, and that may have a route."""
+        return [
+            trial
+            for trial in self.selection.trials
+            if trial.outcome in (Outcome.WON, Outcome.SLOWER) and trial.error is not None
+            if trial.backend in self._backends and trial.name.split(CHAIN)[:-1] in ([], [RELABELLING.name])
+        ]
+
+    @cached
+    def _problem(self) -> Problem | None:
+        with contextlib.suppress(ConvEngineError):
+            return parse_problem(self.selection.problem, self._device)
+        return None
+
+    def _route(self, trial: Trial) -> Route | None:
+        if trial.name not in self._routes:
+            route = None
+            with contextlib.suppress(ConvEngineError, ValueError):
+                if self._problem:
+                    backend = self._backends[trial.backend or ""]
+                    route = Route.find(backend, trial.name.split(CHAIN), self._problem)
+            self._routes[trial.name] = route
+        return self._routes[trial.name]
+
+
+def _algorithm(name: str) -> str:
+    """A trial's outermost label, without the params."""
+    return re.sub(r"\(.*", "", name.partition(CHAIN)[0])

@@ -1,0 +1,33 @@
+// Elements in 32-bit words, each of which holds two 16-bit channels or one float32. In words, the tensor
+// cores' fragments have the same layout for all three types.
+#pragma once
+
+#include <numbers.cuh>
+
+// An element's bits in the low end of a word, or 0 if it is not `inside` its tensor.
+template <typename T>
+__device__ inline unsigned bits_of(const T* element, bool inside) {
+    if constexpr (sizeof(T) == 2) return inside ? element->bits : 0;
+    else return __float_as_uint(inside ? *element : 0);
+}
+
+#if __CUDA_ARCH__ >= 800
+
+// One warp-wide MMA, `sums += a * b`. The first parameter only selects the element type.
+__device__ inline void multiply(float16*, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    mma_halves(sums, a, b);
+}
+__device__ inline void multiply(bfloat16*, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    mma_bfloats(sums, a, b);
+}
+__device__ inline void multiply(float32*, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    mma_tf32(sums, a, b);
+}
+
+// Rounds a float32 word to TF32, since the tensor cores would truncate it. 16-bit pairs are unchanged.
+template <typename T>
+__device__ inline unsigned rounded(unsigned word) {
+    return sizeof(T) == 4 ? round_to_tf32(__uint_as_float(word)) : word;
+}
+
+#endif
