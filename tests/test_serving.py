@@ -298,7 +298,7 @@ def sweep(own, count):
 
 
 def test_plans_are_bounded_by_their_memory_unless_a_capacity_is_set():
-    own = engine(backends=["simd"], selection="borrow")
+    own = engine(backends=["simd"], selection="borrow", cache={"plan_memory": ce.Config().cache.plan_memory})
     sweep(own, 1500), sweep(own, 1500)
     assert own.stats().rebuilds == 0
     sizes = []
@@ -306,6 +306,19 @@ def test_plans_are_bounded_by_their_memory_unless_a_capacity_is_set():
         sweep(own := engine(backends=["simd"], selection="borrow", cache=cache), 100)
         sizes.append(len(own._launches))
     assert (20 < sizes[0] < 70, sizes[1:]) == (True, [70, 9])
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_so_many_new_sizes_are_kept_and_those_that_come_back_stay():
+    own = engine(backends=["simd"], selection="borrow")
+    sweep(own, 1200), sweep(own, 1200)
+    assert own.stats().rebuilds == 0
+    sweep(own, 2000)
+    assert len(own._launches) == 1280
+    sweep(own, 2000)
+    assert own.stats().rebuilds == 720
+    sweep(own, 2000)
+    assert own.stats().rebuilds == 720
 
 
 def test_a_thrashing_cache_warns_once_and_a_stream_of_new_sizes_does_not():

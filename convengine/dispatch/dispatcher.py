@@ -119,7 +119,7 @@ class Dispatcher(ABC):
             if earlier:
                 launch.take_over(earlier, stream)
             else:
-                self._launches.count_miss(key)
+                self._launches.count_miss(key, launch)
             return launch
 
         launch = self._launches.get_or_select(key, bind, may_serve)

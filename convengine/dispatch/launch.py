@@ -88,20 +88,27 @@ class Launch:
         )
 
     @property
+    def is_one_off(self) -> bool:
+        """Whether its kernel is borrowed, and has had too few calls for its size to count as recurring."""
+        return self._one_off_calls > 0
+
+    @property
     def may_be_fast(self) -> bool:
         """Whether it is worth asking for its fast path."""
         is_plain = self._allocator is None and (self._one_library or not self._on_gpu)
-        return is_plain and self._one_off_calls <= 0
+        return is_plain and not self.is_one_off
 
     @cached
     def _bounds(self) -> list[tuple[int, int, int]]:
         return [(position, *spec.bounds) for position, spec in enumerate(self._specs) if spec and spec.size]
 
     def _make_factories(self) -> None:
-        adapter, one_off = self._adapter, self._one_off_calls > 0
+        adapter, one_off = self._adapter, self.is_one_off
         self._new_result = (adapter._one_off_factory if one_off else adapter.factory)(self._result)
-        nbytes, device = self._kernel.workspace_bytes, self._result.device
-        self._new_scratch = scratch_factory(nbytes, adapter, self._allocator, device, one_off)
+        if nbytes := self._kernel.workspace_bytes:
+            self._new_scratch = scratch_factory(
+                nbytes, adapter, self._allocator, self._result.device, one_off
+            )
 
     def run(
         self,
@@ -121,9 +128,9 @@ class Launch:
             require_stream_fits(stream, runtime.device)
             if runtime.is_capturing(stream):
                 _captured.update((self, arrays[1]) if self._prepacked else (self,))
-        if self._one_off_calls > 0:
+        if self.is_one_off:
             self._one_off_calls -= 1
-            if self._one_off_calls <= 0:
+            if not self.is_one_off:
                 self._make_factories()
         *inputs, address = addresses
         result = arrays[_OUT]

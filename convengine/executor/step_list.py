@@ -53,6 +53,9 @@ def _raise(check: Callable[[int], object] | None, status: int) -> NoReturn:
     raise _ERRORS.get(kind, BackendError)(f"a native kernel returned the status {kind}, with the code {code}")
 
 
+_raise_unchecked = functools.partial(_raise, None)
+
+
 class Native:
     """A `convengine_run` function with its context, which is a copy of bytes or an address.
 
@@ -69,8 +72,8 @@ class Native:
         memory = ctypes.create_string_buffer(context) if isinstance(context, bytes) else None
         self.function = function
         self.context = context if memory is None else ctypes.addressof(memory)
-        self.raise_for = functools.partial(_raise, check)
-        self._needs = memory, needs
+        self.raise_for = functools.partial(_raise, check) if check else _raise_unchecked
+        self._memory, self._needs = memory, needs
 
     def __call__(self, operands: Operands, workspace: int, stream: int) -> None:
         table = (ctypes.c_void_p * len(ROLES))(*operands)
@@ -119,7 +122,7 @@ class StepList:
         for leaf, step in zip(leaves, self._steps, strict=True):
             numbers = (number for name, offset in step.addresses for number in (_SLOT_NUMBERS[name], offset))
             table.append(_pack_step(leaf.function, leaf.context, id(leaf.raise_for), *numbers))
-        return Native(extension.RUN_STEPS, b"".join(table), None, leaves)
+        return Native(extension.RUN_STEPS, b"".join(table), None, *leaves)
 
     def __call__(self, operands: Operands, workspace: int, stream: int) -> None:
         if extension:

@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from convengine.ir.epilogue import DEFAULT_ALPHAS, Activation, Epilogue
 from convengine.ir.problem import Kind, Problem
 from convengine.ir.tensor import DType, Ints, Layout, TensorSpec
 
+T = TypeVar("T")
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 DimensionNumbers: TypeAlias = Sequence[str] | None
@@ -104,7 +105,13 @@ def describe(
         options, bias and bias.canonical(), side_input and side_input.permuted(orders["y"]).canonical()
     )
     steps = geometry.stride, geometry.padding, geometry.dilation
-    return Problem(kind, x, w, y, *steps, geometry.groups, epilogue, prepacked), result
+    return Problem(kind, x, _shared(w), y, *steps, geometry.groups, epilogue, prepacked), result
+
+
+@functools.lru_cache(1024)
+def _shared(value: T) -> T:
+    """One object for all equal values, so that a layer's many sizes keep one copy of what they share."""
+    return value
 
 
 class _Labels(NamedTuple):
@@ -318,7 +325,7 @@ def _epilogue(options: Options, bias: TensorSpec | None, side_input: TensorSpec 
             "expected None, since only 'leaky_relu' and 'elu' take one"
         )
     side_input_scale = _real("side_input_scale", options.side_input_scale)
-    return Epilogue(
+    epilogue = Epilogue(
         bias,
         side_input,
         conv_scale=_real("conv_scale", options.conv_scale),
@@ -326,3 +333,4 @@ def _epilogue(options: Options, bias: TensorSpec | None, side_input: TensorSpec 
         activation=activation,
         alpha=DEFAULT_ALPHAS.get(activation, 0.0) if options.alpha is None else _real("alpha", options.alpha),
     )
+    return epilogue if side_input else _shared(epilogue)

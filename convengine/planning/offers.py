@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -86,7 +87,7 @@ class Offer:
     @cached
     def choice(self) -> Choice:
         """The Choice that names this candidate, as yet without choices for any inner problems."""
-        return Choice(candidate=str(self.candidate), backend=self.backend.name if self.backend else None)
+        return _choice(str(self.candidate), self.backend.name if self.backend else None)
 
     @property
     def algorithm(self) -> str:
@@ -155,6 +156,11 @@ class Offer:
             return None
         scope.require_room(lowering.temporary_bytes)
         return compose(replace(lowering, steps=list(steps), packing_steps=[]), {}, scope.runtime)
+
+
+@functools.lru_cache(1024)  # A layer's sizes share it.
+def _choice(candidate: str, backend: str | None) -> Choice:
+    return Choice(candidate=candidate, backend=backend)
 
 
 def backend_offers(backend: Backend, problem: Problem, tier: Tier) -> Iterator[Offer]:

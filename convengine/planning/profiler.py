@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ Allocate: TypeAlias = Callable[[int], tuple[object, int]]
 
 _GUARD_BYTES = 4096
 _SAMPLED_ELEMENTS = 4096
+_DEVICE_BOUND = 4  # Calls that take so many times the host's time are timed well enough by the host's clock.
 # Repeated, it is a NaN in all four types, and one that no arithmetic makes from numbers.
 _POISON = {size: np.frombuffer(b"\xfa\x7f" * (size // 2), f"u{size}") for size in (2, 4, 8)}
 
@@ -141,14 +144,20 @@ class Profiler:
     def measure(self, kernel: Kernel, calls: int) -> float:
         """The seconds that `calls` runs of the kernel take back to back, on the host and on the device.
 
-        A real call also spends host time on dispatch, which is hidden only while the device is busy. The part
-        that would not be hidden counts half, since a captured graph pays none of it.
+        On an asynchronous device, calls take the longer of the host's time, with its dispatch, and the
+        device's. In a captured graph they take only the device's. This is the geometric mean of those two.
         """
         self._load(self._oracle)
-        issued_s, done_s = self._run(kernel, self.prepare(kernel), calls)
-        runtime = self._context.runtime
-        own_s = calls * (runtime.call_s + runtime.scratch_s * bool(kernel.workspace_bytes))
-        return done_s + max(issued_s + own_s - done_s, 0) / 2
+        operands, runtime = self.prepare(kernel), self._context.runtime
+        issued_s, done_s = self._run(kernel, operands, calls)
+        if not runtime.call_s:
+            return done_s
+        host_s = issued_s + calls * (runtime.call_s + runtime.scratch_s * bool(kernel.workspace_bytes))
+        if done_s > _DEVICE_BOUND * host_s:
+            return done_s
+        issue = functools.partial(self._issue, kernel, operands, calls)
+        device_s = min(runtime.device_s(issue, issued_s, self._context.stream), done_s)
+        return math.sqrt(device_s * max(device_s, host_s))
 
     def _load(self, oracle: Oracle) -> None:
         if self._loaded is not oracle:
@@ -178,14 +187,18 @@ class Profiler:
 
     def _run(self, kernel: Kernel, operands: Operands, calls: int) -> tuple[float, float]:
         """The seconds until the host has issued the calls, and until the device has done them."""
-        runtime, stream, workspace = self._context.runtime, self._context.stream, self._workspace.address
+        runtime, stream = self._context.runtime, self._context.stream
         runtime.synchronize(stream)
         start = time.perf_counter()
-        for _ in range(calls):
-            kernel.run(operands, workspace, stream)
+        self._issue(kernel, operands, calls)
         issued_s = time.perf_counter() - start
         runtime.synchronize(stream)
         return issued_s, time.perf_counter() - start
+
+    def _issue(self, kernel: Kernel, operands: Operands, calls: int) -> None:
+        workspace, stream = self._workspace.address, self._context.stream
+        for _ in range(calls):
+            kernel.run(operands, workspace, stream)
 
     def _check(self, kernel: Kernel, oracle: Oracle, situation: str = "", in_place: bool = False) -> Verdict:
         spec, role = self._problem.result, self._problem.kind.result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -20,6 +21,12 @@ _PATIENT_SHARE = 0.005
 _PATIENCE = 4
 _GAIN = 0.97
 _FAR_BEHIND = 1.3
+# On an asynchronous device, a leader that takes a few times the cost of a call leaves little to gain. Below
+# _SHORT_CALLS, no long build is tried, and a backend's own ranking is trusted after _BACKEND_PATIENCE losses.
+# Below _TINY_CALLS, neither is a rewrite tried, nor are other params of an algorithm waited for.
+_SHORT_CALLS = 5
+_TINY_CALLS = 1.5
+_BACKEND_PATIENCE = 8
 _VERY_SLOW_BUILD_S = 2.0  # A candidate that takes this long to compile loses its rank.
 
 
@@ -60,7 +67,10 @@ class Schedule:
                 self.is_pinned_to_split = rewrite.name in scope.policy.pin
                 continue
             rivals = [offer for offer in offers if rewrite.competes(problem, offer.candidate, fast_copies)]
-            rivals = [offer for offer in rivals if not (offer.is_speculative and mode is Mode.RANKED)]
+            if mode is Mode.RANKED and rewrite.strategy is Strategy.SPECULATIVE:
+                rivals = [
+                    each for each in rivals if scope.is_shortlist and rewrite.pays(problem, each.candidate)
+                ]
             sources += [[offer] for offer in rivals]
             self.enabling[:0] = [offer for offer in offers if offer not in rivals]  # The mildest first.
         self.enabling.sort(key=lambda offer: offer.is_speculative)
@@ -72,7 +82,10 @@ class Schedule:
         def turn(offer: Offer) -> int:
             build_s = offer.candidate.build_s
             if not timed:
-                return build_s >= _VERY_SLOW_BUILD_S or (scope.is_one_off and not offer.suits_one_offs)
+                if offer.rewrite and scope.is_shortlist and offer.rewrite.pays(problem, offer.candidate):
+                    return -1
+                is_poor = build_s >= _VERY_SLOW_BUILD_S or Note.UNLIKELY in offer.candidate.notes
+                return is_poor or (scope.is_one_off and not offer.suits_one_offs)
             if not _is_likely(offer):
                 return 2
             # Kernels that are quick to compile are made for this very problem, and likely to win.
@@ -84,17 +97,21 @@ class Schedule:
         # as well. Each backend's first candidate is, in case unfusing pays for this problem.
         fused = (offer.choice.label for source in natives for offer in source[1:])
         self._fused = frozenset(fused if timed and not fast_copies else ())
-        self._losses: Counter[str] = Counter()
+        self._losses: Counter[str] = Counter()  # In a row, by algorithm and by backend.
+        self._leader_s = math.inf
         now = self._clock()
         self._patient_until = now + _PATIENT_SHARE * (scope.deadline - now)
 
     def likely(self) -> list[Offer]:
         """The offers that will almost surely get their turn, and so are worth building ahead of it."""
-        return [
+        allowed = [
             offer
             for offer in self.queue
-            if _is_likely(offer) and not (offer.objection(self._scope) or self.reason_to_skip(offer, ()))
+            if offer.candidate.build_s < LONG_BUILD_S
+            if not (offer.objection(self._scope) or self.reason_to_skip(offer, ()))
         ]
+        firsts = {offer.backend and offer.backend.name: offer for offer in reversed(allowed)}.values()
+        return [offer for offer in allowed if _is_likely(offer) or offer in firsts]
 
     def turns(self, is_compiling: Callable[[Offer], bool]) -> Iterator[Offer]:
         """The offers of `queue` in order, but that a backend's need not wait for one that is compiling."""
@@ -138,6 +155,8 @@ class Schedule:
             return "it also runs fused"
         if offer.algorithm in scope.outclassed:
             return "it lost by far at a similar problem"
+        if self._has_little_to_gain(offer, is_built):
+            return "the leader takes little more than a launch"
         if now < self._patient_until:
             return ""
         if Note.UNLIKELY in offer.candidate.notes and offer.choice.backend in working:
@@ -146,12 +165,24 @@ class Schedule:
             return "other params of this algorithm brought no gain"
         return ""
 
+    def _has_little_to_gain(self, offer: Offer, is_built: bool) -> bool:
+        call_s, build_s = self._scope.runtime.call_s, offer.candidate.build_s
+        if self._leader_s < _TINY_CALLS * call_s and (
+            offer.rewrite or (build_s and not is_built and offer.algorithm in self._losses)
+        ):
+            return True
+        # What is quick to compile is ours, and may be wanted for other sizes even if it loses here.
+        is_unpromising = not build_s and self._losses[offer.choice.backend or ""] >= _BACKEND_PATIENCE
+        return self._leader_s < _SHORT_CALLS * call_s and (build_s >= LONG_BUILD_S or is_unpromising)
+
     def record(self, offer: Offer, time_s: float, leader_s: float) -> None:
         """Notes whether an offer beat the best time, so that an algorithm that keeps losing is dropped."""
-        if time_s < _GAIN * leader_s:
-            self._losses[offer.algorithm] = 0
-        else:
-            self._losses[offer.algorithm] += 1 + (time_s > _FAR_BEHIND * leader_s)
+        self._leader_s = min(time_s, leader_s)
+        for name in filter(None, (offer.algorithm, offer.choice.backend)):
+            if time_s < _GAIN * leader_s:
+                self._losses[name] = 0
+            else:
+                self._losses[name] += 1 + (time_s > _FAR_BEHIND * leader_s)
 
 
 def _is_likely(offer: Offer) -> bool:

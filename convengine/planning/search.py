@@ -25,6 +25,7 @@ from convengine.planning.routes import Route
 from convengine.planning.schedule import Mode
 from convengine.plugin_api.kernel import Tier, estimated_cost, is_last_resort
 from convengine.rewrites import REWRITES
+from convengine.rewrites.lowering import Rewrite
 from convengine.selection.tuner import Steps, complete
 
 _REWRITES_FINGERPRINT = {"(rewrites)": " ".join(rewrite.name for rewrite in REWRITES)}
@@ -166,12 +167,15 @@ class Search:
         runtime, rivals = self.context.runtime, self.rivals
         if mode and not self.policy.backends:  # A config's list is in rank order already.
             costs = {backend.name: estimated_cost(backend, self.problem) for backend in rivals}
-            # A deterministic choice cannot depend on whether the shape is a one-off.
-            if not (runtime.compiles and mode is Mode.RANKED and (one_off or self.policy.deterministic)):
+            # A deterministic choice cannot depend on whether the shape is a one-off, so it is made like one.
+            spares_compiler = runtime.compiles and (one_off or self.policy.deterministic)
+            if mode is not Mode.RANKED or not spares_compiler:
                 rivals = tuple(sorted(rivals, key=lambda backend: costs[backend.name]))
             if mode is Mode.RANKED and rivals and costs[rivals[0].name] < math.inf:
                 # Listing all the candidates would take milliseconds.
-                yield Scope(runtime, self.policy, rivals[:1], rewrites=(), is_shortlist=True)
+                bold = runtime.compiles and not spares_compiler
+                rewrites = tuple(each for each in REWRITES if bold and _pays(each, self.problem))
+                yield Scope(runtime, self.policy, rivals[:1], rewrites=rewrites, is_shortlist=True)
         if rivals:
             for tier in Tier:
                 yield Scope(runtime, self.policy, rivals, tier, is_one_off=one_off)
@@ -215,3 +219,7 @@ class Search:
             for name, whys in reasons.items()
             if whys or name in self._available.fingerprints.keys() - self._last_resorts.keys()
         )
+
+
+def _pays(rewrite: Rewrite, problem: Problem) -> bool:
+    return any(rewrite.pays(problem, candidate) for candidate in rewrite.candidates(problem))

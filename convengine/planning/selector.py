@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import math
 import time
@@ -253,6 +254,7 @@ class Selector:
         runtime = search.context.runtime
 
         def select() -> Selection:
+            _collect_garbage_once()
             stopwatch = Stopwatch(search.problem, search.context, self.store)
             with stopwatch.running(waits=True) as alone:
                 selection, built = search.select(
@@ -280,6 +282,16 @@ def rank(search: Search, provisional: bool = False, one_off: bool = False) -> Pr
     if provisional:
         selection = selection.model_copy(update={"provisional": True})
     return Program(search.problem, search.context.runtime, built, Origin.RANKED, selection)
+
+
+@functools.cache
+def _collect_garbage_once() -> None:
+    """Makes the full collection that imports have left due, in a call that waits for tuning anyway.
+
+    Otherwise the objects of the first new sizes would bring it on, in the middle of a request.
+    """
+    if gc.isenabled():
+        gc.collect()
 
 
 def _add(found: list[Program], program: Program | None) -> bool:

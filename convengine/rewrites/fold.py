@@ -14,6 +14,7 @@ from convengine.rewrites.lowering import Lowering, Rewrite, Strategy
 from convengine.rewrites.view import View
 
 _FEW_CHANNELS = 8
+_LARGE_PATCH = 128  # Taps. Our own kernels take smaller ones as they are.
 _MAX_FOLDED_CHANNELS = 128  # When the windows overlap, so that the copy grows with them.
 
 
@@ -85,6 +86,12 @@ class Fold(Rewrite):
 
     def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
         return fast_copies or candidate.params.get("width") != "window"
+
+    def pays(self, problem: Problem, candidate: Candidate) -> bool:
+        # A patch embedding as a matrix product is five to ten times as fast.
+        is_patch = all(axis.taps == axis.stride and not axis.before for axis in problem.axes)
+        is_large = math.prod(problem.w.shape[2:]) > _LARGE_PATCH
+        return is_patch and is_large and candidate.params.get("others") == "stride"
 
     def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
         lowering = Lowering(problem)

@@ -182,6 +182,10 @@ class Rewrite(ABC):
     def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
         """The steps that compute `problem` by one of the rewrite's candidates."""
 
+    def pays(self, problem: Problem, candidate: Candidate) -> bool:
+        """Whether a speculative candidate is so sure to win on a GPU that it may be taken without timing."""
+        return False
+
     def piece_count(self, candidate: Candidate) -> int:
         """Into how many pieces a candidate cuts the problem."""
         return 1

@@ -92,6 +92,10 @@ class Runtime(ABC):
         """A running total of how long other work has kept this process from the device, or 0 if unknown."""
         return 0.0
 
+    def device_s(self, issue: Callable[[], object], issued_s: float, stream: int) -> float:
+        """An asynchronous device's own time for the work that `issue` queues, in about `issued_s`."""
+        raise NotImplementedError
+
     def synchronize(self, stream: int) -> None:  # noqa: B027
         """Waits for the work on `stream`."""
 

@@ -145,6 +145,14 @@ class SelectionCache(Generic[K, V]):
             self._store.put(key, value)
         self._remember(key, value)
 
+    def _forget(self, key: K) -> None:
+        """Evicts a value from memory, if it is there."""
+        with _changing:
+            if entry := self._entries.pop(key, None):
+                del self._by_use[entry]
+                self._weight -= entry.weight
+        self._drop(key)
+
     def _remember(self, key: K, value: V) -> None:
         entry = _Entry(value, self._weigh(value))
         with _changing:

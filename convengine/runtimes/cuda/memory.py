@@ -35,8 +35,11 @@ def is_capturing(stream: int) -> bool:
 class Event:
     """A CUDA event, recorded on `stream` when it is made."""
 
-    def __init__(self, stream: int) -> None:
-        self.handle = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    def __init__(self, stream: int, is_timed: bool = False) -> None:
+        flags = cu.CUevent_flags
+        self.handle = check(
+            cu.cuEventCreate(flags.CU_EVENT_DEFAULT if is_timed else flags.CU_EVENT_DISABLE_TIMING)
+        )
         self._owner = Handle(ctypes.c_void_p(int(self.handle)), lambda event: cu.cuEventDestroy(event.value))
         check(cu.cuEventRecord(self.handle, stream))
 

@@ -6,7 +6,7 @@
 
 using Count = unsigned long long;
 
-// The parameter of all three kernels.
+// The parameter of all the kernels.
 struct Arguments {
     void* memory;
     const void* table;  // The repeating pattern, or the offsets to gather.
@@ -46,4 +46,11 @@ extern "C" __global__ void count_matches(const Arguments a) {
 extern "C" __global__ void gather(const Arguments a) {
     const auto offsets = static_cast<const long long*>(a.table);
     FOR_EACH (i) write(a.result, i, a.itemsize, read(a.memory, offsets[i], a.itemsize));
+}
+
+// Keeps the stream busy for `count` nanoseconds.
+extern "C" __global__ void pause(const Arguments a) {
+    await_earlier_kernels();
+    for (const Count start = nanoseconds(); nanoseconds() - start < a.count;) {
+    }
 }

@@ -41,6 +41,11 @@ class Programs:
             self._functions[key] = self._function(*key)
         return self._functions[key]
 
+    def compile_ahead(self, source: Source) -> None:
+        """Has a worker compile a source that is not on disk. A failure shows when it is loaded."""
+        if source not in self._modules and not compiler.cached_cubin(source, self._architecture):
+            workers.start(functools.partial(self._cubin, source))
+
     def _function(self, source: Source, name: str, threads: int, shared_bytes: int) -> Function:
         function = check(cu.cuModuleGetFunction(self._modules[source], name.encode()))
         if shared_bytes:
@@ -60,5 +65,5 @@ class Programs:
             if cubin := compiler.cached_cubin(source, self._architecture):
                 return cubin
             for rival in [each for each in rivals if each != source][: workers.worker_count() // 2]:
-                workers.start(functools.partial(self._cubin, rival))  # A failure shows in its turn.
+                self.compile_ahead(rival)
             return compiler.compile_cubin(source, self._architecture)

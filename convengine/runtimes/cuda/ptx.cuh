@@ -51,6 +51,13 @@ __device__ inline void await_earlier_kernels() {
 #endif
 }
 
+// The GPU's clock.
+__device__ inline unsigned long long nanoseconds() {
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
 #if __CUDA_ARCH__ >= 800
 
 // Rounds a float32 to the nearest TF32.

@@ -23,8 +23,9 @@ from convengine.runtimes.steps import Copy, Elementwise, Fourier, FrameSum, Spec
 _THREADS = 256
 _MAX_PATTERN_BLOCKS = 2048
 # A tiny kernel comes back in some 50 microseconds. Beside a busy process, it waits out that one's time slice.
-_CROWDED_TRIP_S = 5e-4
+_CROWDED_TRIP_S = 3e-4
 _TRIPS = 3
+_HEAD_START, _HEAD_START_S = 1.3, 1e-4  # The host gets so many times what it took before, and so much more.
 PATTERNS = Source.of(__package__, "patterns.cu", THREADS=_THREADS)
 _pack_pattern = struct.Struct("6Q").pack
 
@@ -46,6 +47,7 @@ class CudaRuntime(Runtime):
         self._crowded_at: float | None = None  # The time of the last probe, if that found the GPU busy.
         with self.activate():
             self._memory = memory.Memory(card.index, self._context)
+        card.gpu.compile_ahead(PATTERNS)  # Every check needs it.
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -96,11 +98,24 @@ class CudaRuntime(Runtime):
         return self._crowded_s
 
     def _round_trip_s(self, stream: int) -> float:
-        launch = self.gpu.load(PATTERNS, "fill", _THREADS).launcher(1)
         start = time.monotonic()
-        launch(_pack_pattern(0, 0, 0, 0, 1, 1), stream)
+        self._pause(0, stream)
         self.synchronize(stream)
         return time.monotonic() - start
+
+    def device_s(self, issue: Callable[[], object], issued_s: float, stream: int) -> float:
+        """Holds the stream while the host issues the work, so that the GPU then never waits for the host."""
+        self._pause(_HEAD_START * issued_s + _HEAD_START_S, stream)
+        start = memory.Event(stream, is_timed=True)
+        issue()
+        end = memory.Event(stream, is_timed=True)
+        self.synchronize(stream)
+        return float(check(cu.cuEventElapsedTime(start.handle, end.handle))) / 1e3
+
+    def _pause(self, seconds: float, stream: int) -> None:
+        self.gpu.load(PATTERNS, "pause", 1).launcher(1)(
+            _pack_pattern(0, 0, 0, int(seconds * 1e9), 0, 0), stream
+        )
 
     def synchronize(self, stream: int) -> None:
         check(cu.cuStreamSynchronize(stream))

@@ -23,7 +23,7 @@ from convengine.backend import (
     TensorSpec,
     UnsupportedError,
 )
-from convengine_nvrtc.geometry import VECTOR_BYTES, ceil_div
+from convengine_nvrtc.geometry import UNIT_AXIS, VECTOR_BYTES, ceil_div
 
 NAMES = "gemm", "plain"
 # The rows and columns of each tile of gemm.cu, the largest first, with its depth in words. A small tile is
@@ -34,19 +34,24 @@ _PLAIN_POSITIONS = 4
 _MAX_PLAIN_CHANNELS = 4  # In a group, on both sides.
 _DESTINATION_BYTES = 24
 _COMPILE_S = 0.5
+_SMALL_WORK, _SHORT_SUM_BYTES, _FEW_OUTPUTS = 2**31, 2**12, 2**20  # Each is some 10 microseconds on an H200.
 _MAX_INDEX = 2**30  # Leaves an int room for the tiles and windows that overhang a tensor.
 _ACTIVATIONS = {activation: code for code, activation in enumerate((None, *Activation))}
 _NO_STRIDES = (0,) * 5
-_LAYOUTS = {axes: struct.Struct(f"{'q4i' * 4}2q{'6I8i' * axes}15I5i3f4x") for axes in (1, 2, 3)}
+_LAYOUTS = {axes: struct.Struct(f"{'q4i' * 4}2q{'6I8i' * axes}15I5i3f4x") for axes in (2, 3)}
 
 
-def candidates(problem: Problem, gpu: Gpu) -> Iterator[Candidate]:
-    """The one kernel that suits the problem and, if that rounds to TF32, its twin that does not."""
+def candidates(problem: Problem, gpu: Gpu, has_rivals: bool = False) -> Iterator[Candidate]:
+    """The one kernel that suits the problem and, if that rounds to TF32, its twin that does not.
+
+    One that is expected to lose is UNLIKELY, unless the backend `has_rivals` to it that would oust it from a
+    tuning. It must be checked there to be lent.
+    """
     if problem.kind.result == "w":
         return
-    pass_ = _Pass(problem)
+    pass_, notes = _Pass(problem), frozenset([Note.UNLIKELY] * (not has_rivals and not may_lead(problem)))
     if max(pass_.inputs, pass_.outputs) <= _MAX_PLAIN_CHANNELS:
-        yield Candidate("plain", build_s=_COMPILE_S)
+        yield Candidate("plain", {}, notes, _COMPILE_S)
         return
     fitting = (
         tile
@@ -56,17 +61,27 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[Candidate]:
     tile = next((tile for tile in fitting if pass_.blocks(tile) >= gpu.processors), min(TILES))
     has_tensor_cores, is_float32 = gpu.capability >= 80, problem.dtype is DType.FLOAT32
     if has_tensor_cores:
-        yield Candidate(
-            "gemm", {"tile": tile, "tensor_cores": 1}, frozenset([Note.TF32] * is_float32), _COMPILE_S
-        )
+        rounding = [Note.TF32] * is_float32
+        yield Candidate("gemm", {"tile": tile, "tensor_cores": 1}, notes.union(rounding), _COMPILE_S)
     if is_float32 or not has_tensor_cores:
-        yield Candidate("gemm", {"tile": tile}, frozenset([Note.UNLIKELY] * has_tensor_cores), _COMPILE_S)
+        yield Candidate("gemm", {"tile": tile}, notes, _COMPILE_S)
+
+
+def may_lead(problem: Problem) -> bool:
+    """Whether a pass is so small that a cheap launch counts for more than a library's better kernel."""
+    itemsize = problem.dtype.itemsize
+    return (
+        problem.kind.result != "w"
+        and problem.flops * itemsize <= _SMALL_WORK
+        and problem.terms * itemsize <= _SHORT_SUM_BYTES
+        and problem.result.size <= _FEW_OUTPUTS
+    )
 
 
 def build(problem: Problem, candidate: Candidate, gpu: Gpu) -> Kernel:
     """Loads the candidate's kernel, and binds it to the problem."""
     pass_ = _Pass(problem)
-    common = problem.dtype, len(problem.axes), pass_.transposed, pass_.channels_innermost
+    common = problem.dtype, pass_.rank, pass_.transposed, pass_.channels_innermost
     rivals: Iterable[Source] = ()
     if candidate.name == "plain":
         cuts = pass_.outputs * problem.groups, ceil_div(pass_.positions, _PLAIN_POSITIONS)
@@ -163,7 +178,8 @@ class _Pass:
         self.inputs, self.outputs = self._source.shape[1] // problem.groups, target.shape[1] // problem.groups
         self.positions, self.terms, self.phases = target.shape[0], self.inputs, 1
         self._axes: list[int] = []
-        for axis in problem.axes:
+        self.rank = max(len(problem.axes), 2)  # A 1-D pass shares the sources of 2-D ones.
+        for axis in (*problem.axes, UNIT_AXIS)[: self.rank]:
             inputs, outputs, phases, tap_step, input_step = axis.wide, axis.narrow, 1, 1, axis.dilation
             if self.transposed:
                 inputs, outputs, phases = outputs, inputs, axis.stride
@@ -221,7 +237,7 @@ class _Pass:
             >= _MAX_INDEX
         ):
             raise UnsupportedError("an extent or a stride is too large for 32 bits")
-        return _LAYOUTS[len(problem.axes)].pack(
+        return _LAYOUTS[self.rank].pack(
             *source,
             *self._weights,
             *target,

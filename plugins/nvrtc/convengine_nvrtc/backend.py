@@ -71,7 +71,7 @@ class NvrtcBackend:
         if any(axis.before < 0 for axis in problem.axes):
             raise UnsupportedError("the padding is out of its kernels' range")
         own = [candidate for candidate, _ in _offers(problem)]
-        if offered := [*own, *any_size.candidates(problem, gpu_for(problem.device))]:
+        if offered := [*own, *any_size.candidates(problem, gpu_for(problem.device), bool(own))]:
             return offered
         raise UnsupportedError(
             "its backward-filter kernels are for few channels in a group, filters that fit in registers, "
@@ -79,8 +79,9 @@ class NvrtcBackend:
         )
 
     def estimated_cost(self, problem: Problem) -> float:
-        """Ranks it before cuDNN where it has a kernel for the shape, and otherwise not at all."""
-        return 1 if problem.dtype is not DType.FLOAT64 and _offers(problem) else math.inf
+        """Ranks it before cuDNN where it has a kernel for the shape or the problem is tiny, or else last."""
+        leads = problem.dtype is not DType.FLOAT64 and (_offers(problem) or any_size.may_lead(problem))
+        return 1 if leads else math.inf
 
     def adapt(self, problem: Problem, candidate: Candidate) -> Candidate:
         """The same candidate, since another tile would have to be compiled."""

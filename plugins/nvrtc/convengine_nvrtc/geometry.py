@@ -7,7 +7,7 @@ import math
 from convengine.backend import Axis, Layout, Operands, Problem, Source, TensorSpec
 
 VECTOR_BYTES = 16
-_UNIT_AXIS = Axis(wide=1, narrow=1, taps=1, stride=1, dilation=1, before=0, after=0)
+UNIT_AXIS = Axis(wide=1, narrow=1, taps=1, stride=1, dilation=1, before=0, after=0)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -42,7 +42,7 @@ class Geometry:
         self.inputs, self.outputs = (
             problem.tensors[r].shape[1] // self.groups for r in (self.source, self.target)
         )
-        self.axes = self.depth, self.height, self.width = (_UNIT_AXIS,) * (
+        self.axes = self.depth, self.height, self.width = (UNIT_AXIS,) * (
             3 - len(problem.axes)
         ) + problem.axes
         self.taps = math.prod(axis.taps for axis in self.axes)
