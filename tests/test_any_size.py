@@ -21,7 +21,7 @@ from tests.test_simd import random_line
 # `{}` is a layer's batch, and then its extents. Each reads its tensors in another way.
 LAYERS = [
     "conv x={}x5x{}x{} w=35x5x3x3 stride=2 padding=1 bias",
-    "conv bfloat16 x={}x40x{}x{} w=33x40x2x2 padding=1:0 channels_last bias=float32 side_input",
+    "conv bfloat16 x={}x40x{}x{} w=36x40x2x2 padding=1:0 channels_last bias=float32 side_input",
     "conv float16 x={}x24x{}x{} w=18x12x1x2 padding=0x1 groups=2",
     "deconv bfloat16 x={}x8x{}x{} w=8x7x3x4 stride=2x3 padding=1 output_padding=1 channels_last",
     "conv x={}x7x{}x{} w=7x1x3x3 padding=2 dilation=2 groups=7 channels_last side_input conv_scale=0.5",

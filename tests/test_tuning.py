@@ -50,18 +50,21 @@ def test_the_fastest_wins_and_the_trials_say_why_the_others_lost(clock):
     assert "slower: 3.00x the winner's time" in plan.explain()
 
 
-@pytest.mark.parametrize(("device_s", "winner"), [(13e-6, "queued"), (17e-6, "chatty")])
-def test_a_calls_own_host_time_counts_unless_a_busy_device_hides_it(device_s, winner, clock, monkeypatch):
-    backend = FakeBackend(clock=clock, chatty=Algorithm(11e-6, workspace=64), queued=Algorithm(4e-6))
+@pytest.mark.parametrize(("device_s", "winner"), [(7e-6, "queued"), (13e-6, "chatty")])
+def test_a_calls_host_time_counts_half_unless_a_busy_device_hides_it(device_s, winner, clock, monkeypatch):
+    backend = FakeBackend(clock=clock, chatty=Algorithm(11e-6, workspace=64), queued=Algorithm(1e-6))
 
-    def synchronize(runtime, stream):
-        clock.now += backend.runs.pop("queued", 0) * (device_s - 4e-6)
+    def measure(runtime, issue, expected_s, stream):
+        start = clock.now
+        backend.runs.clear()
+        issue()
+        return clock.now - start, backend.runs["queued"] * device_s + backend.runs["chatty"] * 5e-6
 
-    for name, value in {"synchronize": synchronize, "call_s": 6e-6, "scratch_s": 3e-6}.items():
+    for name, value in {"measure": measure, "call_s": 6e-6, "scratch_s": 3e-6}.items():
         monkeypatch.setattr(CpuRuntime, name, value)
     plan = fake_engine(backend).plan("conv", X, W)
     assert plan.algorithm == winner
-    assert [trial.time_s for trial in plan.trials] == pytest.approx([15.5e-6, device_s])
+    assert [trial.time_s for trial in plan.trials] == pytest.approx([(5e-6 * 20e-6) ** 0.5, device_s])
 
 
 def test_each_pass_is_tuned_at_its_own_first_call():

@@ -21,5 +21,6 @@ class cached(Generic[T]):
     def __get__(self, instance: object, owner: object = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        value = self._compute(instance)
+        object.__setattr__(instance, self._compute.__name__, value)  # Unlike `vars`, this makes no dict.
         return value

@@ -79,11 +79,22 @@ def _recycled_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:
     return lambda: blank().set_(allocate()[0], 0, spec.shape, spec.strides)
 
 
-def _new_on_cpu(spec: TensorSpec, stream: int) -> tuple[torch.Tensor, int]:
+def _new(spec: TensorSpec, quick: Callable[[], Any] | None, stream: int) -> tuple[torch.Tensor, int]:
+    """A tensor like `spec` with its address. `quick` makes one on the current device and stream."""
+    index = None if spec.device == "cpu" else int(spec.device.removeprefix("cuda:"))
     try:
-        tensor = _public_empty(spec)()
+        if index is not None and stream != _current_stream(index):
+            # The allocator reuses a block in the order of the stream that it was taken on.
+            with torch.cuda.stream(_as_stream(stream, torch.device(spec.device))):
+                tensor = _public_empty(spec)()
+        else:
+            tensor = (quick or _public_empty(spec))()
+            if index is not None and tensor.get_device() != index:
+                tensor = _public_empty(spec)()
     except RuntimeError as error:
-        raise OutOfMemoryError(f"{spec.span_bytes} bytes do not fit on cpu") from error
+        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise OutOfMemoryError(f"{spec.span_bytes} bytes do not fit on {spec.device}") from error
+        raise
     return tensor, tensor.data_ptr()
 
 
@@ -130,29 +141,7 @@ class TorchAdapter(ArrayAdapter):
         return super().locate_buffer(array, stream)
 
     def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
-        device = torch.device(spec.device)
-        index = device.index
-        empty, quick = _public_empty(spec), self._maker(spec, 0)
-
-        def make(stream: int) -> tuple[Any, int]:
-            try:
-                if index is None:
-                    tensor = quick()
-                elif stream == _current_stream(index):
-                    tensor = quick()
-                    if tensor.get_device() != index:
-                        tensor = empty()
-                else:
-                    # The allocator reuses a block in the order of the stream that it was taken on.
-                    with torch.cuda.stream(_as_stream(stream, device)):
-                        tensor = empty()
-            except RuntimeError as error:
-                if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
-                    raise OutOfMemoryError(f"{spec.span_bytes} bytes do not fit on {device}") from error
-                raise
-            return tensor, tensor.data_ptr()
-
-        return make
+        return functools.partial(_new, spec, self._maker(spec, 0))
 
     def mark_written(self, array: torch.Tensor, stream: int) -> None:
         # So that autograd refuses a backward pass that needs the old values.
@@ -164,7 +153,7 @@ class TorchAdapter(ArrayAdapter):
         if private:
             allocate = one_off_allocator(_BUFFER_SOURCE, spec.span_bytes, private)
             return lambda stream: allocate()
-        return functools.partial(_new_on_cpu, spec)
+        return functools.partial(_new, spec, None)
 
     def _maker(self, spec: TensorSpec, stream: int, private: bool = False) -> Callable[[], Any]:
         """A function that allocates a tensor like `spec` in the quickest way that PyTorch offers.

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
+from convengine._support.caching import cached
 from convengine._support.extensions import optional_extension
 from convengine.errors import ArgumentError, BackendError, DeviceError, OutOfMemoryError
 from convengine.ir.roles import ROLES, SLOTS, Operands
@@ -69,9 +70,10 @@ class Native:
         check: Callable[[int], object] | None = None,
         *needs: object,
     ) -> None:
-        memory = ctypes.create_string_buffer(context) if isinstance(context, bytes) else None
+        # Not a ctypes array, which the garbage collector would track, with a new type for each length.
+        memory = bytearray(context + b"\0") if isinstance(context, bytes) else None
         self.function = function
-        self.context = context if memory is None else ctypes.addressof(memory)
+        self.context = context if memory is None else ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self.raise_for = functools.partial(_raise, check) if check else _raise_unchecked
         self._memory, self._needs = memory, needs
 
@@ -113,7 +115,7 @@ class StepList:
         """How many of the steps need the GIL."""
         return sum(not (extension and isinstance(step.run, Native)) for step in self._steps)
 
-    @functools.cached_property
+    @cached
     def native(self) -> Native:
         """The whole list as one native function. It is there if `has_native`."""
         assert extension

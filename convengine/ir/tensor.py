@@ -21,6 +21,7 @@ from convengine._support.caching import cached
 from convengine.errors import ArgumentError, ArgumentTypeError
 
 Ints: TypeAlias = tuple[int, ...]
+_set_field = object.__setattr__
 
 MAX_ALIGNMENT = 16  # Bytes. No kernel gains from more, so larger alignments are not told apart.
 SCRATCH_ALIGNMENT = 256  # Bytes. Every workspace and packed buffer starts on a multiple of this.
@@ -173,20 +174,22 @@ class TensorSpec:
             raise ArgumentError(
                 f"alignment is {alignment!r} bytes; expected a multiple of {dtype.itemsize} for {dtype}"
             )
-        vars(self).update(
-            shape=shape,
-            dtype=dtype,
-            device=device_name(device),
-            strides=strides,
-            alignment=alignment_of(alignment),
-        )
+        self._set(shape, dtype, device_name(device), strides, alignment_of(alignment))
 
     @classmethod
     def _of(cls, shape: Ints, dtype: DType, device: str, strides: Ints, alignment: int) -> TensorSpec:
         """A spec of fields that are known to be valid."""
         spec = object.__new__(cls)
-        vars(spec).update(shape=shape, dtype=dtype, device=device, strides=strides, alignment=alignment)
+        spec._set(shape, dtype, device, strides, alignment)
         return spec
+
+    def _set(self, shape: Ints, dtype: DType, device: str, strides: Ints, alignment: int) -> None:
+        """Not through `vars`, which would make a dict for each of the many specs that caches hold."""
+        _set_field(self, "shape", shape)
+        _set_field(self, "dtype", dtype)
+        _set_field(self, "device", device)
+        _set_field(self, "strides", strides)
+        _set_field(self, "alignment", alignment)
 
     @cached
     def size(self) -> int:
@@ -286,7 +289,7 @@ class TensorSpec:
             return self
         spec = self._of(self.shape, self.dtype, self.device, strides, alignment)
         if self.size:
-            vars(spec)["layout"] = layout
+            _set_field(spec, "layout", layout)
         return spec
 
     def as_numpy(self, address: int) -> NDArray[Any]:

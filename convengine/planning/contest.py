@@ -233,7 +233,7 @@ class Contest:
         entry.built = built
         if self._session.mode is Mode.TIMED:
             yield
-            self._race.enter(entry)
+            self._race._enter_after(entry, first_run_s)
             others_s = dict(self._race.times_s)
             if entry in others_s:
                 self._schedule.record(offer, others_s.pop(entry), min(others_s.values(), default=math.inf))

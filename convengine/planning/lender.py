@@ -13,7 +13,7 @@ from convengine.ir.problem import Problem
 from convengine.planning.keys import Key
 from convengine.planning.offers import Built
 from convengine.planning.program import CALLS_BEFORE_TUNING
-from convengine.planning.records import CHAIN, Outcome, Selection, Trial
+from convengine.planning.records import CHAIN, Outcome, Selection, Trial, flatten
 from convengine.planning.routes import RELABELLING, Route
 from convengine.planning.schedule import Mode
 from convengine.planning.search import Search
@@ -108,8 +108,8 @@ class Lender:
         """The trials that passed, and that may have a route."""
         return [
             trial
-            for trial in self.selection.trials
-            if trial.outcome in (Outcome.WON, Outcome.SLOWER) and trial.error is not None
+            for _, trial in flatten(self.selection.trials)
+            if trial.outcome in (Outcome.WON, Outcome.SLOWER) and trial.error is not None and not trial.inner
             if trial.backend in self._backends and trial.name.split(CHAIN)[:-1] in ([], [RELABELLING.name])
         ]
 

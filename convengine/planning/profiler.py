@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -24,7 +22,8 @@ Allocate: TypeAlias = Callable[[int], tuple[object, int]]
 
 _GUARD_BYTES = 4096
 _SAMPLED_ELEMENTS = 4096
-_DEVICE_BOUND = 4  # Calls that take so many times the host's time are timed well enough by the host's clock.
+_MAX_ASYNCHRONOUS_CALLS = 10  # In a sample. Such a device has a precise clock of its own.
+_MAX_ISSUE_S = 2e-4
 # Repeated, it is a NaN in all four types, and one that no arithmetic makes from numbers.
 _POISON = {size: np.frombuffer(b"\xfa\x7f" * (size // 2), f"u{size}") for size in (2, 4, 8)}
 
@@ -124,6 +123,7 @@ class Profiler:
         self._oracle = Oracle(problem, exhaustive)
         self._nan_oracle = Oracle(problem, exhaustive, with_nans=True) if precision == "strict" else None
         self._loaded: Oracle | None = None
+        self._issue_s: dict[int, float] = {}  # What the host took for each kernel's last call.
 
     def verify(self, kernel: Kernel) -> Verdict:
         """Runs the kernel and raises WrongResult unless it wrote the right values, and nothing else."""
@@ -148,16 +148,12 @@ class Profiler:
         device's. In a captured graph they take only the device's. This is the geometric mean of those two.
         """
         self._load(self._oracle)
-        operands, runtime = self.prepare(kernel), self._context.runtime
-        issued_s, done_s = self._run(kernel, operands, calls)
-        if not runtime.call_s:
-            return done_s
-        host_s = issued_s + calls * (runtime.call_s + runtime.scratch_s * bool(kernel.workspace_bytes))
-        if done_s > _DEVICE_BOUND * host_s:
-            return done_s
-        issue = functools.partial(self._issue, kernel, operands, calls)
-        device_s = min(runtime.device_s(issue, issued_s, self._context.stream), done_s)
-        return math.sqrt(device_s * max(device_s, host_s))
+        runtime = self._context.runtime
+        made = min(calls, _MAX_ASYNCHRONOUS_CALLS) if runtime.call_s else calls
+        issued_s, device_s = self._run(kernel, self.prepare(kernel), made)
+        host_s = issued_s + made * (runtime.call_s + runtime.scratch_s * bool(kernel.workspace_bytes))
+        both_s = math.sqrt(device_s * host_s) if host_s > device_s else device_s
+        return both_s * (calls / made)
 
     def _load(self, oracle: Oracle) -> None:
         if self._loaded is not oracle:
@@ -186,19 +182,17 @@ class Profiler:
         return self._operands._replace(packed=self._packed[packing.key].address)
 
     def _run(self, kernel: Kernel, operands: Operands, calls: int) -> tuple[float, float]:
-        """The seconds until the host has issued the calls, and until the device has done them."""
-        runtime, stream = self._context.runtime, self._context.stream
-        runtime.synchronize(stream)
-        start = time.perf_counter()
-        self._issue(kernel, operands, calls)
-        issued_s = time.perf_counter() - start
-        runtime.synchronize(stream)
-        return issued_s, time.perf_counter() - start
+        """The seconds that the host takes to issue the calls, and that the device takes to do them."""
+        stream, workspace = self._context.stream, self._workspace.address
 
-    def _issue(self, kernel: Kernel, operands: Operands, calls: int) -> None:
-        workspace, stream = self._workspace.address, self._context.stream
-        for _ in range(calls):
-            kernel.run(operands, workspace, stream)
+        def issue() -> None:
+            for _ in range(calls):
+                kernel.run(operands, workspace, stream)
+
+        expected_s = calls * self._issue_s.get(id(kernel), 0)
+        times_s = self._context.runtime.measure(issue, expected_s, stream)
+        self._issue_s[id(kernel)] = min(times_s[0] / calls, _MAX_ISSUE_S)
+        return times_s
 
     def _check(self, kernel: Kernel, oracle: Oracle, situation: str = "", in_place: bool = False) -> Verdict:
         spec, role = self._problem.result, self._problem.kind.result
@@ -217,7 +211,7 @@ class Profiler:
         if in_place:
             self._result.fill(oracle.patterns["side_input"])
             operands = operands._replace(side_input=operands.y)
-        _, elapsed_s = self._run(kernel, operands, 1)
+        elapsed_s = max(self._run(kernel, operands, 1))
 
         for name, (buffer, used_bytes) in guarded.items():
             if not buffer.guards_hold(used_bytes):

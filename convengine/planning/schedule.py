@@ -21,6 +21,7 @@ _PATIENT_SHARE = 0.005
 _PATIENCE = 4
 _GAIN = 0.97
 _FAR_BEHIND = 1.3
+_HOPELESS = 2  # A backend whose best takes this many times the leader's time is not worth a long build.
 # On an asynchronous device, a leader that takes a few times the cost of a call leaves little to gain. Below
 # _SHORT_CALLS, no long build is tried, and a backend's own ranking is trusted after _BACKEND_PATIENCE losses.
 # Below _TINY_CALLS, neither is a rewrite tried, nor are other params of an algorithm waited for.
@@ -99,6 +100,7 @@ class Schedule:
         self._fused = frozenset(fused if timed and not fast_copies else ())
         self._losses: Counter[str] = Counter()  # In a row, by algorithm and by backend.
         self._leader_s = math.inf
+        self._best_s: dict[str | None, float] = {}  # By backend.
         now = self._clock()
         self._patient_until = now + _PATIENT_SHARE * (scope.deadline - now)
 
@@ -157,6 +159,9 @@ class Schedule:
             return "it lost by far at a similar problem"
         if self._has_little_to_gain(offer, is_built):
             return "the leader takes little more than a launch"
+        best_s = self._best_s.get(offer.choice.backend, 0)
+        if offer.candidate.build_s >= LONG_BUILD_S and best_s > _HOPELESS * self._leader_s:
+            return "it takes long to compile, and its backend is far behind"
         if now < self._patient_until:
             return ""
         if Note.UNLIKELY in offer.candidate.notes and offer.choice.backend in working:
@@ -168,7 +173,8 @@ class Schedule:
     def _has_little_to_gain(self, offer: Offer, is_built: bool) -> bool:
         call_s, build_s = self._scope.runtime.call_s, offer.candidate.build_s
         if self._leader_s < _TINY_CALLS * call_s and (
-            offer.rewrite or (build_s and not is_built and offer.algorithm in self._losses)
+            (offer.rewrite and not offer.rewrite.only_relabels)
+            or (build_s and not is_built and offer.algorithm in self._losses)
         ):
             return True
         # What is quick to compile is ours, and may be wanted for other sizes even if it loses here.
@@ -177,8 +183,10 @@ class Schedule:
 
     def record(self, offer: Offer, time_s: float, leader_s: float) -> None:
         """Notes whether an offer beat the best time, so that an algorithm that keeps losing is dropped."""
+        backend = offer.choice.backend
         self._leader_s = min(time_s, leader_s)
-        for name in filter(None, (offer.algorithm, offer.choice.backend)):
+        self._best_s[backend] = min(time_s, self._best_s.get(backend, math.inf))
+        for name in filter(None, (offer.algorithm, backend)):
             if time_s < _GAIN * leader_s:
                 self._losses[name] = 0
             else:

@@ -254,7 +254,6 @@ class Selector:
         runtime = search.context.runtime
 
         def select() -> Selection:
-            _collect_garbage_once()
             stopwatch = Stopwatch(search.problem, search.context, self.store)
             with stopwatch.running(waits=True) as alone:
                 selection, built = search.select(
@@ -273,6 +272,8 @@ class Selector:
             )
 
         self._relatives.add(key, self.selections.get_or_select(str(key), select, accept), search)
+        if found[0].origin is Origin.TUNED:
+            _collect_garbage_once()
         return found[0]
 
 

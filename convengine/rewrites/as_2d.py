@@ -16,6 +16,7 @@ class As2d(Rewrite):
     """
 
     name = "as_2d"
+    only_relabels = True
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         return [Candidate(self.name)] if len(problem.axes) == 1 else []

@@ -166,6 +166,7 @@ class Rewrite(ABC):
     name: str
     strategy = Strategy.ENABLING
     removes_epilogue = False  # Whether its inner problem is the outer one, less the epilogue.
+    only_relabels = False  # Whether it has no step but its inner problem, so that it costs nothing.
 
     @abstractmethod
     def candidates(self, problem: Problem) -> Sequence[Candidate]:

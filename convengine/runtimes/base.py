@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -92,9 +93,12 @@ class Runtime(ABC):
         """A running total of how long other work has kept this process from the device, or 0 if unknown."""
         return 0.0
 
-    def device_s(self, issue: Callable[[], object], issued_s: float, stream: int) -> float:
-        """An asynchronous device's own time for the work that `issue` queues, in about `issued_s`."""
-        raise NotImplementedError
+    def measure(self, issue: Callable[[], object], expected_s: float, stream: int) -> tuple[float, float]:
+        """The host's seconds for `issue()`, about `expected_s`, and the device's own for that work."""
+        start = time.perf_counter()
+        issue()
+        elapsed_s = time.perf_counter() - start
+        return elapsed_s, elapsed_s
 
     def synchronize(self, stream: int) -> None:  # noqa: B027
         """Waits for the work on `stream`."""

@@ -14,6 +14,7 @@ Steps: TypeAlias = Generator[None, None, R]
 
 _SAMPLE_S = 4e-4  # Quicker calls are repeated, so that a sample is long beside the clock's cost.
 _MAX_CALLS = 40
+_AGREEMENT = 1.5
 # An entrant leaves when it is this many times slower than the leader, after each further round.
 _MARGINS = (1.7, 1.3, 1.15, 1.07, 1.0)
 
@@ -50,6 +51,7 @@ class Race(Generic[T]):
         self.times_s: dict[T, float] = {}
         self._failed: set[T] = set()
         self._entered: list[T] = []
+        self._first_runs_s: dict[T, float] = {}
 
     def enter(self, entrant: T, sample_s: float | None = None) -> None:
         """Adds an entrant and, unless it is alone or comes with one, takes its first sample."""
@@ -60,6 +62,11 @@ class Race(Generic[T]):
         for unmeasured in [other for other in self._running if other not in self.times_s]:
             if len(self._running) > 1:
                 self._sample(unmeasured)
+
+    def _enter_after(self, entrant: T, first_run_s: float) -> None:
+        """What `enter` does, for an entrant that has run once. That may have included starting up."""
+        self._first_runs_s[entrant] = first_run_s
+        self.enter(entrant)
 
     def leader_s(self) -> float:
         """The best time so far. If a lone entrant has not been measured yet, this measures it."""
@@ -100,7 +107,9 @@ class Race(Generic[T]):
             self.times_s.pop(entrant, None)
             return
         self.times_s[entrant] = min(elapsed_s / calls, math.inf if known_s is None else known_s)
-        if known_s is None and elapsed_s < 10 * _SAMPLE_S:  # One short call is too noisy to be dropped on.
+        # One short call is too noisy to be dropped on, unless an earlier one bears it out.
+        is_borne_out = _SAMPLE_S < elapsed_s <= self._first_runs_s.get(entrant, 0) < _AGREEMENT * elapsed_s
+        if known_s is None and elapsed_s < 10 * _SAMPLE_S and not is_borne_out:
             self._sample(entrant)
 
 

@@ -87,7 +87,7 @@ def _find_pass(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[An
 
 
 def _recall(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Prepared | str:
-    key = is_deconv, axes, steps, x.shape, x.stride(), w.shape, w.stride()
+    key = is_deconv, axes, steps, *x.shape, x.stride(), *w.shape, w.stride()
     try:
         return _prepared[key]
     except (KeyError, TypeError) as miss:  # A list or a symbolic extent has no hash.

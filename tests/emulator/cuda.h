@@ -10,6 +10,7 @@
 #define __CUDA_ARCH__ 900
 #define __device__
 #define __forceinline__ inline
+#define __noinline__
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(...)

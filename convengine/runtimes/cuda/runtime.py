@@ -25,7 +25,7 @@ _MAX_PATTERN_BLOCKS = 2048
 # A tiny kernel comes back in some 50 microseconds. Beside a busy process, it waits out that one's time slice.
 _CROWDED_TRIP_S = 3e-4
 _TRIPS = 3
-_HEAD_START, _HEAD_START_S = 1.3, 1e-4  # The host gets so many times what it took before, and so much more.
+_HEAD_START, _HEAD_START_S = 1.3, 1e-4  # The host gets so many times what it should need, and so much more.
 PATTERNS = Source.of(__package__, "patterns.cu", THREADS=_THREADS)
 _pack_pattern = struct.Struct("6Q").pack
 
@@ -103,14 +103,15 @@ class CudaRuntime(Runtime):
         self.synchronize(stream)
         return time.monotonic() - start
 
-    def device_s(self, issue: Callable[[], object], issued_s: float, stream: int) -> float:
+    def measure(self, issue: Callable[[], object], expected_s: float, stream: int) -> tuple[float, float]:
         """Holds the stream while the host issues the work, so that the GPU then never waits for the host."""
-        self._pause(_HEAD_START * issued_s + _HEAD_START_S, stream)
-        start = memory.Event(stream, is_timed=True)
-        issue()
-        end = memory.Event(stream, is_timed=True)
         self.synchronize(stream)
-        return float(check(cu.cuEventElapsedTime(start.handle, end.handle))) / 1e3
+        self._pause(_HEAD_START * expected_s + _HEAD_START_S, stream)
+        start, started_at = memory.Event(stream, is_timed=True), time.perf_counter()
+        issue()
+        issued_s, end = time.perf_counter() - started_at, memory.Event(stream, is_timed=True)
+        self.synchronize(stream)
+        return issued_s, float(check(cu.cuEventElapsedTime(start.handle, end.handle))) / 1e3
 
     def _pause(self, seconds: float, stream: int) -> None:
         self.gpu.load(PATTERNS, "pause", 1).launcher(1)(

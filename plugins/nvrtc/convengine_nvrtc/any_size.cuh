@@ -40,6 +40,8 @@ struct Arguments {
     Divisor cuts[2];                  // Into how many parts the kernel cuts the channels and the positions.
     int positions, terms;             // The positions are those of one phase, in all samples.
     int bias_kind, has_side, activation;
+    int has_result_vectors;  // Whether each four channels of a group are an aligned vector in `target` and
+                             // `side`.
     float conv_scale, side_scale, alpha;
 };
 
@@ -137,6 +139,18 @@ struct Filter {
     __device__ bool holds(const Arguments&, const Term& term) const { return term.exists; }
 };
 
+// A channel's bias, or 0 if there is none.
+__device__ inline float bias_of(const Arguments& a, int channel) {
+    const long long offset = channel * a.bias_stride;
+    if (a.bias_kind == kElementBias) return value_of(static_cast<const Element*>(a.bias) + offset);
+    return a.bias_kind == kFloatBias ? static_cast<const float*>(a.bias)[offset] : 0;
+}
+
+// Out of line, since a copy for each output would double the time to compile.
+__device__ __noinline__ float activate_any(Activation kind, float x, float alpha) {
+    return activate(kind, x, alpha);
+}
+
 // Where one position's outputs go.
 struct Destination {
     long long target_offset, side_offset;
@@ -155,17 +169,30 @@ struct Destination {
         }
     }
 
-    // Stores activation(conv_scale * sum + side_scale * side + bias) as the output in `channel`.
-    __device__ void write(const Arguments& a, int channel, float sum) const {
+    // Stores activation(conv_scale * sum + side_scale * side + bias) for `count` channels from `first` on, of
+    // at most N. With `vectors`, both tensors hold them as one aligned vector.
+    template <int N>
+    __device__ void write(const Arguments& a, int first, int count, bool vectors, const float* sums,
+                          const float* biases) const {
         if (!exists) return;
-        sum *= a.conv_scale;
-        if (a.has_side)
-            sum +=
-                a.side_scale * value_of(a.side + side_offset + (long long)channel * a.side_strides.channel);
-        if (a.bias_kind == kElementBias)
-            sum += value_of(static_cast<const Element*>(a.bias) + channel * a.bias_stride);
-        if (a.bias_kind == kFloatBias) sum += static_cast<const float*>(a.bias)[channel * a.bias_stride];
-        if (a.activation) sum = activate(Activation(a.activation), sum, a.alpha);
-        store<1>(a.target + target_offset + (long long)channel * a.target_strides.channel, &sum);
+        float values[N] = {};
+        if (a.has_side) {
+            const long long step = a.side_strides.channel;
+            const Element* const side = a.side + side_offset + first * step;
+            if (vectors) load<N>(values, side);
+            else
+                UNROLL (i, N) values[i] = value_of(side + i * step, i < count);
+        }
+        const Activation kind = Activation(a.activation);
+        UNROLL (i, N) values[i] = a.conv_scale * sums[i] + a.side_scale * values[i] + biases[i];
+        if (kind == Activation::relu)
+            UNROLL (i, N) values[i] = activate(Activation::relu, values[i], 0.f);
+        else if (a.activation)
+            UNROLL (i, N) values[i] = activate_any(kind, values[i], a.alpha);
+        const long long step = a.target_strides.channel;
+        Element* const target = a.target + target_offset + first * step;
+        if (vectors) return store<N>(target, values);
+        UNROLL (i, N)
+            if (i < count) store<1>(target + i * step, values + i);
     }
 };

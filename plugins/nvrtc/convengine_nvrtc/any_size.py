@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from convengine.backend import (
     Activation,
@@ -32,13 +32,13 @@ TILES = {128: 16, 64: 32, 32: 64}
 _THREADS = 128
 _PLAIN_POSITIONS = 4
 _MAX_PLAIN_CHANNELS = 4  # In a group, on both sides.
-_DESTINATION_BYTES = 24
+_STATIC_BYTES = 28  # Of shared memory, for each row of a tile and its column.
 _COMPILE_S = 0.5
 _SMALL_WORK, _SHORT_SUM_BYTES, _FEW_OUTPUTS = 2**31, 2**12, 2**20  # Each is some 10 microseconds on an H200.
 _MAX_INDEX = 2**30  # Leaves an int room for the tiles and windows that overhang a tensor.
 _ACTIVATIONS = {activation: code for code, activation in enumerate((None, *Activation))}
 _NO_STRIDES = (0,) * 5
-_LAYOUTS = {axes: struct.Struct(f"{'q4i' * 4}2q{'6I8i' * axes}15I5i3f4x") for axes in (2, 3)}
+_LAYOUTS = {axes: struct.Struct(f"{'q4i' * 4}2q{'6I8i' * axes}15I6i3f") for axes in (2, 3)}
 
 
 def candidates(problem: Problem, gpu: Gpu, has_rivals: bool = False) -> Iterator[Candidate]:
@@ -56,7 +56,7 @@ def candidates(problem: Problem, gpu: Gpu, has_rivals: bool = False) -> Iterator
     fitting = (
         tile
         for tile in TILES
-        if tile < 2 * pass_.outputs and _shared_bytes(tile) + tile * _DESTINATION_BYTES <= gpu.shared_bytes
+        if tile < 2 * pass_.outputs and _shared_bytes(tile) + tile * _STATIC_BYTES <= gpu.shared_bytes
     )
     tile = next((tile for tile in fitting if pass_.blocks(tile) >= gpu.processors), min(TILES))
     has_tensor_cores, is_float32 = gpu.capability >= 80, problem.dtype is DType.FLOAT32
@@ -148,7 +148,7 @@ def _defines(dtype: DType, axes: int, transposed: bool, channels_innermost: bool
 
 def _shared_bytes(tile: int) -> int:
     """Room for two stages of both tiles, which the sums take over at the end."""
-    return 4 * max(4 * tile * (TILES[tile] + 4), tile * (tile + 1))
+    return 4 * max(4 * tile * (TILES[tile] + 4), tile * (tile + 4))
 
 
 def _has_channels_innermost(spec: TensorSpec) -> bool:
@@ -218,6 +218,14 @@ class _Pass:
             return channel == 1 and self._is_aligned(w, self.inputs, output, self._group_stride, *taps)
         return not self.transposed and w.has_layout(Layout.ROW_MAJOR) and self._is_aligned(w, self.terms)
 
+    def _has_quads(self, spec: TensorSpec, strides: Sequence[int]) -> bool:
+        """Whether a result holds each four channels of a group as an aligned vector."""
+        sample, channel, *others = strides
+        return (
+            channel == 1
+            and math.gcd(self.outputs, spec.alignment // spec.dtype.itemsize, sample, *others) % 4 == 0
+        )
+
     def _is_aligned(self, spec: TensorSpec, *counts: int) -> bool:
         return math.gcd(spec.alignment, math.gcd(*counts) * spec.dtype.itemsize) % VECTOR_BYTES == 0
 
@@ -255,6 +263,7 @@ class _Pass:
             0 if bias is None else 1 + (bias.dtype is not problem.dtype),
             side_input is not None,
             _ACTIVATIONS[epilogue.activation],
+            self._has_quads(problem.result, target) and (not side_input or self._has_quads(side_input, side)),
             epilogue.conv_scale,
             epilogue.side_input_scale,
             epilogue.alpha,

@@ -18,6 +18,7 @@ constexpr int kStage = (ROWS + COLUMNS) * kPitch;
 constexpr int kDown = ROWS / 32, kAcross = COLUMNS / 16;  // The MMAs of a warp tile.
 
 using Piece = Packet<unsigned, 4>;
+using Quad = Packet<float, 4>;
 using Sums = float[kDown][kAcross][4];
 
 // One thread's share of copying a tile of `Count` rows, each a Window or a Filter. It takes the same piece of
@@ -106,6 +107,7 @@ __device__ void accumulate(Sums& sums, const unsigned* inputs, const unsigned* w
 
 extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments a) {
     __shared__ Destination destinations[ROWS];
+    __shared__ Quad biases[COLUMNS / 4];
     unsigned* const stages = dynamic_shared<unsigned>();
     Digits block{blockIdx.x};
     const int left = block.take(a.cuts[0]) * COLUMNS, top = block.take(a.cuts[1]) * ROWS;
@@ -119,6 +121,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
     const int warp_top = threadIdx.x / 64 * ROWS / 2, warp_left = threadIdx.x / 32 % 2 * COLUMNS / 2;
     await_earlier_kernels();
 
+    const int own_channel = group * outputs + smaller(left + threadIdx.x, outputs - 1);
+    const float bias = threadIdx.x < COLUMNS ? bias_of(a, own_channel) : 0;
     Sums sums = {};
     const int rounds = ceil_div(a.terms, DEPTH * kPerWord);
 #pragma unroll 1
@@ -134,19 +138,24 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
         __syncthreads();
     }
 
-    const auto staged = reinterpret_cast<float (*)[COLUMNS + 1]>(stages);
+    const auto staged = reinterpret_cast<Quad(*)[COLUMNS / 4 + 1]>(stages);
     const int lane = threadIdx.x % 32;
+    if (threadIdx.x < COLUMNS) biases[threadIdx.x / 4].lane[threadIdx.x % 4] = bias;
     UNROLL (i, kDown)
         UNROLL (j, kAcross)
-            UNROLL (part, 4)
-                staged[warp_top + 16 * i + part / 2 * 8 + lane / 4]
-                      [warp_left + 8 * j + lane % 4 * 2 + part % 2] = sums[i][j][part];
+            UNROLL (part, 4) {
+                const int row = warp_top + 16 * i + part / 2 * 8 + lane / 4;
+                staged[row][warp_left / 4 + 2 * j + lane % 4 / 2].lane[lane % 2 * 2 + part % 2] =
+                    sums[i][j][part];
+            }
     __syncthreads();
 #pragma unroll 2
-    for (unsigned index = threadIdx.x; index < ROWS * COLUMNS; index += kThreads) {
-        const int row = TARGET_CHANNELS ? index / COLUMNS : index % ROWS;
-        const int column = TARGET_CHANNELS ? index % COLUMNS : index / ROWS;
-        if (left + column < outputs)
-            destinations[row].write(a, group * outputs + left + column, staged[row][column]);
+    for (unsigned index = threadIdx.x; index < ROWS * COLUMNS / 4; index += kThreads) {
+        const int row = TARGET_CHANNELS ? index / (COLUMNS / 4) : index % ROWS;
+        const int quad = TARGET_CHANNELS ? index % (COLUMNS / 4) : index / ROWS, column = left + 4 * quad;
+        const Quad own = staged[row][quad], its_biases = biases[quad];
+        if (column < outputs)
+            destinations[row].write<4>(a, group * outputs + column, outputs - column,
+                                       TARGET_CHANNELS && a.has_result_vectors, own.lane, its_biases.lane);
     }
 }

@@ -26,6 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const Arguments a
     Window windows[POSITIONS];
     UNROLL (i, POSITIONS) windows[i] = Window(a, phase, position(i), group.rest);
 
+    const float bias = bias_of(a, channel);
     float sums[POSITIONS] = {};
 #pragma unroll 3
     for (int number = 0; number < a.terms; ++number) {
@@ -34,5 +35,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const Arguments a
         UNROLL (i, POSITIONS)
             sums[i] += weight * value_of(windows[i].address(term), windows[i].holds(a, term));
     }
-    UNROLL (i, POSITIONS) Destination(a, phase, position(i)).write(a, channel, sums[i]);
+    UNROLL (i, POSITIONS) Destination(a, phase, position(i)).write<1>(a, channel, 1, false, sums + i, &bias);
 }
