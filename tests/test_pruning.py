@@ -45,8 +45,9 @@ OFFERED = [
     ("line", "outdone"),
     [
         ("x=1x32x9x9 w=32x32x3x3", [1, 2, 4]),
-        ("x=1x32x9x9 w=32x32x3x3 channels_last", [1, 5]),
-        ("x=1x32x9x9 w=32x1x3x3 groups=32 channels_last", [1, 5]),
+        ("x=1x32x9x9 w=32x32x3x3 channels_last", [1, 3, 4, 5]),
+        ("x=1x32x9x9 w=32x32x1x1 channels_last", [1, 3, 5]),
+        ("x=1x32x9x9 w=32x1x3x3 groups=32 channels_last", [1, 3, 4, 5]),
         ("x=1x32x9x9 w=32x8x3x3 groups=4 channels_last", [5]),  # Eight channels fill no wider vector.
     ],
 )

@@ -18,7 +18,7 @@ class Key(NamedTuple):
 
     model: str
     policy: str
-    family: str  # All of the problem but its batch, extent and channels.
+    family: str
     weights: str
     flops: str
     problem: str
@@ -32,7 +32,7 @@ class Key(NamedTuple):
     def outline(cls, problem: Problem, model: str, policy: Policy) -> Key:
         """The key without the problem's line, which is slow to write and not needed for borrowing."""
         weights = "x".join(map(str, problem.w.shape[:2]))
-        return cls(model, _spell_policy(policy), _family(problem), weights, str(problem.flops), "")
+        return cls(model, _spell_policy(policy), family_of(problem), weights, str(problem.flops), "")
 
     @classmethod
     def parse(cls, text: str) -> Key | None:
@@ -60,7 +60,8 @@ def unscaled_line(problem: Problem) -> str:
     return str(problem if epilogue is problem.epilogue else replace(problem, epilogue=epilogue))
 
 
-def _family(problem: Problem) -> str:
+def family_of(problem: Problem) -> str:
+    """All of the problem but its batch, extents and channels."""
     storages = tuple([(role, s.dtype, s.layout, s.alignment) for role, s in problem.tensors.items()])
     axes = tuple(zip(problem.w.shape[2:], problem.stride, problem.dilation, problem.padding, strict=True))
     extras = f"g{problem.groups}", problem.epilogue.activation or "", "prepacked" * problem.prepacked

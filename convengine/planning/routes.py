@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 from convengine.errors import UnsupportedError
 from convengine.ir.problem import Problem
+from convengine.planning.keys import family_of
 from convengine.planning.offers import Built, Offer, Scope, backend_offers, rewrite_offers
 from convengine.plugin_api.kernel import Backend, Tier
-from convengine.rewrites.as_2d import As2d
+from convengine.rewrites import REWRITES
 
 # The one rewrite that a route may take. Others have steps of their own, which a GPU may have to compile.
-RELABELLING = As2d()
+(RELABELLING,) = (rewrite for rewrite in REWRITES if rewrite.only_relabels)
+_SMALL_EXTENTS = {1: 19, 2: 4, 3: 3}  # By the number of axes.
+_TILE_CHANNELS = 64
 
 
 class Route(NamedTuple):
@@ -48,3 +51,29 @@ def _allowed(offer: Offer, scope: Scope) -> Offer:
     if objection := offer.objection(scope):
         raise UnsupportedError(objection)
     return offer
+
+
+def small_relative(problem: Problem) -> Problem | None:
+    """A problem of the same family that is far quicker to check a kernel on, if there is one.
+
+    A dense layer keeps only some of its channels, but as many past the last whole tile.
+    """
+    kind, tensors = problem.kind, problem.tensors
+    narrow = [min(axis.narrow, _SMALL_EXTENTS[len(problem.axes)]) for axis in problem.axes]
+    wide = [axis.wide - (axis.narrow - n) * axis.stride for axis, n in zip(problem.axes, narrow, strict=True)]
+    if min(wide) < 1 or not all(spec.layout for spec in tensors.values()):
+        return None
+
+    def few(channels: int) -> int:
+        return min(channels, _TILE_CHANNELS + channels % _TILE_CHANNELS) if problem.groups == 1 else channels
+
+    shapes = {
+        kind.narrow: (1, few(problem.narrow.shape[1]), *narrow),
+        kind.wide: (1, few(problem.wide.shape[1]), *wide),
+        "w": (*map(few, problem.w.shape[:2]), *problem.w.shape[2:]),
+    }
+    shapes |= {"side_input": shapes["y"], "bias": shapes["y"][1:2]}
+    small = problem.with_tensors(
+        {role: spec.dense(spec.layout, shape=shapes[role]) for role, spec in tensors.items()}
+    )
+    return small if 2 * small.flops < problem.flops and family_of(small) == family_of(problem) else None

@@ -164,7 +164,11 @@ class Schedule:
             return "it takes long to compile, and its backend is far behind"
         if now < self._patient_until:
             return ""
-        if Note.UNLIKELY in offer.candidate.notes and offer.choice.backend in working:
+        if (
+            Note.UNLIKELY in offer.candidate.notes
+            and working
+            and (offer.rewrite or offer.choice.backend in working)
+        ):
             return f"it {Note.UNLIKELY}"
         if self._losses[offer.algorithm] >= _PATIENCE:
             return "other params of this algorithm brought no gain"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import warnings
 from collections.abc import Iterator
@@ -16,17 +17,19 @@ from convengine.errors import (
 from convengine.ir.problem import Problem
 from convengine.planning.budget import BudgetClock
 from convengine.planning.contest import NO_INNER_KERNEL, Contest, TuningSession
-from convengine.planning.offers import Built, Scope, restore
+from convengine.planning.offers import Built, Scope, listed, restore, scratch_bytes
 from convengine.planning.policy import Policy
 from convengine.planning.profiler import DeviceContext, Profiler
 from convengine.planning.records import Outcome, Selection, Trial, flatten
-from convengine.planning.registry import AvailableBackends
-from convengine.planning.routes import Route
+from convengine.planning.registry import AvailableBackends, describe_error
+from convengine.planning.routes import Route, small_relative
 from convengine.planning.schedule import Mode
-from convengine.plugin_api.kernel import Tier, estimated_cost, is_last_resort
+from convengine.plugin_api.kernel import Tier, estimated_cost, is_adaptable, is_last_resort
 from convengine.rewrites import REWRITES
 from convengine.rewrites.lowering import Rewrite
 from convengine.selection.tuner import Steps, complete
+
+log = logging.getLogger("convengine")
 
 _REWRITES_FINGERPRINT = {"(rewrites)": " ".join(rewrite.name for rewrite in REWRITES)}
 _SLOW_REFERENCE_FLOPS = 1e11
@@ -75,6 +78,36 @@ class Search:
         A `one_off` gets a kernel that is compiled for its shape only if nothing else works.
         """
         return complete(self._selecting(self._stages(mode, one_off), mode, budget_s, is_needed=True))
+
+    def trusting(self) -> tuple[Selection, Built] | None:
+        """What a ranked `select` would take, if that is a kernel of ours, but checked on a small relative.
+
+        It returns None if there is no such way. A GPU checks a large problem as quickly as a small one.
+        """
+        scope = next(self._stages(Mode.RANKED))
+        backend = scope.backends[0]
+        is_trusted = scope.is_shortlist and is_adaptable(backend) and backend.name in self._available.ours
+        if scope.runtime.compiles or not is_trusted or not (small := small_relative(self.problem)):
+            return None
+        try:
+            offer = listed(backend, self.problem, scope)[0]
+            built, lesser = offer.build(self.problem, scope), Route(offer).build(small, scope)
+            error = Profiler(small, self.context, self.policy.precision).verify(lesser.kernel).error
+        except Exception:  # Whatever the cause, a contest will tell of it.
+            return None
+        trial = Trial(
+            name=built.choice.name,
+            backend=backend.name,
+            outcome=Outcome.WON,
+            reason="it was checked on a smaller input",
+            workspace_bytes=scratch_bytes(built.kernel.workspace_bytes),
+            error=error,
+        )
+        line, fingerprints = str(self.problem), self.fingerprints
+        selection = Selection(
+            problem=line, choice=built.choice, fingerprints=fingerprints, trials=(trial,), timed=False
+        )
+        return selection, built
 
     def improving(self, budget_s: float, outclassed: frozenset[str]) -> Steps[tuple[Selection, Built]]:
         """A timed `select` in steps, for a problem that has a kernel. It takes none that is unchecked.
@@ -150,7 +183,8 @@ class Search:
                 self._verify(built)
         except DeviceError:
             raise
-        except Exception:  # Whatever the cause, it is a miss.
+        except Exception as error:  # Whatever the cause, it is a miss.
+            log.info("%s cannot borrow %s: %s", self.problem, route.offer.choice.label, describe_error(error))
             return None
         return built
 

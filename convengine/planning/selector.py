@@ -97,7 +97,7 @@ class Selector:
             with self._family_lock(key):  # Whoever held the lock may have tuned this or a similar problem.
                 return self._find(search, key, policy, settle) or self._tune(search, key, settle)
         if self._may_tune:
-            program = rank(search, one_off=True)
+            program = rank(search, one_off=True, may_trust=self._config.verify == "family")
             assert program.selection
             self._relatives.add(key, program.selection, search)
             return self._stand_in(program, CALLS_BEFORE_TUNING)
@@ -143,7 +143,7 @@ class Selector:
             search, counts_batch=False
         )
         self._relatives.note_layer(search)
-        return rank(search, one_off=is_later and not settle)
+        return rank(search, one_off=is_later and not settle, may_trust=self._config.verify == "family")
 
     def _is_serving(self, search: Search) -> bool:
         """Whether a call must not wait for tuning: a warm-up has ended, or the layer has had another size."""
@@ -277,9 +277,11 @@ class Selector:
         return found[0]
 
 
-def rank(search: Search, provisional: bool = False, one_off: bool = False) -> Program:
+def rank(
+    search: Search, provisional: bool = False, one_off: bool = False, may_trust: bool = False
+) -> Program:
     """Takes the first candidate that passes its check, without timing."""
-    selection, built = search.select(Mode.RANKED, one_off=one_off)
+    selection, built = (may_trust and search.trusting()) or search.select(Mode.RANKED, one_off=one_off)
     if provisional:
         selection = selection.model_copy(update={"provisional": True})
     return Program(search.problem, search.context.runtime, built, Origin.RANKED, selection)

@@ -33,7 +33,7 @@ class Note(StrEnum):
     DROPS_NAN = "may drop a NaN in its activation"
     NONDETERMINISTIC = "is not deterministic"
     LEAKS = "keeps memory for each shape that it is built for"  # So one-off shapes do not borrow it.
-    UNLIKELY = "is expected to lose by far to another of its backend's"  # So short tunings skip it.
+    UNLIKELY = "is expected to lose"  # So short tunings skip it, once another of its backend's works.
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from convengine.ir.epilogue import Epilogue
-from convengine.ir.problem import Problem
-from convengine.plugin_api.kernel import Candidate
+from convengine.ir.epilogue import Activation, Epilogue
+from convengine.ir.problem import Kind, Problem
+from convengine.plugin_api.kernel import Candidate, Note
 from convengine.rewrites.lowering import Lowering, Rewrite, may_defer_epilogue
+
+_CHEAP_ACTIVATIONS = None, Activation.RELU, Activation.RELU6
 
 
 class Unfuse(Rewrite):
@@ -18,7 +20,13 @@ class Unfuse(Rewrite):
     removes_epilogue = True
 
     def candidates(self, problem: Problem) -> list[Candidate]:
-        return [Candidate(self.name)] if problem.epilogue and may_defer_epilogue(problem) else []
+        if not (problem.epilogue and may_defer_epilogue(problem)):
+            return []
+        # A CPU's convolutions fuse these for nothing, so a second pass over the result can only cost.
+        is_free = problem.kind is Kind.CONV and problem.epilogue.activation in _CHEAP_ACTIVATIONS
+        return [
+            Candidate(self.name, notes=frozenset([Note.UNLIKELY] * (is_free and problem.device == "cpu")))
+        ]
 
     def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
         return True

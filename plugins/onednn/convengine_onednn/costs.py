@@ -37,6 +37,19 @@ def is_outdone(problem: Problem, candidate: Candidate, others: Sequence[Candidat
         and any(o.params == candidate.params and _vector_bits(o) > bits for o in others)
     ):
         return True
+    # On the caller's own layout, a batch-reduce kernel beats those that copy the activations, whole or by
+    # im2col, and a depthwise kernel beats general ones.
+    own = [other.name for other in others if {other.params["layout"]} == {problem.x.layout, problem.y.layout}]
+    is_im2col = "gemm:" in candidate.name and math.prod(problem.w.shape[2:]) > 1
+    if fills_vectors and any("brg" in name for name in own) and (layout == ANY or is_im2col):
+        return True
+    if (
+        fills_vectors
+        and "_dw" not in candidate.name
+        and any("_dw" in name for name in own)
+        and problem.kind.result != "w"
+    ):
+        return True
     # If the activations must be copied anyway, they may as well get the kernel's favourite layout.
     better = {ANY, *map(str, {problem.x.layout} & {problem.y.layout})}
     return layout not in (ANY, problem.x.layout, problem.y.layout) and any(
