@@ -25,6 +25,8 @@ _ONE_OFF_RUNS = 4  # A network has several layers of one shape, so even a one-of
 _CHECK_RUNS = 3
 _BUILD_S = 0.003
 _COMPILING_BUILD_S = 0.05
+# Most of a CPU kernel's scratch holds transformed weights, whose cost is the same at any size.
+_SCRATCH_BYTE_S = 1.2e-10
 _OUTCLASSED = 1.5  # Times the winner's time.
 _FAR = 8  # Times more or fewer flops.
 _RUN_BEFORE_TUNING_S = 1.0  # A slow stand-in is tuned before its 100th call, once it has run this long,
@@ -41,6 +43,7 @@ class Lender:
         self._backends = {backend.name: backend for backend in search.rivals if is_adaptable(backend)}
         self._device = search.problem.device
         self._build_s = _COMPILING_BUILD_S if search.context.runtime.compiles else _BUILD_S
+        self._scratch_s = _SCRATCH_BYTE_S * (self._device == "cpu")
         self._routes: dict[str, Route | None] = {}
 
     def lend(self, search: Search, one_off: bool, may_trust: bool) -> Built | None:
@@ -63,8 +66,8 @@ class Lender:
 
     def calls_before_tuning(self, key: Key) -> int:
         """At which of its calls a problem that borrows from this lender is worth tuning."""
-        if self.selection.timed and not self.is_near(key):
-            return 1  # Even a one-off is tuned, to lend to the sizes round it.
+        if self.selection.timed and int(key.flops) > _FAR * int(self.key.flops):
+            return 1  # So large a one-off is worth tuning, to lend to the sizes round it.
         call_s = self.selection.time_s * int(key.flops) / int(self.key.flops)
         calls = _RUN_BEFORE_TUNING_S / call_s if call_s > 0 else math.inf
         return math.ceil(min(max(calls, _MIN_CALLS_BEFORE_TUNING), CALLS_BEFORE_TUNING))
@@ -89,9 +92,13 @@ class Lender:
         scale, tried = search.problem.flops / int(self.key.flops), set()
         limit_s = _CHECK_RUNS * scale * self.selection.time_s + self._build_s
 
+        def time_s(trial: Trial) -> float:
+            whole_s = trial.time_s or 0
+            fixed_s = min((trial.workspace_bytes or 0) * self._scratch_s, whole_s / 2)
+            return fixed_s + scale * (whole_s - fixed_s)
+
         def cost_s(trial: Trial) -> float:
-            backend = self._backends[trial.backend or ""]
-            return _ONE_OFF_RUNS * scale * (trial.time_s or 0) + adapting_s(backend)
+            return _ONE_OFF_RUNS * time_s(trial) + adapting_s(self._backends[trial.backend or ""])
 
         for trial in sorted(self._adaptable, key=cost_s):
             if trial.backend in tried or scale * (trial.time_s or 0) > limit_s:

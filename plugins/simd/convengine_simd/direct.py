@@ -12,6 +12,7 @@ from convengine_simd.descriptor import ConvDescriptor, Pass, Tiling
 
 _TILE_POSITIONS = 6, 12, 24, 48, 96, 192, 384, 768
 _L1_BYTES = 24 * 2**10
+_UNPREFETCHED = 4  # Times slower than a stream that is prefetched.
 
 
 def estimates(conv: ConvDescriptor, machine: Machine) -> Iterator[Estimate]:
@@ -45,7 +46,9 @@ def _from_wide(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
             waiting = m.spill(weights + patch + panel) * m.shared_cache_cycles(
                 weights * (1 + to_filter) + panels * patch
             )
-            tile_cycles = reading + sums + moving + waiting / 2
+            # Weights are prefetched, but a patch that spills by itself is waited for, once for each panel.
+            stalling = m.spill(patch) * m.shared_cache_cycles(panels * patch) * _UNPREFETCHED
+            tile_cycles = reading + sums + moving + waiting / 2 + stalling
             tasks = conv.groups * ceil_div(all_panels, panels) * ceil_div(conv.inputs, channels)
             for splits in m.split_counts(conv, tasks, count):
                 packing = costs.filter_cycles(conv, m, conv.problem.w.size, splits)

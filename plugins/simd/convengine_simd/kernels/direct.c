@@ -9,6 +9,8 @@
 #include "gemm.h"
 #include "output_tiles.h"
 
+enum { L1_BYTES = 32 << 10 };
+
 // The sizes that follow from the tiling, and a task's buffers.
 typedef struct {
     long width, panels, panel_sets;  // A panel's channels, a group's panels, and the sets that tasks take.
@@ -122,6 +124,9 @@ static void compute_narrow(const Call* call, long task, Arena arena) {
     const OutputTile tile = output_tile_of(conv, number), next = output_tile_of(conv, (number + 1) % tiles);
     const long first = task * conv->tiling.panels, last = min(first + conv->tiling.panels, p.panels) - 1;
     const long positions = tile.counts[HEIGHT] * tile.counts[WIDTH];
+    // Each term of a planar patch lies in a cache line of its own, so the weights must stay in the L1 cache.
+    const long k_block =
+        min(p.patch.is_planar ? L1_BYTES / (p.width * (long)sizeof(real)) : LONG_K_BLOCK, LONG_K_BLOCK);
 
     read_patch(call, &p, &tile, group * p.channels, p.channels);
     tabulate_window(conv, &p, p.channels);
@@ -142,7 +147,7 @@ static void compute_narrow(const Call* call, long task, Arena arena) {
                      .terms = p.filter_rows,
                      .vectors = ceil_div(lanes, LANES),
                      .b_pitch = p.width,
-                     .k_block = LONG_K_BLOCK,
+                     .k_block = k_block,
                      .prefetches = call->prefetches});
         move_panel(call, &p, &tile, channel, lanes);
     }
