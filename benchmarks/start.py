@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def _first_pass(
     Imports and the inputs are not counted; making the engine is.
     """
     torch.backends.cudnn.benchmark = benchmark
+    if store:  # So that a cold pass compiles all its kernels, and a warm one none.
+        os.environ["XDG_CACHE_HOME"] = os.environ["CUDA_CACHE_PATH"] = str(store.parent)
     all_sides = [Sides(layer, batch, device, dtype, Layout.CHANNELS_LAST) for layer in layers]
 
     def first_pass() -> None:

@@ -140,10 +140,13 @@ def test_huge_problems_are_right_at_both_ends_and_within_the_limit(line, device)
 
 @pytest.mark.huge
 @pytest.mark.parametrize("line", in_all_passes(HUGE | HUGE_FAMILIES))
-def test_a_kernel_that_a_huge_size_borrows_is_right_at_both_ends(line):
-    problem, own = parse_problem(line), engine(backends=["simd"])
-    for each in (resized(line, "cpu", (2, problem.x.shape[1], 33, 33)), problem):
-        first, second, out, tensors = huge_tensors(each, "cpu")
+def test_a_kernel_that_a_huge_size_borrows_is_right_at_both_ends(line, device):
+    problem = parse_problem(line, device)
+    if device != "cpu" and problem.kind.result == "w":
+        pytest.skip("our CUDA kernels of any size have no backward-filter")
+    own = engine(backends=[BACKENDS[device][1]], exclude=["nvrtc:mma*", "nvrtc:direct*"])
+    for each in (resized(line, device, (2, problem.x.shape[1], 33, 33)), problem):
+        first, second, out, tensors = huge_tensors(each, device)
         arguments = arguments_of(each)
         getattr(own, each.kind)(first, second, out=out, **arguments)
     assert (own.stats().tunings, own.stats().borrowings) == (1, 1)

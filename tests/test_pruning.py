@@ -28,6 +28,16 @@ def test_when_an_unlikely_candidate_is_tried(fields, expected, clock):
     assert own.plan("conv", X, W).name == expected
 
 
+@pytest.mark.parametrize(("activation", "is_tried"), [("relu", False), ("gelu", True)])
+def test_our_cpu_kernels_are_not_tried_without_an_epilogue_that_they_fuse_for_nothing(
+    activation, is_tried, monkeypatch
+):
+    monkeypatch.setattr("convengine.planning.schedule._PATIENT_SHARE", 0)
+    plan = engine(tuning_budget=600).plan("conv", X, W, activation=activation)
+    (trial,) = (each for each in plan._program.selection.trials if each.name.startswith("unfuse"))
+    assert (Note.UNLIKELY not in trial.reason) == is_tried
+
+
 OFFERED = [
     Candidate(name, {"layout": layout})
     for name, layout in [

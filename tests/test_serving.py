@@ -134,6 +134,40 @@ def test_a_one_off_takes_a_slower_kernel_that_adapts_unless_it_is_far_slower(oth
     assert [each.name for each in (builds, adapts) if each.runs] == [expected]
 
 
+@pytest.mark.parametrize(("adapting_s", "expected"), [(0.001, "costly"), (0.1, "cheap")])
+def test_a_one_off_counts_the_time_that_adapting_takes(adapting_s, expected, clock):
+    both = FakeBackend("costly", clock, a=Algorithm(0.01)), FakeBackend("cheap", clock, a=Algorithm(0.012))
+    for each in both:
+        each.adapt = lambda problem, candidate: candidate
+    both[0].adapting_s = adapting_s
+    own = engine(both, backends=["costly", "cheap"])
+    call(own, 8)
+    both[0].runs.clear(), both[1].runs.clear()
+    call(own, 9)
+    assert [each.name for each in both if each.runs] == [expected]
+
+
+def test_a_1d_layer_adapts_a_2d_kernel_without_listing_any():
+    backend = FakeBackend(only=Algorithm(takes=lambda problem: len(problem.axes) == 2))
+    backend.adapt = lambda problem, candidate: candidate
+    own = fake_engine(backend)
+    for length in (20, 21, 22):
+        backend.asked.clear()
+        Case(f"conv x=1x2x{length} w=3x2x3").run_and_check(own)
+    assert (backend.asked, own.stats().borrowings) == ([], 2)
+
+
+@pytest.mark.parametrize(("verify", "is_checked"), [("family", False), ("every_shape", True)])
+def test_the_heuristic_checks_our_cpu_kernels_on_a_small_relative(verify, is_checked, checks):
+    case = Case("conv x=2x200x20x20 w=136x200x3x3 padding=1 bias")
+    case.run_and_check(engine(backends=["simd"], selection="heuristic", verify=verify))
+    (checked,) = checks
+    assert (checked.w.shape, checked == case.problem) == (
+        case.problem.w.shape if is_checked else (72, 72, 3, 3),
+        is_checked,
+    )
+
+
 def test_a_size_that_recurs_is_tuned_in_slices_that_take_under_a_tenth_of_the_time(backend, clock):
     own = fake_engine(backend, stored_engine)
     call(own, 8)
@@ -165,6 +199,15 @@ def test_a_size_far_from_all_others_is_tuned_even_if_it_never_recurs(backend, cl
         call(own, length)
         clock.now += 1
     assert (own.stats().tunings, kernel_of(own, backend, 131)) == (2, ["wide"])
+
+
+def test_a_size_far_below_all_others_is_not_tuned_unless_it_recurs(backend, clock):
+    own = fake_engine(backend)
+    call(own, 400)
+    for length in range(4, 30):
+        call(own, length)
+        clock.now += 1
+    assert own.stats().tunings == 1
 
 
 def test_no_call_fails_if_memory_is_short_for_a_slice(backend, clock):

@@ -62,6 +62,7 @@ class Scope:
     deadline: float = math.inf
     deprioritized: frozenset[str] = frozenset()  # Labels that are worth trying only if nothing else works.
     outclassed: frozenset[str] = frozenset()  # Algorithms that lost by far at a similar problem.
+    ours: frozenset[str] = frozenset()  # The backends that came with convengine.
     is_shortlist: bool = False  # Only the first few candidates are listed, since one is almost sure to serve.
     is_one_off: bool = False  # The shape may never come again, so it is not worth a kernel of its own.
 

@@ -164,15 +164,15 @@ class Schedule:
             return "it takes long to compile, and its backend is far behind"
         if now < self._patient_until:
             return ""
-        if (
-            Note.UNLIKELY in offer.candidate.notes
-            and working
-            and (offer.rewrite or offer.choice.backend in working)
-        ):
+        if Note.UNLIKELY in offer.candidate.notes and self._has_likelier(offer, working):
             return f"it {Note.UNLIKELY}"
         if self._losses[offer.algorithm] >= _PATIENCE:
             return "other params of this algorithm brought no gain"
         return ""
+
+    def _has_likelier(self, offer: Offer, working: Collection[str | None]) -> bool:
+        """Whether a kernel works that it is expected to lose to. Rewrites know only our own backends."""
+        return not self._scope.ours.isdisjoint(working) if offer.rewrite else offer.choice.backend in working
 
     def _has_little_to_gain(self, offer: Offer, is_built: bool) -> bool:
         call_s, build_s = self._scope.runtime.call_s, offer.candidate.build_s

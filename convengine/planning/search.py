@@ -212,7 +212,7 @@ class Search:
                 yield Scope(runtime, self.policy, rivals[:1], rewrites=rewrites, is_shortlist=True)
         if rivals:
             for tier in Tier:
-                yield Scope(runtime, self.policy, rivals, tier, is_one_off=one_off)
+                yield Scope(runtime, self.policy, rivals, tier, ours=self._available.ours, is_one_off=one_off)
         if self._last_resorts:
             yield Scope(self.context.runtime, self.policy, tuple(self._last_resorts.values()), rewrites=())
 

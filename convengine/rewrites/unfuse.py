@@ -22,7 +22,7 @@ class Unfuse(Rewrite):
     def candidates(self, problem: Problem) -> list[Candidate]:
         if not (problem.epilogue and may_defer_epilogue(problem)):
             return []
-        # A CPU's convolutions fuse these for nothing, so a second pass over the result can only cost.
+        # Our CPU backends fuse these for nothing, so a second pass over the result can only cost.
         is_free = problem.kind is Kind.CONV and problem.epilogue.activation in _CHEAP_ACTIVATIONS
         return [
             Candidate(self.name, notes=frozenset([Note.UNLIKELY] * (is_free and problem.device == "cpu")))

@@ -1,4 +1,4 @@
-"""The GPU backend of our own kernels, compiled for each shape."""
+"""The GPU backend of our own kernels, which NVRTC compiles for one shape or for a family of them."""
 
 from convengine.backend import Backend, hookimpl
 from convengine_nvrtc.backend import NvrtcBackend
