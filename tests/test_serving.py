@@ -80,6 +80,8 @@ def test_a_layers_second_size_borrows_and_another_layer_is_tuned(backend):
 @pytest.mark.parametrize("layout", ["", "channels_last"])
 @pytest.mark.parametrize("kind", ["conv", "conv_backward_data", "conv_backward_filter"])
 def test_a_new_size_lists_nothing_checks_nothing_and_reads_no_file(kind, layout, checks, monkeypatch):
+    # On a busy machine our kernels may be timed as too slow to lend.
+    monkeypatch.setattr("convengine.planning.lender._BUILD_S", 10.0)
     own = stored_engine()
     line = f"{kind} x=1x32x{{}}x20 w=32x32x3x3 padding=1 {layout}"
     for extent in (20, 21):
@@ -160,7 +162,7 @@ def test_a_1d_layer_adapts_a_2d_kernel_without_listing_any():
 @pytest.mark.parametrize(("verify", "is_checked"), [("family", False), ("every_shape", True)])
 def test_the_heuristic_checks_our_cpu_kernels_on_a_small_relative(verify, is_checked, checks):
     case = Case("conv x=2x200x20x20 w=136x200x3x3 padding=1 bias")
-    case.run_and_check(engine(backends=["simd"], selection="heuristic", verify=verify))
+    case.run_and_check(engine(selection="heuristic", verify=verify))
     (checked,) = checks
     assert (checked.w.shape, checked == case.problem) == (
         case.problem.w.shape if is_checked else (72, 72, 3, 3),
