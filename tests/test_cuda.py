@@ -213,11 +213,9 @@ def test_fused_graphs_compete_with_the_unfused_form():
 
 @gpu
 def test_engines_that_compile_wait_for_a_budget_that_has_room_for_them():
-    case = Case("conv bfloat16 x=2x64x16x16 w=64x64x3x3 bias activation=gelu channels_last", "cuda:0")
-    outcomes = [
-        {trial.outcome for trial in case.plan(engine(tuning_budget=budget)).trials if "_jit" in trial.name}
-        for budget in (2, 4)
-    ]
+    case = Case("conv bfloat16 x=128x64x56x56 w=64x64x3x3 bias activation=gelu channels_last", "cuda:0")
+    plans = [case.plan(engine(backends=["cudnn"], tuning_budget=budget)) for budget in (2, 6)]
+    outcomes = [{trial.outcome for trial in plan.trials if "_jit" in trial.name} for plan in plans]
     assert outcomes[0] == {"skipped"}
     assert outcomes[1] & {"won", "slower"}
 

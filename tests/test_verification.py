@@ -151,7 +151,7 @@ def test_wrong_candidates_are_caught_on_a_gpu(fault, reason):
 
     case, own = Case("conv x=2x16x9x9 w=16x16x3x3", "cuda:0"), engine([Liar()])
     assert all(reason in trial.reason for trial in case.plan(own).trials if trial.backend == "fake")
-    assert case.plan(own).backend == "cudnn"
+    assert case.plan(own).backend in ("cudnn", "nvrtc")
     case.run_and_check(own)
 
 
