@@ -149,7 +149,9 @@ def test_a_kernel_that_a_huge_size_borrows_is_right_at_both_ends(line, device):
         first, second, out, tensors = huge_tensors(each, device)
         arguments = arguments_of(each)
         getattr(own, each.kind)(first, second, out=out, **arguments)
-    assert (own.stats().tunings, own.stats().borrowings) == (1, 1)
+    positions = problem.result.size // problem.result.shape[1]
+    borrows = device == "cpu" or positions < 2**30  # From there on, our CUDA kernels of any size decline.
+    assert (own.stats().tunings, own.stats().borrowings) == (1, borrows)
     assert_right_at_both_ends(line, problem, tensors)
 
 
