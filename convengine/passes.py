@@ -38,6 +38,7 @@ class Passes(ABC):
         side_input_scale: float = 1.0,
         activation: str | None = None,
         alpha: float | None = None,
+        beta: float | None = None,
         dimension_numbers: DimensionNumbers = None,
         out: Any = None,
         stream: Any = None,
@@ -52,7 +53,7 @@ class Passes(ABC):
         docs/operations.md describes each argument.
         """
         options = stride, padding, 0, dilation, groups, dimension_numbers, None
-        scalars = conv_scale, side_input_scale, activation, alpha
+        scalars = conv_scale, side_input_scale, activation, alpha, beta
         return self._call(_CONV, (x, w, bias, side_input, out), stream, options + scalars)
 
     def deconv(
@@ -71,13 +72,14 @@ class Passes(ABC):
         side_input_scale: float = 1.0,
         activation: str | None = None,
         alpha: float | None = None,
+        beta: float | None = None,
         dimension_numbers: DimensionNumbers = None,
         out: Any = None,
         stream: Any = None,
     ) -> Any:
         """The transpose of `conv`, with the same epilogue. `w` is [C, K/groups, *filter]."""
         options = stride, padding, output_padding, dilation, groups, dimension_numbers, None
-        scalars = conv_scale, side_input_scale, activation, alpha
+        scalars = conv_scale, side_input_scale, activation, alpha, beta
         return self._call(_DECONV, (x, w, bias, side_input, out), stream, options + scalars)
 
     def conv_backward_data(

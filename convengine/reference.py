@@ -119,6 +119,7 @@ class ReferenceBackend:
     name = "reference"
     device_type = "any"
     api_version = 1
+    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh"})
     is_last_resort = True
 
     def fingerprint(self, device: str) -> str:

@@ -3,7 +3,7 @@
 import hypothesis
 from hypothesis import strategies as st
 
-from convengine.ir.epilogue import DEFAULT_ALPHAS, Activation
+from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS, Activation
 from convengine.ir.notation import parse_problem
 from convengine.ir.tensor import Layout, dense_strides
 from tests.support import passes
@@ -78,6 +78,7 @@ def _epilogue(draw):
     words.append(draw(one_of("", "", "side_input", "side_input side_input_scale=1.5")))
     if activation := draw(st.none() | one_of(*Activation)):
         words += f"activation={activation}", draw(one_of("", "alpha=0.3")) * (activation in DEFAULT_ALPHAS)
+        words.append(draw(one_of("", "beta=0.7", "beta=0.1")) * (activation in DEFAULT_BETAS))
     return words
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import convengine as ce
+from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS
 from convengine.ir.notation import parse_problem
 from convengine.ir.problem import split_padding
 from convengine.plugin_api.kernel import Note
@@ -20,15 +21,20 @@ ROOT = Path(__file__).parent.parent
 BACKENDS = {"cpu": ("onednn", "simd"), "cuda:0": ("cudnn", "nvrtc")}  # The vendor's, and ours.
 
 ACTIVATIONS = {
-    None: lambda values, alpha: values,
-    "relu": lambda values, alpha: F.relu(values),
-    "relu6": lambda values, alpha: F.relu6(values),
-    "leaky_relu": F.leaky_relu,
-    "elu": F.elu,
-    "sigmoid": lambda values, alpha: values.sigmoid(),
-    "tanh": lambda values, alpha: values.tanh(),
-    "gelu": lambda values, alpha: F.gelu(values),
-    "silu": lambda values, alpha: F.silu(values),
+    None: lambda values, alpha, beta: values,
+    "relu": lambda values, alpha, beta: F.relu(values),
+    "relu6": lambda values, alpha, beta: F.relu6(values),
+    "leaky_relu": lambda values, alpha, beta: F.leaky_relu(values, alpha),
+    "elu": lambda values, alpha, beta: F.elu(values, alpha),
+    "sigmoid": lambda values, alpha, beta: values.sigmoid(),
+    "tanh": lambda values, alpha, beta: values.tanh(),
+    "gelu": lambda values, alpha, beta: F.gelu(values),
+    "silu": lambda values, alpha, beta: F.silu(values),
+    "hardswish": lambda values, alpha, beta: F.hardswish(values),
+    "hardsigmoid": lambda values, alpha, beta: (alpha * values + beta).clamp(0, 1),
+    "mish": lambda values, alpha, beta: F.mish(values),
+    "clip": lambda values, alpha, beta: values.clamp(alpha, beta),
+    "gelu_tanh": lambda values, alpha, beta: F.gelu(values, approximate="tanh"),
 }
 
 
@@ -83,7 +89,7 @@ def truth(problem, tensors, device="cpu"):
     result = result + epilogue.side_input_scale * given.get("side_input", 0)
     if epilogue.bias:
         result = result + given["bias"].reshape(-1, *[1] * len(problem.axes))
-    activated = ACTIVATIONS[epilogue.activation](result, epilogue.alpha)
+    activated = ACTIVATIONS[epilogue.activation](result, epilogue.alpha, epilogue.beta)
     return activated, max(result.abs().max(), activated.abs().max())
 
 
@@ -103,7 +109,10 @@ def arguments_of(problem):
     scalars = {
         name: getattr(problem.epilogue, name) for name in ("conv_scale", "side_input_scale", "activation")
     }
-    return arguments | scalars | {"alpha": problem.epilogue.alpha or None}
+    for name, defaults in (("alpha", DEFAULT_ALPHAS), ("beta", DEFAULT_BETAS)):
+        if problem.epilogue.activation in defaults:
+            scalars[name] = getattr(problem.epilogue, name)
+    return arguments | scalars
 
 
 def assert_no_candidate_fails(backend, problem):

@@ -106,8 +106,8 @@ def test_elementwise_steps_between_any_strides_types_and_limits(limited, runtime
         epilogue = pick(
             random,
             Epilogue(),
-            Epilogue(bias, activation=activation, alpha=0.3),
-            Epilogue(bias, side, 0.5, -2.0, activation, 0.3),
+            Epilogue(bias, activation=activation, alpha=0.3, beta=0.6),
+            Epilogue(bias, side, 0.5, -2.0, activation, 0.3, 0.6),
         )
         tensor, other, biases, sides = (new(random, spec) for spec in (whole, plain, bias, side))
         if limited == "source":
@@ -123,7 +123,7 @@ def test_elementwise_steps_between_any_strides_types_and_limits(limited, runtime
             values = 0.5 * values - 2 * sides.astype(float)
         if epilogue.bias:
             values = values + biases.astype(float).reshape(-1, *[1] * (values.ndim - 2))
-        values = ACTIVATIONS[epilogue.activation](torch.tensor(values), 0.3).numpy()
+        values = ACTIVATIONS[epilogue.activation](torch.tensor(values), 0.3, 0.6).numpy()
         expected = tensor.astype(float)
         expected[indices] = values[inside]
         runtime.build(step)(Operands(*addresses, biases.ctypes.data, sides.ctypes.data), 0, 0)

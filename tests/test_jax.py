@@ -156,6 +156,15 @@ def test_epilogues_types_and_errors(device):
             found = jax.jit(lambda scale: cej.conv(x, w, bias, conv_scale=scale, **options))(0.25)
             close(found, reference.conv(x, w, bias, conv_scale=0.25, **options), bound)
 
+        x, w = random(shapes[0]), random(shapes[1])
+        for activation in ("clip", "hardsigmoid"):
+            options = {"activation": activation, "alpha": 0.1}
+            total = lambda beta: cej.conv(x, w, beta=beta, **options).sum()
+            expected = reference.conv(x, w, beta=0.375, **options)
+            close(jax.jit(lambda beta: cej.conv(x, w, beta=beta, **options))(0.375), expected)
+            follows_beta = expected == 0.375 if activation == "clip" else expected % 1 > 0
+            assert jax.grad(total)(0.375) == follows_beta.sum() > 0
+
         large = np.full((1, 64, 4, 4), 50, np.float16)  # Its sums are out of range until they are scaled.
         assert cej.conv(large, large, conv_scale=2**-10).item() == 2500
 

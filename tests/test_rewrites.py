@@ -1,5 +1,7 @@
 """Each rewrite, pinned, against PyTorch."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -92,7 +94,10 @@ def test_float16_sums_may_overflow_before_their_scale(device):
     assert (engine().conv(x, x, conv_scale=2**-10) == 2500).all()
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 5, 7), (2, 72, 9, 17), (1, 64, 16, 16), (2, 130, 3, 5, 7)])
+SHAPES = [(2, 3, 5, 7), (2, 72, 9, 17), (1, 64, 16, 16), (2, 130, 3, 5, 7)]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(
     "dtypes", [("float32",) * 2, ("bfloat16",) * 2, ("float32", "float16"), ("float64",) * 2]
 )
@@ -104,7 +109,7 @@ def test_the_runtimes_elementwise_step_between_all_layouts(shape, dtypes, device
         array = torch.empty_strided(shape, spec.strides, dtype=getattr(torch, dtype), device=device)
         return spec, array.copy_(3 * torch.randn(shape, generator=generator))
 
-    activations = iter(list(Activation)[len(shape) % 2 :: 2])
+    activations = itertools.cycle(list(Activation)[SHAPES.index(shape) :: 4])
     for source_layout in Layout:
         for result_layout in Layout:
             specs, arrays = zip(
@@ -115,12 +120,12 @@ def test_the_runtimes_elementwise_step_between_all_layouts(shape, dtypes, device
                 strict=True,
             )
             result, source, bias, side_input = arrays
-            epilogue = Epilogue(specs[2], specs[3], 0.5, -2.0, next(activations), 0.3)
+            epilogue = Epilogue(specs[2], specs[3], 0.5, -2.0, next(activations), 0.3, 0.6)
             sums = 0.5 * source.double() - 2 * side_input.double() + bias.reshape(-1, *[1] * (len(shape) - 2))
             for step, expected in (
                 (Elementwise(specs[0], specs[1]), source),
                 (Elementwise(specs[0], None), 0 * source),
-                (Elementwise(specs[0], specs[1], epilogue), ACTIVATIONS[epilogue.activation](sums, 0.3)),
+                (Elementwise(specs[0], specs[1], epilogue), ACTIVATIONS[epilogue.activation](sums, 0.3, 0.6)),
             ):
                 with runtime.activate():
                     y, x, *rest = (array.data_ptr() for array in arrays)

@@ -15,6 +15,7 @@ from convengine.arrays.foreign import ForeignAdapter
 from convengine.backend import Layout, Note, Operands, Tier
 from convengine.cli.workloads import read_workload
 from convengine.dispatch.workspace import device_context
+from convengine.ir.epilogue import default_parameters
 from convengine.ir.notation import parse_problem
 from convengine.planning.profiler import Profiler
 from convengine.runtimes.cpu.runtime import cpu_runtime
@@ -161,11 +162,10 @@ def test_activations_hold_over_the_whole_range(backend, activation, dtype):
     sizes = np.concatenate([np.geomspace(1e-30, 1e30, 500), np.linspace(0, 20, 500)])
     x = np.concatenate([sizes, -sizes, [np.nan]]).astype(dtype).reshape(1, 1, -1)
     y = simd_engine(backend).conv(x, np.ones((1, 1, 1), dtype), activation=activation)
-    expected = ACTIVATIONS[activation](torch.from_numpy(x).double(), {"leaky_relu": 0.01}.get(activation, 1))
+    expected = ACTIVATIONS[activation](torch.from_numpy(x).double(), *default_parameters(activation))
     epsilon = np.finfo(dtype).eps
-    np.testing.assert_allclose(
-        y, expected, rtol=8 * epsilon, atol=4 * epsilon if activation == "gelu" else 1e-35
-    )
+    cancels = activation in ("gelu", "gelu_tanh", "hardsigmoid")  # Where it reaches 0.
+    np.testing.assert_allclose(y, expected, rtol=8 * epsilon, atol=4 * epsilon if cancels else 1e-35)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

@@ -222,6 +222,34 @@ def test_freezing_folds_and_fuses_and_leaves_the_original_alone(device):
     close(frozen.double()(other.double()), model.double()(other.double()))
 
 
+@pytest.mark.parametrize(
+    ("after", "fused"),
+    [
+        (nn.Hardswish(), "hardswish"),
+        (nn.Hardsigmoid(), "hardsigmoid"),
+        (nn.Mish(), "mish"),
+        (nn.GELU("tanh"), "gelu_tanh"),
+        (nn.Hardtanh(-0.1, 0.3), "clip"),
+        (lambda y: F.hardtanh(y, max_val=0.2), "clip"),
+        (lambda y: y.clip(max=0.2), None),
+    ],
+)
+def test_freezing_fuses_the_activations_of_mobile_networks(after, fused):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.after = nn.Conv2d(3, 4, 3), after
+
+        def forward(self, x):
+            return self.after(self.conv(x))
+
+    model, x = Layer(), 4 * torch.randn(2, 3, 7, 6)
+    frozen = cet.freeze(model, x)
+    assert [conv.activation for conv in frozen_convs(frozen)] == [fused]
+    close(frozen(x), model(x))
+    close(frozen(x[0]), model(x[0]))  # Without a batch axis, it is computed in steps.
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_benchmarks_networks_freeze(name, device):
     model, x = calibrated(NETWORKS[name](), images(8, 32)).to(device), images(1, 32, device)

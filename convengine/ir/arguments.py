@@ -13,7 +13,7 @@ import numpy as np
 
 from convengine._support.limits import MAX_STEP, MAX_TENSOR_BYTES
 from convengine.errors import ArgumentError, ArgumentTypeError, nearest_known
-from convengine.ir.epilogue import DEFAULT_ALPHAS, Activation, Epilogue
+from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS, Activation, Epilogue
 from convengine.ir.problem import Kind, Problem
 from convengine.ir.tensor import DType, Ints, Layout, TensorSpec
 
@@ -39,6 +39,7 @@ class Options(NamedTuple):
     side_input_scale: Any = 1.0
     activation: Any = None
     alpha: Any = None
+    beta: Any = None
     layout: str | None = None  # The result's, for frameworks that have a rule of their own.
 
 
@@ -301,29 +302,54 @@ def _padding_pairs(padding: object, count: int) -> list[tuple[int, int]]:
     return pairs
 
 
-def _real(name: str, value: Any) -> float:
+def _real(name: str, value: Any, may_be_infinite: bool = False) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise ArgumentTypeError(f"{name} is {value!r}; expected a number")
     number: Any = value.item() if isinstance(value, np.generic) else value
+    if may_be_infinite and abs(number) == math.inf:
+        return float(number)
     if not abs(number) <= _MAX_SCALAR:  # Also true of a NaN.
         raise ArgumentError(f"{name} is {value!r}; expected a finite number that float32 can hold")
     return float(number)
 
 
+def checked_activation(
+    name: Any, alpha: Any, beta: Any, prefix: str = ""
+) -> tuple[Activation | None, float, float]:
+    """An activation with its alpha and beta, where None is the default. Errors name them with `prefix`."""
+    activation = None
+    if name is not None:
+        if not isinstance(name, str):
+            raise ArgumentTypeError(
+                f"{prefix}activation is {name!r}; expected a name such as 'relu', or None"
+            )
+        if name not in list(Activation):
+            known = nearest_known(name, map(str, Activation))
+            raise ArgumentError(f"{prefix}activation is {name!r}, which is unknown. {known}")
+        activation = Activation(name)
+
+    def parameter(label: str, value: Any, defaults: Mapping[Activation, float]) -> float:
+        if activation and activation in defaults:
+            return (
+                defaults[activation] if value is None else _real(label, value, activation is Activation.CLIP)
+            )
+        if value is not None:
+            *others, last = (repr(str(each)) for each in defaults)
+            raise ArgumentError(
+                f"{label} is {value!r} with {prefix}activation={name!r}; "
+                f"expected None, since only {', '.join(others)} and {last} take one"
+            )
+        return 0.0
+
+    return (
+        activation,
+        parameter(f"{prefix}alpha", alpha, DEFAULT_ALPHAS),
+        parameter(f"{prefix}beta", beta, DEFAULT_BETAS),
+    )
+
+
 def _epilogue(options: Options, bias: TensorSpec | None, side_input: TensorSpec | None) -> Epilogue:
-    activation = options.activation
-    if activation is not None:
-        if not isinstance(activation, str):
-            raise ArgumentTypeError(f"activation is {activation!r}; expected a name such as 'relu', or None")
-        if activation not in list(Activation):
-            known = nearest_known(activation, map(str, Activation))
-            raise ArgumentError(f"activation is {activation!r}, which is unknown. {known}")
-        activation = Activation(activation)
-    if options.alpha is not None and activation not in DEFAULT_ALPHAS:
-        raise ArgumentError(
-            f"alpha is {options.alpha!r} with activation={options.activation!r}; "
-            "expected None, since only 'leaky_relu' and 'elu' take one"
-        )
+    activation, alpha, beta = checked_activation(options.activation, options.alpha, options.beta)
     side_input_scale = _real("side_input_scale", options.side_input_scale)
     epilogue = Epilogue(
         bias,
@@ -331,6 +357,7 @@ def _epilogue(options: Options, bias: TensorSpec | None, side_input: TensorSpec 
         conv_scale=_real("conv_scale", options.conv_scale),
         side_input_scale=side_input_scale if side_input else 1.0,
         activation=activation,
-        alpha=DEFAULT_ALPHAS.get(activation, 0.0) if options.alpha is None else _real("alpha", options.alpha),
+        alpha=alpha,
+        beta=beta,
     )
     return epilogue if side_input else _shared(epilogue)

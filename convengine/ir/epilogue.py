@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
@@ -23,9 +24,22 @@ class Activation(StrEnum):
     TANH = "tanh"
     GELU = "gelu"
     SILU = "silu"
+    HARDSWISH = "hardswish"  # x * clip(x / 6 + 1 / 2, 0, 1)
+    HARDSIGMOID = "hardsigmoid"  # clip(alpha * x + beta, 0, 1)
+    MISH = "mish"
+    CLIP = "clip"  # min(max(x, alpha), beta), where either bound may be infinite.
+    GELU_TANH = "gelu_tanh"
 
 
-DEFAULT_ALPHAS = {Activation.LEAKY_RELU: 0.01, Activation.ELU: 1.0}
+DEFAULT_ALPHAS = {
+    Activation.LEAKY_RELU: 0.01,
+    Activation.ELU: 1.0,
+    Activation.HARDSIGMOID: 1 / 6,
+    Activation.CLIP: -1.0,
+}
+DEFAULT_BETAS = {Activation.HARDSIGMOID: 0.5, Activation.CLIP: 1.0}
+# Those that every backend knows. Each later one is a feature, which a backend must declare.
+BASIC_ACTIVATIONS = frozenset(list(Activation)[: list(Activation).index(Activation.HARDSWISH)])
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,7 @@ class Epilogue:
     side_input_scale: float = 1.0
     activation: Activation | None = None
     alpha: float = 0.0
+    beta: float = 0.0
 
     def __bool__(self) -> bool:
         return bool(self.bias or self.side_input or self.activation) or self.conv_scale != 1
@@ -51,12 +66,17 @@ class Epilogue:
         """The two scales and alpha."""
         return self.conv_scale, self.side_input_scale, self.alpha
 
+    @property
+    def all_scalars(self) -> tuple[float, float, float, float]:
+        """The two scales, alpha and beta."""
+        return self.conv_scale, self.side_input_scale, self.alpha, self.beta
+
     def with_default_scalars(self) -> Epilogue:
-        """The epilogue with default scales and alpha. Epilogues that agree in this share a selection."""
-        alpha = DEFAULT_ALPHAS.get(self.activation, 0.0) if self.activation else 0.0
-        if self.scalars == (1, 1, alpha):
+        """The epilogue with default scales, alpha and beta. Those that agree in this share a selection."""
+        alpha, beta = default_parameters(self.activation)
+        if self.all_scalars == (1, 1, alpha, beta):
             return self
-        return replace(self, conv_scale=1.0, side_input_scale=1.0, alpha=alpha)
+        return replace(self, conv_scale=1.0, side_input_scale=1.0, alpha=alpha, beta=beta)
 
     def accumulate(
         self, values: NDArray[Any], bias: NDArray[Any] | None, side_input: NDArray[Any] | None
@@ -71,22 +91,46 @@ class Epilogue:
 
     def activate(self, values: NDArray[Any]) -> None:
         """Applies the activation to `values`, in place. A NaN stays a NaN."""
-        match self.activation:
-            case Activation.RELU:
-                np.maximum(values, 0, out=values)
-            case Activation.RELU6:
-                np.clip(values, 0, 6, out=values)
-            case Activation.LEAKY_RELU:
-                np.copyto(values, values * self.alpha, where=values < 0)
-            case Activation.ELU:
-                np.copyto(values, np.expm1(np.minimum(values, 0)) * self.alpha, where=values < 0)
-            case Activation.SIGMOID:
-                np.reciprocal(1 + np.exp(-values), out=values)
-            case Activation.TANH:
-                np.tanh(values, out=values)
-            case Activation.GELU:
-                from scipy.special import ndtr  # Slow to import, and nothing else needs it.
+        activate(values, self.activation, self.alpha, self.beta)
 
-                values *= ndtr(values)
-            case Activation.SILU:
-                values /= 1 + np.exp(-values)
+
+def default_parameters(activation: Activation | None) -> tuple[float, float]:
+    """An activation's default alpha and beta. One that it does not take is 0."""
+    return (
+        (DEFAULT_ALPHAS.get(activation, 0.0), DEFAULT_BETAS.get(activation, 0.0))
+        if activation
+        else (0.0, 0.0)
+    )
+
+
+def activate(values: NDArray[Any], activation: Activation | None, alpha: float, beta: float) -> None:
+    """Applies an activation to `values`, in place. A NaN stays a NaN."""
+    match activation:
+        case Activation.RELU:
+            np.maximum(values, 0, out=values)
+        case Activation.RELU6:
+            np.clip(values, 0, 6, out=values)
+        case Activation.LEAKY_RELU:
+            np.copyto(values, values * alpha, where=values < 0)
+        case Activation.ELU:
+            np.copyto(values, np.expm1(np.minimum(values, 0)) * alpha, where=values < 0)
+        case Activation.SIGMOID:
+            np.reciprocal(1 + np.exp(-values), out=values)
+        case Activation.TANH:
+            np.tanh(values, out=values)
+        case Activation.GELU:
+            from scipy.special import ndtr  # Slow to import, and nothing else needs it.
+
+            values *= ndtr(values)
+        case Activation.SILU:
+            values /= 1 + np.exp(-values)
+        case Activation.HARDSWISH:
+            values *= np.clip(values + 3, 0, 6) / 6
+        case Activation.HARDSIGMOID:
+            np.clip(values * alpha + beta, 0, 1, out=values)
+        case Activation.MISH:
+            values *= np.tanh(np.logaddexp(values, 0))
+        case Activation.CLIP:
+            np.minimum(np.maximum(values, alpha), beta, out=values)
+        case Activation.GELU_TANH:
+            values /= 1 + np.exp(-math.sqrt(8 / math.pi) * values * (1 + 0.044715 * values * values))

@@ -13,7 +13,7 @@ from convengine.ir.tensor import MAX_ALIGNMENT, DType, Ints, Layout, TensorSpec
 EXAMPLE = "conv x=1x64x56x56 w=64x64x3x3 padding=1 bias activation=relu"
 
 _PER_AXIS = ("stride", "padding", "output_padding", "dilation")
-_NUMBERS = {"groups": int, "conv_scale": float, "side_input_scale": float, "alpha": float}
+_NUMBERS = {"groups": int, "conv_scale": float, "side_input_scale": float, "alpha": float, "beta": float}
 _FIELDS = ("x", "w", "y", "bias", "side_input", "activation", *_PER_AXIS, *_NUMBERS)
 _FLAGS = ("bias", "side_input", "prepacked", "channels_last", *map(str, DType))
 _TENSOR = re.compile(r"(?P<head>[^/@]*)(/(?P<layout>cl|-?\d+(,-?\d+)*))?(@(?P<alignment>\d+))?")

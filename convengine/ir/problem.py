@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from convengine._support.caching import cached
-from convengine.ir.epilogue import Epilogue
+from convengine.ir.epilogue import BASIC_ACTIVATIONS, Epilogue
 from convengine.ir.roles import EPILOGUE_ROLES
 from convengine.ir.tensor import DType, Ints, TensorSpec, clipped_indices
 
@@ -163,6 +163,12 @@ class Problem:
         return tuple(Axis(wide, narrow, taps, s, d, *pads) for wide, narrow, taps, s, d, pads in rows)
 
     @property
+    def features(self) -> frozenset[str]:
+        """What it uses that a backend must declare in its `features`, to be offered it."""
+        activation = self.epilogue.activation
+        return frozenset([str(activation)] if activation and activation not in BASIC_ACTIVATIONS else [])
+
+    @property
     def is_empty(self) -> bool:
         """Whether there is no product to compute. Backends never see such a problem."""
         return not (self.x.size and self.w.size and self.y.size)
@@ -204,6 +210,7 @@ class Problem:
             ("side_input_scale", [epilogue.side_input_scale], 1),
             ("activation", [epilogue.activation], None),
             ("alpha", [epilogue.alpha], epilogue.with_default_scalars().alpha),
+            ("beta", [epilogue.beta], epilogue.with_default_scalars().beta),
         ):
             if any(value != default for value in values):
                 words.append(f"{name}={'x'.join(map(str, values if len(set(values)) > 1 else values[:1]))}")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from convengine.dispatch.request import naming
 from convengine.engine import Engine
 from convengine.ir.arguments import DimensionNumbers, Options, Padding, PerAxis, axis_orders, describe
-from convengine.ir.epilogue import Activation
+from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS, Activation
 from convengine.ir.problem import Kind, is_signal_filter, split_padding
 from convengine.ir.tensor import TensorSpec
 from convengine.jax.primitive import Convolution, run
@@ -23,6 +23,10 @@ _ACTIVATIONS: dict[Activation | None, Callable[..., jax.Array]] = {
     None: lambda values: values,
     Activation.TANH: jnp.tanh,
     Activation.GELU: functools.partial(jax.nn.gelu, approximate=False),
+    Activation.GELU_TANH: functools.partial(jax.nn.gelu, approximate=True),
+    Activation.HARDSWISH: jax.nn.hard_swish,
+    Activation.HARDSIGMOID: lambda values, alpha, beta: jnp.clip(alpha * values + beta, 0, 1),
+    Activation.CLIP: jnp.clip,
 }
 
 
@@ -38,7 +42,7 @@ def _forward(kind: Kind, arrays: tuple[Any, ...], options: Options, engine: Engi
     """
     x, w, bias, side_input = tensors = [None if array is None else jnp.asarray(array) for array in arrays]
     specs = {role: _spec(role, array) for role, array in zip(kind.call_roles, tensors, strict=False)}
-    scalars = {name: getattr(options, name) for name in ("conv_scale", "side_input_scale", "alpha")}
+    scalars = {name: getattr(options, name) for name in ("conv_scale", "side_input_scale", "alpha", "beta")}
     # A traced scale has no value yet. Its placeholder is below 1, the case in which float16 needs wider sums.
     stand_ins: dict[str, Any] = {name: 0.5 for name, value in scalars.items() if isinstance(value, jax.Array)}
     problem, result = describe(kind, specs, options._replace(**stand_ins))
@@ -72,8 +76,12 @@ def _forward(kind: Kind, arrays: tuple[Any, ...], options: Options, engine: Engi
     if bias is not None:
         values += bias.astype(wide).reshape([-1 if axis == orders["y"][1] else 1 for axis in range(x.ndim)])
     activate = _ACTIVATIONS.get(epilogue.activation) or getattr(jax.nn, str(epilogue.activation))
-    alpha = [options.alpha] if options.alpha is not None else []
-    return activate(values, *alpha).astype(x.dtype)
+    parameters = [
+        defaults[epilogue.activation] if given is None else given
+        for given, defaults in ((options.alpha, DEFAULT_ALPHAS), (options.beta, DEFAULT_BETAS))
+        if epilogue.activation and epilogue.activation in defaults
+    ]
+    return activate(values, *parameters).astype(x.dtype)
 
 
 def conv(
@@ -90,12 +98,13 @@ def conv(
     side_input_scale: Any = 1.0,
     activation: str | None = None,
     alpha: Any = None,
+    beta: Any = None,
     dimension_numbers: DimensionNumbers = None,
     engine: Engine | None = None,
 ) -> jax.Array:
     """Computes `convengine.conv` on JAX's arrays, also under `jit`, `grad`, `jvp` and `vmap`."""
     geometry = stride, padding, 0, dilation, groups, dimension_numbers, None
-    options = Options(*geometry, conv_scale, side_input_scale, activation, alpha)
+    options = Options(*geometry, conv_scale, side_input_scale, activation, alpha, beta)
     return _forward(Kind.CONV, (x, w, bias, side_input), options, engine)
 
 
@@ -114,10 +123,11 @@ def deconv(
     side_input_scale: Any = 1.0,
     activation: str | None = None,
     alpha: Any = None,
+    beta: Any = None,
     dimension_numbers: DimensionNumbers = None,
     engine: Engine | None = None,
 ) -> jax.Array:
     """Computes `convengine.deconv` on JAX's arrays, also under `jit`, `grad`, `jvp` and `vmap`."""
     geometry = stride, padding, output_padding, dilation, groups, dimension_numbers, None
-    options = Options(*geometry, conv_scale, side_input_scale, activation, alpha)
+    options = Options(*geometry, conv_scale, side_input_scale, activation, alpha, beta)
     return _forward(Kind.DECONV, (x, w, bias, side_input), options, engine)

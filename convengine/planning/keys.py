@@ -55,7 +55,7 @@ class Key(NamedTuple):
 
 
 def unscaled_line(problem: Problem) -> str:
-    """The problem's line without the values of its scales and alpha, which share one selection."""
+    """The problem's line without the values of its scales, alpha and beta, which share one selection."""
     epilogue = problem.epilogue.with_default_scalars()
     return str(problem if epilogue is problem.epilogue else replace(problem, epilogue=epilogue))
 

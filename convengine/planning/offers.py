@@ -15,7 +15,7 @@ from convengine.ir.problem import Problem
 from convengine.ir.tensor import SCRATCH_ALIGNMENT
 from convengine.planning.policy import Policy
 from convengine.planning.records import CHAIN, Choice
-from convengine.plugin_api.kernel import Backend, Candidate, Kernel, Note, Tier
+from convengine.plugin_api.kernel import Backend, Candidate, Kernel, Note, Tier, unknown_features
 from convengine.rewrites import REWRITES
 from convengine.rewrites.compose import compose
 from convengine.rewrites.lowering import Lowering, Rewrite, Strategy, Transform
@@ -166,6 +166,8 @@ def _choice(candidate: str, backend: str | None) -> Choice:
 
 def backend_offers(backend: Backend, problem: Problem, tier: Tier) -> Iterator[Offer]:
     """A backend's candidates for `problem` in one tier, as offers."""
+    if unknown := unknown_features(backend, problem):
+        raise UnsupportedError(f"it does not fuse {' or '.join(sorted(unknown))}")
     for candidate in backend.candidates(problem, tier):
         if not isinstance(candidate, Candidate):
             raise TypeError(f"candidates gave {candidate!r}; expected a convengine.backend.Candidate")

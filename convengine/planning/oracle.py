@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from convengine.ir.epilogue import Activation
 from convengine.ir.problem import Axis, Problem
 from convengine.ir.tensor import DType
 
@@ -72,7 +73,7 @@ class Oracle:
         # A few samples can all be small by chance, which must not make a sound kernel look wrong.
         typical = 2 * math.sqrt(self._longest_sum) * scale * abs(epilogue.conv_scale)
         largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
-        self.magnitude = max(largest, typical) * max(abs(epilogue.alpha), 1)
+        self.magnitude = max(largest, typical) * _steepness(epilogue.activation, epilogue.alpha)
         epilogue.activate(values)
         stored = values.astype(problem.dtype.numpy).astype(np.float64)
         # An extreme scale takes values out of the type's range, and an activation may raise small ones.
@@ -217,6 +218,11 @@ class Oracle:
             within[None, :, None],
             *(row[None, None] for row in taps),
         ], sums
+
+
+def _steepness(activation: Activation | None, alpha: float) -> float:
+    """About the most by which an activation magnifies an error. A clip's alpha is a bound, and no slope."""
+    return 1 if activation is Activation.CLIP else max(abs(alpha), 1)
 
 
 def _taps_at(axis: Axis, position: int, transposed: bool) -> Indices:

@@ -95,8 +95,8 @@ class Backend(Protocol):
 
     Making one must be cheap and load no library.
 
-    Four members are optional, and the functions below describe them: `is_last_resort`, `estimated_cost`,
-    `adapt` and `adapting_s`.
+    Five members are optional, and the functions below describe them: `features`, `is_last_resort`,
+    `estimated_cost`, `adapt` and `adapting_s`.
     """
 
     name: str
@@ -121,6 +121,14 @@ class Backend(Protocol):
         """Builds one of `candidates(problem, ...)`, or raises UnsupportedError."""
 
 
+def unknown_features(backend: Backend, problem: Problem) -> frozenset[str]:
+    """Those of `problem.features` that are not in the backend's `features`, which by default is empty.
+
+    A backend is never shown a problem that has any, since it might compute it without them.
+    """
+    return problem.features.difference(getattr(backend, "features", ()))
+
+
 def is_last_resort(backend: Backend) -> bool:
     """Whether the backend has `is_last_resort = True`: it is never timed, and serves what no other can."""
     return getattr(backend, "is_last_resort", False)
@@ -132,6 +140,8 @@ def estimated_cost(backend: Backend, problem: Problem) -> float:
     It is the time of its first candidate, over that of a direct sum in float32 at the device's peak.
     """
     try:
+        if unknown_features(backend, problem):
+            return math.inf
         return float(backend.estimated_cost(problem))  # type: ignore[attr-defined]
     except Exception:  # If the backend is at fault, `candidates` will show that.
         return math.inf

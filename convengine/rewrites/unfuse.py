@@ -7,7 +7,7 @@ from convengine.ir.problem import Kind, Problem
 from convengine.plugin_api.kernel import Candidate, Note
 from convengine.rewrites.lowering import Lowering, Rewrite, may_defer_epilogue
 
-_CHEAP_ACTIVATIONS = None, Activation.RELU, Activation.RELU6
+_CHEAP_ACTIVATIONS = None, Activation.RELU, Activation.RELU6, Activation.CLIP
 
 
 class Unfuse(Rewrite):

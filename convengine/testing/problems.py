@@ -41,6 +41,9 @@ _STRIDED = (
 _BROADCAST = "conv_backward_filter x=2x8x6x6 w=8x8x3x3 y=2x8x4x4/0,0,0,0"
 _EPILOGUES = (
     *(f"bias activation={activation}" for activation in Activation),
+    "bias activation=hardsigmoid alpha=0.4 beta=0.3",
+    "bias activation=clip alpha=-inf beta=0.25",
+    "side_input activation=clip alpha=-0.5 beta=inf",
     "bias",
     "side_input activation=relu",
     "bias side_input activation=relu prepacked",

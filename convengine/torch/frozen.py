@@ -53,6 +53,7 @@ class FrozenConv(nn.Module):
     groups: int
     weight: Tensor
     bias: Tensor | None
+    beta: float | None = None  # On the class, since older pickles lack it.
 
     def __init__(self, conv: Any, engine: Engine | None, channels_last: bool) -> None:
         super().__init__()
@@ -108,7 +109,7 @@ class FrozenConv(nn.Module):
 
     def _pack(self, engine: Engine) -> _Packed:
         row_major, channels_last = (
-            self._pass._replace(channels_last=each).options(self.activation, self.alpha)
+            self._pass._replace(channels_last=each).options(self.activation, self.alpha, self.beta)
             for each in (False, True)
         )
         self._packed = _Packed(engine.prepack(self.weight), self._pass.kind, row_major, channels_last)
@@ -120,9 +121,10 @@ class FrozenConv(nn.Module):
         y = y if side_input is None else y + side_input
         if self.activation is None:
             return y
-        activated: Tensor = getattr(nn.functional, self.activation)(
-            y, *([] if self.alpha is None else [self.alpha])
-        )
+        if self.activation == "gelu_tanh":
+            return nn.functional.gelu(y, approximate="tanh")
+        function = getattr(nn.functional, "hardtanh" if self.activation == "clip" else self.activation)
+        activated: Tensor = function(y, *[each for each in (self.alpha, self.beta) if each is not None])
         return activated
 
     def extra_repr(self) -> str:

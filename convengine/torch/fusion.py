@@ -17,13 +17,26 @@ from convengine.torch.frozen import FrozenConv, FrozenLinear
 
 _NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _IDLE = nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
-_MODULES = nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.Sigmoid, nn.Tanh, nn.GELU, nn.SiLU
-_MODULE_ACTIVATIONS = dict(zip(_MODULES, Activation, strict=True))
+_MODULE_ACTIVATIONS: dict[type, Activation] = {
+    nn.ReLU: Activation.RELU,
+    nn.ReLU6: Activation.RELU6,
+    nn.LeakyReLU: Activation.LEAKY_RELU,
+    nn.ELU: Activation.ELU,
+    nn.Sigmoid: Activation.SIGMOID,
+    nn.Tanh: Activation.TANH,
+    nn.GELU: Activation.GELU,
+    nn.SiLU: Activation.SILU,
+    nn.Hardswish: Activation.HARDSWISH,
+    nn.Hardsigmoid: Activation.HARDSIGMOID,
+    nn.Mish: Activation.MISH,
+    nn.Hardtanh: Activation.CLIP,
+}
 # By what a node calls: a function, or a method's name.
 _CALLED_ACTIVATIONS = {
     target: activation
-    for activation in Activation
-    for name in (str(activation), f"{activation}_")
+    for activation in _MODULE_ACTIVATIONS.values()
+    for stem in ["hardtanh" if activation is Activation.CLIP else str(activation)]
+    for name in (stem, f"{stem}_")
     for target in (name, getattr(F, name, name), getattr(torch, name, name))
 }
 _SUMS = operator.add, torch.add, "add"
@@ -183,10 +196,14 @@ def _absorb_activation(traced: fx.GraphModule, node: fx.Node, user: fx.Node, fro
     else:
         activation, settings = _CALLED_ACTIVATIONS.get(user.target), user.kwargs
     is_plain = user.args == (node,) and user.all_input_nodes == [node] and "forward" not in settings
-    if activation is None or not is_plain or settings.get("approximate", "none") != "none":
+    if activation is None or not is_plain:
         return False
+    if activation is Activation.GELU and settings.get("approximate") == "tanh":
+        activation = Activation.GELU_TANH
     frozen.activation = str(activation)
-    if activation in DEFAULT_ALPHAS:
+    if activation is Activation.CLIP:
+        frozen.alpha, frozen.beta = float(settings.get("min_val", -1)), float(settings.get("max_val", 1))
+    elif activation in (Activation.LEAKY_RELU, Activation.ELU):
         frozen.alpha = float(
             settings.get("negative_slope", settings.get("alpha", DEFAULT_ALPHAS[activation]))
         )

@@ -54,10 +54,12 @@ class Pass(NamedTuple):
     result: str = "y"
     shape: tuple[int, ...] | None = None  # Of a backward pass's result.
 
-    def options(self, activation: str | None = None, alpha: float | None = None) -> tuple[Any, ...]:
+    def options(
+        self, activation: str | None = None, alpha: float | None = None, beta: float | None = None
+    ) -> tuple[Any, ...]:
         """The fields of Options for this pass, as the plain tuple that the engine takes."""
         layout = "channels_last" if self.channels_last else "row_major"
-        return *self.geometry[1:], None, self.shape, 1.0, 1.0, activation, alpha, layout
+        return *self.geometry[1:], None, self.shape, 1.0, 1.0, activation, alpha, beta, layout
 
     @property
     def kind(self) -> Kind:

@@ -55,13 +55,12 @@ def _elementwise(step: Elementwise, lanes: int) -> bytes:
     unused = [0] * (_MAX_LIMITS - len(limits))
     types = (_type(spec, step.result.dtype.accumulator) for spec in step.operands)
     kinds = *types, bool(epilogue), _ACTIVATIONS.index(epilogue.activation), step.clips
-    scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
     loops = _tiled(step.loops, lanes)
     numbers = [len(limits), *(limit.start for limit in limits), *unused]
     numbers += *(limit.extent for limit in limits), *unused, len(loops)
     for loop, tile in loops:
         numbers += loop.extent if step.result.size else 0, tile, *loop.steps, *unused
-    return struct.pack(f"{len(kinds)}l3d{len(numbers)}l", *kinds, *scalars, *numbers)
+    return struct.pack(f"{len(kinds)}l4d{len(numbers)}l", *kinds, *epilogue.all_scalars, *numbers)
 
 
 def _type(spec: TensorSpec | None, accumulator: DType) -> int:

@@ -29,7 +29,7 @@ enum Reading { kVector, kBroadcast, kGather };
 // The kernel's parameter, as elementwise.py packs it.
 struct Arguments {
     void* address[kFirstLimit];
-    double conv_scale, side_scale, alpha;
+    double conv_scale, side_scale, alpha, beta;
     long long count;  // The number of threads, or of tiles.
     long long tiled_extent[2];
     long long counts[RANK];      // On each axis: threads, elements or tiles.
@@ -111,7 +111,7 @@ __device__ void apply_epilogue_and_store(const Arguments& a, const Position& pos
 #ifdef BIAS
         values[i] += bias[i];
 #endif
-        values[i] = activate(Activation::ACTIVATION, values[i], MATH(a.alpha));
+        values[i] = activate(Activation::ACTIVATION, values[i], MATH(a.alpha), MATH(a.beta));
     }
     store<LANES>(Operand<kResult, RESULT>::at(a, position), values);
 }

@@ -98,8 +98,7 @@ def prepare(operation: Elementwise) -> tuple[Source, int, bytes]:
         *[0] * _FIRST_LIMIT,
         *(limit.extent for limit in limits),
     )
-    scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
-    arguments = struct.pack(f"3d{len(integers)}q", *scalars, *integers)
+    arguments = struct.pack(f"4d{len(integers)}q", *epilogue.all_scalars, *integers)
     return source, count if across else -(-count // _THREADS), arguments
 
 

@@ -69,11 +69,33 @@ __device__ inline void store(T* to, const Math* values) {
 }
 
 // The activation of an epilogue, by its name in Python and in the same order.
-enum class Activation { none, relu, relu6, leaky_relu, elu, sigmoid, tanh, gelu, silu };
+enum class Activation {
+    none,
+    relu,
+    relu6,
+    leaky_relu,
+    elu,
+    sigmoid,
+    tanh,
+    gelu,
+    silu,
+    hardswish,
+    hardsigmoid,
+    mish,
+    clip,
+    gelu_tanh
+};
+
+// min(max(x, low), high), and a NaN for a NaN.
+template <typename Math>
+__device__ __forceinline__ Math clipped(Math x, Math low, Math high) {
+    x = x < low ? low : x;
+    return x > high ? high : x;
+}
 
 // Applies an activation. A NaN passes through, because each comparison is false for it.
 template <typename Math>
-__device__ __forceinline__ Math activate(Activation kind, Math x, Math alpha) {
+__device__ __forceinline__ Math activate(Activation kind, Math x, Math alpha, Math beta) {
     switch (kind) {
         case Activation::relu: return x < 0 ? 0 : x;
         case Activation::relu6: return x < 0 ? 0 : x > 6 ? 6 : x;
@@ -83,6 +105,16 @@ __device__ __forceinline__ Math activate(Activation kind, Math x, Math alpha) {
         case Activation::tanh: return tanh(x);
         case Activation::gelu: return x * erfc(x * Math(-0.70710678118654752440)) / 2;
         case Activation::silu: return x / (1 + exp(-x));
+        case Activation::hardswish: return x * (clipped<Math>(x + 3, 0, 6) * Math(1 / 6.));
+        case Activation::hardsigmoid: return clipped<Math>(alpha * x + beta, 0, 1);
+        case Activation::mish: {
+            // tanh(softplus(x)) is n / (n + 2), which is 1 in both types from x = 20 on.
+            const Math power = exp(x > 20 ? Math(20) : x), n = power * (power + 2);
+            return x * (n / (n + 2));
+        }
+        case Activation::clip: return clipped(x, alpha, beta);
+        case Activation::gelu_tanh:
+            return x / (1 + exp(x * Math(-1.59576912160573071176) * (1 + Math(0.044715) * x * x)));
         default: return x;
     }
 }

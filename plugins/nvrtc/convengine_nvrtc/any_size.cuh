@@ -42,7 +42,7 @@ struct Arguments {
     int bias_kind, has_side, activation;
     int has_result_vectors;  // Whether each four channels of a group are an aligned vector in `target` and
                              // `side`.
-    float conv_scale, side_scale, alpha;
+    float conv_scale, side_scale, alpha, beta;
 };
 
 // One phase of the stride. A forward pass has only one.
@@ -147,8 +147,8 @@ __device__ inline float bias_of(const Arguments& a, int channel) {
 }
 
 // Out of line, since a copy for each output would double the time to compile.
-__device__ __noinline__ float activate_any(Activation kind, float x, float alpha) {
-    return activate(kind, x, alpha);
+__device__ __noinline__ float activate_any(Activation kind, float x, float alpha, float beta) {
+    return activate(kind, x, alpha, beta);
 }
 
 // Where one position's outputs go.
@@ -186,9 +186,9 @@ struct Destination {
         const Activation kind = Activation(a.activation);
         UNROLL (i, N) values[i] = a.conv_scale * sums[i] + a.side_scale * values[i] + biases[i];
         if (kind == Activation::relu)
-            UNROLL (i, N) values[i] = activate(Activation::relu, values[i], 0.f);
+            UNROLL (i, N) values[i] = activate(Activation::relu, values[i], 0.f, 0.f);
         else if (a.activation)
-            UNROLL (i, N) values[i] = activate_any(kind, values[i], a.alpha);
+            UNROLL (i, N) values[i] = activate_any(kind, values[i], a.alpha, a.beta);
         const long long step = a.target_strides.channel;
         Element* const target = a.target + target_offset + first * step;
         if (vectors) return store<N>(target, values);

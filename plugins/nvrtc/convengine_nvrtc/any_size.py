@@ -38,7 +38,7 @@ _SMALL_WORK, _SHORT_SUM_BYTES, _FEW_OUTPUTS = 2**31, 2**12, 2**20  # Each is som
 _MAX_INDEX = 2**30  # Leaves an int room for the tiles and windows that overhang a tensor.
 _ACTIVATIONS = {activation: code for code, activation in enumerate((None, *Activation))}
 _NO_STRIDES = (0,) * 5
-_LAYOUTS = {axes: struct.Struct(f"{'q4i' * 4}2q{'6I8i' * axes}15I6i3f") for axes in (2, 3)}
+_LAYOUTS = {axes: struct.Struct(f"{'q4i' * 4}2q{'6I8i' * axes}15I6i4f4x") for axes in (2, 3)}
 
 
 def candidates(problem: Problem, gpu: Gpu, has_rivals: bool = False) -> Iterator[Candidate]:
@@ -264,7 +264,5 @@ class _Pass:
             side_input is not None,
             _ACTIVATIONS[epilogue.activation],
             self._has_quads(problem.result, target) and (not side_input or self._has_quads(side_input, side)),
-            epilogue.conv_scale,
-            epilogue.side_input_scale,
-            epilogue.alpha,
+            *epilogue.all_scalars,
         )

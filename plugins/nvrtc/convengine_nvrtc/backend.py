@@ -59,6 +59,7 @@ class NvrtcBackend:
     name = "nvrtc"
     device_type = "cuda"
     api_version = 1
+    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh"})
 
     def fingerprint(self, device: str) -> str:
         return f"{gpu_for(device).compiler}, {source_digest(*_SOURCES)}"

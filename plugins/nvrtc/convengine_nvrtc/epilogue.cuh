@@ -22,5 +22,5 @@ __device__ inline float apply_epilogue(const Arguments& a, float sum, float bias
 #ifdef BIAS
     sum += bias;
 #endif
-    return activate(Activation::ACTIVATION, sum, a.alpha);
+    return activate(Activation::ACTIVATION, sum, a.alpha, a.beta);
 }

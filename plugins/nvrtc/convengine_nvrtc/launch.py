@@ -51,8 +51,7 @@ def build_kernel(launch: LaunchConfiguration, problem: Problem, gpu: Gpu) -> Ker
     source, epilogue = launch.source, problem.epilogue
     function = gpu.load(source, "convolve", launch.threads, launch.shared_bytes)
     splits = split_count(launch.max_splits, launch.blocks, function.resident_blocks)
-    scalars = epilogue.conv_scale, epilogue.side_input_scale, epilogue.alpha
-    constants = struct.pack("2i3f4x", problem.x.shape[0], splits, *scalars)
+    constants = struct.pack("2i4f", problem.x.shape[0], splits, *epilogue.all_scalars)
     convolve = function.launcher(launch.blocks * splits).bind(_ADDRESSES, constants)
 
     def helper(name: str, threads: int, blocks: int) -> Run:

@@ -13,7 +13,7 @@ struct Arguments {
     float* workspace;
     int batch;
     int splits;  // How many thread blocks divide the tiles of the same channels among them.
-    float conv_scale, side_scale, alpha;
+    float conv_scale, side_scale, alpha, beta;
 };
 
 // An activation tensor with constant strides, whose address is operand `Slot`. One aligned vector access can

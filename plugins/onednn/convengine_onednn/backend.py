@@ -34,6 +34,7 @@ class OneDnnBackend:
     name = "onednn"
     device_type = "cpu"
     api_version = 1
+    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh"})
 
     def fingerprint(self, device: str) -> str:
         return f"oneDNN {library().release}, ISA {library().isa:#x}, {source_digest(__package__)}"

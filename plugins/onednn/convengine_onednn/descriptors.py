@@ -72,6 +72,12 @@ def _eltwise(epilogue: Epilogue) -> tuple[Algorithm, float, float]:
         Activation.TANH: (Algorithm.TANH, 0.0, 0.0),
         Activation.GELU: (Algorithm.GELU_ERF, 0.0, 0.0),
         Activation.SILU: (Algorithm.SWISH, 1.0, 0.0),
+        Activation.HARDSWISH: (Algorithm.HARDSWISH, 1 / 6, 0.5),
+        Activation.HARDSIGMOID: (Algorithm.HARDSIGMOID, epilogue.alpha, epilogue.beta),
+        Activation.MISH: (Algorithm.MISH, 0.0, 0.0),
+        # oneDNN refuses crossed bounds, which give the upper one everywhere.
+        Activation.CLIP: (Algorithm.CLIP, min(epilogue.alpha, epilogue.beta), epilogue.beta),
+        Activation.GELU_TANH: (Algorithm.GELU_TANH, 0.0, 0.0),
     }[epilogue.activation]
 
 

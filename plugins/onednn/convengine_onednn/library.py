@@ -77,10 +77,14 @@ class Algorithm(IntEnum):
     TANH = 0x21
     ELU = 0x22
     LINEAR = 0x26
+    HARDSIGMOID = 0x28
     LOGISTIC = 0x29
+    GELU_TANH = 0x2B
     SWISH = 0x2C
     CLIP = 0x2E
     GELU_ERF = 0x31
+    MISH = 0x33
+    HARDSWISH = 0x34
     ADD = 0x1FFF0
 
 

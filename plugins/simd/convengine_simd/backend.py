@@ -42,6 +42,7 @@ class SimdBackend:
     name = "simd"
     device_type = "cpu"
     api_version = 1
+    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh"})
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self._named = instruction_set

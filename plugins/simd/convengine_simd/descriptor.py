@@ -144,7 +144,7 @@ class ConvDescriptor:
         numbers += *problem.w.strides[:2], next((stride for _, stride in reversed(_taps(problem))), 1)
         numbers += (_TYPES.get(epilogue.bias.dtype, 0), epilogue.bias.strides[0]) if epilogue.bias else (0, 0)
         numbers.append(_ACTIVATIONS.index(epilogue.activation))
-        return struct.pack(f"{len(numbers)}l3d", *numbers, *epilogue.scalars)
+        return struct.pack(f"{len(numbers)}l4d", *numbers, *epilogue.all_scalars)
 
 
 def _taps(problem: Problem) -> list[tuple[int, int]]:

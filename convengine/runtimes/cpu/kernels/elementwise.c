@@ -23,7 +23,7 @@ typedef struct {
 // The kernel's context, as native_steps.py packs it.
 typedef struct {
     long types[OPERANDS], has_epilogue, activation, clips;
-    double conv_scale, side_input_scale, alpha;
+    double conv_scale, side_input_scale, alpha, beta;
     long limit_count, starts[MAX_LIMITS], extents[MAX_LIMITS];
     long rank;
     Loop loops[];  // There are at least two. On all others, a tile's extent is 1.
@@ -98,7 +98,7 @@ static void apply_epilogue(const Step* step, char* const* data, const Tile* tile
         for (long i = 0; i < count; ++i) values[i] += side_input_scale * load(spare + i * LANES);
     }
     if (step->types[BIAS] != ABSENT) add_bias(step, data, tile, block, spare);
-    activate(values, count, step->activation, step->alpha);
+    activate(values, count, step->activation, step->alpha, step->beta);
 }
 
 // Computes one tile. The source is read only within `lanes` and `columns`, and counts as zero elsewhere.

@@ -4,7 +4,22 @@
 #include "vector.h"
 
 // The activation of an epilogue, in the order of Python's Activation.
-typedef enum { IDENTITY, RELU, RELU6, LEAKY_RELU, ELU, SIGMOID, TANH, GELU, SILU } Activation;
+typedef enum {
+    IDENTITY,
+    RELU,
+    RELU6,
+    LEAKY_RELU,
+    ELU,
+    SIGMOID,
+    TANH,
+    GELU,
+    SILU,
+    HARDSWISH,
+    HARDSIGMOID,
+    MISH,
+    CLIP,
+    GELU_TANH
+} Activation;
 
 // Applies an activation to `count` vectors in place. A NaN stays a NaN.
-void activate(vec* values, long count, Activation activation, real alpha);
+void activate(vec* values, long count, Activation activation, real alpha, real beta);

@@ -74,14 +74,15 @@ INLINE ivec lane_numbers(void) {
     return *(const ivec*)numbers;
 }
 
-// Limits each lane to a range. A NaN stays a NaN.
+// Computes min(max(value, low), high) in each lane. A NaN stays a NaN.
 INLINE vec clamp(vec value, vec low, vec high) {
 #if defined(__AVX512F__) && PRECISION == 32
     return _mm512_min_ps(high, _mm512_max_ps(low, value));
 #elif defined(__AVX2__) && PRECISION == 32
     return _mm256_min_ps(high, _mm256_max_ps(low, value));
 #else
-    return choose(value < low, low, choose(value > high, high, value));
+    value = choose(value < low, low, value);
+    return choose(value > high, high, value);
 #endif
 }
 

@@ -47,7 +47,7 @@ typedef struct {
     Strides wide, narrow, side_input;
     long filter_narrow, filter_wide, filter_tap;  // The filter's strides. Its taps count as one axis.
     long bias_type, bias_stride, activation;
-    double conv_scale, side_input_scale, alpha;
+    double conv_scale, side_input_scale, alpha, beta;
     Tiling tiling;
 } ConvDescriptor;
 

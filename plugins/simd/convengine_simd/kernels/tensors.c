@@ -95,7 +95,7 @@ static void apply_epilogue(const Call* call, const Block* block, const real* bia
             } else {
                 for (long i = 0; i < count; ++i) values[i] = scale * load(sums + i * block->pitch) + bias;
             }
-            activate(values, count, conv->activation, conv->alpha);
+            activate(values, count, conv->activation, conv->alpha, conv->beta);
             for (long i = 0; i < count; ++i) store_first(sums + i * block->pitch, values[i], lanes);
         }
     }

@@ -25,13 +25,14 @@ INLINE StridedView view_of(const Tensor* tensor, const Position* position, long 
 
 // Whether PostOps can express the call's epilogue.
 INLINE bool has_plain_epilogue(const Call* call) {
-    return !call->side_input.data && call->conv->activation <= RELU6;
+    return !call->side_input.data && (call->conv->activation <= RELU6 || call->conv->activation == CLIP);
 }
 
 // The call's epilogue as PostOps. They do nothing if there is no epilogue, or if it is not plain.
 INLINE PostOps post_ops_of(const Call* call, const real* bias) {
     const ConvDescriptor* conv = call->conv;
     if (!call->bias || !has_plain_epilogue(call)) return (PostOps){0};
+    if (conv->activation == CLIP) return (PostOps){bias, conv->conv_scale, conv->alpha, conv->beta};
     return (PostOps){bias, conv->conv_scale, conv->activation ? 0 : -INFINITY,
                      conv->activation == RELU6 ? 6 : INFINITY};
 }
