@@ -27,6 +27,7 @@ PARTS = [
     "plan",
     "engine",
     "api",
+    "graph",
     "testing",
     "__init__",
     "cli",

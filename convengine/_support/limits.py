@@ -15,5 +15,6 @@ MAX_EXPORT_ENTRIES = 1_000_000
 MAX_ONNX_NODES = 1_000_000  # Once its functions are inlined.
 MAX_LINE_LENGTH = 4096  # Of a problem's line.
 
+MAX_RANK = 8  # Of a graph's tensors.
 MAX_STEP = 2**31 - 1  # Vendor libraries keep strides, padding and dilation in 32 bits.
 MAX_TENSOR_BYTES = 2**48  # More than any machine addresses.

@@ -1,0 +1,94 @@
+"""The steps that stand between a graph's convolutions. Each reads `x` and writes `y`, in one type.
+
+Unless it says otherwise, a step's tensors may have any strides.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
+
+from convengine.ir.formula import Formula
+from convengine.ir.tensor import TensorSpec
+
+SOURCE_ROLES = "x", "w", "bias", "side_input"  # Those that a Pointwise step reads, in order.
+MAX_TERMS = 24  # Of its formula.
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """`result = formula(sources)`. A source has the result's rank, and its axes of length 1 broadcast.
+
+    A source may be the result itself.
+    """
+
+    result: TensorSpec
+    sources: tuple[TensorSpec, ...]
+    formula: Formula
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Reduces the middle axis of a source that is [outer, reduced, inner], by a graph's `Reduction`.
+
+    The inner axis is dense in both tensors or, if that has a length of 1, the reduced axis is.
+    """
+
+    result: TensorSpec
+    source: TensorSpec
+    reduction: str
+
+
+@dataclass(frozen=True)
+class GroupStatistics:
+    """What makes a group norm pointwise, for a source that is [sample, position, dense channels].
+
+    It reads the norm's scale as `w` and its shift as `bias`. It writes a dense [3, sample, channel] of
+    centres, factors and offsets, so that the norm is `(x - centre) * factor + offset`.
+    """
+
+    source: TensorSpec
+    groups: int
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class RowNorm:
+    """Applies a "layer_norm", a "softmax" or a "log_softmax" to each of [rows, dense columns].
+
+    A layer norm reads a scale for each column as `w`, and a shift as `bias`.
+    """
+
+    result: TensorSpec
+    source: TensorSpec
+    kind: str
+    epsilon: float = 0.0
+
+
+class Taps(NamedTuple):
+    """What each index of a result's axis reads: [index, tap] of the source's indices, and of weights.
+
+    A tap whose index is negative is left out.
+    """
+
+    indices: NDArray[Any]
+    weights: NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Resample:
+    """Pooling, resizing or padding: a weighted sum, or the maximum, over the taps of up to three axes.
+
+    The other axes are copied. An element that has no tap gets `blank`.
+    """
+
+    result: TensorSpec
+    source: TensorSpec
+    taps: dict[int, Taps]
+    is_max: bool = False
+    blank: float = 0.0
+
+
+GraphStep: TypeAlias = Pointwise | Reduce | GroupStatistics | RowNorm | Resample
