@@ -6,17 +6,16 @@ Each gets constant weights and a result that is allocated once, and a single lay
 from __future__ import annotations
 
 import io
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
 
+from benchmarks.sessions import Binder, Call, bind_onnx_runtime, bind_openvino
 from benchmarks.sides import Sides, Work
 
 T = TypeVar("T")
-Binder = Callable[[bytes, Any, Any], Callable[[], object]]
 
 
 def _model(sides: Sides, order: list[int], x: torch.Tensor, y: torch.Tensor) -> bytes:
@@ -44,8 +43,8 @@ def _model(sides: Sides, order: list[int], x: torch.Tensor, y: torch.Tensor) -> 
     return bytes(model.SerializeToString())
 
 
-def _giving(result: T, run: Callable[[], object], x: torch.Tensor) -> Callable[[], T]:
-    def work(_kept: object = x) -> T:
+def _giving(result: T, run: Callable[[], object]) -> Callable[[], T]:
+    def work() -> T:
         run()
         return result
 
@@ -56,51 +55,22 @@ def _works(sides: Sides, bind: Binder) -> Iterator[Work]:
     axes = list(range(sides.x.dim()))
     for order in (axes, [0, *axes[2:], 1]):
         x, y = (t.permute(order).clone(memory_format=torch.contiguous_format) for t in (sides.x, sides.dy))
-        run = bind(_model(sides, order, x, y), x.numpy(), y.numpy())
-        yield _giving((y.permute([order.index(axis) for axis in axes]),), run, x)
-
-
-def _bind_onnx_runtime(model: bytes, x: Any, y: Any) -> Callable[[], object]:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    binding = session.io_binding()
-    binding.bind_input("x", "cpu", 0, x.dtype, x.shape, x.ctypes.data)
-    binding.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
-    return lambda: session.run_with_iobinding(binding)
-
-
-def _bind_openvino(model: bytes, x: Any, y: Any) -> Callable[[], object]:
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # Or it would report its use.
-    import openvino as ov
-
-    core = ov.Core()
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-    }
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
-    request.set_input_tensor(ov.Tensor(x, shared_memory=True))
-    request.set_output_tensor(ov.Tensor(y, shared_memory=True))
-    return lambda: request.infer(share_outputs=True)
+        run = bind(Call(_model(sides, order, x, y), x.numpy(), [y.numpy()], torch.get_num_threads()))
+        yield _giving((y.permute([order.index(axis) for axis in axes]),), run)
 
 
 def onnx_runtime(sides: Sides) -> list[Work]:
-    return list(_works(sides, _bind_onnx_runtime))
+    return list(_works(sides, bind_onnx_runtime))
 
 
 def openvino(sides: Sides) -> list[Work]:
-    return list(_works(sides, _bind_openvino))
+    return list(_works(sides, bind_openvino))
 
 
 def whole_network(model: torch.nn.Module, x: torch.Tensor) -> Iterator[Callable[[], torch.Tensor]]:
     x, file = x.contiguous(), io.BytesIO()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         torch.onnx.export(model, (x,), cast(Any, file), input_names=["x"], output_names=["y"], dynamo=False)
-    for bind in (_bind_onnx_runtime, _bind_openvino):
+    for bind in (bind_onnx_runtime, bind_openvino):
         y = torch.empty(model(x).shape)
-        yield _giving(y, bind(file.getvalue(), x.numpy(), y.numpy()), x)
+        yield _giving(y, bind(Call(file.getvalue(), x.numpy(), [y.numpy()], torch.get_num_threads())))
