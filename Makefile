@@ -49,8 +49,12 @@ test-asan: $(VENV)/dev.stamp
 		-m "not gpu" tests/test_sanitized.py tests/test_warm_path.py tests/test_launch_modules.py \
 		tests/test_executor.py tests/test_native_plans.py tests/test_cpu_steps.py $(ARGS)
 
-bench: $(VENV)/bench.stamp
+bench: $(VENV)/bench.stamp $(VENV)/exporters
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+# Only benchmarks/export.py sees these, and it says why. This torchvision goes with the tests' PyTorch.
+$(VENV)/exporters: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ "timm~=1.0" "torchvision~=0.28.0"
 
 clean:
 	find convengine plugins -name '*.so' -delete
