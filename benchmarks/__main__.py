@@ -7,15 +7,28 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, hard, heuristic, layers, models, sizes, start, variants
+from benchmarks import calls, graphs, hard, heuristic, layers, models, sizes, speech, start, variants
 from benchmarks.networks import NETWORKS
 from benchmarks.peers import PEERS
+from benchmarks.zoo import ZOO
 from convengine.backend import DType, Layout, device_model
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer, read_workload
 
-WORKLOADS = Path(__file__).parent.parent / "configs" / "workloads"
-PARTS = *layers.MODES, "variants", "calls", "hard", "networks", "sizes", "heuristic", "start"
+ROOT = Path(__file__).parent.parent
+WORKLOADS = ROOT / "configs" / "workloads"
+PARTS = (
+    *layers.MODES,
+    "variants",
+    "calls",
+    "hard",
+    "networks",
+    "graphs",
+    "speech",
+    "sizes",
+    "heuristic",
+    "start",
+)
 
 
 def _read(path: Path) -> list[Layer]:
@@ -32,13 +45,21 @@ def main() -> None:
     parser.add_argument(
         "--dtypes", nargs="+", choices=list(DType), help="by default float32, and bfloat16 on a GPU"
     )
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument(
+        "--networks", nargs="+", choices=ZOO, default=list(ZOO), help="the part `networks` has the first five"
+    )
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8], help="of the part `graphs`")
+    parser.add_argument(
+        "--models", type=Path, default=ROOT / "build" / "models", help="where the ONNX files are kept"
+    )
     parser.add_argument("--no-peers", action="store_true", help="compare with eager PyTorch alone")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     chosen = [layer for layer in _read(arguments.workload) if fnmatch.fnmatch(layer.name, arguments.layers)]
     if not chosen:
         parser.error(f"no layer's name matches {arguments.layers!r}")
+    if min(arguments.batches) < 1:
+        parser.error(f"a batch has at least one sample, not {min(arguments.batches)}")
 
     torch.backends.cudnn.benchmark = True
     device, output = arguments.device, Output(arguments.json)
@@ -61,8 +82,13 @@ def main() -> None:
         results["calls"] = calls.run(device, dtype, output)
     if "hard" in arguments.parts:
         results["hard"] = hard.run(device, output)
-    if "networks" in arguments.parts:
-        results["networks"] = models.run(arguments.networks, device, bool(peers), output)
+    if "networks" in arguments.parts and (names := [name for name in arguments.networks if name in NETWORKS]):
+        results["networks"] = models.run(names, device, bool(peers), output)
+    # These two run on the CPU whatever the device, and have no other peers than the ONNX runtimes.
+    if "graphs" in arguments.parts and not arguments.no_peers:
+        results["graphs"] = graphs.run(arguments.networks, arguments.batches, arguments.models, output)
+    if "speech" in arguments.parts and not arguments.no_peers:
+        results["speech"] = speech.run(output)
     if "sizes" in arguments.parts:
         results["sizes"] = sizes.run(device, output)
     if "heuristic" in arguments.parts:

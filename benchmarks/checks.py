@@ -59,6 +59,13 @@ def require_same_output(name: str, ours: Tensor, theirs: Tensor, exact: Tensor, 
     _require(name, "output", ours, theirs, exact, dependence(exact, other_exact))
 
 
+def require_close(name: str, output: Tensor, expected: Tensor, other_expected: Tensor) -> None:
+    """For float32 alone. The distance between the outputs expected for two inputs is the unit."""
+    error = _distance(output, expected) / dependence(expected, other_expected)
+    if not error <= _FLOAT32_ERROR["output"]:
+        raise AssertionError(f"{name}: the results differ by {error:.1e}")
+
+
 def filter_gradients(model: nn.Module) -> dict[str, Tensor]:
     """Those of each convolution's weights. One that is missing counts as zeros."""
     weights = {name: each for name, each in model.named_parameters() if each.dim() > 2}
