@@ -33,9 +33,10 @@ PLAIN_MODULES = {
     "convengine_cudnn._execute": "plugins/cudnn/convengine_cudnn/_execute.c",
     "convengine_onednn._execute": "plugins/onednn/convengine_onednn/_execute.c",
 }
-# These are compiled for each instruction set and precision. The other two both use the first.
+# These are compiled for each instruction set and precision. The others all use the first.
 VECTOR = Path("convengine/runtimes/cpu/vector")
 STEPS = Path("convengine/runtimes/cpu/kernels")
+GRAPH_STEPS = Path("convengine/runtimes/cpu/graph/kernels")
 KERNELS = Path("plugins/simd/convengine_simd/kernels")
 FLAGS = [
     "-O2",
@@ -130,6 +131,7 @@ setup(
         *(module(name, [source]) for name, source in PLAIN_MODULES.items()),
         # Copies wait for memory, so they have no build for AVX-512.
         *vector_modules("convengine.runtimes.cpu", STEPS, [s for s in INSTRUCTION_SETS if s != "avx512"]),
+        *vector_modules("convengine.runtimes.cpu.graph", GRAPH_STEPS, INSTRUCTION_SETS),
         *vector_modules("convengine_simd", KERNELS, INSTRUCTION_SETS),
     ],
     cmdclass={"build_ext": BuildNative},

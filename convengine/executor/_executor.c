@@ -40,14 +40,12 @@ static _Thread_local struct {
     char message[512];
 } failure;
 
-static int run_steps(void* context, const convengine_operands* operands, void* workspace, void* stream) {
-    const StepList* list = context;
-    Table outer = {*operands}, own;
-    outer.slots[WORKSPACE] = (uintptr_t)workspace;
-    outer.slots[NOWHERE] = 0;
+// Runs a list over a table of addresses, which may go on past a Table's.
+static int run_list(const StepList* list, const uintptr_t* slots, void* stream) {
+    Table own;
     for (const Step* step = list->steps; step < list->steps + list->count; ++step) {
         for (int i = 0; i < SLOTS; ++i)
-            own.slots[i] = outer.slots[step->addresses[i].slot] + step->addresses[i].offset;
+            own.slots[i] = slots[step->addresses[i].slot] + step->addresses[i].offset;
         const int status = step->run(step->context, &own.operands, (void*)own.slots[WORKSPACE], stream);
         if (status) {
             failure.check = step->check;
@@ -55,6 +53,13 @@ static int run_steps(void* context, const convengine_operands* operands, void* w
         }
     }
     return CONVENGINE_OK;
+}
+
+static int run_steps(void* context, const convengine_operands* operands, void* workspace, void* stream) {
+    Table table = {*operands};
+    table.slots[WORKSPACE] = (uintptr_t)workspace;
+    table.slots[NOWHERE] = 0;
+    return run_list(context, table.slots, stream);
 }
 
 // Keeps the exception for `raise_failure`, or for a caller in C its text.
@@ -173,19 +178,20 @@ static PyObject* raise_failure(PyObject* module, PyObject* status) {
     return NULL;
 }
 
-// (the list's address, operands, workspace, stream)
+// (the list's address, the tuple of all its table's addresses, stream)
 static PyObject* run(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-    if (count != 4 || PyTuple_Size(arguments[1]) != ROLES)
-        return PyErr_Format(PyExc_TypeError, "expected a list, %d operands, a workspace and a stream", ROLES);
-    Table table;
-    for (int i = 0; i < ROLES; ++i)
-        table.slots[i] = (uintptr_t)PyLong_AsVoidPtr(PyTuple_GetItem(arguments[1], i));
-    void *list = PyLong_AsVoidPtr(arguments[0]), *workspace = PyLong_AsVoidPtr(arguments[2]),
-         *stream = PyLong_AsVoidPtr(arguments[3]);
-    if (PyErr_Occurred()) return NULL;
+    const Py_ssize_t size = count == 3 ? PyTuple_Size(arguments[1]) : 0;
+    if (size <= NOWHERE) return PyErr_Format(PyExc_TypeError, "expected a list, its table and a stream");
+    uintptr_t* slots = PyMem_Malloc(size * sizeof *slots);
+    if (!slots) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < size; ++i)
+        slots[i] = (uintptr_t)PyLong_AsVoidPtr(PyTuple_GetItem(arguments[1], i));
+    void *list = PyLong_AsVoidPtr(arguments[0]), *stream = PyLong_AsVoidPtr(arguments[2]);
+    if (PyErr_Occurred()) return PyMem_Free(slots), NULL;
     PyThreadState* state = PyEval_SaveThread();
-    const int status = run_steps(list, &table.operands, workspace, stream);
+    const int status = run_list(list, slots, stream);
     PyEval_RestoreThread(state);
+    PyMem_Free(slots);
     if (!status) Py_RETURN_NONE;
     PyObject* number = PyLong_FromLong(status);
     PyObject* outcome = number ? raise_failure(module, number) : NULL;

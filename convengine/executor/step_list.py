@@ -19,13 +19,14 @@ extension = optional_extension("convengine.executor._executor")
 
 # A kernel's function of its operands, its workspace and a stream.
 Run: TypeAlias = Callable[[Operands, int, int], None]
-# A name in `roles.SLOTS` with an offset in bytes. None with 0 is the null that absent tensors lie at.
-Address: TypeAlias = tuple[str | None, int]
+# A slot with an offset in bytes. The slot is a name in `roles.SLOTS`, or the number of one of a graph's own
+# tensors, or None for the start of memory. So None with 0 is the null that absent tensors lie at.
+Address: TypeAlias = tuple[str | int | None, int]
 
 RUN_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)  # convengine_run.
 
 _NULL: Address = None, 0
-_SLOT_NUMBERS: dict[str | None, int] = {name: slot for slot, name in enumerate((*SLOTS, None))}
+_SLOT_NUMBERS: dict[object, int] = {name: slot for slot, name in enumerate((*SLOTS, None))}
 _AS_GIVEN: tuple[Address, ...] = tuple((name, 0) for name in SLOTS)
 _pack_step = struct.Struct(f"3P{2 * len(SLOTS)}q").pack
 
@@ -99,9 +100,9 @@ class StepList:
     def on(self, addresses: Mapping[str, Address]) -> StepList:
         """The same steps as part of a larger list, in whose table their operands and workspace lie there."""
 
-        def moved(name: str | None, offset: int) -> Address:
-            outer, start = addresses.get(name, _NULL) if name else _NULL
-            return (outer, start + offset) if outer else _NULL
+        def moved(name: Any, offset: int) -> Address:
+            outer, start = address = addresses.get(name, _NULL)
+            return _NULL if address == _NULL else (outer, start + offset)
 
         return StepList(_Step(run, tuple(itertools.starmap(moved, own))) for run, own in self._steps)
 
@@ -122,19 +123,24 @@ class StepList:
         leaves = [run if isinstance(run, Native) else _trampoline(run) for run, _ in self._steps]
         table = [struct.pack("q", len(leaves))]
         for leaf, step in zip(leaves, self._steps, strict=True):
-            numbers = (number for name, offset in step.addresses for number in (_SLOT_NUMBERS[name], offset))
+            numbers = (number for name, offset in step.addresses for number in (_number(name), offset))
             table.append(_pack_step(leaf.function, leaf.context, id(leaf.raise_for), *numbers))
         return Native(extension.RUN_STEPS, b"".join(table), None, *leaves)
 
-    def __call__(self, operands: Operands, workspace: int, stream: int) -> None:
+    def __call__(self, operands: Operands, workspace: int, stream: int, *numbered: int) -> None:
+        """Runs the steps. `numbered` are the addresses of a graph's own tensors."""
+        table = *operands, workspace, 0, *numbered
         if extension:
             native = self.native  # Another thread may be making one too, which would replace this.
-            extension.run(native.context, operands, workspace, stream)
+            extension.run(native.context, table, stream)
             return
-        table = *operands, workspace, 0
         for run, addresses in self._steps:
-            *own, own_workspace = (table[_SLOT_NUMBERS[name]] + offset for name, offset in addresses)
+            *own, own_workspace = (table[_number(name)] + offset for name, offset in addresses)
             run(Operands(*own), own_workspace, stream)
+
+
+def _number(slot: str | int | None) -> int:
+    return len(_SLOT_NUMBERS) + slot if isinstance(slot, int) else _SLOT_NUMBERS[slot]
 
 
 def _trampoline(run: Run) -> Native:

@@ -15,6 +15,8 @@ from convengine.ir.tensor import TensorSpec
 
 SOURCE_ROLES = "x", "w", "bias", "side_input"  # Those that a Pointwise step reads, in order.
 MAX_TERMS = 24  # Of its formula.
+_CHUNK_ELEMENTS = 8192
+_CHUNK_ROWS = 32, 128  # The fewest and the most.
 
 
 @dataclass(frozen=True)
@@ -92,3 +94,17 @@ class Resample:
 
 
 GraphStep: TypeAlias = Pointwise | Reduce | GroupStatistics | RowNorm | Resample
+
+
+def chunk_rows(source: TensorSpec) -> int:
+    """How many indices of a source's middle axis one task sums. They fill some of a core's L1 cache."""
+    return min(max(_CHUNK_ELEMENTS // source.shape[2], _CHUNK_ROWS[0]), _CHUNK_ROWS[1])
+
+
+def workspace_bytes(step: GraphStep) -> int:
+    """The scratch that a step needs, for the partial sums of its chunks."""
+    if not isinstance(step, Reduce | GroupStatistics):
+        return 0
+    outer, rows, lanes = step.source.shape
+    sums = 2 if isinstance(step, GroupStatistics) else lanes > 1
+    return sums * outer * -(-rows // chunk_rows(step.source)) * lanes * step.source.dtype.itemsize

@@ -5,11 +5,13 @@ A step's kernel is called like any other. It reads `x`, and `w` if it has a seco
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.tensor import DType, Ints, TensorSpec
+from convengine.runtimes.graph_steps import GraphStep
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,19 @@ class Elementwise:
         shape = self.result.shape
         rows = [spec.strides if spec else (0,) * len(shape) for spec in self.operands]
         rows += [limit.steps for limit in self.limits]
-        loops: list[Loop] = []
-        for axis in reversed(self.result.axis_order):
-            steps = tuple(row[axis] for row in rows)
-            if loops and steps == tuple(loops[-1].extent * step for step in loops[-1].steps):
-                loops[-1] = Loop(loops[-1].extent * shape[axis], loops[-1].steps)
-            elif shape[axis] > 1:
-                loops.append(Loop(shape[axis], steps))
-        return loops or [Loop(1, (0,) * len(rows))]
+        return loops_over(self.result, rows)
+
+
+def loops_over(result: TensorSpec, rows: Sequence[Sequence[int]]) -> list[Loop]:
+    """The loops over a result's elements, from its innermost axis outward, for tensors with those strides."""
+    loops: list[Loop] = []
+    for axis in reversed(result.axis_order):
+        extent, steps = result.shape[axis], tuple([row[axis] for row in rows])
+        if loops and steps == tuple([loops[-1].extent * step for step in loops[-1].steps]):
+            loops[-1] = Loop(loops[-1].extent * extent, loops[-1].steps)
+        elif extent > 1:
+            loops.append(Loop(extent, steps))
+    return loops or [Loop(1, (0,) * len(rows))]
 
 
 @dataclass(frozen=True)
@@ -124,4 +131,4 @@ class FrameSum:
     hops: Ints
 
 
-Step: TypeAlias = Copy | Elementwise | Fourier | SpectralProduct | FrameSum
+Step: TypeAlias = Copy | Elementwise | Fourier | SpectralProduct | FrameSum | GraphStep

@@ -55,7 +55,7 @@ def _elementwise(step: Elementwise, lanes: int) -> bytes:
     unused = [0] * (_MAX_LIMITS - len(limits))
     types = (_type(spec, step.result.dtype.accumulator) for spec in step.operands)
     kinds = *types, bool(epilogue), _ACTIVATIONS.index(epilogue.activation), step.clips
-    loops = _tiled(step.loops, lanes)
+    loops = tiled(step.loops, lanes, _TILE_ELEMENTS)
     numbers = [len(limits), *(limit.start for limit in limits), *unused]
     numbers += *(limit.extent for limit in limits), *unused, len(loops)
     for loop, tile in loops:
@@ -73,7 +73,7 @@ def _type(spec: TensorSpec | None, accumulator: DType) -> int:
     return _FLOAT32
 
 
-def _tiled(loops: list[Loop], vector_lanes: int) -> list[tuple[Loop, int]]:
+def tiled(loops: list[Loop], vector_lanes: int, elements: int) -> list[tuple[Loop, int]]:
     """The loops, each with a tile's extent along it: first that of its lanes, then that of its columns.
 
     Lanes follow the result's innermost loop, and columns the source's, unless those are too short.
@@ -85,9 +85,9 @@ def _tiled(loops: list[Loop], vector_lanes: int) -> list[tuple[Loop, int]]:
     if 2 * along.extent < vector_lanes and across.extent > along.extent:
         along, across = across, along
     transposes = any(abs(b) == 1 < abs(a) for a, b in zip(along.steps[:2], across.steps[:2], strict=True))
-    widest = max(_TRANSPOSED_LANES, _TILE_ELEMENTS // across.extent) if transposes else _TILE_ELEMENTS
+    widest = max(_TRANSPOSED_LANES, elements // across.extent) if transposes else elements
     pitch = max(min(-(-along.extent // vector_lanes), widest // vector_lanes), 1) * vector_lanes
-    return [(along, pitch), (across, _TILE_ELEMENTS // pitch), *((loop, 1) for loop in rest)]
+    return [(along, pitch), (across, elements // pitch), *((loop, 1) for loop in rest)]
 
 
 def _spectral_product(step: SpectralProduct) -> bytes:

@@ -21,8 +21,11 @@ from convengine.executor import Run, StepList, native_run
 from convengine.ir.tensor import TensorSpec, host_array
 from convengine.runtimes.base import Runtime
 from convengine.runtimes.cpu import frames, native_steps, numpy_steps
+from convengine.runtimes.cpu.graph import native_steps as native_graph_steps
+from convengine.runtimes.cpu.graph import numpy_steps as numpy_graph_steps
 from convengine.runtimes.cpu.memory import free_bytes, host_bytes
 from convengine.runtimes.cpu.openmp import openmp
+from convengine.runtimes.graph_steps import GraphStep
 from convengine.runtimes.steps import FrameSum, Step
 
 _MIN_CHECKED_BYTES = 1 << 25
@@ -103,6 +106,8 @@ class CpuRuntime(Runtime):
     def build(self, step: Step) -> Run:
         if isinstance(step, FrameSum):
             return frames.build(step, self.build)
+        if isinstance(step, GraphStep):
+            return native_graph_steps.build(step) or numpy_graph_steps.build(step)
         return native_steps.build(step) or numpy_steps.build(step, self._threads)
 
     def activating(self, steps: StepList) -> Run:

@@ -78,6 +78,7 @@ class CudaRuntime(Runtime):
                 return spectra.product(self.gpu, step)
             case FrameSum():
                 return frames.build(self.gpu, step)
+        raise UnsupportedError(f"a GPU has no kernel for a {type(step).__name__} step")
 
     def activating(self, steps: StepList) -> Run:
         if calls.extension and steps.has_native:
