@@ -5,6 +5,7 @@ from convengine.errors import BackendError, OutOfMemoryError, UnavailableError, 
 from convengine.executor import Run, chain, native_run
 from convengine.ir.epilogue import Activation, Epilogue
 from convengine.ir.problem import Axis, Kind, Problem
+from convengine.ir.prologue import Prologue
 from convengine.ir.tensor import DType, Layout, TensorSpec, align_scratch
 from convengine.plugin_api.fingerprints import source_digest
 from convengine.plugin_api.gpu import Gpu, Source
@@ -42,6 +43,7 @@ __all__ = [
     "OutOfMemoryError",
     "Packing",
     "Problem",
+    "Prologue",
     "Run",
     "Source",
     "TensorSpec",

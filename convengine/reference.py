@@ -70,6 +70,25 @@ def _matrices(array: NDArray[Any], block: _Block, groups: int) -> NDArray[np.flo
     return values.reshape(groups, -1, math.prod(map(len, block)))
 
 
+def _source_matrices(
+    problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _Block
+) -> NDArray[np.float64]:
+    """`_matrices` of the activations that the pass reads, after any prologue."""
+    source = arrays[problem.kind.inputs[0]]
+    if not problem.prologue:
+        return _matrices(source, block, problem.groups)
+
+    def rows(role: str) -> NDArray[np.float64] | None:
+        if role not in arrays:
+            return None
+        own = np.broadcast_to(arrays[role], source.shape[:2])[_index(block)[:2]]
+        return own.astype(np.float64).reshape(*own.shape, *[1] * len(problem.axes))
+
+    values = source[_index(block)].astype(np.float64)
+    problem.prologue.apply(values, rows("x_scale"), rows("x_shift"))
+    return _matrices(values, tuple(range(len(each)) for each in block), problem.groups)
+
+
 def _matmul(left: NDArray[np.float64], right: NDArray[np.float64]) -> NDArray[np.float64]:
     with _multiplying:
         return left @ right
@@ -78,7 +97,7 @@ def _matmul(left: NDArray[np.float64], right: NDArray[np.float64]) -> NDArray[np
 def _result_block(problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _Block) -> None:
     kind, groups = problem.kind, problem.groups
     in_wide = kind.result == kind.wide
-    source, channels = arrays[kind.inputs[0]], problem.result.shape[1]
+    channels = problem.result.shape[1]
     by_tap = np.moveaxis(arrays["w"], (0, 1), (-2, -1))
     sums = np.zeros((channels, *map(len, block)))
     for taps, wide, narrow in _taps(problem, block, in_wide):
@@ -90,16 +109,18 @@ def _result_block(problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _
             slice(r.start - b.start, r.stop - b.start, r.step) for r, b in zip(written, block, strict=True)
         )
         target = sums[:, *positions]
-        target += multiply(weights, _matrices(source, read, groups)).reshape(target.shape)
+        target += multiply(weights, _source_matrices(problem, arrays, read)).reshape(target.shape)
 
     values = sums.swapaxes(0, 1)
-    bias, side_input = arrays.get("bias"), arrays.get("side_input")
-    problem.epilogue.accumulate(
-        values,
-        None if bias is None else bias.astype(np.float64).reshape(-1, *[1] * len(problem.axes)),
-        None if side_input is None else side_input[_index(block)].astype(np.float64),
+    bias, slope = (
+        arrays[role].astype(np.float64).reshape(-1, *[1] * len(problem.axes)) if role in arrays else None
+        for role in ("bias", "slope")
     )
-    problem.epilogue.activate(values)
+    side_input = arrays.get("side_input")
+    problem.epilogue.accumulate(
+        values, bias, None if side_input is None else side_input[_index(block)].astype(np.float64)
+    )
+    problem.epilogue.activate(values, slope)
     arrays[kind.result][_index(block)] = values
 
 
@@ -119,7 +140,7 @@ class ReferenceBackend:
     name = "reference"
     device_type = "any"
     api_version = 1
-    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh"})
+    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh", "prelu", "prologue"})
     is_last_resort = True
 
     def fingerprint(self, device: str) -> str:

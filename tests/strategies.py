@@ -3,10 +3,10 @@
 import hypothesis
 from hypothesis import strategies as st
 
-from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS, Activation
+from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS
 from convengine.ir.notation import parse_problem
 from convengine.ir.tensor import Layout, dense_strides
-from tests.support import passes
+from tests.support import CALL_ACTIVATIONS, passes
 
 
 def check_all(strategy, check, seed, examples):
@@ -76,7 +76,7 @@ def _window(draw, spec, layout):
 def _epilogue(draw):
     words = [draw(one_of("", "bias", "bias=float32")), draw(one_of("", "", "conv_scale=-0.75"))]
     words.append(draw(one_of("", "", "side_input", "side_input side_input_scale=1.5")))
-    if activation := draw(st.none() | one_of(*Activation)):
+    if activation := draw(st.none() | one_of(*CALL_ACTIVATIONS)):
         words += f"activation={activation}", draw(one_of("", "alpha=0.3")) * (activation in DEFAULT_ALPHAS)
         words.append(draw(one_of("", "beta=0.7", "beta=0.1")) * (activation in DEFAULT_BETAS))
     return words
@@ -110,6 +110,19 @@ def lines(draw, may_reverse=True):
     words += draw(_epilogue()) if problem.kind.result == "y" else ()
     words.append(draw(one_of("", "prepacked")) * (problem.kind.result != "w"))
     return " ".join(filter(None, (problem.kind, *words)))
+
+
+@st.composite
+def graph_lines(draw):
+    """A forward problem of `lines`, with a prologue or a PReLU."""
+    problem = parse_problem(draw(lines().filter(lambda line: "backward" not in line)))
+    rows = spelt(problem.x.shape[:2])
+    words = [draw(one_of("", role, f"{role}={rows}")) for role in ("x_scale", "x_shift")]
+    if activation := draw(st.none() | one_of(*CALL_ACTIVATIONS)):
+        words += f"x_activation={activation}", "x_alpha=0.3" * (activation in DEFAULT_ALPHAS)
+    if not problem.epilogue.activation and (not any(words) or draw(st.booleans())):
+        words.append("activation=prelu")
+    return " ".join(filter(None, (str(problem), *words)))
 
 
 @st.composite

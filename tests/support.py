@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 
 import convengine as ce
-from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS
+from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS, Activation
 from convengine.ir.notation import parse_problem
 from convengine.ir.problem import split_padding
-from convengine.plugin_api.kernel import Note
+from convengine.ir.tensor import align_scratch
+from convengine.plugin_api.kernel import Note, Operands
 from convengine.testing.conformance import resolve, tally
 
 ROOT = Path(__file__).parent.parent
@@ -36,6 +37,7 @@ ACTIVATIONS = {
     "clip": lambda values, alpha, beta: values.clamp(alpha, beta),
     "gelu_tanh": lambda values, alpha, beta: F.gelu(values, approximate="tanh"),
 }
+CALL_ACTIVATIONS = [each for each in Activation if each is not Activation.PRELU]  # Only a graph poses that.
 
 
 def engine(plugins=(), allocator=None, **fields):
@@ -85,11 +87,18 @@ def truth(problem, tensors, device="cpu"):
         )
         (result,) = torch.autograd.grad(_forward(problem, given["x"], given["w"]), given[role], given["y"])
         return result, result.abs().max()
-    result = epilogue.conv_scale * _forward(problem, given["x"], given["w"])
+    x, prologue, spatial = given["x"], problem.prologue, [None] * len(problem.axes)
+    x = x * given["x_scale"][..., *spatial] if prologue.scale else x
+    x = x + given["x_shift"][..., *spatial] if prologue.shift else x
+    x = ACTIVATIONS[prologue.activation](x, prologue.alpha, prologue.beta)
+    result = epilogue.conv_scale * _forward(problem, x, given["w"])
     result = result + epilogue.side_input_scale * given.get("side_input", 0)
     if epilogue.bias:
         result = result + given["bias"].reshape(-1, *[1] * len(problem.axes))
-    activated = ACTIVATIONS[epilogue.activation](result, epilogue.alpha, epilogue.beta)
+    if epilogue.slope:
+        activated = F.prelu(result, given["slope"])
+    else:
+        activated = ACTIVATIONS[epilogue.activation](result, epilogue.alpha, epilogue.beta)
     return activated, max(result.abs().max(), activated.abs().max())
 
 
@@ -151,6 +160,21 @@ class Case:
     def _operands(self, engine):
         first, second = self.operands
         return first, engine.prepack(second) if self.problem.prepacked else second
+
+    def run_kernel(self, kernel):
+        """Runs a kernel as a graph does, which also serves the problems that no call can pose."""
+        scratch = [
+            torch.empty(n + 256, dtype=torch.uint8)
+            for n in (kernel.workspace_bytes, kernel.packing.nbytes if kernel.packing else 0)
+        ]
+        workspace, packed = (align_scratch(each.data_ptr()) for each in scratch)
+        addresses = {role: tensor.data_ptr() for role, tensor in self.tensors.items()}
+        if kernel.packing:
+            kernel.packing.run(addresses["w"], packed, 0)
+        kernel.run(
+            Operands(**addresses, y=self.out.fill_(float("nan")).data_ptr(), packed=packed), workspace, 0
+        )
+        return self.out
 
     def plan(self, engine):
         return engine.plan(str(self.problem.kind), *self._operands(engine), **self.arguments)

@@ -8,13 +8,12 @@ import pytest
 import convengine as ce
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.dispatch.workspace import device_context
-from convengine.ir.epilogue import Activation
 from convengine.ir.notation import parse_problem
 from convengine.planning.profiler import Profiler
 from convengine.runtimes import gpu_for, runtime_for
 from convengine_nvrtc import any_size
 from tests import emulator
-from tests.support import tightest_precision
+from tests.support import CALL_ACTIVATIONS, tightest_precision
 from tests.test_nvrtc import needs_compiler
 from tests.test_simd import random_line
 
@@ -98,7 +97,7 @@ def test_odd_layers_on_any_tile(machine, seed):
     assert ran
 
 
-@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("activation", CALL_ACTIVATIONS)
 def test_each_activation_has_its_own_code(machine, activation):
     problem = parse_problem(f"conv x=1x3x4x5 w=3x1x3x3 groups=3 conv_scale=9 activation={activation}", "cuda")
     check(machine, problem, *any_size.candidates(problem, machine.gpu))

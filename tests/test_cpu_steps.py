@@ -19,7 +19,7 @@ from convengine.rewrites.view import View
 from convengine.runtimes import Elementwise, Fourier, FrameSum, SpectralProduct
 from convengine.runtimes.cpu import native_steps
 from convengine.runtimes.cpu.runtime import cpu_runtime
-from tests.support import ACTIVATIONS
+from tests.support import ACTIVATIONS, CALL_ACTIVATIONS
 
 REALS = DType.FLOAT32, DType.FLOAT64
 libc = ctypes.CDLL(None)
@@ -102,7 +102,7 @@ def test_elementwise_steps_between_any_strides_types_and_limits(limited, runtime
         view, indices, inside = windows(random, whole)
         plain, side = (scattered(random, view.spec.shape, pick(random, *types)) for _ in range(2))
         bias = scattered(random, shape[1:2], pick(random, DType.FLOAT32, *types))
-        activation = pick(random, None, *Activation)
+        activation = pick(random, None, *CALL_ACTIVATIONS)
         epilogue = pick(
             random,
             Epilogue(),
@@ -205,3 +205,18 @@ def test_sums_of_frames(runtime, new, seed):
             if ((position >= 0) & (position < extents)).all():
                 expected[:, :, *position] += frames[:, :, *index]
         assert_close(result, expected, dtype)
+
+
+def test_a_prelu_has_a_slope_for_each_channel(runtime, new):
+    for random in map(np.random.default_rng, range(30)):
+        shape = [pick(random, 1, 3, 17, 33) for _ in range(3)]
+        dtype = pick(random, *DType)
+        result, source = (scattered(random, shape, dtype) for _ in range(2))
+        vector = TensorSpec(shape[1:2], dtype)
+        y, x, bias, slope = (new(random, spec) for spec in (result, source, vector, vector))
+        step = Elementwise(result, source, Epilogue(vector, activation=Activation.PRELU, slope=vector))
+        runtime.build(step)(
+            Operands(x.ctypes.data, 0, y.ctypes.data, bias.ctypes.data, slope=slope.ctypes.data), 0, 0
+        )
+        sums = x.astype(float) + bias.astype(float)[:, None]
+        assert_close(y, np.where(sums < 0, sums * slope.astype(float)[:, None], sums), dtype)

@@ -146,7 +146,7 @@ def test_epilogues_types_and_errors(device):
     code = """
         shapes = (2, 4, 6, 6), (4, 4, 3, 3), (4,), (2, 4, 6, 6)
         reference = ce.Engine(ce.Config(backends=["reference"], cache={"mode": "memory"}))
-        cases = [(np.float32, str(name), 1e-4) for name in ce.backend.Activation]
+        cases = [(np.float32, str(name), 1e-4) for name in ce.backend.Activation if name != "prelu"]
         cases += (np.float16, None, 4e-3), (ml_dtypes.bfloat16, "relu", 3e-2)
         cases += [(np.float64, "gelu", 1e-9)]  # Its tanh form is within the bound of float32.
         for dtype, activation, bound in cases:

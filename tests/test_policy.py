@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import convengine as ce
-from convengine.backend import Activation, Note
+from convengine.backend import Note
 from convengine.planning.records import flatten
 from convengine.reference import compute
 from tests.fakes import Algorithm, FakeBackend
-from tests.support import Case, engine, finish, normal, start_python, stored_engine, truth
+from tests.support import CALL_ACTIVATIONS, Case, engine, finish, normal, start_python, stored_engine, truth
 
 X, W = normal(1, 2, 6, 6), normal(2, 2, 3, 3)
 LINE = "conv x=1x2x6x6 w=2x2x3x3"
@@ -90,7 +90,7 @@ def test_fresh_processes_give_the_same_bits(device, tmp_path):
     assert len({finish(process) for process in processes}) == 1
 
 
-@pytest.mark.parametrize("activation", [None, *Activation])
+@pytest.mark.parametrize("activation", [None, *CALL_ACTIVATIONS])
 @pytest.mark.parametrize("kind", ["conv", "deconv"])
 def test_under_strict_every_candidate_carries_nan_and_infinity_as_the_reference_does(
     kind, activation, device

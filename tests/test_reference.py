@@ -23,7 +23,9 @@ LARGER = [
 ]
 
 
-@pytest.mark.parametrize("line", [*map(str, PROBLEMS), *LARGER])
+@pytest.mark.parametrize(
+    "line", [*(str(p) for p in PROBLEMS if not (p.prologue or p.epilogue.slope)), *LARGER]
+)
 def test_the_reference_matches_pytorch(line):
     case, only_reference = Case(line), engine(backends=["reference"])
     case.check(case.run(only_reference), "strict")

@@ -8,13 +8,13 @@ import torch
 
 import convengine as ce
 from convengine.backend import Operands
-from convengine.ir.epilogue import Activation, Epilogue
+from convengine.ir.epilogue import Epilogue
 from convengine.ir.notation import parse_problem
 from convengine.ir.tensor import Layout, TensorSpec
 from convengine.rewrites import REWRITES
 from convengine.runtimes import Elementwise, runtime_for
 from tests.fakes import Algorithm, Anything, FakeBackend, plain
-from tests.support import ACTIVATIONS, Case, engine
+from tests.support import ACTIVATIONS, CALL_ACTIVATIONS, Case, engine
 
 GEOMETRIES = [
     "conv x=3x4x13x7 w=6x2x3x2 stride=2x1 padding=2:1x0:1 dilation=1x2 groups=2",
@@ -109,7 +109,7 @@ def test_the_runtimes_elementwise_step_between_all_layouts(shape, dtypes, device
         array = torch.empty_strided(shape, spec.strides, dtype=getattr(torch, dtype), device=device)
         return spec, array.copy_(3 * torch.randn(shape, generator=generator))
 
-    activations = itertools.cycle(list(Activation)[SHAPES.index(shape) :: 4])
+    activations = itertools.cycle(CALL_ACTIVATIONS[SHAPES.index(shape) :: 4])
     for source_layout in Layout:
         for result_layout in Layout:
             specs, arrays = zip(

@@ -12,7 +12,7 @@ from convengine.ir.notation import parse_problem
 from convengine.runtimes.cpu.runtime import cpu_runtime
 from convengine_simd import builds
 from convengine_simd.backend import SimdBackend
-from tests.strategies import check_all, lines
+from tests.strategies import check_all, graph_lines, lines
 from tests.test_simd import random_line
 
 libc = ctypes.CDLL(None)
@@ -52,6 +52,7 @@ def test_no_kernel_leaves_its_operands(instruction_set, threads, seed):
 
     with cpu_runtime(threads).activate():
         check_all(lines(), check, seed, examples=200)
+        check_all(graph_lines(), check, seed, examples=100)
         for line in (
             *map(str, ce.testing.problems()),
             *map(random_line, range(300 * seed, 300 * seed + 300)),

@@ -13,8 +13,16 @@
 #include "convengine.h"
 
 enum { MAX_ALIGNMENT = 16, SCRATCH_ALIGNMENT = 256, DLPACK_CPU = 1, DLPACK_CUDA = 2 };
-// A call has an array for each role but the packed weights': its two inputs first, and its result last.
-enum { ROLES = CONVENGINE_ROLE_COUNT, ARRAYS = ROLES - 1, FIRST = 0, SECOND, OUT = ARRAYS - 1, PACKED };
+enum { ROLES = CONVENGINE_ROLE_COUNT };
+// A call has an array for each role before the packed weights': its two inputs first, and its result last.
+// The later roles take the null address that follows PACKED.
+enum {
+    ARRAYS = offsetof(convengine_operands, packed) / sizeof(void*),
+    FIRST = 0,
+    SECOND,
+    OUT = ARRAYS - 1,
+    PACKED
+};
 // The fields of a FastPath.
 enum { LRU_UPDATES, IS_READY, NEW_RESULT, NEW_SCRATCH, ACCESS, MARK_WRITTEN, PACKING, NUMBERS };
 // The arguments of both functions. The extra one is `identify`'s fallback, or `call`'s fast paths.

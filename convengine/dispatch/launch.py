@@ -31,10 +31,13 @@ from convengine.runtimes.base import StreamOrdered
 
 _SIDE_INPUT, _OUT = POSITIONS["side_input"], POSITIONS["out"]
 _ONE_OFF_CALLS = 50  # More than the layers of one shape that a network has.
-# For each pass, where each operand stands among a call's arrays, which the packed weights follow.
+# For each pass, where each operand stands among a call's arrays, which the packed weights follow. A null
+# comes last, for the roles that no call has.
 _ORDERS = {
-    kind: (order := tuple(map((*kind.call_roles, PACKED).index, ROLES)), operator.itemgetter(*order))
+    kind: (order, operator.itemgetter(*order))
     for kind in Kind
+    for given in [(*kind.call_roles, PACKED)]
+    for order in [tuple(given.index(role) if role in given else len(given) for role in ROLES)]
 }
 _new_tuple = tuple.__new__
 # Launches and packed weights that a CUDA graph has captured. They are kept for ever, since we cannot see
@@ -153,7 +156,7 @@ class Launch:
                 runtime.order(other, stream)
         try:
             packed = self._pack(arrays[1], stream) if self._prepacked else 0
-            operands = _new_tuple(Operands, self._by_role((*inputs, address, packed)))
+            operands = _new_tuple(Operands, self._by_role((*inputs, address, packed, 0)))
             kernel.run(operands, -(-start // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT, stream)
         except Exception as error:
             self.raise_kernel_error(error)

@@ -25,6 +25,8 @@ extern "C" {
 typedef struct convengine_operands {
     void *x, *w, *y, *bias, *side_input;
     void* packed; /* Transformed weights, which the engine provides. Callers of a plan leave it NULL. */
+    void *x_scale, *x_shift,
+        *slope; /* Of a prologue and a PReLU. A plan has neither, and never reads these. */
 } convengine_operands;
 #define CONVENGINE_ROLE_COUNT (sizeof(convengine_operands) / sizeof(void*))
 

@@ -324,9 +324,15 @@ def checked_activation(
                 f"{prefix}activation is {name!r}; expected a name such as 'relu', or None"
             )
         if name not in list(Activation):
-            known = nearest_known(name, map(str, Activation))
+            known = nearest_known(name, (str(each) for each in Activation if each is not Activation.PRELU))
             raise ArgumentError(f"{prefix}activation is {name!r}, which is unknown. {known}")
         activation = Activation(name)
+        if activation is Activation.PRELU:
+            raise ArgumentError(
+                f"{prefix}activation is 'prelu', whose slope for each channel only a graph's layers can "
+                f"apply, after their sums. For one slope, use {prefix}activation='leaky_relu' "
+                f"with {prefix}alpha"
+            )
 
     def parameter(label: str, value: Any, defaults: Mapping[Activation, float]) -> float:
         if activation and activation in defaults:

@@ -29,6 +29,7 @@ class Activation(StrEnum):
     MISH = "mish"
     CLIP = "clip"  # min(max(x, alpha), beta), where either bound may be infinite.
     GELU_TANH = "gelu_tanh"
+    PRELU = "prelu"  # A leaky ReLU with the epilogue's `slope` for each channel.
 
 
 DEFAULT_ALPHAS = {
@@ -47,7 +48,8 @@ class Epilogue:
     """The elementwise work that is fused after a forward pass.
 
     It computes `activation(conv_scale * value + side_input_scale * side_input + bias)`, where the bias runs
-    along axis 1.
+    along axis 1. So does `slope`, which is there just if the activation is PRELU. It is dense, and of x's
+    type.
     """
 
     bias: TensorSpec | None = None
@@ -57,9 +59,16 @@ class Epilogue:
     activation: Activation | None = None
     alpha: float = 0.0
     beta: float = 0.0
+    slope: TensorSpec | None = None
 
     def __bool__(self) -> bool:
         return bool(self.bias or self.side_input or self.activation) or self.conv_scale != 1
+
+    @property
+    def tensors(self) -> dict[str, TensorSpec]:
+        """Its tensors by role: bias, side_input and slope, where there are any."""
+        specs = ("bias", self.bias), ("side_input", self.side_input), ("slope", self.slope)
+        return {role: spec for role, spec in specs if spec}
 
     @property
     def scalars(self) -> tuple[float, float, float]:
@@ -89,9 +98,9 @@ class Epilogue:
         if bias is not None:
             values += bias
 
-    def activate(self, values: NDArray[Any]) -> None:
-        """Applies the activation to `values`, in place. A NaN stays a NaN."""
-        activate(values, self.activation, self.alpha, self.beta)
+    def activate(self, values: NDArray[Any], slope: NDArray[Any] | None = None) -> None:
+        """Applies the activation to `values`, in place. A PReLU's `slope` broadcasts against it."""
+        activate(values, self.activation, self.alpha if slope is None else slope, self.beta)
 
 
 def default_parameters(activation: Activation | None) -> tuple[float, float]:
@@ -103,14 +112,16 @@ def default_parameters(activation: Activation | None) -> tuple[float, float]:
     )
 
 
-def activate(values: NDArray[Any], activation: Activation | None, alpha: float, beta: float) -> None:
-    """Applies an activation to `values`, in place. A NaN stays a NaN."""
+def activate(
+    values: NDArray[Any], activation: Activation | None, alpha: float | NDArray[Any], beta: float
+) -> None:
+    """Applies an activation to `values`, in place. A NaN stays a NaN. A PReLU's slope is `alpha`."""
     match activation:
         case Activation.RELU:
             np.maximum(values, 0, out=values)
         case Activation.RELU6:
             np.clip(values, 0, 6, out=values)
-        case Activation.LEAKY_RELU:
+        case Activation.LEAKY_RELU | Activation.PRELU:
             np.copyto(values, values * alpha, where=values < 0)
         case Activation.ELU:
             np.copyto(values, np.expm1(np.minimum(values, 0)) * alpha, where=values < 0)

@@ -6,16 +6,19 @@ from typing import Any
 
 from convengine._support.limits import MAX_LINE_LENGTH
 from convengine.errors import ArgumentError, brief, nearest_known
-from convengine.ir.arguments import Options, describe
+from convengine.ir.arguments import Options, checked_activation, describe
+from convengine.ir.epilogue import Activation
 from convengine.ir.problem import Kind, Problem
+from convengine.ir.prologue import Prologue
 from convengine.ir.tensor import MAX_ALIGNMENT, DType, Ints, Layout, TensorSpec
 
 EXAMPLE = "conv x=1x64x56x56 w=64x64x3x3 padding=1 bias activation=relu"
 
 _PER_AXIS = ("stride", "padding", "output_padding", "dilation")
 _NUMBERS = {"groups": int, "conv_scale": float, "side_input_scale": float, "alpha": float, "beta": float}
-_FIELDS = ("x", "w", "y", "bias", "side_input", "activation", *_PER_AXIS, *_NUMBERS)
-_FLAGS = ("bias", "side_input", "prepacked", "channels_last", *map(str, DType))
+_PROLOGUE = ("x_scale", "x_shift", "x_activation", "x_alpha", "x_beta")
+_FIELDS = ("x", "w", "y", "bias", "side_input", "activation", *_PER_AXIS, *_NUMBERS, *_PROLOGUE)
+_FLAGS = ("bias", "side_input", "x_scale", "x_shift", "prepacked", "channels_last", *map(str, DType))
 _TENSOR = re.compile(r"(?P<head>[^/@]*)(/(?P<layout>cl|-?\d+(,-?\d+)*))?(@(?P<alignment>\d+))?")
 
 
@@ -64,9 +67,39 @@ def parse_problem(line: str, device: str = "cpu") -> Problem:
         side_input = tensor("side_input") if fields["side_input"] else y
     specs = {"x": x, "w": w, "y": y, "bias": bias, "side_input": side_input}
     problem = describe(forward, specs, options, "prepacked" in fields)[0]
+    if fields.get("activation") == Activation.PRELU:
+        slope = problem.y.dense(shape=y.shape[1:2]).canonical()
+        problem = replace(
+            problem, epilogue=replace(problem.epilogue, activation=Activation.PRELU, slope=slope)
+        )
+    if any(name in fields for name in _PROLOGUE):
+        if kind != forward:
+            raise ArgumentError(f"{kind} cannot take the prologue of {line!r}")
+        problem = replace(problem, prologue=_prologue(fields, problem.x))
     if (kind != forward and problem.epilogue) or (kind.result == "w" and problem.prepacked):
         raise ArgumentError(f"{kind} cannot take the epilogue or the prepacked weights of {line!r}")
     return replace(problem, kind=kind)
+
+
+def _prologue(fields: dict[str, str], x: TensorSpec) -> Prologue:
+    shapes = {f"{rows}x{x.shape[1]}": (rows, x.shape[1]) for rows in (1, x.shape[0])}
+
+    def tensor(role: str) -> TensorSpec | None:
+        if role not in fields:
+            return None
+        shape = shapes.get(fields[role] or f"1x{x.shape[1]}")
+        if shape is None:
+            raise ArgumentError(
+                f"{role} is {fields[role]!r}; expected {' or '.join(shapes)}, one value a channel of x"
+            )
+        return x.dense(Layout.ROW_MAJOR, shape=shape).canonical()
+
+    alpha, beta = (
+        _number(name, fields[name], fields[name], float) if name in fields else None
+        for name in ("x_alpha", "x_beta")
+    )
+    activation = checked_activation(fields.get("x_activation"), alpha, beta, "x_")
+    return Prologue(tensor("x_scale"), tensor("x_shift"), *activation)
 
 
 def _fields(words: list[str]) -> dict[str, str]:
@@ -107,7 +140,10 @@ def _stored(match: re.Match[str], shape: Ints, dtype: DType, device: str, layout
 
 
 def _options(fields: dict[str, str]) -> Options:
-    values: dict[str, Any] = {"activation": fields.get("activation")}
+    activation = fields.get("activation")
+    values: dict[str, Any] = {
+        "activation": None if activation == Activation.PRELU else activation
+    }  # No call has it.
     count = fields["x"].count("x") - 1
     for name, text in fields.items():
         if name in _NUMBERS:

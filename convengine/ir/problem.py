@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from convengine._support.caching import cached
 from convengine.ir.epilogue import BASIC_ACTIVATIONS, Epilogue
+from convengine.ir.prologue import Prologue
 from convengine.ir.roles import EPILOGUE_ROLES
 from convengine.ir.tensor import DType, Ints, TensorSpec, clipped_indices
 
@@ -107,7 +108,8 @@ class Problem:
     A gradient takes its tensor's role: `y` is dy in both backward passes, `x` is dx in backward-data
     and `w` is dw in backward-filter. In every kind, `w` is [narrow channels, wide channels / groups,
     *filter]. A deconv's output padding is subtracted from its padding at the end, which can so be
-    negative. `prepacked` says that `w` is constant, so that a kernel may keep a transformed copy.
+    negative. `prepacked` says that `w` is constant, so that a kernel may keep a transformed copy. Only
+    a forward pass has an epilogue or a prologue.
     """
 
     kind: Kind
@@ -120,6 +122,7 @@ class Problem:
     groups: int = 1
     epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
     prepacked: bool = False
+    prologue: Prologue = Prologue()  # noqa: RUF009 - frozen
 
     def __hash__(self) -> int:
         return hash((self.kind, self.x.shape, self.w.shape, self.y.shape))
@@ -136,9 +139,20 @@ class Problem:
 
     @cached
     def tensors(self) -> dict[str, TensorSpec]:
-        """Every tensor of the pass by role: x, w, y, and bias and side_input where there are any."""
-        extras = {role: spec for role in EPILOGUE_ROLES if (spec := getattr(self.epilogue, role))}
-        return {"x": self.x, "w": self.w, "y": self.y, **extras}
+        """Every tensor of the pass by role: x, w and y, and then the epilogue's and the prologue's."""
+        return {"x": self.x, "w": self.w, "y": self.y, **self.epilogue.tensors, **self.prologue.tensors}
+
+    @property
+    def scalars(self) -> tuple[float, ...]:
+        """The numbers that its kernel is built with, and that are no part of its selection's key."""
+        return *self.epilogue.all_scalars, self.prologue.alpha, self.prologue.beta
+
+    def with_default_scalars(self) -> Problem:
+        """The problem with default `scalars`. Those that agree in this share a selection."""
+        epilogue, prologue = self.epilogue.with_default_scalars(), self.prologue.with_default_scalars()
+        if epilogue is self.epilogue and prologue is self.prologue:
+            return self
+        return replace(self, epilogue=epilogue, prologue=prologue)
 
     @property
     def result(self) -> TensorSpec:
@@ -165,8 +179,9 @@ class Problem:
     @property
     def features(self) -> frozenset[str]:
         """What it uses that a backend must declare in its `features`, to be offered it."""
-        activation = self.epilogue.activation
-        return frozenset([str(activation)] if activation and activation not in BASIC_ACTIVATIONS else [])
+        activations = self.epilogue.activation, self.prologue.activation
+        newer = [str(each) for each in activations if each and each not in BASIC_ACTIVATIONS]
+        return frozenset(newer + ["prologue"] * bool(self.prologue))
 
     @property
     def is_empty(self) -> bool:
@@ -191,14 +206,17 @@ class Problem:
     def with_tensors(self, tensors: dict[str, TensorSpec]) -> Problem:
         """The same pass on other tensors, given by role."""
         new = self.tensors | {role: spec.canonical() for role, spec in tensors.items()}
-        extras: dict[str, Any] = {role: new.get(role) for role in EPILOGUE_ROLES}
+        extras: dict[str, Any] = {role: new.get(role) for role in (*EPILOGUE_ROLES, "slope")}
         epilogue = replace(self.epilogue, **extras)
-        return replace(self, x=new["x"], w=new["w"], y=new["y"], epilogue=epilogue)
+        prologue = self.prologue and replace(
+            self.prologue, scale=new.get("x_scale"), shift=new.get("x_shift")
+        )
+        return replace(self, x=new["x"], w=new["w"], y=new["y"], epilogue=epilogue, prologue=prologue)
 
     def __str__(self) -> str:
         """The problem in one line, which `convengine explain` reads. The device is left out."""
         words = [self.kind, self.dtype, *(f"{role}={_spell(self.tensors[role])}" for role in "xwy")]
-        epilogue = self.epilogue
+        epilogue, prologue = self.epilogue, self.prologue
         ends, extra = split_padding(self)
         for name, values, default in (
             ("stride", self.stride, 1),
@@ -211,9 +229,13 @@ class Problem:
             ("activation", [epilogue.activation], None),
             ("alpha", [epilogue.alpha], epilogue.with_default_scalars().alpha),
             ("beta", [epilogue.beta], epilogue.with_default_scalars().beta),
+            ("x_activation", [prologue.activation], None),
+            ("x_alpha", [prologue.alpha], prologue.with_default_scalars().alpha),
+            ("x_beta", [prologue.beta], prologue.with_default_scalars().beta),
         ):
             if any(value != default for value in values):
                 words.append(f"{name}={'x'.join(map(str, values if len(set(values)) > 1 else values[:1]))}")
+        words += (f"{role}={_spell(spec)}" for role, spec in prologue.tensors.items())
         if epilogue.bias:
             words.append(f"bias={epilogue.bias.dtype}{spell_storage(epilogue.bias)}")
         if epilogue.side_input:

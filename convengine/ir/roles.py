@@ -17,11 +17,14 @@ class Operands(NamedTuple):
     bias: int = 0
     side_input: int = 0
     packed: int = 0
+    x_scale: int = 0
+    x_shift: int = 0
+    slope: int = 0
 
 
 # As kernels get them, and as `convengine_operands` in convengine.h has them. New roles go at the end.
 ROLES = Operands._fields
-# Those that an Epilogue has a field for, and the forward functions an argument.
+# Those of an Epilogue that the forward functions have an argument for. No call has those after PACKED.
 EPILOGUE_ROLES = "bias", "side_input"
 PACKED = "packed"
 WORKSPACE = "workspace"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from convengine.ir.problem import Problem
@@ -56,15 +55,15 @@ class Key(NamedTuple):
 
 def unscaled_line(problem: Problem) -> str:
     """The problem's line without the values of its scales, alpha and beta, which share one selection."""
-    epilogue = problem.epilogue.with_default_scalars()
-    return str(problem if epilogue is problem.epilogue else replace(problem, epilogue=epilogue))
+    return str(problem.with_default_scalars())
 
 
 def family_of(problem: Problem) -> str:
     """All of the problem but its batch, extents and channels."""
     storages = tuple([(role, s.dtype, s.layout, s.alignment) for role, s in problem.tensors.items()])
     axes = tuple(zip(problem.w.shape[2:], problem.stride, problem.dilation, problem.padding, strict=True))
-    extras = f"g{problem.groups}", problem.epilogue.activation or "", "prepacked" * problem.prepacked
+    before = f"x_{problem.prologue.activation}" if problem.prologue.activation else ""
+    extras = f"g{problem.groups}", before, problem.epilogue.activation or "", "prepacked" * problem.prepacked
     return _spell_family(problem.kind, axes, storages, extras)
 
 

@@ -105,7 +105,7 @@ class Lender:
                 continue
             if (route := self._route(trial)) and self._problem:
                 tried.add(trial.backend)
-                has_same_scalars = self._problem.epilogue.all_scalars == search.problem.epilogue.all_scalars
+                has_same_scalars = self._problem.scalars == search.problem.scalars
                 if built := search.adapt(route, may_trust and has_same_scalars):
                     return built
         return None

@@ -186,7 +186,9 @@ def listed(backend: Backend, problem: Problem, scope: Scope) -> list[Offer]:
 
 
 def rewrite_offers(rewrite: Rewrite, problem: Problem) -> list[Offer]:
-    """A rewrite's candidates for `problem`, as offers."""
+    """A rewrite's candidates for `problem`, as offers. A prologue is removed before any other rewrite."""
+    if problem.prologue and not rewrite.removes_prologue:
+        return []
     return [Offer(candidate, rewrite=rewrite) for candidate in rewrite.candidates(problem)]
 
 

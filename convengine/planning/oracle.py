@@ -24,7 +24,16 @@ Indices: TypeAlias = NDArray[np.int64]
 Values: TypeAlias = NDArray[np.float64]
 
 # Primes, so that neither an axis nor another operand shares the period.
-_PERIODS = {"x": 16381, "w": 16411, "y": 16417, "bias": 4099, "side_input": 16421}
+_PERIODS = {
+    "x": 16381,
+    "w": 16411,
+    "y": 16417,
+    "bias": 4099,
+    "side_input": 16421,
+    "x_scale": 4111,
+    "x_shift": 4127,
+    "slope": 4129,
+}
 _MAX_PRODUCTS = 1 << 23  # In all the sampled sums together.
 _MAX_CHANNELS = 32
 _MAX_POSITIONS = 128
@@ -74,7 +83,7 @@ class Oracle:
         typical = 2 * math.sqrt(self._longest_sum) * scale * abs(epilogue.conv_scale)
         largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
         self.magnitude = max(largest, typical) * _steepness(epilogue.activation, epilogue.alpha)
-        epilogue.activate(values)
+        epilogue.activate(values, self._read("slope", indices[1:2]) if epilogue.slope else None)
         stored = values.astype(problem.dtype.numpy).astype(np.float64)
         # An extreme scale takes values out of the type's range, and an activation may raise small ones.
         self.expected = np.where(np.isinf(stored), stored, values).reshape(-1)
@@ -166,6 +175,15 @@ class Oracle:
                     inside & (sources[-1] >= 0) & (sources[-1] < (axis.narrow if transposed else axis.wide))
                 )
             read = self._read(problem.kind.inputs[0], [along(1, samples), source_channels, *sources])
+            if problem.prologue:
+                scale, shift = (
+                    self._read(role, [along(1, samples % spec.shape[0]), source_channels]) if spec else None
+                    for role, spec in (
+                        ("x_scale", problem.prologue.scale),
+                        ("x_shift", problem.prologue.shift),
+                    )
+                )
+                problem.prologue.apply(read, scale, shift)
             read = np.where(inside, read, 0)
             weights = self._read("w", weight_channels + taps)
             length = weights[0].size

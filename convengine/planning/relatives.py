@@ -93,4 +93,5 @@ def _layer(search: Search) -> tuple[object, ...]:
     problem, epilogue = search.problem, search.problem.epilogue
     steps = problem.stride, problem.dilation, problem.groups
     extras = epilogue.bias, epilogue.side_input is None, epilogue.activation, problem.prepacked
-    return search.context.runtime, problem.kind, problem.w, steps, extras
+    prologue = *problem.prologue.tensors, problem.prologue.activation
+    return search.context.runtime, problem.kind, problem.w, steps, extras, prologue

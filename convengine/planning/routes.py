@@ -72,7 +72,8 @@ def small_relative(problem: Problem) -> Problem | None:
         kind.wide: (1, few(problem.wide.shape[1]), *wide),
         "w": (*map(few, problem.w.shape[:2]), *problem.w.shape[2:]),
     }
-    shapes |= {"side_input": shapes["y"], "bias": shapes["y"][1:2]}
+    shapes |= {"side_input": shapes["y"], "bias": shapes["y"][1:2], "slope": shapes["y"][1:2]}
+    shapes |= dict.fromkeys(problem.prologue.tensors, shapes["x"][:2])
     small = problem.with_tensors(
         {role: spec.dense(spec.layout, shape=shapes[role]) for role, spec in tensors.items()}
     )

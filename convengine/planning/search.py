@@ -17,7 +17,7 @@ from convengine.errors import (
 from convengine.ir.problem import Problem
 from convengine.planning.budget import BudgetClock
 from convengine.planning.contest import NO_INNER_KERNEL, Contest, TuningSession
-from convengine.planning.offers import Built, Scope, listed, restore, scratch_bytes
+from convengine.planning.offers import Built, Scope, listed, restore, rewrite_offers, scratch_bytes
 from convengine.planning.policy import Policy
 from convengine.planning.profiler import DeviceContext, Profiler
 from convengine.planning.records import Outcome, Selection, Trial, flatten
@@ -256,4 +256,4 @@ class Search:
 
 
 def _pays(rewrite: Rewrite, problem: Problem) -> bool:
-    return any(rewrite.pays(problem, candidate) for candidate in rewrite.candidates(problem))
+    return any(rewrite.pays(problem, offer.candidate) for offer in rewrite_offers(rewrite, problem))

@@ -307,4 +307,4 @@ def _has_other_scales(selection: Selection, problem: Problem) -> bool:
         tuned = parse_problem(selection.problem, problem.device)
     except (ValueError, TypeError):
         return False
-    return tuned.epilogue != problem.epilogue and unscaled_line(tuned) == unscaled_line(problem)
+    return tuned.scalars != problem.scalars and unscaled_line(tuned) == unscaled_line(problem)

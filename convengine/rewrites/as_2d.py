@@ -26,7 +26,9 @@ class As2d(Rewrite):
 
     def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
         lowering = Lowering(problem)
-        views = {role: View(role, _lifted(spec)) for role, spec in problem.tensors.items() if role != "bias"}
+        views = {
+            role: View(role, _lifted(spec)) for role, spec in problem.tensors.items() if len(spec.shape) == 3
+        }
         lifted = replace(
             problem,
             stride=(1, *problem.stride),

@@ -97,12 +97,13 @@ class Lowering:
         Only one of the two may have limits.
         """
         bias = View("bias", epilogue.bias) if epilogue.bias else None
+        slope = View("slope", epilogue.slope) if epilogue.slope else None
         epilogue = replace(epilogue, side_input=side_input.spec if side_input else None)
         limits = result.limits or (source.limits if source else ())
         operation = Elementwise(
             result.spec, source.spec if source else None, epilogue, limits, bool(result.limits)
         )
-        views = {"y": result, "x": source, "bias": bias, "side_input": side_input}
+        views = {"y": result, "x": source, "bias": bias, "side_input": side_input, "slope": slope}
         self.add(Transform(operation, {role: view for role, view in views.items() if view}))
 
     def finish(self, sums: View, arrange: Callable[[View], View], scale: float = 1) -> None:
@@ -166,6 +167,7 @@ class Rewrite(ABC):
     name: str
     strategy = Strategy.ENABLING
     removes_epilogue = False  # Whether its inner problem is the outer one, less the epilogue.
+    removes_prologue = False  # Whether it takes a problem that has a prologue, which no other is offered.
     only_relabels = False  # Whether it has no step but its inner problem, so that it costs nothing.
 
     @abstractmethod

@@ -91,7 +91,7 @@ def _pieces(lowering: Lowering, samples: int, bands: int) -> Iterator[tuple[dict
     problem, kind = lowering.problem, lowering.problem.kind
     index = _cut_axis(problem)
     band_of = _band_of_wide if kind.result == kind.wide else _band_of_narrow
-    batched = {role: view for role, view in lowering.operands.items() if role not in ("w", "bias")}
+    batched = {role: view for role, view in lowering.operands.items() if role not in ("w", "bias", "slope")}
     ranges = _ranges(problem.x.shape[0], samples), _ranges(_cut_extent(problem, index), bands)
     for batch, band in itertools.product(*ranges):
         views = {role: view.cut(0, *batch) for role, view in batched.items()}

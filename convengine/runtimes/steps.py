@@ -54,12 +54,15 @@ class Elementwise:
 
     @property
     def operands(self) -> tuple[TensorSpec | None, ...]:
-        """Result, source, bias and side input, all with the result's shape."""
-        bias = self.epilogue.bias
-        if bias:
-            strides = [bias.strides[0] if axis == 1 else 0 for axis in range(len(self.result.shape))]
-            bias = TensorSpec(self.result.shape, bias.dtype, bias.device, strides, bias.alignment)
-        return self.result, self.source, bias, self.epilogue.side_input
+        """Result, source, bias, side input and, only for a PReLU, slope: all with the result's shape."""
+        operands = self.result, self.source, self._by_channel(self.epilogue.bias), self.epilogue.side_input
+        return (*operands, self._by_channel(self.epilogue.slope)) if self.epilogue.slope else operands
+
+    def _by_channel(self, spec: TensorSpec | None) -> TensorSpec | None:
+        if spec is None:
+            return None
+        strides = [spec.strides[0] if axis == 1 else 0 for axis in range(len(self.result.shape))]
+        return TensorSpec(self.result.shape, spec.dtype, spec.device, strides, spec.alignment)
 
     @property
     def loops(self) -> list[Loop]:

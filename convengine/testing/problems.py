@@ -40,7 +40,7 @@ _STRIDED = (
 )
 _BROADCAST = "conv_backward_filter x=2x8x6x6 w=8x8x3x3 y=2x8x4x4/0,0,0,0"
 _EPILOGUES = (
-    *(f"bias activation={activation}" for activation in Activation),
+    *(f"bias activation={activation}" for activation in Activation if activation is not Activation.PRELU),
     "bias activation=hardsigmoid alpha=0.4 beta=0.3",
     "bias activation=clip alpha=-inf beta=0.25",
     "side_input activation=clip alpha=-0.5 beta=inf",
@@ -53,6 +53,14 @@ _EPILOGUES = (
     "bfloat16 bias activation=relu prepacked",
     "float64 bias=float32 side_input activation=gelu",
 )
+# What only a graph poses, and only on a CPU.
+_GRAPH_FUSIONS = (
+    "x_scale x_shift x_activation=relu bias activation=prelu prepacked",
+    "x_scale={rows} side_input activation=prelu",
+    "x_activation=leaky_relu x_alpha=0.1",
+    "float16 x_scale x_shift={rows} x_activation=hardswish activation=prelu",
+    "bias activation=prelu",
+)
 
 
 def _passes(line: str) -> Iterator[str]:
@@ -61,7 +69,7 @@ def _passes(line: str) -> Iterator[str]:
 
 
 def problems(device: str = "cpu") -> list[Problem]:
-    """The standard suite: all six passes, over geometries, layouts, types, strides and epilogues."""
+    """The standard suite: all six passes, over geometries, layouts, types, strides and fusions."""
     layouts = "", "channels_last"
     typed = [f"{line} {dtype}" for line in _TYPED for dtype in ("float64", "float16", "bfloat16")]
     plain = [f"{line} {layout}" for line, layout in itertools.product((*_GEOMETRIES, *typed), layouts)]
@@ -69,4 +77,8 @@ def problems(device: str = "cpu") -> list[Problem]:
     lines += [_BROADCAST, f"{_GEOMETRIES[0].replace('conv', 'conv_backward_data')} prepacked"]
     lines += [f"{_GEOMETRIES[0]} {e} {layout}" for e, layout in itertools.product(_EPILOGUES, layouts)]
     lines += [f"{line} channels_last {e}" for line in _TYPED[1:] for e in _EPILOGUES[-6:]]
+    if device == "cpu":
+        for line, fusion, layout in itertools.product((*_TYPED, _GEOMETRIES[3]), _GRAPH_FUSIONS, layouts):
+            rows = "x".join(map(str, parse_problem(line).x.shape[:2]))
+            lines.append(f"{line} {fusion.format(rows=rows)} {layout}")
     return [parse_problem(line, device) for line in lines]

@@ -17,7 +17,7 @@ from convengine.runtimes.steps import Copy, Elementwise, Fourier, Loop, Spectral
 # As in elementwise.c.
 _TILE_ELEMENTS = 2048
 _MAX_LIMITS = 8
-_SOURCE = 1
+_SOURCE, _SLOPE = 1, 4
 _REAL, _ABSENT, _FLOAT32 = 0, -1, -2
 _HALVES = {DType.FLOAT16: 1, DType.BFLOAT16: 2}
 _ACTIVATIONS = None, *Activation
@@ -53,13 +53,15 @@ def _elementwise(step: Elementwise, lanes: int) -> bytes:
     if len(limits) > _MAX_LIMITS:
         raise UnsupportedError(f"a copy has {len(limits)} limits; the most is {_MAX_LIMITS}")
     unused = [0] * (_MAX_LIMITS - len(limits))
-    types = (_type(spec, step.result.dtype.accumulator) for spec in step.operands)
+    operands = step.operands if epilogue.slope else (*step.operands, None)
+    types = (_type(spec, step.result.dtype.accumulator) for spec in operands)
     kinds = *types, bool(epilogue), _ACTIVATIONS.index(epilogue.activation), step.clips
     loops = tiled(step.loops, lanes, _TILE_ELEMENTS)
     numbers = [len(limits), *(limit.start for limit in limits), *unused]
     numbers += *(limit.extent for limit in limits), *unused, len(loops)
     for loop, tile in loops:
-        numbers += loop.extent if step.result.size else 0, tile, *loop.steps, *unused
+        steps = loop.steps if epilogue.slope else (*loop.steps[:_SLOPE], 0, *loop.steps[_SLOPE:])
+        numbers += loop.extent if step.result.size else 0, tile, *steps, *unused
     return struct.pack(f"{len(kinds)}l4d{len(numbers)}l", *kinds, *epilogue.all_scalars, *numbers)
 
 

@@ -50,7 +50,7 @@ def _elementwise(operation: Elementwise) -> Run:
     regions, zero = list(_regions(operation)), np.zeros((), accumulator)
 
     def run(operands: Operands, workspace: int, stream: int) -> None:
-        addresses = operands.y, operands.x, operands.bias, operands.side_input
+        addresses = (operands.y, operands.x, operands.bias, operands.side_input, operands.slope)[: len(specs)]
         arrays = [spec.as_numpy(at) if spec else zero for spec, at in zip(specs, addresses, strict=True)]
         with np.errstate(all="ignore"):
             for region, inside in regions:
@@ -66,16 +66,16 @@ def _elementwise(operation: Elementwise) -> Run:
         with np.nditer(
             arrays,
             flags=["external_loop", "buffered", "zerosize_ok"],
-            op_flags=[["writeonly"], ["readonly"], ["readonly"], ["readonly"]],
-            op_dtypes=[accumulator] * 4,
+            op_flags=[["readonly" if index else "writeonly"] for index in range(len(arrays))],
+            op_dtypes=[accumulator] * len(arrays),
             casting="unsafe",
             buffersize=_BLOCK,
         ) as blocks:
-            for result, source, bias, side_input in blocks:
+            for result, source, bias, side_input, *slope in blocks:
                 values = block[: len(source)]
                 values[...] = source
                 epilogue.accumulate(values, bias if specs[2] else None, side_input if specs[3] else None)
-                epilogue.activate(values)
+                epilogue.activate(values, *slope)
                 result[...] = values
 
     return run

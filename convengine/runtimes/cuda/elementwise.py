@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convengine.errors import UnsupportedError
 from convengine.executor import Run
 from convengine.ir.tensor import MAX_ALIGNMENT, Ints, TensorSpec
 from convengine.plugin_api.gpu import Gpu, Source
@@ -56,6 +57,8 @@ def build(gpu: Gpu, operation: Elementwise) -> Run:
 def prepare(operation: Elementwise) -> tuple[Source, int, bytes]:
     """All of a launch that does not depend on addresses: the source, the blocks and the arguments."""
     operands, limits, epilogue = operation.operands, operation.limits, operation.epilogue
+    if epilogue.slope:
+        raise UnsupportedError("only a CPU's steps apply a PReLU")
     axes = operation.loops
     across = 0
     if operation.source and not limits and (other := _sources_innermost(axes)):

@@ -30,6 +30,7 @@ _METHODS = {  # Each method's cost model, and how many of its tilings are offere
     Method.FFT: (spectral.estimates, 2),
     Method.PLANAR: (planar.estimates, 2),
 }
+_WITHOUT_PROLOGUE = Method.FFT, Method.PLANAR
 _MAX_COST_RATIO = 1.7  # A tiling whose estimate is this many times the best one's is not offered.
 _SINGLE_THREAD_CYCLES = 40_000  # Below this estimate, one thread may be faster than several.
 _MAX_THREAD_BYTES = 2**28  # The kernels keep offsets into a thread's scratch in 32 bits.
@@ -42,7 +43,7 @@ class SimdBackend:
     name = "simd"
     device_type = "cpu"
     api_version = 1
-    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh"})
+    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh", "prelu", "prologue"})
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self._named = instruction_set
@@ -159,6 +160,8 @@ def _best_offers(problem: Problem, build: Build, threads: int) -> list[_Offer]:
 
 def _offers(conv: ConvDescriptor, build: Build, machine: Machine) -> Iterator[_Offer]:
     for method, (estimates, count) in _METHODS.items():
+        if conv.problem.prologue and method in _WITHOUT_PROLOGUE:
+            continue
         best: dict[Hashable, _Offer] = {}
         for cycles, tiling, kind in sorted(estimates(conv, machine), key=lambda estimate: estimate[:2]):
             offer = _Offer(cycles, method, tiling)

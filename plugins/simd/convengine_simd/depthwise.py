@@ -33,7 +33,9 @@ def estimates(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
         choices = [m.like.vectors], choices[1], [columns]
     # A source that can be read in place may still gain from a copy, if its strides cause cache conflicts.
     source = conv.problem.narrow if to_wide else conv.problem.wide
-    is_readable_in_place = source.strides[1] == 1 and source.dtype.itemsize == m.itemsize
+    is_readable_in_place = (
+        source.strides[1] == 1 and source.dtype.itemsize == m.itemsize and not conv.problem.prologue
+    )
     for vectors, rows, columns, copies in itertools.product(*choices, range(1 + is_readable_in_place)):
         if m.like and copies != m.like.copies * is_readable_in_place:
             continue

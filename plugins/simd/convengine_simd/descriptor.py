@@ -8,7 +8,7 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-from convengine.backend import Activation, Axis, DType, Problem, UnsupportedError
+from convengine.backend import Activation, Axis, DType, Problem, Prologue, UnsupportedError
 
 _TYPES = {DType.FLOAT16: 1, DType.BFLOAT16: 2}  # 0 is the accumulator's type.
 _ACTIVATIONS = None, *Activation
@@ -117,9 +117,10 @@ class ConvDescriptor:
         while len(kept) > 1 and kept[-2].continues(kept[-1]):
             inner, outer = kept.pop(), kept.pop()
             kept.append(_Dimension(_pointwise(outer.axis.wide * inner.axis.wide), inner.strides))
-        if not kept:
+        may_join_samples = not self.problem.prologue.is_per_sample  # The kernels must know each one's row.
+        if may_join_samples and not kept:
             samples, kept = _UNIT, [samples]
-        elif len(kept) == 1 and samples.continues(kept[0]):
+        elif may_join_samples and len(kept) == 1 and samples.continues(kept[0]):
             samples, kept = _UNIT, [kept[0]._replace(axis=_pointwise(samples.axis.wide * kept[0].axis.wide))]
         return [samples, *[_UNIT] * (_SPATIAL_AXES - len(kept)), *kept]
 
@@ -144,7 +145,14 @@ class ConvDescriptor:
         numbers += *problem.w.strides[:2], next((stride for _, stride in reversed(_taps(problem))), 1)
         numbers += (_TYPES.get(epilogue.bias.dtype, 0), epilogue.bias.strides[0]) if epilogue.bias else (0, 0)
         numbers.append(_ACTIVATIONS.index(epilogue.activation))
-        return struct.pack(f"{len(numbers)}l4d", *numbers, *epilogue.all_scalars)
+        return struct.pack(f"{len(numbers)}l4d", *numbers, *epilogue.all_scalars) + _encode_prologue(
+            problem.prologue
+        )
+
+
+def _encode_prologue(prologue: Prologue) -> bytes:
+    rows = (spec.shape[0] if spec else 0 for spec in (prologue.scale, prologue.shift))
+    return struct.pack("3l2d", *rows, _ACTIVATIONS.index(prologue.activation), prologue.alpha, prologue.beta)
 
 
 def _taps(problem: Problem) -> list[tuple[int, int]]:

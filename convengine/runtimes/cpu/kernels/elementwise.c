@@ -5,13 +5,13 @@
 // So x or the side input may be y itself. A limit is a bound on a linear function of the loop indices:
 // outside it the source reads as zero or, with `clips`, nothing is written.
 
-#include "activations.h"
+#include "activation_math.h"
 #include "blocks.h"
 #include "kernels.h"
 
 enum { TILE_ELEMENTS = 2048, MAX_LIMITS = 8 };
 // An element has an offset into each operand, and an index for each limit.
-enum { RESULT, SOURCE, BIAS, SIDE_INPUT, OPERANDS, COORDINATES = OPERANDS + MAX_LIMITS };
+enum { RESULT, SOURCE, BIAS, SIDE_INPUT, SLOPE, OPERANDS, COORDINATES = OPERANDS + MAX_LIMITS };
 // Operand types in addition to those of Type. Only the inputs of a float64 step can be FLOAT32.
 enum { ABSENT = -1, FLOAT32 = -2 };
 
@@ -70,18 +70,23 @@ static void gather_input(const Block* to, long filled, const StridedView* from) 
     }
 }
 
-// Adds the bias, which varies along one loop at most. `spare` is scratch for its values along that loop.
-static void add_bias(const Step* step, char* const* data, const Tile* tile, const Block* block, real* spare) {
-    const bool is_by_lane = step->loops[0].steps[BIAS];
+// Adds the BIAS, or multiplies the negative values by the SLOPE. Either varies along one loop at most.
+// `spare` is scratch for its values along that loop.
+INLINE void apply_by_channel(int operand, const Step* step, char* const* data, const Tile* tile,
+                             const Block* block, real* spare) {
+    const bool is_by_lane = step->loops[0].steps[operand];
     const long count = is_by_lane ? tile->lanes : tile->columns;
-    const StridedView bias = view_of(step, data, tile, BIAS);
+    const StridedView view = view_of(step, data, tile, operand);
     gather_input(&(Block){spare, 0, count, 1}, whole_vectors(count),
-                 &(StridedView){bias.data, bias.type, step->loops[!is_by_lane].steps[BIAS]});
+                 &(StridedView){view.data, view.type, step->loops[!is_by_lane].steps[operand]});
     for (long column = 0; column < block->columns; ++column) {
         real* values = block->values + column * block->pitch;
-        for (long lane = 0; lane < block->pitch; lane += LANES)
-            store(values + lane,
-                  load(values + lane) + (is_by_lane ? load(spare + lane) : splat(spare[column])));
+        for (long lane = 0; lane < block->pitch; lane += LANES) {
+            const vec value = load(values + lane),
+                      own = is_by_lane ? load(spare + lane) : splat(spare[column]);
+            if (operand == BIAS) store(values + lane, value + own);
+            else store(values + lane, activated(PRELU, value, own, own));
+        }
     }
 }
 
@@ -97,8 +102,9 @@ static void apply_epilogue(const Step* step, char* const* data, const Tile* tile
         gather_input(&(Block){spare, block->pitch, block->lanes, block->columns}, block->pitch, &side_input);
         for (long i = 0; i < count; ++i) values[i] += side_input_scale * load(spare + i * LANES);
     }
-    if (step->types[BIAS] != ABSENT) add_bias(step, data, tile, block, spare);
-    activate(values, count, step->activation, step->alpha, step->beta);
+    if (step->types[BIAS] != ABSENT) apply_by_channel(BIAS, step, data, tile, block, spare);
+    if (step->types[SLOPE] != ABSENT) apply_by_channel(SLOPE, step, data, tile, block, spare);
+    else activate(values, count, step->activation, step->alpha, step->beta);
 }
 
 // Computes one tile. The source is read only within `lanes` and `columns`, and counts as zero elsewhere.
@@ -160,7 +166,7 @@ static Tile tile_numbered(const Step* step, long number) {
 
 int run_elementwise(void* context, const convengine_operands* operands, void* workspace, void* stream) {
     const Step* step = context;
-    char* const data[] = {operands->y, operands->x, operands->bias, operands->side_input};
+    char* const data[] = {operands->y, operands->x, operands->bias, operands->side_input, operands->slope};
     long tiles = 1, elements = 1;
     for (int axis = 0; axis < step->rank; ++axis) {
         tiles *= ceil_div(step->loops[axis].extent, step->loops[axis].tile);

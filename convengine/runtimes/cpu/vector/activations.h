@@ -18,8 +18,10 @@ typedef enum {
     HARDSIGMOID,
     MISH,
     CLIP,
-    GELU_TANH
+    GELU_TANH,
+    PRELU
 } Activation;
 
-// Applies an activation to `count` vectors in place. A NaN stays a NaN.
+// Applies an activation to `count` vectors in place. A NaN stays a NaN. PRELU takes `alpha` as the slope of
+// every lane.
 void activate(vec* values, long count, Activation activation, real alpha, real beta);

@@ -3,7 +3,7 @@
 // A group's channels must fit in one vector, and a vector holds whole groups. For each input channel of a
 // group in turn, a permutation gives every lane that channel of its own group. So a small group is computed
 // like a depthwise layer with more filter rows. Source rows are read in place if they are already vectors of
-// `real`, and are otherwise copied into a ring buffer. The packed filter is [vector][source
+// `real` with no prologue, and are otherwise copied into a ring buffer. The packed filter is [vector][source
 // channel][tap][lane].
 //
 // A task computes one output tile for one set of vectors. In a backward-filter pass, it sums over one split
@@ -96,9 +96,10 @@ INLINE VectorSet set_of(const Call* call, const Partition* p, long number) {
     const long groups = min(conv->groups - first * p->groups, count * p->groups);
     const bool overhangs = (first + count - 1) * p->source_lanes + LANES > conv->groups * inputs_of(conv);
     const bool is_whole = groups * outputs_of(conv) == count * LANES && has_plain_epilogue(call);
-    return (VectorSet){first, count, groups,
-                       conv->tiling.copies || overhangs || !has_vectors(source_of(call)),
-                       !is_whole || !has_vectors(target_of(call))};
+    return (VectorSet){
+        first, count, groups,
+        conv->tiling.copies || overhangs || source_of(call)->prologue || !has_vectors(source_of(call)),
+        !is_whole || !has_vectors(target_of(call))};
 }
 
 // Lists the source rows that one row of the target reads, except padding, and returns their number. It copies

@@ -39,6 +39,13 @@ typedef struct {
     long merges;         // Whether the taps of a filter row are merged into the channel axis.
 } Tiling;
 
+// What replaces x before it is padded: activation(scale * x + shift).
+typedef struct {
+    long scale_rows, shift_rows;  // Of one value a channel: 0 for none, 1 for all samples, or one for each.
+    long activation;
+    double alpha, beta;
+} PrologueDescriptor;
+
 // Everything that a kernel knows before it is called: the problem, the method and the tiling.
 typedef struct {
     long method, pass, type, is_deconv, is_prepacked;
@@ -48,8 +55,17 @@ typedef struct {
     long filter_narrow, filter_wide, filter_tap;  // The filter's strides. Its taps count as one axis.
     long bias_type, bias_stride, activation;
     double conv_scale, side_input_scale, alpha, beta;
+    PrologueDescriptor prologue;
     Tiling tiling;
 } ConvDescriptor;
+
+// The prologue of one call. Its scale and its shift may each be NULL.
+typedef struct {
+    const real *scale, *shift;
+    long scale_pitch, shift_pitch;  // From one sample to the next.
+    Activation activation;
+    real alpha, beta;
+} Prologue;
 
 // An activation tensor: its address, element type, strides and spatial extents.
 typedef struct {
@@ -57,6 +73,7 @@ typedef struct {
     Type type;
     const Strides* strides;
     long extents[AXES];
+    const Prologue* prologue;  // If not NULL, `read_row` and `read_planar_row` apply it.
 } Tensor;
 
 // The operands of one call. Each thread has a copy.
@@ -67,6 +84,7 @@ typedef struct {
     real* packed;  // The filter in the method's layout: its weights, or each split's partial sums.
     PrefetchQueue* prefetches;  // This thread's queue.
     const real* bias;           // One value for each channel of the result, and one vector of padding.
+    const real* slope;          // Likewise for a PReLU, and otherwise NULL.
 } Call;
 
 // A bump allocator over scratch memory. An arena that starts at address 0 only measures the bytes needed.

@@ -1,9 +1,10 @@
 // Runs a method's tasks in one OpenMP parallel region.
 //
-// The workspace holds the bias, the packed filter (or each split's partial sums), and each thread's scratch.
-// A call has up to three steps, with barriers between them: it packs the filter and computes or, in a
-// backward-filter pass, computes, reduces the split-K partial sums and unpacks the gradient. A step's tasks
-// are divided evenly among the threads, with work stealing.
+// The workspace holds the values by channel (the bias, the slope, and a 16-bit prologue's scale and shift),
+// the packed filter (or each split's partial sums), and each thread's scratch. A call has up to three steps,
+// with barriers between them: it packs the filter and computes or, in a backward-filter pass, computes,
+// reduces the split-K partial sums and unpacks the gradient. A step's tasks are divided evenly among the
+// threads, with work stealing.
 
 #include "driver.h"
 
@@ -35,7 +36,7 @@ typedef struct {
     const Method* method;
     Counts counts;
     long thread_bytes;
-    real *bias, *packed;
+    real *bias, *slope, *x_scale, *x_shift, *packed;
     char* scratch;
 } WorkspaceLayout;
 
@@ -50,6 +51,11 @@ static WorkspaceLayout lay_out(const ConvDescriptor* conv, Arena* workspace) {
     layout.thread_bytes = thread.next;
     const long copies = conv->pass == TO_FILTER ? conv->tiling.splits : !conv->is_prepacked;
     layout.bias = TAKE(workspace, real, has_epilogue(conv) ? conv->groups * outputs_of(conv) + LANES : 0);
+    layout.slope =
+        TAKE(workspace, real, conv->activation == PRELU ? conv->groups * outputs_of(conv) + LANES : 0);
+    const long converted = conv->type == REAL ? 0 : conv->groups * inputs_of(conv);
+    layout.x_scale = TAKE(workspace, real, conv->prologue.scale_rows * converted);
+    layout.x_shift = TAKE(workspace, real, conv->prologue.shift_rows * converted);
     layout.packed = TAKE(workspace, real, copies * layout.counts.packed);
     layout.scratch = TAKE(workspace, char, conv->tiling.threads* layout.thread_bytes);
     return layout;
@@ -130,6 +136,35 @@ static const real* read_bias(const ConvDescriptor* conv, const convengine_operan
     return bias;
 }
 
+static const real* read_slope(const ConvDescriptor* conv, char* given, real* slope) {
+    if (conv->activation != PRELU) return NULL;
+    const long channels = conv->groups * outputs_of(conv);
+    gather(&(Block){slope, 0, channels, 1}, channels + LANES, &(StridedView){given, conv->type, 1});
+    return slope;
+}
+
+// A prologue's scale or shift as `real`: where it is given or, if it has 16 bits, converted into `buffer`.
+static const real* read_rows(const ConvDescriptor* conv, char* given, long rows, real* buffer) {
+    if (!rows) return NULL;
+    if (conv->type == REAL) return (const real*)given;
+    const long count = rows * conv->groups * inputs_of(conv);
+    gather(&(Block){buffer, 0, count, 1}, count, &(StridedView){given, conv->type, 1});
+    return buffer;
+}
+
+static Prologue read_prologue(const ConvDescriptor* conv, const convengine_operands* operands,
+                              const WorkspaceLayout* layout) {
+    const PrologueDescriptor* p = &conv->prologue;
+    const long channels = conv->groups * inputs_of(conv);
+    return (Prologue){.scale = read_rows(conv, operands->x_scale, p->scale_rows, layout->x_scale),
+                      .shift = read_rows(conv, operands->x_shift, p->shift_rows, layout->x_shift),
+                      .scale_pitch = p->scale_rows > 1 ? channels : 0,
+                      .shift_pitch = p->shift_rows > 1 ? channels : 0,
+                      .activation = p->activation,
+                      .alpha = p->alpha,
+                      .beta = p->beta};
+}
+
 void run_convolution(const ConvDescriptor* conv, const convengine_operands* operands, char* workspace) {
     const WorkspaceLayout layout = lay_out(conv, &(Arena){(uintptr_t)workspace});
     Call call = {.conv = conv,
@@ -138,7 +173,11 @@ void run_convolution(const ConvDescriptor* conv, const convengine_operands* oper
                  .side_input = {operands->side_input, conv->type, &conv->side_input},
                  .filter = operands->w,
                  .packed = conv->is_prepacked ? (real*)operands->packed : layout.packed,
-                 .bias = read_bias(conv, operands, layout.bias)};
+                 .bias = read_bias(conv, operands, layout.bias),
+                 .slope = read_slope(conv, operands->slope, layout.slope)};
+    const Prologue prologue = read_prologue(conv, operands, &layout);
+    if (prologue.scale || prologue.shift || prologue.activation)
+        (conv->is_deconv ? &call.narrow : &call.wide)->prologue = &prologue;
     UNROLL (i, AXES) {
         call.wide.extents[i] = conv->axes[i].wide;
         call.narrow.extents[i] = conv->axes[i].narrow;

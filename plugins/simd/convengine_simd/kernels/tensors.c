@@ -5,7 +5,8 @@
 
 #include <stdlib.h>
 
-#include "activations.h"
+#include "epilogue.h"
+#include "prologue.h"
 
 // A run of consecutive columns.
 typedef struct {
@@ -27,8 +28,10 @@ void read_row(const Block* to, long filled, const Tensor* from, const Position* 
     if (range.first) clear(to->values, to->pitch, filled, range.first);
     if (range.count) {
         const StridedView view = view_of(from, position, range.first);
-        gather(&(Block){to->values + range.first * to->pitch, to->pitch, to->lanes, range.count}, filled,
-               &view);
+        const Block block = {to->values + range.first * to->pitch, to->pitch, to->lanes, range.count};
+        if (from->prologue)
+            gather_through(from->prologue, position->sample, position->channel, &block, filled, &view);
+        else gather(&block, filled, &view);
     }
     if (stop < to->columns) clear(to->values + stop * to->pitch, to->pitch, filled, to->columns - stop);
 }
@@ -38,8 +41,10 @@ void read_planar_row(const Block* to, const Tensor* from, const Position* positi
     if (range.first) clear(to->values, to->pitch, range.first, to->columns);
     if (!range.count) return clear(to->values, to->pitch, to->lanes, to->columns);
     const StridedView view = view_of(from, position, range.first);
-    gather(&(Block){to->values + range.first, to->pitch, range.count, to->columns}, to->lanes - range.first,
+    const Block block = {to->values + range.first, to->pitch, range.count, to->columns};
+    gather(&block, to->lanes - range.first,
            &(StridedView){view.data, view.type, view.column_stride, view.lane_stride});
+    if (from->prologue) apply_planar_prologue(from->prologue, position->sample, position->channel, &block);
 }
 
 void prefetch_rows(PrefetchQueue* prefetches, const Tensor* tensor, Position position, long channels,
@@ -74,43 +79,20 @@ void prefetch_rows(PrefetchQueue* prefetches, const Tensor* tensor, Position pos
     }
 }
 
-// Applies an epilogue that PostOps cannot express, in place. Lanes past the block's own are left unchanged.
-static void apply_epilogue(const Call* call, const Block* block, const real* biases, StridedView side) {
-    enum { COLUMNS = 2 * LANES };
-    const ConvDescriptor* conv = call->conv;
-    const real scale = conv->conv_scale, side_scale = conv->side_input_scale;
-    vec values[COLUMNS];
-    for (long lane = 0; lane < block->lanes; lane += LANES) {
-        const long lanes = min(block->lanes - lane, LANES);
-        const vec bias = load(biases + lane);
-        for (long column = 0; column < block->columns; column += COLUMNS) {
-            const long count = min(block->columns - column, COLUMNS);
-            real* sums = block->values + column * block->pitch + lane;
-            if (call->side_input.data) {
-                StridedView view = side;
-                view.data += (lane * side.lane_stride + column * side.column_stride) * size_of(side.type);
-                gather(&(Block){(real*)values, LANES, lanes, count}, LANES, &view);
-                for (long i = 0; i < count; ++i)
-                    values[i] = scale * load(sums + i * block->pitch) + side_scale * values[i] + bias;
-            } else {
-                for (long i = 0; i < count; ++i) values[i] = scale * load(sums + i * block->pitch) + bias;
-            }
-            activate(values, count, conv->activation, conv->alpha, conv->beta);
-            for (long i = 0; i < count; ++i) store_first(sums + i * block->pitch, values[i], lanes);
-        }
-    }
-}
-
 void write_row(const Call* call, const Block* from, const Position* position) {
     const Tensor* result = target_of(call);
     const Range range = inside(result, position, from->columns);
     if (!range.count) return;
     const Block block = {from->values + range.first * from->pitch, from->pitch, from->lanes, range.count};
     const real* bias = call->bias + position->channel;
-    if (!has_plain_epilogue(call))
-        apply_epilogue(call, &block, bias, view_of(&call->side_input, position, range.first));
-    const PostOps post_ops = post_ops_of(call, bias);
     const StridedView view = view_of(result, position, range.first);
+    if (!has_plain_epilogue(call)) {
+        const StridedView side = view_of(&call->side_input, position, range.first);
+        if (view.type == REAL && view.lane_stride == 1 && (!call->side_input.data || side.lane_stride == 1))
+            return store_through_epilogue(call, &block, position->channel, &side, &view);
+        apply_epilogue(call, &block, bias, position->channel, false, side);
+    }
+    const PostOps post_ops = post_ops_of(call, bias);
     scatter(&view, &block, &post_ops);
 }
 
@@ -127,7 +109,8 @@ void read_plane(const Block* to, const Tensor* from, const Position* position) {
 }
 
 void write_plane(const Call* call, const Block* from, const Position* position, const real* bias) {
-    if (!has_plain_epilogue(call)) apply_epilogue(call, from, bias, plane_of(&call->side_input, position, 0));
+    if (!has_plain_epilogue(call))
+        apply_epilogue(call, from, bias, position->channel, true, plane_of(&call->side_input, position, 0));
     const PostOps post_ops = post_ops_of(call, bias);
     const StridedView view = plane_of(target_of(call), position, 0);
     scatter(&view, from, &post_ops);

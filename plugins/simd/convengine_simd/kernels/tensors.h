@@ -38,7 +38,7 @@ INLINE PostOps post_ops_of(const Call* call, const real* bias) {
 }
 
 // Copies a row of a tensor into a block, and writes `filled` lanes of each column. What lies outside the
-// tensor reads as zeros.
+// tensor reads as zeros, and the rest goes through the tensor's prologue.
 void read_row(const Block* to, long filled, const Tensor* from, const Position* position);
 // Copies a row of a tensor into a transposed block, whose lanes are columns and whose columns are channels.
 void read_planar_row(const Block* to, const Tensor* from, const Position* position);
@@ -46,7 +46,7 @@ void read_planar_row(const Block* to, const Tensor* from, const Position* positi
 void write_row(const Call* call, const Block* from, const Position* position);
 
 // Copies part of one channel's plane into a block, whose lanes are the plane's columns and whose columns are
-// its rows. Lanes that are padding are left unchanged.
+// its rows. Lanes that are padding are left unchanged. It takes no prologue.
 void read_plane(const Block* to, const Tensor* from, const Position* position);
 // Writes such a block to the result, after the epilogue. `bias` holds the channel's bias in every lane.
 void write_plane(const Call* call, const Block* from, const Position* position, const real* bias);

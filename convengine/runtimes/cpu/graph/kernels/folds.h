@@ -13,11 +13,14 @@ INLINE real start_of(Fold fold) { return fold == MAX ? -INFINITY : fold == MIN ?
 // What one value adds to a fold.
 INLINE vec term_of(Fold fold, vec x) {
     if (fold == SUM_OF_EXPONENTIALS) return exp_of_negative(x);
-    return fold == L1 ? magnitude(x) : fold == L2 || fold == SUM_OF_SQUARES ? x * x : x;
+    if (fold == L2 || fold == SUM_OF_SQUARES) return x * x;
+    if (fold == L1) return magnitude(x);
+    return x;
 }
 
 INLINE vec join(Fold fold, vec a, vec b) {
-    return fold == MAX ? larger(a, b) : fold == MIN ? smaller(a, b) : a + b;
+    if (is_sum(fold)) return a + b;
+    return fold == MAX ? larger(a, b) : smaller(a, b);
 }
 
 INLINE double join_one(Fold fold, double a, double b) {

@@ -102,7 +102,8 @@ INLINE void softmax(const real* x, real* y, long count, bool is_log) {
     const real factor = is_log ? log(total) : 1 / total;
     for (long i = 0, left = count; left > 0; i += LANES, left -= LANES) {
         const vec shifted = load_first(x + i, left) - largest;
-        store_first(y + i, is_log ? shifted - factor : exp_of_negative(shifted) * factor, left);
+        if (is_log) store_first(y + i, shifted - factor, left);
+        else store_first(y + i, exp_of_negative(shifted) * factor, left);
     }
 }
 

@@ -41,7 +41,8 @@ INLINE void combine(bool is_max, int vectors, const Tap* const taps[AXES], const
                            weight = a->weight * b->weight * c->weight;
                 UNROLL (v, vectors) {
                     const vec value = load_first(from + v * LANES, lanes);
-                    totals[v] = is_max ? larger(value, totals[v]) : totals[v] + weight * value;
+                    if (is_max) totals[v] = larger(value, totals[v]);
+                    else totals[v] += weight * value;
                 }
             }
         }
