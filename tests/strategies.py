@@ -113,9 +113,9 @@ def lines(draw, may_reverse=True):
 
 
 @st.composite
-def graph_lines(draw):
+def graph_lines(draw, may_reverse=True):
     """A forward problem of `lines`, with a prologue or a PReLU."""
-    problem = parse_problem(draw(lines().filter(lambda line: "backward" not in line)))
+    problem = parse_problem(draw(lines(may_reverse).filter(lambda line: "backward" not in line)))
     rows = spelt(problem.x.shape[:2])
     words = [draw(one_of("", role, f"{role}={rows}")) for role in ("x_scale", "x_shift")]
     if activation := draw(st.none() | one_of(*CALL_ACTIVATIONS)):

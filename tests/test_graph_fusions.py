@@ -105,6 +105,24 @@ def test_a_backend_that_declares_no_prelu_serves_it_unfused():
     assert not any(problem.features for problem in fake.asked)
 
 
+def test_a_backend_that_declares_no_prologue_serves_it_after_a_step(seed):
+    fake = FakeBackend()
+    own = engine([fake], backends=["fake"], selection="heuristic")
+    for line in FUSED:
+        program = run_and_check(own, line)
+        assert program.built.choice.name.startswith("prologue > ") == bool(program.problem.prologue), line
+    check_all(graph_lines(may_reverse=False), lambda line: run_and_check(own, line), seed, examples=30)
+    assert not any(problem.features for problem in fake.asked)
+
+
+def test_the_fused_and_the_separate_prologue_compete_and_can_be_pinned():
+    line = f"{LAYER} x_scale=2x20 x_shift x_activation=relu prepacked"
+    trials = run_and_check(engine(tuning_budget=30, exclude=["*winograd*"]), line).selection.trials
+    assert {trial.name.split(":")[0].split()[0] for trial in trials if trial.time_s} == {"simd", "prologue"}
+    pinned = engine(selection="heuristic", pin={line: "prologue > onednn:*"})
+    assert run_and_check(pinned, line).built.choice.name.startswith("prologue > onednn:")
+
+
 def test_a_prologue_is_part_of_the_family_and_its_alpha_is_not():
     words = "", "x_scale", "x_shift", "x_activation=relu", "activation=relu", "x_activation=leaky_relu"
     problems = [parse_problem(f"{LAYER} {word}") for word in words]

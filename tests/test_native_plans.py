@@ -86,7 +86,9 @@ def test_each_of_our_backends_runs_natively(line, which, device, either_way):
     assert_runs(plan, case, **{"w": None} if case.problem.prepacked else {})
 
 
-@pytest.mark.parametrize("rewrite", REWRITES, ids=lambda rewrite: rewrite.name)
+@pytest.mark.parametrize(
+    "rewrite", [each for each in REWRITES if not each.removes_prologue], ids=lambda rewrite: rewrite.name
+)
 def test_each_rewrite_runs_natively(rewrite, device):
     # cuDNN takes no 1-D problem, and `as_2d` cannot follow a pinned rewrite.
     lines = sorted(LINES, key=lambda line: len(parse_problem(line).axes) > 1)[::-1]

@@ -9,6 +9,7 @@ from convengine.rewrites.lowering import Rewrite
 from convengine.rewrites.merge_groups import MergeGroups
 from convengine.rewrites.overlap_add import OverlapAdd
 from convengine.rewrites.padding import ExplicitPadding
+from convengine.rewrites.prologue import SeparatePrologue
 from convengine.rewrites.space_to_batch import SpaceToBatch
 from convengine.rewrites.split import Split
 from convengine.rewrites.unfuse import Unfuse
@@ -18,6 +19,7 @@ from convengine.rewrites.widen import Widen
 # orders. Those that need temporaries come after Split, whose pieces make the temporaries smaller. Those
 # that reshape the problem come before Unfuse, since their last copy can apply the epilogue.
 REWRITES: tuple[Rewrite, ...] = (
+    SeparatePrologue(),
     As2d(),
     Split(),
     Fft(),
