@@ -94,6 +94,11 @@ class Conv(Operation):
         narrow, wide = self.weights.shape[0], self.weights.shape[1] * self.groups
         return (narrow, wide) if self.transposed else (wide, narrow)
 
+    @property
+    def has_prologue(self) -> bool:
+        """Whether x is scaled, shifted or activated before it is padded."""
+        return bool(self.x_activation) or "x_scale" in self.roles or "x_shift" in self.roles
+
     def shape(self, *shapes: Shape) -> Shape:
         x, (inputs, outputs) = shapes[0], self.channels
         if len(x) != self.weights.ndim or (x[1] != inputs and is_known(x[1])):
