@@ -30,6 +30,7 @@ from convengine.errors import (
     UnavailableError,
     UnsupportedError,
 )
+from convengine.graph.builder import Graph
 from convengine.ir.tensor import TensorSpec
 from convengine.plan import Plan
 
@@ -51,6 +52,7 @@ __all__ = [
     "ConvEngineWarning",
     "DeviceError",
     "Engine",
+    "Graph",
     "OutOfMemoryError",
     "PackedWeights",
     "Plan",

@@ -28,7 +28,7 @@ class Node:
         self.operation = operation
         self.inputs = tuple(inputs)
         self.name = name
-        self.shape = self.shape_for(operation, [each.shape for each in self.inputs])
+        self.shape: Shape = self.shape_for(operation, [each.shape for each in self.inputs])
 
     def shape_for(self, operation: Operation, shapes: Iterable[Shape]) -> Shape:
         """The shape that the operation gives, or an error that names this node."""

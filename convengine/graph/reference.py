@@ -53,7 +53,7 @@ def compute(operation: Any, *inputs: Array) -> Array:
             )
         case ops.LayerNorm(axes, epsilon, scale, shift):
             normal = _normalised(x, tuple(range(-axes, 0)), epsilon)
-            return normal * (1 if scale is None else scale) + (0 if shift is None else shift)
+            return np.asarray(normal * (1 if scale is None else scale) + (0 if shift is None else shift))
         case ops.Softmax(axis, is_log):
             shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
             logs: Array = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
@@ -88,7 +88,7 @@ def reduced(x: Array, reduction: ops.Reduction, axes: Ints) -> Array:
     terms = np.abs(x) if reduction == "l1" else x * x if reduction in ("l2", "sum_of_squares") else x
     total = np.asarray(terms.sum(axes, keepdims=True))
     if reduction == "mean":
-        return total / math.prod(x.shape[axis] for axis in axes)
+        return np.asarray(total / math.prod(x.shape[axis] for axis in axes))
     return np.sqrt(total) if reduction == "l2" else total
 
 
@@ -130,7 +130,7 @@ def _pool(pool: Any, x: Array, shape: Ints) -> Array:
     result, count = np.full(shape, blank, np.float64), np.zeros(shape)
     for taps in itertools.product(*map(range, pool.window)):
         rows = zip(taps, pool.dilation, pool.stride, shape[2:], strict=True)
-        at = ..., *(slice(tap * gap, tap * gap + (n - 1) * step + 1, step) for tap, gap, step, n in rows)
+        at: Any = ..., *(slice(tap * gap, tap * gap + (n - 1) * step + 1, step) for tap, gap, step, n in rows)
         result = np.maximum(result, padded[at]) if pool.is_max else result + padded[at]
         count += counted[at]
     return result if pool.is_max else result / np.maximum(count, 1)

@@ -44,6 +44,9 @@ class Counters:
         """The counts so far."""
         return Stats(**self._totals)
 
+    def __getitem__(self, name: str) -> Any:
+        return self._totals[name]
+
     def add(self, **increments: float) -> None:
         """Adds to the named fields of the stats, from any thread."""
         with _counting:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convengine.errors import UnsupportedError
 from convengine.executor import Run, StepList
 from convengine.ir.tensor import TensorSpec, align_scratch
 from convengine.plugin_api.gpu import Source

@@ -91,7 +91,8 @@ def _instructions(formula: Formula) -> tuple[int, bytes]:
     last_reads = {argument: index for index, term in enumerate(formula.terms) for argument in term.arguments}
     registers, count = list(range(formula.inputs)), formula.inputs
     free: list[int] = []
-    numbers, others = [], []
+    numbers: list[bytes] = []
+    others: list[bytes] = []
     for index, term in enumerate(formula.terms):
         for argument in set(term.arguments):
             is_computed = argument >= formula.inputs and formula.terms[argument - formula.inputs].arguments
@@ -117,7 +118,7 @@ def _resample(step: Resample) -> bytes:
         table["offset"] = np.take_along_axis(indices, used_first, 1) * source.strides[axis]
         table["weight"] = np.take_along_axis(weights, used_first, 1)
         table["count"] = (indices >= 0).sum(axis=1, keepdims=True)
-        axes.append((len(table), result.strides[axis], sum(each.size for each in tables), table.shape[1]))
+        axes.append((len(table), result.strides[axis], sum(each.size for each in tables), indices.shape[1]))
         tables.append(table)
     rows = [
         (step.is_max, result.size, lanes, len(copied)),

@@ -1,0 +1,85 @@
+"""Keeps one size of a graph supplied with the kernels that its engine has chosen."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from convengine.arrays import adapters
+from convengine.dispatch.packed import PackedWeights
+from convengine.dispatch.workspace import device_context
+from convengine.engine import Engine
+from convengine.errors import ConvEngineWarning
+from convengine.graph.arena import plan_arena
+from convengine.graph.executable import Bound, Executable, KernelFailure, bind_convolution, bind_step
+from convengine.graph.schedule import Task
+from convengine.graph.tensors import Tensor
+from convengine.ir.problem import Problem
+from convengine.runtimes import Runtime
+
+
+class Linker:
+    """Makes the Executable of some tasks, and another whenever one of its kernels is replaced.
+
+    `settle` asks for kernels that are tuned for this size, and none that are borrowed.
+    """
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        engine: Engine,
+        runtime: Runtime,
+        weights_of: Callable[[Tensor], PackedWeights],
+        settle: bool,
+    ) -> None:
+        self.runtime = runtime
+        self._tasks, self._weights_of, self._settle = tasks, weights_of, settle
+        self._planner = engine._planner
+        self._context = device_context(runtime, adapters[np.ndarray], engine._allocator, 0)
+        self._tensor_bytes = plan_arena(tasks)
+        runtime.require_free(self._tensor_bytes)
+        self.executable = self._link([None] * len(tasks))
+
+    def next_call(self) -> Executable:
+        """Counts a call, which may tune for a moment, and returns what is to serve it."""
+        executable, planner = self.executable, self._planner
+        if not all(planner.may_serve(program, 0) for program in executable.interim):
+            executable = self.executable = self._link(executable.bound)
+        for program in executable.interim:
+            planner.count_call(program, lambda: self._context)
+        return executable
+
+    def replace(self, failure: KernelFailure) -> None:
+        """Has another kernel take the place of one that has raised."""
+        self._retire(failure)
+        self.executable = self._link(self.executable.bound)
+
+    def _retire(self, failure: KernelFailure) -> None:
+        self._planner.retire(failure.program)
+        warnings.warn(f"{failure}. Another candidate takes its place", ConvEngineWarning, stacklevel=2)
+
+    def _link(self, earlier: Sequence[Bound | None]) -> Executable:
+        with self.runtime.activate():
+            bound = [
+                old
+                if old and not (old.program and not self._planner.may_serve(old.program, 0))
+                else self._bind(task)
+                for task, old in zip(self._tasks, earlier, strict=True)
+            ]
+        self._settle = False
+        return Executable(bound, self._tensor_bytes)
+
+    def _bind(self, task: Task) -> Bound:
+        if not isinstance(task.work, Problem):
+            return bind_step(task, self.runtime, self._tensor_bytes)
+        while True:
+            tunings = self._planner.counters["tunings"]
+            program = self._planner.program(task.work, self._context, self._settle)
+            # A call that has waited for one layer's tuning is a warm-up, so the later layers borrow nothing.
+            self._settle |= self._planner.counters["tunings"] > tunings
+            try:
+                return bind_convolution(task, program, self._weights_of, self._tensor_bytes)
+            except KernelFailure as failure:
+                self._retire(failure)

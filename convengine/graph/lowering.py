@@ -1,0 +1,212 @@
+"""Turns a network into tasks, for one size of its inputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convengine._support.limits import MAX_TENSOR_BYTES
+from convengine.errors import ArgumentError
+from convengine.graph import operations as ops
+from convengine.graph.extents import Values
+from convengine.graph.layouts import Layouts, channels_last
+from convengine.graph.nodes import Network, Node
+from convengine.graph.placement import Placement
+from convengine.graph.problems import pose
+from convengine.graph.schedule import Task
+from convengine.graph.taps import taps_of
+from convengine.graph.tensors import Buffer, Tensor
+from convengine.ir.formula import Formula, Function, Term
+from convengine.ir.tensor import Ints, TensorSpec
+from convengine.runtimes import graph_steps as steps
+
+_RESAMPLED_AXES = 3  # Of one step.
+_MIN_LANES = 4  # With fewer channels, vectors of them are not worth a copy.
+# (x - centre) * factor + offset.
+_NORMALISATION = Term(Function.SUBTRACT, (0, 1)), Term(Function.MULTIPLY, (4, 2)), Term(Function.ADD, (5, 3))
+
+
+class Lowerer:
+    """Lowers one network at any size. It keeps what all sizes share."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.layouts = Layouts(network)
+        self._constants: dict[tuple[Node, str], Tensor] = {}
+
+    def lower(self, inputs: Mapping[str, TensorSpec], values: Values) -> tuple[list[Task], list[TensorSpec]]:
+        """The tasks and the outputs. The numbered slots hold the inputs, and then the outputs."""
+        network, operations = self.network, {}
+        shapes: dict[Node, Ints] = {}
+        for node in network.nodes:
+            operations[node] = node.operation.at(values)
+            shapes[node] = self._shape(node, operations[node], [shapes[each] for each in node.inputs])
+        given = {name: Tensor(Buffer(slot=slot), inputs[name]) for slot, name in enumerate(inputs)}
+        outputs = [
+            (node, Tensor.dense(shapes[node], network.dtype, range(len(node.shape)), slot))
+            for slot, node in enumerate(network.outputs.values(), len(inputs))
+        ]
+        placement = Placement(network, self.layouts, shapes, dict(outputs))
+        tensors = {node: given[node.name] for node in network.inputs}
+        for node in network.nodes:
+            if node not in tensors:
+                lowering = _NodeLowering(self, placement, node, shapes[node])
+                tensors[node] = lowering.of(operations[node], *(tensors[each] for each in node.inputs))
+        for node, output in outputs:
+            placement.copy(node, tensors[node], output)
+        return placement.tasks, [output.spec for _, output in outputs]
+
+    def constant(self, node: Node, role: str, values: NDArray[Any], order: Ints | None = None) -> Tensor:
+        """One of a node's constants, which is laid out once."""
+        if (tensor := self._constants.get((node, role))) is None:
+            tensor = Tensor.of_constant(values, self.network.dtype, order)
+        return self._constants.setdefault((node, role), tensor)
+
+    def _shape(self, node: Node, operation: ops.Operation, shapes: list[Ints]) -> Ints:
+        shape: Any = node.shape_for(operation, shapes)
+        if math.prod(filter(None, shape)) * self.network.dtype.itemsize > MAX_TENSOR_BYTES:
+            raise ArgumentError(f"{node.label}: its result would have shape {shape}, which no memory holds")
+        return tuple(shape)
+
+
+class _NodeLowering:
+    """Appends one node's tasks. Each method returns the node's tensor."""
+
+    def __init__(self, lowerer: Lowerer, placement: Placement, node: Node, shape: Ints) -> None:
+        self._lowerer, self._placement, self._node, self._shape = lowerer, placement, node, shape
+        self._wish = lowerer.layouts.wishes.get(node)
+        self._axes = tuple(range(len(shape)))
+
+    def of(self, operation: Any, *inputs: Tensor) -> Tensor:
+        match operation:
+            case ops.Conv():
+                return self._conv(operation, dict(zip(operation.roles, inputs, strict=True)))
+            case ops.Pointwise(formula):
+                y = self._home(self._wish or max(inputs, key=lambda x: x.spec.size).order)
+                return self._placement.compute(self._node, formula, inputs, y)
+            case ops.Constant(array):
+                return self._lowerer.constant(self._node, "y", array, self._wish)
+            case ops.Transpose(axes):
+                return inputs[0].transposed(axes)
+            case ops.Slice():
+                view: Any = operation.axis, operation.start, operation.stop, operation.step
+                return inputs[0].sliced(*view)
+            case ops.Reshape():
+                return inputs[0].reshaped(self._shape) or self._reshaping_copy(*inputs)
+            case ops.Concat():
+                y = self._home(self._wish or inputs[0].order)
+                for x, part in zip(inputs, self._placement.parts(self._node, y), strict=True):
+                    self._placement.copy(self._node, x, part)
+                return y
+        if not math.prod(self._shape):
+            return self._home(self._axes)
+        match operation:
+            case ops.GroupNorm():
+                return self._group_norm(operation, *inputs)
+            case ops.LayerNorm():
+                return self._layer_norm(operation, *inputs)
+            case ops.Softmax(axis, is_log):
+                return self._row_norm(inputs[0], (axis,), "log_softmax" if is_log else "softmax")
+            case ops.Reduce():
+                return self._reduce(operation, *inputs)
+        return self._resample(operation, *inputs)
+
+    def _home(self, order: Ints) -> Tensor:
+        return self._placement.home(self._node, order)
+
+    def _constants(self, **arrays: NDArray[Any] | None) -> dict[str, Tensor]:
+        given = ((role, values) for role, values in arrays.items() if values is not None)
+        return {role: self._lowerer.constant(self._node, role, values) for role, values in given}
+
+    def _conv(self, conv: ops.Conv, tensors: dict[str, Tensor]) -> Tensor:
+        placement, node = self._placement, self._node
+        for role in tensors.keys() & {"x_scale", "x_shift"}:
+            rows = tensors[role]
+            if not rows.spec.has_layout(rows.spec.likely_layout):
+                rows = placement.copy(node, rows, placement.temporary(rows.spec.shape, self._axes))
+            tensors[role] = placement.reading(node, rows, [(0,), self._axes[1:]])
+        y = self._home(channels_last(len(self._shape)))
+        constants = self._constants(w=conv.weights, bias=conv.bias, slope=conv.slope)
+        problem, tensors = pose(node, conv, tensors | constants | {"y": y})
+        placement.add(node, problem, ("side_input",) * ("side_input" in tensors), **tensors)
+        return y
+
+    def _reshaping_copy(self, x: Tensor) -> Tensor:
+        """The copy has the wished order if that can be seen in x's shape, as when axes are only merged."""
+        y = self._home(self._wish or self._axes)
+        if not (view := y.reshaped(x.spec.shape)):
+            y = self._placement.temporary(self._shape, self._axes)
+            view = y.reshaped(x.spec.shape)
+        assert view
+        self._placement.copy(self._node, x, view)
+        return y
+
+    def _group_norm(self, norm: ops.GroupNorm, x: Tensor) -> Tensor:
+        placement, node, (samples, channels, *extents) = self._placement, self._node, self._shape
+        order = channels_last(len(self._shape))
+        if not x.merged(groups := [(0,), self._axes[2:], (1,)]):
+            x = placement.copy(node, x, placement.temporary(self._shape, order))
+        rows = placement.reading(node, x, groups)
+        statistics = placement.temporary((3 * samples, channels, *(1,) * len(extents)), self._axes)
+        step = steps.GroupStatistics(rows.spec, norm.groups, norm.epsilon)
+        placement.add(node, step, (), x=rows, y=statistics, **self._constants(w=norm.scale, bias=norm.shift))
+        terms = _NORMALISATION + ((norm.activation._replace(arguments=(6,)),) if norm.activation else ())
+        planes = [statistics.sliced(0, plane * samples, (plane + 1) * samples) for plane in range(3)]
+        return placement.compute(node, Formula(4, terms), [x, *planes], self._home(order))
+
+    def _layer_norm(self, norm: ops.LayerNorm, x: Tensor) -> Tensor:
+        columns, dtype = math.prod(self._shape[-norm.axes :]), x.spec.dtype
+        affine = self._constants(w=norm.scale, bias=norm.shift)
+        for role in {"w", "bias"} - affine.keys():
+            affine[role] = Tensor.of_constant(np.full(columns, role == "w"), dtype)
+        return self._row_norm(x, self._axes[-norm.axes :], "layer_norm", norm.epsilon, **affine)
+
+    def _row_norm(self, x: Tensor, columns: Ints, kind: str, epsilon: float = 0, **affine: Tensor) -> Tensor:
+        groups = [tuple(axis for axis in x.order if axis not in columns), columns]
+        rows, y = self._placement.reading(self._node, x, groups), self._home(groups[0] + columns)
+        with self._placement.writing(self._node, y, groups) as to:
+            step = steps.RowNorm(to.spec, rows.spec, kind, epsilon)
+            self._placement.add(self._node, step, ("x",), x=rows, y=to, **affine)
+        return y
+
+    def _reduce(self, reduce: ops.Reduce, x: Tensor) -> Tensor:
+        """The kept axes that lie inside all the reduced ones stay there, as the lanes."""
+        order = sorted(x.order, key=lambda axis: x.spec.shape[axis] > 1)
+        inner = tuple(itertools.takewhile(lambda axis: axis not in reduce.axes, reversed(order)))[::-1]
+        reduced = tuple(axis for axis in order if axis in reduce.axes)
+        groups = [tuple(axis for axis in order if axis not in reduced + inner), reduced, inner]
+        rows, y = self._placement.reading(self._node, x, groups), self._home(x.order)
+        with self._placement.writing(self._node, y, groups) as to:
+            self._placement.add(self._node, steps.Reduce(to.spec, rows.spec, reduce.reduction), x=rows, y=to)
+        return y
+
+    def _resample(self, operation: Any, x: Tensor) -> Tensor:
+        placement, node = self._placement, self._node
+        is_pool, is_max = (
+            isinstance(operation, ops.Pool | ops.AdaptivePool),
+            getattr(operation, "is_max", False),
+        )
+        order = channels_last(len(self._shape)) if is_pool else self._wish or x.order
+        blank = -math.inf if is_max else getattr(operation, "value", 0.0)
+        if not x.spec.size:
+            return placement.compute(
+                node, Formula(0, (Term(Function.NUMBER, (), blank),)), [], self._home(order)
+            )
+        tables = list(taps_of(operation, x.spec.shape, self._shape).items())
+        has_lanes = order[-1] not in dict(tables) and self._shape[order[-1]] >= _MIN_LANES
+        if has_lanes and not x.has_order(order):
+            x = placement.copy(node, x, placement.temporary(x.spec.shape, order))
+        home = self._home(order)
+        while tables:
+            taps, tables = dict(tables[:_RESAMPLED_AXES]), tables[_RESAMPLED_AXES:]
+            shape = tuple(self._shape[axis] if axis in taps else n for axis, n in enumerate(x.spec.shape))
+            is_direct = not tables and (home.has_order(order) or not has_lanes)
+            y = home if is_direct else placement.temporary(shape, order)
+            placement.add(node, steps.Resample(y.spec, x.spec, taps, is_max, blank), x=x, y=y)
+            x = y
+        return placement.copy(node, x, home)

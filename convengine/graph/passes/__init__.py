@@ -1,0 +1,40 @@
+"""The passes that optimise a network. Each keeps its meaning, whichever others have run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from convengine.graph.nodes import Network
+from convengine.graph.passes.activations import recognise_activations
+from convengine.graph.passes.affines import fold_affines
+from convengine.graph.passes.chains import fuse_chains
+from convengine.graph.passes.concats import nest_concats
+from convengine.graph.passes.constants import fold_constants
+from convengine.graph.passes.epilogues import fuse_epilogues
+from convengine.graph.passes.norms import recognise_norms
+from convengine.graph.passes.padding import fold_padding
+from convengine.graph.passes.prologues import fuse_prologues
+from convengine.graph.passes.views import merge_views
+
+Pass = Callable[[Network], Network]
+
+# Chains come last, since the others match formulas of one term.
+PASSES: tuple[Pass, ...] = (
+    fold_constants,
+    recognise_activations,
+    recognise_norms,
+    merge_views,
+    nest_concats,
+    fold_padding,
+    fold_affines,
+    fuse_epilogues,
+    fuse_prologues,
+    fuse_chains,
+)
+
+
+def optimised(network: Network, passes: Iterable[Pass] = PASSES) -> Network:
+    """The network after those passes."""
+    for each in passes:
+        network = each(network)
+    return network

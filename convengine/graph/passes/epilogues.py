@@ -1,0 +1,35 @@
+"""Fuses a residual sum and an activation into the convolution before them, or an activation into a norm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from convengine.graph import operations as ops
+from convengine.graph.nodes import Network, Node
+from convengine.graph.passes.patterns import activation_of, channel_vector, either_way, operands
+from convengine.ir.epilogue import Activation
+from convengine.ir.formula import Function, Term
+
+
+def fuse_epilogues(network: Network) -> Network:
+    """Fuses where nothing else reads the value in between."""
+    return network.rewritten(_rule)
+
+
+def _rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
+    def is_open(x: Node) -> bool:
+        is_linear = isinstance(x.operation, ops.Conv | ops.GroupNorm) and not x.operation.activation
+        return is_linear and is_private(x) and x.shape == node.shape
+
+    if (term := activation_of(node)) and is_open(x := node.inputs[0]):
+        return x.changed(activation=term)
+    if (prelu := operands(node, Function.SCALE_NEGATIVES)) and is_open(x := prelu[0]):
+        conv, slopes = x.operation, prelu[1].constant
+        if isinstance(conv, ops.Conv) and slopes is not None:
+            slope = channel_vector(slopes, conv.channels[1])
+            return None if slope is None else x.changed(activation=Term(Activation.PRELU), slope=slope)
+    for x, other in either_way(node, Function.ADD):
+        conv, fits = x.operation, other is not x and other.shape == x.shape
+        if isinstance(conv, ops.Conv) and is_open(x) and fits and "side_input" not in conv.roles:
+            return x.changed([*x.inputs, other], roles=(*conv.roles, "side_input"))
+    return None

@@ -1,0 +1,69 @@
+"""Fuses the scale, shift and activation that precede a convolution into it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from convengine.graph import operations as ops
+from convengine.graph.nodes import Network, Node
+from convengine.graph.passes.patterns import activation_of, affine_of, channel_vector, either_way
+from convengine.ir.formula import Function
+from convengine.ir.tensor import DType
+
+# A norm of a larger mean, in units of its result, would lose digits as `scale * x + shift`.
+_MAX_SHIFT = 64
+
+
+def fuse_prologues(network: Network) -> Network:
+    """Fuses where nothing else reads the values in between, and a whole pass over them is then saved."""
+
+    def rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
+        conv = node.operation
+        if not isinstance(conv, ops.Conv) or conv.has_prologue:
+            return None
+        x, *others = node.inputs
+
+        def is_free(each: Node) -> bool:
+            return is_private(each) and each not in others
+
+        activation = activation_of(x) if is_free(x) else None
+        x = x.inputs[0] if activation else x
+        x, extras = _gate(x, is_free) or _norm(x, conv.channels[0], network.dtype, is_free)
+        if x is node.inputs[0] or (isinstance(x.operation, ops.Pointwise) and is_free(x)):
+            return None
+        return node.changed(
+            [x, *others, *extras.values()], roles=(*conv.roles, *extras), x_activation=activation
+        )
+
+    return network.rewritten(rule)
+
+
+def _gate(node: Node, is_free: Callable[[Node], bool]) -> tuple[Node, dict[str, Node]] | None:
+    """A product with a computed value for each channel, as in squeeze-and-excite."""
+    samples, channels, *extents = node.shape
+    ones = (1,) * len(extents)
+    for x, gate in either_way(node, Function.MULTIPLY) if is_free(node) else ():
+        fits = gate.shape in ((1, channels, *ones), (samples, channels, *ones))
+        if fits and gate.constant is None and x.shape == node.shape:
+            return x, {"x_scale": gate}
+    return None
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _norm(
+    node: Node, channels: int, dtype: DType, is_free: Callable[[Node], bool]
+) -> tuple[Node, dict[str, Node]]:
+    """A run of constant scales and shifts for each channel, as one of each."""
+    x, scale, shift = node, np.ones(channels), np.zeros(channels)
+    while is_free(x) and (affine := affine_of(x)):
+        factors, offsets = (channel_vector(each, channels) for each in affine[1:])
+        if factors is None or offsets is None:
+            break
+        x, scale, shift = affine.x, scale * factors, scale * offsets + shift
+    if x is node or not (abs(shift).max() <= _MAX_SHIFT and np.isfinite(scale.astype(dtype.numpy)).all()):
+        return node, {}
+    shape = 1, channels, *(1,) * (len(x.shape) - 2)
+    named = ("x_scale", scale), ("x_shift", shift)
+    return x, {role: Node(ops.Constant(each.astype(dtype.numpy).reshape(shape))) for role, each in named}

@@ -1,0 +1,61 @@
+"""What `explain` says about a graph's steps."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from convengine.errors import printable
+from convengine.executor import StepList
+from convengine.graph.executable import Bound, Executable
+from convengine.planning.report import format_seconds
+from convengine.runtimes.graph_steps import GroupStatistics, Pointwise
+
+_ROUNDS = 5
+
+
+class StepReport(NamedTuple):
+    """One row of `explain`."""
+
+    node: str
+    operation: str
+    kernel: str
+    time_s: float
+
+
+def time_steps(executable: Executable, run: Callable[[StepList], None]) -> list[StepReport]:
+    """Times each step in its turn, so that it finds the caches as it does in a whole run."""
+    times_s = np.empty((_ROUNDS, len(executable.bound)))
+    for index in np.ndindex(times_s.shape):
+        start = time.perf_counter()
+        run(executable.bound[index[1]].steps)
+        times_s[index] = time.perf_counter() - start
+    pairs = zip(executable.bound, np.median(times_s, axis=0), strict=True)
+    return [StepReport(each.task.node.name, *_described(each), float(time_s)) for each, time_s in pairs]
+
+
+def _described(bound: Bound) -> tuple[str, str]:
+    task, program = bound.task, bound.program
+    if program:
+        return str(program.problem).removesuffix(" prepacked"), program.built.choice.name
+    what = str(task.node.operation)
+    if isinstance(task.work, GroupStatistics):
+        what = "group norm's statistics"
+    elif isinstance(task.work, Pointwise) and not task.work.formula.terms:
+        what = f"copy for {what}"
+    kernel = "NumPy" if bound.steps.python_steps else "built-in"
+    return f"{what} y={'x'.join(map(str, task.tensors['y'].spec.shape))}", kernel
+
+
+def table(steps: Sequence[StepReport]) -> str:
+    """The steps as text, with their total."""
+    total = StepReport("total", f"{len(steps)} steps", "", sum(step.time_s for step in steps))
+    rows = [("time", "node", "kernel", "operation")]
+    rows += [(format_seconds(s.time_s), printable(s.node), s.kernel, s.operation) for s in (*steps, total)]
+    widths = [max(len(row[column]) for row in rows) for column in range(3)]
+    return "\n".join(
+        "  ".join((row[0].rjust(widths[0]), *map(str.ljust, row[1:3], widths[1:]), row[3])) for row in rows
+    )
