@@ -30,6 +30,7 @@ PARTS = [
     "graph",
     "testing",
     "__init__",
+    "onnx",
     "cli",
     "__main__",
     "torch",
