@@ -34,7 +34,9 @@ _PACKAGES = (
 )
 _C_MODULES = {
     "warm path in C": ("convengine.dispatch._fast_path", "convengine.executor._executor"),
-    "CPU steps in C": ("convengine.runtimes.cpu._portable_32", "convengine.runtimes.cpu._portable_64"),
+    "CPU steps in C": tuple(
+        f"convengine.runtimes.cpu{part}._portable_{bits}" for part in ("", ".graph") for bits in (32, 64)
+    ),
     "CUDA launches in C": ("convengine.runtimes.cuda._calls",),
 }
 
