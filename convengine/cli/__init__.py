@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import convengine
-from convengine.cli import cache, diagnosis, tuning
+from convengine.cli import cache, diagnosis, models, tuning
 from convengine.cli.output import Output
 from convengine.cli.workloads import PASSES
 from convengine.config import Config
@@ -67,8 +67,19 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--dtype", choices=list(map(str, DType)), help="default: the file's")
     tune.add_argument("--layout", choices=list(map(str, Layout)), default=str(Layout.ROW_MAJOR))
     tune.add_argument("--prepacked", action="store_true", help="for forward calls on prepacked weights")
-    explain = add(commands, "explain", tuning.explain, "show every candidate's fate on one problem")
-    explain.add_argument("problem", nargs="+", help=f"such as: {EXAMPLE}")
+    explain = add(commands, "explain", tuning.explain, "show one problem's candidates, or a model's steps")
+    explain.add_argument(
+        "problem", nargs="+", help=f"a model whose name ends in .onnx, or such as: {EXAMPLE}"
+    )
+    for command in (tune, explain):
+        command.add_argument(
+            "--shape",
+            type=models.parse_shape,
+            action="append",
+            default=[],
+            metavar="NAME=SHAPE",
+            help="for each of a model's inputs that has open extents, such as x=1x3x224x224",
+        )
     add(commands, "doctor", diagnosis.doctor, "list devices, backends and libraries, and why any is unusable")
     check = add(commands, "check", diagnosis.check, "run the conformance suite on a backend")
     check.add_argument("backend")

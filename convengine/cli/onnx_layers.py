@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Any, Literal
 
 import pydantic
 
 from convengine._support.files import explain_invalid, read_bytes
-from convengine._support.limits import MAX_NESTING, MAX_ONNX_BYTES, MAX_ONNX_NODES
-from convengine.cli.onnx_shapes import Convolution, convolutions, subgraphs
+from convengine._support.limits import MAX_ONNX_BYTES
+from convengine.cli.models import Shapes, require_onnx, shapes_by_name
+from convengine.cli.onnx_shapes import Convolution, convolutions
 from convengine.cli.workloads import Layer
-from convengine.errors import ConfigError, UnavailableError, printable
+from convengine.errors import ConfigError, printable
 
 _DTYPES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}  # By TensorProto.DataType.
 
@@ -29,33 +29,32 @@ class _Attributes(pydantic.BaseModel, strict=True):
     output_shape: list[int] = []
 
 
-def read_onnx(path: str | os.PathLike[str]) -> list[Layer | str]:
+def read_onnx(path: str | os.PathLike[str], shapes: Shapes = ()) -> list[Layer | str]:
     """The layers of an ONNX model, one for each Conv and ConvTranspose node.
 
-    Only shapes are read: weights in other files are not opened. A batch that is left open counts as 1.
+    Only shapes are read: weights in other files are not opened. A batch that is left open counts as 1. With
+    `shapes`, a layer is left out if ONNX's inference still cannot tell its extents.
     """
-    try:
-        import onnx
-        import onnx.inliner
-    except ImportError as error:
-        raise UnavailableError('reading ONNX needs the onnx extra: pip install ".[onnx]"') from error
+    require_onnx()
+    import onnx
+
+    from convengine.onnx.source import inlined
+
     data = read_bytes(path, MAX_ONNX_BYTES)
     try:
         model = onnx.load_model_from_string(data)
         del data
-        if _count_nodes(model) > MAX_ONNX_NODES:
-            raise ValueError(f"it has more than the limit of {MAX_ONNX_NODES:,} nodes")
-        for graph_input in model.graph.input:
-            dims = graph_input.type.tensor_type.shape.dim
-            if len(dims) and dims[0].dim_value < 1:
-                dims[0].dim_value = 1
-        model = onnx.inliner.inline_local_functions(model) if model.functions else model
-        found = convolutions(model)
+        _fix_inputs(model.graph, shapes)
+        found = convolutions(inlined(model))
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from error
     except Exception as error:  # Protobuf's, the checker's and the system's.
         raise ConfigError(f"{path} cannot be read as an ONNX model: {error}") from error
 
     layers: list[Layer | str] = []
     for convolution in found:
+        if shapes and not (convolution.x.is_fixed and convolution.w.is_fixed):
+            continue
         node = convolution.node
         name = str(node.name or next(iter(node.output), node.op_type))
         try:
@@ -65,33 +64,28 @@ def read_onnx(path: str | os.PathLike[str]) -> list[Layer | str]:
             raise ConfigError(f"{path}, node {printable(name)}: {explain_invalid(error)}") from error
         except ValueError as error:
             raise ConfigError(f"{path}, node {printable(name)}: {error}") from error
-    if not layers:
+    if not found:
         raise ConfigError(f"{path} has no Conv or ConvTranspose node")
     return layers
 
 
-def _count_nodes(model: Any) -> int:
-    """The number of nodes that the model would have with its functions inlined.
-
-    A few functions that each call the next twice can make billions.
-    """
-    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-
-    @functools.cache
-    def in_function(key: tuple[str, str, str], depth: int) -> int:
-        return in_graph(functions[key], depth) if key in functions else 0
-
-    def in_graph(graph: Any, depth: int) -> int:
-        if depth > MAX_NESTING:
-            raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
-        return sum(
-            1
-            + in_function((node.domain, node.op_type, node.overload), depth + 1)
-            + sum(in_graph(inner, depth + 1) for inner in subgraphs(node))
-            for node in graph.node
-        )
-
-    return in_graph(model.graph, 0)
+def _fix_inputs(graph: Any, shapes: Shapes) -> None:
+    constants = {each.name for each in graph.initializer}
+    inputs = {
+        each.name: each.type.tensor_type.shape.dim for each in graph.input if each.name not in constants
+    }
+    declared = {
+        name: [d.dim_value if d.dim_value > 0 else d.dim_param or None for d in inputs[name]]
+        for name in inputs
+    }
+    given = shapes_by_name(shapes, declared)
+    for name, dims in inputs.items():
+        if name in given:
+            del dims[:]
+            for extent in given[name]:
+                dims.add(dim_value=extent)
+        elif len(dims) and dims[0].dim_value < 1:
+            dims[0].dim_value = 1
 
 
 def _layer(convolution: Convolution, name: str, attributes: _Attributes) -> Layer:
@@ -99,7 +93,8 @@ def _layer(convolution: Convolution, name: str, attributes: _Attributes) -> Laye
     x, w = list(convolution.x.shape), list(convolution.w.shape)
     if not (convolution.x.is_fixed and convolution.w.is_fixed):
         raise ValueError(
-            f"its input has shape {x} and its weights {w}, 0 being open; export it with fixed sizes"
+            f"its input has shape {x} and its weights {w}, 0 being open; "
+            "give the model's with --shape, or export it with fixed sizes"
         )
     count, deconv = len(x) - 2, node.op_type == "ConvTranspose"
     stride, dilation = attributes.strides or [1] * count, attributes.dilations or [1] * count

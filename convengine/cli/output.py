@@ -30,14 +30,14 @@ class Output:
     """
 
     def __init__(self, as_json: bool = False) -> None:
-        self._as_json = as_json
+        self.as_json = as_json
         self._console = Console(highlight=False, quiet=as_json)
         if not self._console.is_terminal:
             self._console.width = _PIPE_WIDTH
 
     def data(self, value: object) -> None:
         """Prints the whole result as JSON, if `--json` was given."""
-        if self._as_json:
+        if self.as_json:
             print(json.dumps(value, indent=1))
 
     def line(self, text: str = "") -> None:

@@ -7,12 +7,13 @@ import warnings
 from typing import Any
 
 from convengine.arrays.foreign import ForeignAdapter
+from convengine.cli import models
 from convengine.cli.onnx_layers import read_onnx
 from convengine.cli.output import Output
 from convengine.cli.workloads import PASSES, problems_of, read_workload
 from convengine.config import Config
 from convengine.dispatch.workspace import device_context
-from convengine.errors import ConfigError, ConvEngineWarning, StoreError, UnsupportedError
+from convengine.errors import ConfigError, ConvEngineError, ConvEngineWarning, StoreError, UnsupportedError
 from convengine.ir.notation import parse_problem
 from convengine.ir.problem import Problem
 from convengine.ir.tensor import Layout, device_name
@@ -54,13 +55,38 @@ def _summary(program: Program) -> dict[str, Any]:
     }
 
 
+def _check_shapes(arguments: argparse.Namespace, is_model: bool) -> None:
+    if arguments.shape and not is_model:
+        raise ConfigError("--shape is for the inputs of a model, whose name ends in .onnx")
+
+
+def _tune_all(
+    tuner: _DevicePlanner, problems: dict[Problem, str], keys: list[str], output: Output
+) -> dict[str, Any]:
+    """Tunes named problems, adds their selections' keys to `keys`, and says how each fared."""
+    rows, failures, before = [], [], tuner.planner.counters.stats.tunings
+    for problem in output.track(problems, "tuning", problems.__getitem__):
+        try:
+            program = tuner.program(problem)
+        except (UnsupportedError, MemoryError) as error:
+            failures.append({"layer": problems[problem], "problem": str(problem), "reason": str(error)})
+            continue
+        keys += [program.key] * (program.origin is not Origin.TRIVIAL)
+        rows.append(
+            {"layer": problems[problem], "pass": problem.kind, "batch": problem.x.shape[0]}
+            | _summary(program)
+        )
+    return {"tunings": tuner.planner.counters.stats.tunings - before, "problems": rows, "failures": failures}
+
+
 def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     """Runs `tune`, which selects and stores a kernel for each problem of a workload or ONNX model."""
     if config.cache.mode == "memory":
         raise ConfigError("cache.mode is 'memory', so what is tuned ahead would be lost; expected a file")
     tuner = _DevicePlanner(config, arguments.device, ahead=True)
     path = arguments.workload
-    layers = read_onnx(path) if path.suffix.lower() == ".onnx" else read_workload(path)
+    _check_shapes(arguments, is_model := models.is_model(path))
+    layers = read_onnx(path, arguments.shape) if is_model else read_workload(path)
     settings = (
         arguments.passes,
         arguments.batch,
@@ -87,23 +113,23 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     file = SelectionStore(config, read_only=False).file
     file.update({})  # Fails now, and not after the work, if the file cannot be written.
 
-    rows: list[dict[str, Any]] = []
-    failures, keys = [], []
-    for problem in output.track(problems, "tuning", problems.__getitem__):
+    fused, skipped = {}, None
+    if is_model and tuner.device == "cpu":
         try:
-            program = tuner.program(problem)
-        except (UnsupportedError, MemoryError) as error:
-            failures.append({"layer": problems[problem], "problem": str(problem), "reason": str(error)})
-            continue
-        keys += [program.key] * (program.origin is not Origin.TRIVIAL)
-        rows.append(
-            {"layer": problems[problem], "pass": problem.kind, "batch": problem.x.shape[0]}
-            | _summary(program)
-        )
+            fused = models.graph_problems(path, config, arguments.shape, arguments.batch)
+        except ConvEngineError as error:
+            if arguments.shape:
+                raise
+            skipped = str(error)  # Its layers need neither its weights nor its other nodes.
+
+    keys: list[str] = []
+    of_layers, of_graph = (_tune_all(tuner, each, keys, output) for each in (problems, fused))
+    rows, failures = (of_layers[part] + of_graph[part] for part in ("problems", "failures"))
     tuner.planner.close()
 
     stats = tuner.planner.counters.stats
-    output.data({"path": str(file.path), "tunings": stats.tunings, "problems": rows, "failures": failures})
+    graph = {"graph": of_graph | {"skipped": skipped}} if fused or skipped else {}
+    output.data({"path": str(file.path)} | of_layers | graph)
     output.table(
         ("layer", "pass", "batch", "winner", "time", "scratch", "origin"),
         (
@@ -122,17 +148,26 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     )
     for failure in failures:
         output.line(f"{failure['layer']}: {failure['reason']}")
+    if skipped:
+        output.line(f"Only the layers are tuned, since the model does not run as a whole: {skipped}")
     if missing := set(keys) - set(file.keys()):
         raise StoreError(
             f"{len(missing)} selections are not in {file.path}: memory was short, or the file is full"
         )
-    output.line(f"\n{stats.tunings} of {len(problems)} problems tuned, in {stats.tuning_s:.1f} s")
+    output.line(
+        f"\n{stats.tunings} of {len(problems) + len(fused)} problems tuned, in {stats.tuning_s:.1f} s"
+    )
     output.line(f"Their selections are in {file.path}")
     return 1 if failures else 0
 
 
 def explain(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     """Runs `explain`, which selects a kernel for one problem and prints how every candidate fared."""
+    _check_shapes(
+        arguments, is_model := len(arguments.problem) == 1 and models.is_model(arguments.problem[0])
+    )
+    if is_model:
+        return models.explain(arguments, config, output)
     tuner = _DevicePlanner(config, arguments.device, ahead=False)
     problem = parse_problem(" ".join(arguments.problem), tuner.device)
     (program,) = [tuner.program(each) for each in output.track([problem], "selecting")]

@@ -16,7 +16,7 @@ from convengine.errors import ArgumentError, BackendError, UnsupportedError, bri
 from convengine.graph.extents import Symbol, Values, symbol_of, symbols_in
 from convengine.onnx.importer import Imported, Kind, Step
 from convengine.onnx.inference import type_of
-from convengine.onnx.values import Given, Symbolic, array_of, expressions_of
+from convengine.onnx.values import Given, Symbolic, array_of, expressions_of, follows_from_shapes
 from convengine.planning.report import format_seconds
 from convengine.runtimes.cpu.runtime import thread_count
 
@@ -62,13 +62,14 @@ class Piece:
         values, chosen = self.model.values, set(self.steps)
         wanted = {name for step in self.steps for name in step.reads}
         for step in reversed(self.model.steps):
-            is_wanted = any(
-                name in wanted and not isinstance(values[name], np.ndarray) for name in step.writes
-            )
-            is_outside = step.node.op_type in ("Shape", "Size") and step.reads[:1] != list(
-                own & {*step.reads}
-            )
-            if step.kind is Kind.SHAPES and is_wanted and not is_outside:
+            if step.kind is not Kind.SHAPES or wanted.isdisjoint(step.writes):
+                continue
+            source = step.reads[0]
+            if (
+                step.node.op_type not in ("Shape", "Size")
+                or source in own
+                or follows_from_shapes(values[source])
+            ):
                 chosen.add(step)
                 wanted.update(step.reads)
         return [step for step in self.model.steps if step in chosen]
@@ -136,6 +137,11 @@ class ForeignStage:
         timing = "" if self._time_s is None else f", {format_seconds(self._time_s)} in the last run"
         lines = (f"{', '.join(operators)}: {reason}" for reason, operators in groups.items())
         return "\n".join([f"ONNX Runtime{timing}", *lines])
+
+    def summary(self) -> dict[str, Any]:
+        """The same as `explain`, for JSON."""
+        nodes = [{"operator": op, "count": n, "reason": reason} for (reason, op), n in self._reasons.items()]
+        return {"runtime": "onnxruntime", "time_s": self._time_s, "nodes": nodes}
 
 
 def _model_of(piece: Piece, large: Mapping[str, Any], types: Mapping[str, str]) -> onnx.ModelProto:

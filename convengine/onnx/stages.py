@@ -29,6 +29,9 @@ class Stage(Protocol):
     def explain(self) -> str:
         """What it does, and how long that takes."""
 
+    def summary(self) -> dict[str, Any]:
+        """The same as `explain`, for JSON."""
+
 
 class GraphStage:
     """A stage that is one of our graphs."""
@@ -49,6 +52,9 @@ class GraphStage:
 
     def explain(self) -> str:
         return f"convengine\n{self.graph.explain()}"
+
+    def summary(self) -> dict[str, Any]:
+        return {"runtime": "convengine", "steps": [step._asdict() for step in self.graph._report()]}
 
 
 def is_one_graph(model: Imported) -> bool:
