@@ -146,7 +146,9 @@ def test_scales_and_shifts_are_folded_into_what_only_they_read():
     assert after(fold, lambda g, x: norm(g, conv(g, x))) == ["conv"]
     assert after(fold, lambda g, x: norm(g, g.deconv(x, W[:, :2], groups=2))) == ["deconv"]
     assert after(fold, lambda g, x: norm(g, g.group_norm(x, 2))) == ["group norm"]
-    assert after(fold, lambda g, x: g.elementwise("subtract", random(5), g.layer_norm(x))) == ["layer norm"]
+    assert after(fold, lambda g, x: g.elementwise("subtract", random(5), g.layer_norm(x)), (2, 4, 6, 5)) == [
+        "layer norm"
+    ]
     assert after(fold, shared) == ["conv", "subtract", "multiply", "add", "add"]
     assert after(fold, lambda g, x: g.elementwise("multiply", conv(g, x), np.inf)) == ["conv", "multiply"]
     assert after(fold, lambda g, x: g.elementwise("divide", 2, conv(g, x))) == ["conv", "divide"]

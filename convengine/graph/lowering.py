@@ -83,6 +83,7 @@ class _NodeLowering:
         self._axes = tuple(range(len(shape)))
 
     def of(self, operation: Any, *inputs: Tensor) -> Tensor:
+        """Lowers the node's operation, which has no expressions, on its inputs' tensors."""
         match operation:
             case ops.Conv():
                 return self._conv(operation, dict(zip(operation.roles, inputs, strict=True)))

@@ -40,7 +40,7 @@ def time_steps(executable: Executable, run: Callable[[StepList], None]) -> list[
 def _described(bound: Bound) -> tuple[str, str]:
     task, program = bound.task, bound.program
     if program:
-        return str(program.problem).removesuffix(" prepacked"), program.built.choice.name
+        return str(program.problem), program.built.choice.name
     what = str(task.node.operation)
     if isinstance(task.work, GroupStatistics):
         what = "group norm's statistics"
