@@ -98,7 +98,7 @@ def _load(path: str | Path, engine: Engine, device: str = "cpu") -> Model:
 def graph_problems(
     path: Path, config: Config, shapes: Shapes, batches: Sequence[int] | None
 ) -> dict[Problem, str]:
-    """The fused problems that the model poses when it runs, each with a name. Nothing is tuned to find them."""
+    """The fused problems that the model poses when it runs, each with a name. This tunes nothing."""
     untuned = Config(selection="heuristic", backends=config.backends, cache={"mode": "memory"})  # type: ignore[arg-type]
     problems: dict[Problem, str] = {}
     with Engine(untuned) as engine:

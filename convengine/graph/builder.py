@@ -283,6 +283,8 @@ class Graph:
         extents = tuple(checks.extent("shape", each) for each in checks.items("shape", shape, rank))
         mode = checks.choice("interpolation", interpolation, ops.Interpolation)
         places = checks.choice("coordinates", coordinates, ops.Coordinates)
+        if places is ops.Coordinates.ALIGN_CORNERS:  # The corners place the samples, whatever the scale.
+            factors = (None,) * rank
         return self._add(ops.Resize(extents, factors, mode, places), x)
 
     def pad(self, x: Node, padding: Any, border: str = "constant", value: float = 0.0) -> Node:

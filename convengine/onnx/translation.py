@@ -53,10 +53,13 @@ def is_folded(values: Sequence[Value]) -> bool:
 
 @functools.cache
 def _is_unchanged(operator: str, opset: int) -> bool:
-    """Whether the installed ONNX knows a newer opset, and has the operator there as we know it."""
-    if not OPSETS[-1] < opset <= onnx.defs.onnx_opset_version():
+    """Whether the installed ONNX knows another opset, and has the operator there as in one of ours."""
+    known = min(max(opset, OPSETS[0]), OPSETS[-1])
+    try:
+        one, other = (onnx.defs.get_schema(operator, each).since_version for each in (opset, known))
+    except (onnx.defs.SchemaError, TypeError):
         return False
-    return onnx.defs.get_schema(operator, opset).since_version in range(OPSETS.stop)
+    return one == other and opset <= onnx.defs.onnx_opset_version()
 
 
 def _apply(translation: Translation, call: Call, needed: set[str]) -> list[Value]:
