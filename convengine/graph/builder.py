@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from convengine.graph.compiled import CompiledGraph
 
 _SPATIAL, _CHANNELS, _ANY = range(3, 6), range(2, MAX_RANK + 1), range(1, MAX_RANK + 1)
+_FUNCTIONS = [each for each in Function if each.arity]
 _SCALARS = {"leaky_relu": (0.01,), "elu": (1.0,), "hardsigmoid": (1 / 6, 0.5), "clip": (-1.0, 1.0)}
 
 
@@ -137,12 +138,17 @@ class Graph:
         It has add, subtract, multiply, divide, power, maximum, minimum, negative, abs, sqrt, exp, log, erf,
         softplus, sin and cos.
         """
-        chosen = checks.choice("function", function, [each for each in Function if each.arity])
+        chosen = checks.choice("function", function, _FUNCTIONS)
         if len(operands) != chosen.arity:
             raise ArgumentError(f"{chosen} has {len(operands)} operands; expected {chosen.arity}")
         nodes = [each if isinstance(each, Node) else self.constant(each) for each in operands]
         rank = max(len(each.shape) for each in nodes)
-        nodes = [self.reshape(each, (1,) * (rank - len(each.shape)) + each.shape) for each in nodes]
+        nodes = [
+            each
+            if len(each.shape) == rank
+            else self.reshape(each, (1,) * (rank - len(each.shape)) + each.shape)
+            for each in nodes
+        ]
         return self._add(
             ops.Pointwise(Formula(len(nodes), (Term(chosen, tuple(range(len(nodes)))),))), *nodes
         )

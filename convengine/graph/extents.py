@@ -70,9 +70,11 @@ class Expression:
         return str(atom) if atom else "?"
 
     def __add__(self, other: Extent) -> Extent:
-        return _polynomial([*self.terms.items(), *_terms(other).items()])
+        return self if other == 0 else _polynomial([*self.terms.items(), *_terms(other).items()])
 
     def __mul__(self, other: Extent) -> Extent:
+        if other == 1:
+            return self
         return _polynomial(
             (tuple(sorted(one + two, key=hash)), a * b)
             for one, a in self.terms.items()
@@ -91,9 +93,11 @@ class Expression:
         return -self + other
 
     def __floordiv__(self, other: Extent) -> Extent:
+        if other == 1:
+            return self
         if isinstance(other, Expression) or other < 1:
             quotient = _exact_quotient(self, other)
-            return call(operator.floordiv, self, other) if quotient is None else quotient
+            return _floor_quotient(self, other) if quotient is None else quotient
         whole = _polynomial((monomial, factor // other) for monomial, factor in self.terms.items())
         rest = self - whole * other
         if not isinstance(rest, Expression):
@@ -103,11 +107,11 @@ class Expression:
         if isinstance(inner, _Call) and inner.function is operator.floordiv:
             dividend, divisor = inner.arguments
             if isinstance(divisor, int) and divisor > 0:
-                return whole + call(operator.floordiv, dividend + offset * divisor, divisor * other)
-        return whole + call(operator.floordiv, rest, other)
+                return whole + _floor_quotient(dividend + offset * divisor, divisor * other)
+        return whole + _floor_quotient(rest, other)
 
     def __rfloordiv__(self, other: Extent) -> Extent:
-        return call(operator.floordiv, other, self)
+        return _floor_quotient(other, self)
 
     def __mod__(self, other: Extent) -> Extent:
         return self - self // other * other
@@ -139,6 +143,8 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def broadcast(*extents: Extent) -> Extent:
     """The extent that these broadcast to. Unknown ones are checked when they are known."""
+    if len(longer := set(extents) - {1}) <= 1:
+        return longer.pop() if longer else 1
     unknowns: set[Any] = set()
     for extent in (each for each in extents if isinstance(each, Expression)):
         atom = _atom_of(extent)
@@ -188,6 +194,11 @@ def symbols_in(value: Any) -> set[Symbol]:
         elif type(item) is tuple:
             pending += item
     return found
+
+
+def _floor_quotient(dividend: Extent, divisor: Extent) -> Extent:
+    quotient: Extent = call(operator.floordiv, dividend, divisor)
+    return quotient
 
 
 def _apply(atom: _Call, arguments: list[Any]) -> Any:

@@ -113,7 +113,7 @@ class Conv(Operation):
             if self.transposed:
                 extents.append((extent - 1) * stride + window - before - after)
             else:
-                extents.append((extent + before + after - window) // stride + 1)
+                extents.append((extent + (before + after - window + stride)) // stride)
         if any(_is_below(extent, 1) for extent in (*extents, *x[2:])):
             raise ArgumentError(f"its input has shape {x}, which is too small for its filter and padding")
         result = x[0], outputs, *extents
