@@ -1,6 +1,7 @@
 """Where a model may come from, and what a bad model or a wrong feed is told."""
 
 import os
+import re
 import tracemalloc
 
 import numpy as np
@@ -10,6 +11,7 @@ from onnx import helper, numpy_helper
 
 import convengine as ce
 import convengine.onnx as ceo
+from convengine.onnx import importer
 from tests.onnx_models import assert_agrees, load, model_of, node
 from tests.support import normal
 from tests.test_limits import doubling_model
@@ -233,6 +235,19 @@ def test_constants_that_double_are_not_computed_at_load():
     nodes = [node("Concat", f"c{n},c{n}", f"c{n + 1}", axis=0) for n in range(40)]
     proto = model_of([*nodes, node("Shape", "c40", "y")], X, "y", {"c0": np.ones(1, np.int8)})
     assert load(proto).run(None, FEEDS)[0].tolist() == [2**40]
+
+
+def test_the_constants_that_a_model_computes_are_bounded(monkeypatch):
+    monkeypatch.setattr(importer, "MAX_ONNX_BYTES", 2**20)
+    nodes = [node("ConstantOfShape", "count", "c0"), *(node("Neg", f"c{n}", f"c{n + 1}") for n in range(8))]
+    with pytest.raises(ce.ConfigError, match=r"Neg 'c4'.*past the limit of 1 MiB"):
+        load(model_of(nodes, X, "c8", {"count": [2**16]}))
+
+
+def test_a_model_of_fixed_size_is_explained_before_it_has_run():
+    fixed = model_of([node("Conv", "x,w", "y", name="stem")], {"x": [1, 4, 5, 6]}, "y", W)
+    assert re.search(r"stem .* conv float32 x=1x4x5x6", load(fixed).explain())
+    assert "until it has run" in load(plain()).explain()
 
 
 def test_a_spoilt_file_loads_or_raises_one_of_our_errors(seed):

@@ -10,7 +10,7 @@ import torch
 from onnx import helper
 
 import convengine as ce
-from convengine.onnx import partition
+from convengine.onnx import partition, sessions
 from tests.onnx_models import assert_agrees, load, model_of, node, runtimes
 from tests.support import normal, run_python
 
@@ -202,6 +202,23 @@ def test_results_are_of_the_first_inputs_library(middle):
         for found, wanted in zip(model.run(None, {"x": feed}), expected, strict=True):
             assert type(found) is type(feed)
             np.testing.assert_allclose(np.from_dlpack(found), wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("long_s", "pauses"), [(0.0, 2), (60.0, 0)])
+def test_our_idle_workers_are_ended_only_before_a_long_foreign_stage(long_s, pauses, monkeypatch):
+    pause, statuses = sessions._pause_function(), []
+    if pause is None:
+        pytest.skip("needs GNU's OpenMP")
+    monkeypatch.setattr(sessions, "_LONG_STAGE_S", long_s)
+    monkeypatch.setattr(sessions, "_pause_function", lambda: lambda kind: statuses.append(pause(kind)))
+    assert_agrees(around(LRN), *FEEDS, FEEDS[0], stages="coc")
+    assert statuses == [0] * pauses
+
+
+def test_the_weights_decide_the_graphs_type():
+    nodes = [node("Cast", "x", "b", to=onnx.TensorProto.FLOAT), conv("b", "y")]
+    proto = model_of(nodes, {"x": (onnx.TensorProto.DOUBLE, X["x"])}, "y", W)
+    assert_agrees(proto, {"x": normal(1, 4, 6, 7, dtype=np.float64)}, stages="oc")
 
 
 def test_threads_run_one_model_at_different_sizes():

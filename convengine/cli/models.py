@@ -64,8 +64,8 @@ def shapes_by_name(shapes: Shapes, declared: Mapping[str, Sequence[object]]) -> 
     return found
 
 
-def _feeds(model: Model, shapes: Shapes, batch: int | None = None) -> dict[str, Any]:
-    """Ones for each input. A batch that is open is `batch`, or else what `shapes` give, or else 1."""
+def _feeds(model: Model, shapes: Shapes, batch: int = 0) -> dict[str, Any]:
+    """Ones for each input. An open batch is `batch` unless that is 0, or else what `shapes` give, or 1."""
     ports = {port.name: port for port in model.get_inputs()}
     given, feeds = shapes_by_name(shapes, {name: port.shape for name, port in ports.items()}), {}
     for name, port in ports.items():
@@ -99,11 +99,11 @@ def graph_problems(
     path: Path, config: Config, shapes: Shapes, batches: Sequence[int] | None
 ) -> dict[Problem, str]:
     """The fused problems that the model poses when it runs, each with a name. This tunes nothing."""
-    untuned = Config(selection="heuristic", backends=config.backends, cache={"mode": "memory"})  # type: ignore[arg-type]
+    untuned = Config(selection="heuristic", backends=config.backends, cache={"mode": "memory"})
     problems: dict[Problem, str] = {}
     with Engine(untuned) as engine:
         model = _load(path, engine)
-        for batch in batches or [None]:
+        for batch in batches or [0]:
             model.run(None, _feeds(model, shapes, batch))
             for program in (each for graph in model._graphs() for each in graph._programs()):
                 problems.setdefault(program.problem, f"graph {len(problems) + 1}")

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from convengine._support.caching import cached
+from convengine._support.limits import MAX_ONNX_BYTES, MIB
 from convengine.errors import ConfigError, brief, printable
 from convengine.onnx import inference
 from convengine.onnx.calls import Scope
@@ -22,6 +24,7 @@ from convengine.onnx.values import Declined, Given, Value
 from convengine.onnx.weights import frozen
 from convengine.onnx.wire import Stored
 
+_COPIES = 8  # How often its own size a stored weight may take, as it is cast, normalised and scaled.
 _CONSTANTS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -64,6 +67,7 @@ class Imported:
         self.outputs = [each.name for each in graph.output]
         self._declared = {each.name: each.type for each in (*graph.value_info, *graph.output)}
         self._steps: list[Step] = []
+        self._spare_bytes = MAX_ONNX_BYTES  # For the constants that are computed. Stored ones add to it.
         with self._blaming():
             self._read_constants(source.initializers, graph.sparse_initializer)
             self.inputs = self._read_inputs()
@@ -96,8 +100,12 @@ class Imported:
         return 0
 
     def _dtype(self) -> np.dtype[Any]:
-        """The type of our graph, which is that of the first input or constant that has one of its two."""
-        dtypes = (getattr(each, "dtype", None) for each in (*self.inputs.values(), *self.values.values()))
+        """The type of our graph: that of the convolutions' weights, or else of an input or a constant."""
+        convolutions = (node for node in self.model.graph.node if node.op_type in ("Conv", "ConvTranspose"))
+        weights = [self.values.get(name) for node in convolutions for name in node.input[1:2]]
+        dtypes = (
+            getattr(each, "dtype", None) for each in (*weights, *self.inputs.values(), *self.values.values())
+        )
         return np.dtype(
             next((str(each) for each in dtypes if str(each) in ("float32", "float64")), "float32")
         )
@@ -109,9 +117,20 @@ class Imported:
 
     def _read_constants(self, initializers: Iterable[Stored], sparse: Iterable[Any]) -> None:
         for stored in initializers:
-            self._define(stored.tensor.name, self._source.weights.read(stored))
+            self._define(stored.tensor.name, array := self._source.weights.read(stored))
+            self._spare_bytes += _COPIES * array.nbytes
         for each in sparse:
-            self._define(each.values.name, self._source.weights.read_sparse(each))
+            self._define(each.values.name, array := self._source.weights.read_sparse(each))
+            self._charge([array])
+
+    def _charge(self, values: Iterable[Value]) -> None:
+        self._spare_bytes -= sum(
+            each.nbytes for each in values if isinstance(each, np.ndarray) and each.base is None
+        )
+        if self._spare_bytes < 0:
+            raise ValueError(
+                f"the constants that it computes are past the limit of {MAX_ONNX_BYTES // MIB} MiB"
+            )
 
     def _read_inputs(self) -> dict[str, Given]:
         constants, inputs = set(self.values), {}
@@ -145,6 +164,7 @@ class Imported:
         values: Sequence[Value]
         try:
             values = translate(node, self.scope, needed)
+            self._charge(each for each in values if not any(each is self.values[name] for name in reads))
             kind = Kind.SHAPES if is_folded(values) else Kind.OURS
         except Declined as declined:
             self._source.weights.embed(node)
@@ -175,14 +195,17 @@ class Imported:
         branch = next((each.g for each in node.attribute if each.name == taken), None)
         if branch is None or len(branch.output) != len(node.output):
             raise ValueError(f"expected a {taken} with {len(node.output)} outputs")
-        outer = {name for each in self.model.graph.node for name in each.output}
-        if any(name in self.values or name in outer for name in _defined(branch)):
+        if any(name in self.values or name in self._outer_names for name in _defined(branch)):
             return False
         self._read_constants(map(Stored, branch.initializer), branch.sparse_initializer)
         pairs = [(inner.name, name) for inner, name in zip(branch.output, node.output, strict=True) if name]
         copies = [onnx.helper.make_node("Identity", [inner], [name]) for inner, name in pairs]
         self._import([*branch.node, *copies], [name for _, name in pairs])
         return True
+
+    @cached
+    def _outer_names(self) -> set[str]:
+        return _defined(self.model.graph)
 
     def _live_steps(self) -> list[Step]:
         live, steps = set(self.outputs), []

@@ -21,7 +21,7 @@ from convengine.errors import (
 )
 from convengine.graph import feeds as checks
 from convengine.graph.compiled import CompiledGraph
-from convengine.graph.extents import Values
+from convengine.graph.extents import Values, is_known
 from convengine.ir.tensor import device_name
 from convengine.onnx.importer import Imported
 from convengine.onnx.signature import Port, accept, in_library_of, port_of
@@ -80,6 +80,9 @@ class Model:
     def explain(self) -> str:
         """Each step of the size that ran last with its kernel and time, and what runs elsewhere and why."""
         if self._whole:
+            inputs: Any = self._inputs
+            if not self._whole._latest and all(is_known(each.shape) for each in inputs.values()):
+                self._whole.run({name: np.zeros(each.shape, each.dtype) for name, each in inputs.items()})
             return self._whole.explain()
         texts = [f"Stage {number}: {stage.explain()}" for number, stage in enumerate(self._stages, 1)]
         return "\n\n".join(texts) or "The model's outputs need no work on tensors."
@@ -105,7 +108,7 @@ class Model:
         return names or self._outputs
 
     def _run_stages(self, names: Sequence[str], feeds: Mapping[str, Any]) -> dict[str, Any]:
-        checks.require_names(feeds, self._inputs)
+        checks.require_names(feeds, self._inputs)  # type: ignore[arg-type]
         symbols: Values = {}
         arrays = {name: accept(name, feeds[name], given, symbols) for name, given in self._inputs.items()}
         for stage, spent in zip(self._stages, self._spent, strict=True):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import re
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,15 @@ from convengine.onnx.importer import Imported, Kind, Step
 from convengine.onnx.inference import type_of
 from convengine.onnx.values import Given, Symbolic, array_of, expressions_of, follows_from_shapes
 from convengine.planning.report import format_seconds
+from convengine.runtimes.cpu.openmp import openmp
 from convengine.runtimes.cpu.runtime import thread_count
 
 _MAX_EMBEDDED_BYTES = 4096  # Larger constants are handed over as arrays, which saves two copies.
 _FATAL = 4  # The severity from which it logs. Its errors are raised as well.
+# OpenMP's workers spin for milliseconds after our stage. Ending them and starting them again costs about a
+# tenth of one, which only a stage of this length wins back.
+_LONG_STAGE_S = 3e-3
+_PAUSE_SOFT = 1
 
 
 def onnx_runtime() -> Any:
@@ -31,6 +38,12 @@ def onnx_runtime() -> Any:
     except ImportError:
         return None
     return onnxruntime
+
+
+@functools.cache
+def _pause_function() -> Callable[[int], int] | None:
+    """OpenMP's function that ends the calling thread's idle workers, if the system has it."""
+    return getattr(ctypes.CDLL("libgomp.so.1"), "omp_pause_resource_all", None) if openmp() else None
 
 
 class Piece:
@@ -114,6 +127,8 @@ class ForeignStage:
         """Adds its results to `arrays`, and the extents that it finds out to `symbols`."""
         feeds = {name: arrays[name] for name in self.inputs}
         feeds.update((name, array_of(value, symbols)) for name, value in self._computed.items())
+        if (self._time_s or 0) > _LONG_STAGE_S and (pause := _pause_function()):
+            pause(_PAUSE_SOFT)
         start = time.perf_counter()
         try:
             results = self._session.run(self._outputs, feeds)

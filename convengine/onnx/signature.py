@@ -56,6 +56,8 @@ def accept(name: str, feed: Any, expected: Given, symbols: Values) -> Any:
     """A feed as a NumPy array, once it is checked. Its open extents go into `symbols`."""
     if expected.dtype is None:
         return feed  # It is no tensor, and only ONNX Runtime reads it.
+    if getattr(feed, "requires_grad", False):
+        raise ArgumentError(f"input {brief(name)} requires grad, and a model records none. Pass it detached")
     array = _as_numpy(name, feed)
     if array.dtype != expected.dtype and not (expected.dtype.kind == "O" and array.dtype.kind == "U"):
         raise ArgumentTypeError(f"input {brief(name)} is {array.dtype}; expected {expected.dtype}")
@@ -74,7 +76,7 @@ def _as_numpy(name: str, feed: Any) -> NDArray[Any]:
         if isinstance(feed, np.ndarray | np.generic | memoryview):
             array = np.asarray(feed)
         elif hasattr(feed, "__dlpack__"):
-            array = np.from_dlpack(feed.detach() if getattr(feed, "requires_grad", False) else feed)
+            array = np.from_dlpack(feed)
         elif hasattr(feed, "__array_interface__"):
             array = np.asarray(feed)
         else:

@@ -78,5 +78,6 @@ def array_of(value: Any, symbols: Values) -> NDArray[Any]:
     if isinstance(value, Symbolic):
         return np.array(evaluate(tuple(value.items.flat), symbols), value.dtype).reshape(value.items.shape)
     if isinstance(value, Stretched):
-        return np.array(np.broadcast_to(value.base, evaluate(value.shape, symbols)), order="C")  # type: ignore[arg-type]
+        shape: Any = evaluate(value.shape, symbols)
+        return np.broadcast_to(np.asarray(value.base), shape).copy()
     return np.array(value, order="C")
