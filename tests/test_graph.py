@@ -1,6 +1,7 @@
 """A compiled graph as its users see it: feeds, sizes, threads, and its engine's policies."""
 
 import gc
+import glob
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,13 @@ import torch
 
 import convengine as ce
 from convengine import reference
+from convengine.arrays.foreign import ForeignAdapter
+from convengine.backend import Kernel
+from convengine.dispatch.workspace import device_context
+from convengine.graph.weights import Weights
+from convengine.ir.notation import parse_problem
+from convengine.planning.records import flatten
+from convengine.runtimes import runtime_for
 from convengine.testing.graphs import reference_outputs, require_close
 from tests.fakes import Algorithm, FakeBackend
 from tests.graphs import graph_of, random, untimed
@@ -227,3 +235,39 @@ def test_old_sizes_are_dropped_and_a_closed_engine_is_refused():
     own.close()
     with pytest.raises(ce.ConvEngineError, match="closed"):
         compiled.run({"x": random(1, 8, 3, 3)})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "conv x=1x70x9x9/cl w=75x70x1x1 bias activation=relu",
+        "conv x=1x40x30/cl w=50x40x3 x_activation=relu",
+        "conv x=1x480x9x9/cl w=480x1x3x3 groups=480",
+        "conv x=1x180x9x9/cl w=180x3x3x3 groups=60",
+        "deconv x=1x100x9x9/cl w=100x3x4x4 stride=2 bias",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:none of onednn")
+def test_weights_are_held_once_and_come_back_whole_from_every_verbatim_copy(line):
+    problem, runtime, dropped = parse_problem(f"{line} prepacked"), runtime_for("cpu"), 0
+    trials = [trial for name in ("simd", "onednn") for trial in ce.testing.check_problem(name, problem)]
+    for trial in (each for _, each in flatten(tuple(trials)) if each.error is not None and not each.inner):
+        own = engine(pin={str(problem): glob.escape(trial.name)}, selection="heuristic")
+        context = device_context(runtime, ForeignAdapter(), None, 0)
+        kernel, values = own._planner.program(problem, context).built.kernel, random(*problem.w.shape)
+        weights, plain = Weights(values), weakref.ref(values)
+        del values
+        copies = weights.for_kernel(kernel, runtime)
+        dropped += plain() is None
+        assert (plain() is None) == ("w" not in copies and kernel.packing.is_verbatim)
+        again = weights.for_kernel(Kernel(None), runtime)["w"]
+        assert np.array_equal(problem.w.as_numpy(again.address), random(*problem.w.shape)), trial.name
+    assert dropped
+
+
+def test_a_dropped_graph_frees_its_memory_without_a_collection():
+    compiled = BLOCK.compile(untimed())
+    check(compiled, random(1, 8, 8, 8))
+    weights = weakref.ref(next(iter(compiled._lowerer.weights.values())))
+    del compiled
+    assert weights() is None

@@ -7,9 +7,7 @@ import operator
 import weakref
 from typing import Any, NoReturn
 
-import numpy as np
-
-from convengine.arrays import ArrayAdapter, adapters, register_array_adapter
+from convengine.arrays import ArrayAdapter, register_array_adapter
 from convengine.arrays.adapter import FastReader, Inspected, Located
 from convengine.dispatch.realignment import realigning
 from convengine.errors import ArgumentTypeError, CaptureError
@@ -43,8 +41,14 @@ class PackedWeights(Described):
     """A snapshot that `Engine.prepack` makes. It stands wherever `w` does, in any engine."""
 
     def __init__(self, adapter: ArrayAdapter, source: TensorSpec, address: int, stream: int) -> None:
+        self._adapter = adapter
         strides = dense_strides(source.shape, source.axis_order)
-        self._describe(adapter, TensorSpec(source.shape, source.dtype, source.device, strides), stream)
+        self._spec = TensorSpec(source.shape, source.dtype, source.device, strides)
+        self._key = repr(self._spec)  # Strings remember their hash.
+        # The stream whose order guards the reuse of all its memory, if there is one.
+        self._home_stream = stream if adapter.orders_reuse else None
+        self._label = self._key, self._home_stream
+        self._copies: dict[int, tuple[object, int]] = {}
         runtime = runtime_for(source.device)
         with runtime.activate():
             self._owner, self._address = self._allocate(self._spec.span_bytes, runtime, stream)
@@ -56,23 +60,6 @@ class PackedWeights(Described):
                 )
                 copy.run(Operands(address, 0, self._address), start, stream)
             runtime.synchronize(stream)  # So that any stream may read it.
-
-    @classmethod
-    def _of_constant(cls, spec: TensorSpec, address: int, owner: object) -> PackedWeights:
-        """Takes no snapshot of dense host memory that never changes."""
-        weights = object.__new__(cls)
-        weights._describe(adapters[np.ndarray], spec, 0)
-        weights._owner, weights._address = owner, address
-        return weights
-
-    def _describe(self, adapter: ArrayAdapter, spec: TensorSpec, stream: int) -> None:
-        self._adapter = adapter
-        self._spec = spec
-        self._key = repr(spec)  # Strings remember their hash.
-        # The stream whose order guards the reuse of all its memory, if there is one.
-        self._home_stream = stream if adapter.orders_reuse else None
-        self._label = self._key, self._home_stream
-        self._copies: dict[int, tuple[object, int]] = {}
 
     def __deepcopy__(self, memo: object) -> PackedWeights:
         return self  # It never changes.

@@ -11,13 +11,12 @@ import numpy as np
 from convengine.api import default_engine
 from convengine.arrays import adapters
 from convengine.arrays.adapter import Factory
-from convengine.dispatch.packed import PackedWeights
 from convengine.dispatch.realignment import count_realignment
 from convengine.dispatch.request import naming
 from convengine.engine import Engine
 from convengine.errors import ArgumentTypeError, UnsupportedError, brief
 from convengine.graph import feeds as checks
-from convengine.graph.executable import KernelFailure
+from convengine.graph.executable import KernelFailure, blaming
 from convengine.graph.extents import Values, is_known
 from convengine.graph.linker import Linker
 from convengine.graph.lowering import Lowerer
@@ -25,7 +24,6 @@ from convengine.graph.memory import ArenaPool
 from convengine.graph.nodes import Network, Node
 from convengine.graph.passes import PASSES, Pass, optimised
 from convengine.graph.report import StepReport, table, time_steps
-from convengine.graph.tensors import Buffer, Tensor
 from convengine.ir.roles import Operands
 from convengine.ir.tensor import TensorSpec, device_name, host_array
 from convengine.planning.program import Program
@@ -66,7 +64,6 @@ class CompiledGraph:
         self._lowerer = Lowerer(optimised(network, passes))
         self._sizes: SelectionCache[Hashable, _Size] = SelectionCache(_MAX_SIZES)
         self._latest: _Size | None = None
-        self._weights: dict[Buffer, PackedWeights] = {}
         self._arenas = ArenaPool(self._engine._allocator)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,7 +103,8 @@ class CompiledGraph:
                     # No step writes an input, so they can run again, one by one, to show which has failed.
                     try:
                         for each in executable.bound:
-                            each.blaming(functools.partial(each.steps, _NO_OPERANDS, arena, 0, *addresses))
+                            with blaming(each.program):
+                                each.steps(_NO_OPERANDS, arena, 0, *addresses)
                     except KernelFailure as failure:
                         linker.replace(failure)
                     else:
@@ -123,16 +121,12 @@ class CompiledGraph:
         settle = is_only_size and not engine._planner.phase.is_serving
         adapter = adapters[next((type(feeds[name]) for name in self._inputs), np.ndarray)]
         return _Size(
-            Linker(tasks, engine, runtime, self._weights_of, settle),
+            Linker(tasks, engine, runtime, settle),
             list(specs.values()),
             outputs,
             [adapter.factory(spec) for spec in outputs],
             [index for index, name in enumerate(specs) if name in misaligned],
         )
-
-    def _weights_of(self, w: Tensor) -> PackedWeights:
-        weights = self._weights.get(w.buffer) or PackedWeights._of_constant(w.spec, w.buffer.offset, w.buffer)
-        return self._weights.setdefault(w.buffer, weights)
 
     def _report(self) -> list[StepReport]:
         """The steps of the size that ran last, timed on inputs of ones."""

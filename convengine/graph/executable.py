@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from convengine.dispatch.packed import PackedForm, PackedWeights
 from convengine.errors import BackendError, DeviceError
-from convengine.executor import StepList, chain
+from convengine.executor import Address, StepList, chain
 from convengine.graph.schedule import Task
-from convengine.graph.tensors import Tensor
 from convengine.ir.problem import Problem
-from convengine.ir.roles import PACKED, WORKSPACE
+from convengine.ir.roles import WORKSPACE
 from convengine.planning.program import Program, Status
 from convengine.planning.registry import describe_error
 from convengine.runtimes import Runtime
@@ -33,16 +32,18 @@ class Bound(NamedTuple):
     steps: StepList
     workspace_bytes: int
     program: Program | None = None
-    form: PackedForm | None = None  # It keeps the packed weights alive.
+    copies: object = None  # Of the weights, which it keeps alive.
 
-    def blaming(self, action: Callable[[], object]) -> None:
-        """Does something with the kernel. An error that another kernel may avoid becomes a KernelFailure."""
-        try:
-            action()
-        except Exception as error:
-            if self.program is None or isinstance(error, DeviceError | MemoryError):
-                raise
-            raise KernelFailure(self.program, error) from error
+
+@contextlib.contextmanager
+def blaming(program: Program | None) -> Iterator[None]:
+    """Turns an error that another kernel may avoid into a KernelFailure."""
+    try:
+        yield
+    except Exception as error:
+        if program is None or isinstance(error, DeviceError | MemoryError):
+            raise
+        raise KernelFailure(program, error) from error
 
 
 def bind_step(task: Task, runtime: Runtime, scratch_offset: int) -> Bound:
@@ -52,27 +53,19 @@ def bind_step(task: Task, runtime: Runtime, scratch_offset: int) -> Bound:
     return Bound(task, steps, workspace_bytes(task.work))
 
 
-def bind_convolution(
-    task: Task, program: Program, weights_of: Callable[[Tensor], PackedWeights], scratch_offset: int
-) -> Bound:
+def bind_convolution(task: Task, program: Program, scratch_offset: int) -> Bound:
     """A convolution with its program's kernel, for which its weights are packed now."""
+    assert task.weights
     kernel, addresses = program.built.kernel, _addresses(task, scratch_offset)
-    if (packing := kernel.packing) and (form := PackedForm.of(packing)):
-        try:
-            addresses[PACKED] = None, weights_of(task.tensors["w"])._packed(packing, form, program.runtime, 0)
-        except (DeviceError, MemoryError):
-            raise
-        except Exception as error:
-            raise KernelFailure(program, error) from error
-    return Bound(
-        task, chain(kernel.run).on(addresses), kernel.workspace_bytes, program, PackedForm.of(packing)
-    )
+    with blaming(program):
+        copies = task.weights.for_kernel(kernel, program.runtime)
+    addresses |= {role: (None, copy.address) for role, copy in copies.items()}
+    return Bound(task, chain(kernel.run).on(addresses), kernel.workspace_bytes, program, copies)
 
 
-def _addresses(task: Task, scratch_offset: int) -> dict[str, tuple[str | int | None, int]]:
-    return {role: each.address for role, each in task.tensors.items()} | {
-        WORKSPACE: (WORKSPACE, scratch_offset)
-    }
+def _addresses(task: Task, scratch_offset: int) -> dict[str, Address]:
+    addresses = {role: each.address for role, each in task.tensors.items()}
+    return addresses | {WORKSPACE: (WORKSPACE, scratch_offset)}
 
 
 class Executable:

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from convengine.arrays import adapters
-from convengine.dispatch.packed import PackedWeights
 from convengine.dispatch.workspace import device_context
 from convengine.engine import Engine
 from convengine.errors import ConvEngineWarning
 from convengine.graph.arena import plan_arena
 from convengine.graph.executable import Bound, Executable, KernelFailure, bind_convolution, bind_step
 from convengine.graph.schedule import Task
-from convengine.graph.tensors import Tensor
 from convengine.ir.problem import Problem
 from convengine.runtimes import Runtime
 
@@ -31,11 +29,10 @@ class Linker:
         tasks: Sequence[Task],
         engine: Engine,
         runtime: Runtime,
-        weights_of: Callable[[Tensor], PackedWeights],
         settle: bool,
     ) -> None:
         self.runtime = runtime
-        self._tasks, self._weights_of, self._settle = tasks, weights_of, settle
+        self._tasks, self._settle = tasks, settle
         self._planner = engine._planner
         self._context = device_context(runtime, adapters[np.ndarray], engine._allocator, 0)
         self._tensor_bytes = plan_arena(tasks)
@@ -80,6 +77,6 @@ class Linker:
             # A call that has waited for one layer's tuning is a warm-up, so the later layers borrow nothing.
             self._settle |= self._planner.counters["tunings"] > tunings
             try:
-                return bind_convolution(task, program, self._weights_of, self._tensor_bytes)
+                return bind_convolution(task, program, self._tensor_bytes)
             except KernelFailure as failure:
                 self._retire(failure)

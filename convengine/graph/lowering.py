@@ -21,6 +21,7 @@ from convengine.graph.problems import pose
 from convengine.graph.schedule import Task
 from convengine.graph.taps import taps_of
 from convengine.graph.tensors import Buffer, Tensor
+from convengine.graph.weights import Weights
 from convengine.ir.formula import Formula, Function, Term
 from convengine.ir.tensor import Ints, TensorSpec
 from convengine.runtimes import graph_steps as steps
@@ -35,9 +36,18 @@ class Lowerer:
     """Lowers one network at any size. It keeps what all sizes share."""
 
     def __init__(self, network: Network) -> None:
-        self.network = network
-        self.layouts = Layouts(network)
+        self.weights: dict[Node, Weights] = {}
+        self.network = network.rewritten(self._take_weights)
+        self.layouts = Layouts(self.network)
         self._constants: dict[tuple[Node, str], Tensor] = {}
+
+    def _take_weights(self, node: Node, is_private: object) -> Node | None:
+        """Leaves a convolution only the shape of its weights, so that their memory can be freed."""
+        if not isinstance(conv := node.operation, ops.Conv):
+            return None
+        node = node.changed(weights=np.broadcast_to(np.zeros((), conv.weights.dtype), conv.weights.shape))
+        self.weights[node] = Weights(conv.weights)
+        return node
 
     def lower(self, inputs: Mapping[str, TensorSpec], values: Values) -> tuple[list[Task], list[TensorSpec]]:
         """The tasks and the outputs. The numbered slots hold the inputs, and then the outputs."""
@@ -132,9 +142,10 @@ class _NodeLowering:
                 rows = placement.copy(node, rows, placement.temporary(rows.spec.shape, self._axes))
             tensors[role] = placement.reading(node, rows, [(0,), self._axes[1:]])
         y = self._home(channels_last(len(self._shape)))
-        constants = self._constants(w=conv.weights, bias=conv.bias, slope=conv.slope)
-        problem, tensors = pose(node, conv, tensors | constants | {"y": y})
-        placement.add(node, problem, ("side_input",) * ("side_input" in tensors), **tensors)
+        tensors |= self._constants(bias=conv.bias, slope=conv.slope)
+        problem, tensors = pose(node, conv, tensors | {"y": y})
+        overwritable = ("side_input",) * ("side_input" in tensors)
+        placement.add(node, problem, overwritable, self._lowerer.weights[node], **tensors)
         return y
 
     def _reshaping_copy(self, x: Tensor) -> Tensor:
@@ -155,7 +166,9 @@ class _NodeLowering:
         rows = placement.reading(node, x, groups)
         statistics = placement.temporary((3 * samples, channels, *(1,) * len(extents)), self._axes)
         step = steps.GroupStatistics(rows.spec, norm.groups, norm.epsilon)
-        placement.add(node, step, (), x=rows, y=statistics, **self._constants(w=norm.scale, bias=norm.shift))
+        placement.add(
+            node, step, (), None, x=rows, y=statistics, **self._constants(w=norm.scale, bias=norm.shift)
+        )
         terms = _NORMALISATION + ((norm.activation._replace(arguments=(6,)),) if norm.activation else ())
         planes = [statistics.sliced(0, plane * samples, (plane + 1) * samples) for plane in range(3)]
         return placement.compute(node, Formula(4, terms), [x, *planes], self._home(order))
@@ -172,7 +185,7 @@ class _NodeLowering:
         rows, y = self._placement.reading(self._node, x, groups), self._home(groups[0] + columns)
         with self._placement.writing(self._node, y, groups) as to:
             step = steps.RowNorm(to.spec, rows.spec, kind, epsilon)
-            self._placement.add(self._node, step, ("x",), x=rows, y=to, **affine)
+            self._placement.add(self._node, step, ("x",), None, x=rows, y=to, **affine)
         return y
 
     def _reduce(self, reduce: ops.Reduce, x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from convengine.graph.layouts import Layouts
 from convengine.graph.nodes import Network, Node
 from convengine.graph.schedule import Task
 from convengine.graph.tensors import Tensor
+from convengine.graph.weights import Weights
 from convengine.ir.formula import Formula
 from convengine.ir.tensor import Ints
 from convengine.runtimes.graph_steps import SOURCE_ROLES, Pointwise
@@ -55,16 +56,23 @@ class Placement:
             )
         return parts
 
-    def add(self, node: Node, work: Any, overwritable: tuple[str, ...] = (), **tensors: Tensor) -> None:
+    def add(
+        self,
+        node: Node,
+        work: Any,
+        overwritable: tuple[str, ...] = (),
+        weights: Weights | None = None,
+        **tensors: Tensor,
+    ) -> None:
         """Appends a task, unless it has nothing to write."""
         if tensors["y"].spec.size:
-            self.tasks.append(Task(node, work, tensors, overwritable))
+            self.tasks.append(Task(node, work, tensors, overwritable, weights))
 
     def compute(self, node: Node, formula: Formula, sources: Sequence[Tensor], y: Tensor) -> Tensor:
         """Appends the task that writes a formula of the sources to `y`."""
         roles = SOURCE_ROLES[: len(sources)]
         step = Pointwise(y.spec, tuple(source.spec for source in sources), formula)
-        self.add(node, step, roles, y=y, **dict(zip(roles, sources, strict=True)))
+        self.add(node, step, roles, None, y=y, **dict(zip(roles, sources, strict=True)))
         return y
 
     def copy(self, node: Node, x: Tensor, y: Tensor) -> Tensor:

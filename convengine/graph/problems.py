@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from convengine._support.limits import MAX_STEP
@@ -12,6 +13,7 @@ from convengine.ir.epilogue import Epilogue
 from convengine.ir.formula import Term
 from convengine.ir.problem import Kind, Problem
 from convengine.ir.prologue import Prologue
+from convengine.ir.tensor import DType, Ints, TensorSpec
 
 
 def pose(node: Node, conv: Any, given: dict[str, Tensor]) -> tuple[Problem, dict[str, Tensor]]:
@@ -19,7 +21,7 @@ def pose(node: Node, conv: Any, given: dict[str, Tensor]) -> tuple[Problem, dict
     tensors, (stride, dilation, padding) = dict(given), (conv.stride, conv.dilation, list(conv.padding))
     if not stride:
         stride, dilation, padding = (1,), (1,), [(0, 0)]
-        for role in tensors.keys() & {"x", "w", "y", "side_input"}:
+        for role in tensors.keys() & {"x", "y", "side_input"}:
             tensors[role] = tensors[role].reshaped((*tensors[role].spec.shape, 1)) or tensors[role]
     for axis, (before, after) in enumerate(padding):
         least = (0, 1 - max(stride[axis], dilation[axis])) if conv.transposed else (-MAX_STEP, -MAX_STEP)
@@ -34,9 +36,15 @@ def pose(node: Node, conv: Any, given: dict[str, Tensor]) -> tuple[Problem, dict
     )
     prologue = Prologue(specs.get("x_scale"), specs.get("x_shift"), **_fields(conv.x_activation))
     kind, geometry = Kind.DECONV if conv.transposed else Kind.CONV, (stride, tuple(padding), dilation)
-    x, w, y = specs["x"], specs["w"], specs["y"]
+    x, y = specs["x"], specs["y"]
+    w = _weights_spec(conv.weights.shape + (1,) * (not conv.stride), x.dtype)
     return Problem(kind, x, w, y, *geometry, conv.groups, epilogue, True, prologue), tensors
 
 
 def _fields(term: Term | None) -> dict[str, Any]:
     return {"activation": term.function, "alpha": term.alpha, "beta": term.beta} if term else {}
+
+
+@functools.lru_cache(1024)
+def _weights_spec(shape: Ints, dtype: DType) -> TensorSpec:
+    return TensorSpec(shape, dtype).canonical()

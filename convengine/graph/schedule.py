@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from convengine.graph.nodes import Node
 from convengine.graph.tensors import Tensor
+from convengine.graph.weights import Weights
 from convengine.ir.problem import Problem
 from convengine.runtimes.graph_steps import GraphStep
 
@@ -17,3 +18,4 @@ class Task(NamedTuple):
     work: Problem | GraphStep
     tensors: dict[str, Tensor]
     overwritable: tuple[str, ...] = ()  # The roles that may be `y` itself.
+    weights: Weights | None = None

@@ -60,11 +60,16 @@ class Packing:
 
     `run(w, packed, stream)` fills `nbytes`. Kernels whose `key`s are equal share one copy, so a key
     must name the backend and everything that the copy depends on, apart from the weights' values.
+
+    The two flags let a graph free the plain weights. `is_all_it_reads` says that the kernel never reads `w`,
+    and `is_verbatim` that the copy holds each weight unchanged, and nothing else but zeros.
     """
 
     key: str
     nbytes: int
     run: Callable[[int, int, int], None]
+    is_all_it_reads: bool = False
+    is_verbatim: bool = False
 
     @classmethod
     def of(cls, key: str, nbytes: int, run: Run) -> Packing:

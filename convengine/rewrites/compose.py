@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from convengine.executor import Address, StepList, chain
 from convengine.ir.problem import Problem
@@ -30,7 +31,10 @@ def compose(lowering: Lowering, kernels: Mapping[Problem, Kernel], runtime: Runt
     # Inner problems run one after another, so they share the workspace that follows the temporaries.
     inner_bytes = max((kernel.workspace_bytes for kernel in kernels.values()), default=0)
     resident_bytes = sum(kernel.resident_bytes for kernel in kernels.values()) + _STEP_BYTES * len(steps)
-    return Kernel(chain(*steps), lowering.temporary_bytes + inner_bytes, packed.packing(), resident_bytes)
+    packing = packed.packing()
+    if packing and not _reads_weights(lowering, kernels):
+        packing = replace(packing, is_all_it_reads=True, is_verbatim=packed.is_verbatim)
+    return Kernel(chain(*steps), lowering.temporary_bytes + inner_bytes, packing, resident_bytes)
 
 
 def _only_relabels(lowering: Lowering) -> bool:
@@ -38,6 +42,17 @@ def _only_relabels(lowering: Lowering) -> bool:
     match lowering.steps:
         case [Inner(views=views)]:
             return all(view.address == (role, 0) for role, view in views.items())
+    return False
+
+
+def _reads_weights(lowering: Lowering, kernels: Mapping[Problem, Kernel]) -> bool:
+    """Whether a call reads the plain weights."""
+    for step in lowering.steps:
+        packing = kernels[step.problem].packing if isinstance(step, Inner) else None
+        if any(view.buffer == "w" for view in step.views.values()) and not (
+            packing and packing.is_all_it_reads
+        ):
+            return True
     return False
 
 
@@ -64,6 +79,8 @@ class _PackedLayout:
         self._steps = [_transform(step, runtime) for step in self._own]
         self._nbytes = lowering.packed_bytes
         self._offsets: dict[tuple[Address, str], int] = {}
+        self._weights = lowering.operands["w"]
+        self.is_verbatim = False  # It is just one inner kernel's verbatim copy of all the weights.
 
     def add(self, weights: View, packing: Packing) -> Address:
         """Makes room for an inner kernel's copy of `weights`, and returns where that lies."""
@@ -73,6 +90,8 @@ class _PackedLayout:
 
         key = weights.address, packing.key
         if key not in self._offsets:
+            is_whole = weights.buffer == "w" and weights.spec.size == self._weights.spec.size
+            self.is_verbatim = packing.is_verbatim and is_whole and not self._steps
             self._offsets[key] = self._nbytes
             self._steps.append(chain(pack).on({"w": weights.address, PACKED: (PACKED, self._nbytes)}))
             self._nbytes += align_scratch(packing.nbytes)

@@ -51,7 +51,7 @@ def _function(function: Function) -> NodeCase:
 
 def _convolutions() -> Iterator[NodeCase]:
     for shape in (_SIGNAL, _IMAGE, _VOLUME):
-        channels, taps = shape[1], (3,) * (len(shape) - 2)
+        channels, taps = shape[1], [3] * (len(shape) - 2)
         yield _case("conv", shape, _random(7, channels, *taps), _random(7), stride=2, padding="same")
         yield _case("deconv", shape, _random(channels, 4, *taps), stride=2, padding=1, output_padding=1)
     yield _case("conv", _IMAGE, _random(20, 1, 3, 3), dilation=2, groups=20)

@@ -93,4 +93,6 @@ def _packing(source: Memory, packed: Memory, source_name: str, rank: int) -> Pac
         reorder(Operands(0, w, 0, packed=address), align_scratch(ctypes.addressof(scratch)), stream)
 
     key = f"onednn {source_name} {descriptors.spell_layout(packed.layout, rank)}"
-    return Packing(key, library().memory_desc_get_size(packed.layout), run)
+    return Packing(
+        key, library().memory_desc_get_size(packed.layout), run, is_all_it_reads=True, is_verbatim=True
+    )

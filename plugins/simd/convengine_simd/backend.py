@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from convengine.backend import (
@@ -17,7 +18,7 @@ from convengine.backend import (
     native_run,
     source_digest,
 )
-from convengine_simd import builds, depthwise, direct, planar, spectral, winograd
+from convengine_simd import builds, depthwise, direct, planar, pointwise, spectral, stencil, winograd
 from convengine_simd.builds import Build
 from convengine_simd.costs import Machine
 from convengine_simd.descriptor import ConvDescriptor, Method, Tiling
@@ -29,7 +30,11 @@ _METHODS = {  # Each method's cost model, and how many of its tilings are offere
     Method.DEPTHWISE: (depthwise.estimates, 7),
     Method.FFT: (spectral.estimates, 2),
     Method.PLANAR: (planar.estimates, 2),
+    Method.POINTWISE: (pointwise.estimates, 4),
+    Method.STENCIL: (stencil.estimates, 3),
 }
+# Each takes some of a more general method's problems, and is all but sure to be the faster on those.
+_SPECIAL_CASES = {Method.POINTWISE: Method.DIRECT, Method.STENCIL: Method.DEPTHWISE}
 _WITHOUT_PROLOGUE = Method.FFT, Method.PLANAR
 _MAX_COST_RATIO = 1.7  # A tiling whose estimate is this many times the best one's is not offered.
 _SINGLE_THREAD_CYCLES = 40_000  # Below this estimate, one thread may be faster than several.
@@ -59,7 +64,11 @@ class SimdBackend:
         if tier is Tier.FALLBACK:
             return []
         build = builds.load(self._instruction_set, problem.dtype)
-        return [offer.candidate for offer in _best_offers(problem, build, build.threads())]
+        offers = _best_offers(problem, build, build.threads())
+        outdone = {_SPECIAL_CASES.get(offer.method) for offer in offers}
+        likely = [offer.candidate for offer in offers if offer.method not in outdone]
+        others = (offer.candidate for offer in offers if offer.method in outdone)
+        return likely + [replace(each, notes=each.notes | {Note.UNLIKELY}) for each in others]
 
     def estimated_cost(self, problem: Problem) -> float:
         """The time of its first candidate, over that of a direct sum in float32 at the processor's peak."""
@@ -88,7 +97,9 @@ class SimdBackend:
         packing = None
         if problem.prepacked:
             key = f"simd {self._instruction_set} {method.name} {_packed_form(problem, method, tiling)}"
+            is_verbatim = method not in (Method.WINOGRAD, Method.FFT) and problem.dtype.itemsize > 2
             packing = Packing.of(key, packed_bytes, native_run(build.PACK, conv))
+            packing = replace(packing, is_all_it_reads=True, is_verbatim=is_verbatim)
         return Kernel(native_run(build.RUN, conv), workspace_bytes, packing, resident_bytes=len(conv))
 
 
@@ -113,9 +124,9 @@ def _packed_form(problem: Problem, method: Method, tiling: Tiling) -> tuple[obje
     """All that the packed weights depend on. Extents are no part of it, so that many shapes share a copy."""
     conv = _descriptor(problem)
     form = problem.w, conv.groups, conv.pass_.name, [(axis.taps, axis.stride) for axis in conv.axes]
-    if method in (Method.DEPTHWISE, Method.PLANAR):
+    if method in (Method.DEPTHWISE, Method.PLANAR, Method.STENCIL):
         return form
-    sizes = (tiling.merges,) if method is Method.DIRECT else (tiling.rows, tiling.columns)
+    sizes = (tiling.merges,) if method in (Method.DIRECT, Method.POINTWISE) else (tiling.rows, tiling.columns)
     return *form, tiling.vectors, *sizes
 
 
@@ -148,18 +159,25 @@ class _Offer(NamedTuple):
 def _best_offers(problem: Problem, build: Build, threads: int) -> list[_Offer]:
     conv = _descriptor(problem)
     machine = _machine(conv, build, threads)
-    offers = sorted(_offers(conv, build, machine))
-    if not offers:
+    # The two lists are cut apart, so that a stored choice of a general method stays on offer.
+    general = _shortlist(conv, build, machine, [each for each in _METHODS if each not in _SPECIAL_CASES])
+    if not general:
         raise UnsupportedError("its windows are too large for a thread's buffers")
-    if threads > 1 and offers[0].cycles < _SINGLE_THREAD_CYCLES:
-        offers = sorted(offers + sorted(_offers(conv, build, machine._replace(threads=1)))[:2])
+    return sorted(general + _shortlist(conv, build, machine, list(_SPECIAL_CASES)))
+
+
+def _shortlist(conv: ConvDescriptor, build: Build, machine: Machine, methods: list[Method]) -> list[_Offer]:
+    offers = sorted(_offers(conv, build, machine, methods))
+    if offers and machine.threads > 1 and offers[0].cycles < _SINGLE_THREAD_CYCLES:
+        offers = sorted(offers + sorted(_offers(conv, build, machine._replace(threads=1), methods))[:2])
     # A strict policy needs the best direct sum, however poor it is beside the others.
     strict = next((offer for offer in offers if offer.is_direct), None)
     return [o for o in offers if o.cycles < _MAX_COST_RATIO * offers[0].cycles or o is strict]
 
 
-def _offers(conv: ConvDescriptor, build: Build, machine: Machine) -> Iterator[_Offer]:
-    for method, (estimates, count) in _METHODS.items():
+def _offers(conv: ConvDescriptor, build: Build, machine: Machine, methods: list[Method]) -> Iterator[_Offer]:
+    for method in methods:
+        estimates, count = _METHODS[method]
         if conv.problem.prologue and method in _WITHOUT_PROLOGUE:
             continue
         best: dict[Hashable, _Offer] = {}

@@ -8,7 +8,7 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-from convengine.backend import Activation, Axis, DType, Problem, Prologue, UnsupportedError
+from convengine.backend import Activation, Axis, DType, Kind, Problem, Prologue, UnsupportedError
 
 _TYPES = {DType.FLOAT16: 1, DType.BFLOAT16: 2}  # 0 is the accumulator's type.
 _ACTIVATIONS = None, *Activation
@@ -24,6 +24,8 @@ class Method(IntEnum):
     DEPTHWISE = 2
     FFT = 3
     PLANAR = 4
+    POINTWISE = 5
+    STENCIL = 6
 
 
 class Pass(IntEnum):
@@ -104,6 +106,13 @@ class ConvDescriptor:
         self.axes = [dimension.axis for dimension in self._dimensions[1:]]
         self.extents = [axis.wide if self.pass_ is Pass.TO_WIDE else axis.narrow for axis in self.axes]
         self._encoded_problem = self._encode_problem()
+
+    @property
+    def is_forward_in_place(self) -> bool:
+        """Whether it is a conv's forward pass whose tensors hold their channels as vectors already."""
+        problem = self.problem
+        has_vectors = all(spec.strides[1] == 1 or spec.shape[1] == 1 for spec in self._tensors)
+        return problem.kind is Kind.CONV and problem.dtype is problem.dtype.accumulator and has_vectors
 
     def _joined_dimensions(self) -> list[_Dimension]:
         """The batch and the three spatial axes, after collapsing."""

@@ -4,10 +4,8 @@
 #include "activations.h"
 #include "exponentials.h"
 
-INLINE vec sigmoid(vec x) {
-    const vec small = exp_of_negative(-magnitude(x));
-    return choose(x < 0, small, splat(1)) / (1 + small);
-}
+// `factor` times the sigmoid of x.
+INLINE vec gated(vec factor, vec x) { return factor / (1 + two_to_the(x * (real)-M_LOG2E)); }
 
 INLINE vec hyperbolic_tangent(vec x) {
     const vec below = expm1_of_negative(-2 * magnitude(x)), negative = below / (below + 2);
@@ -15,13 +13,13 @@ INLINE vec hyperbolic_tangent(vec x) {
 }
 
 INLINE vec gelu(vec x) {
-    const vec tail = erfc_of_positive(magnitude(x) * (real)M_SQRT1_2) / 2;
+    const vec tail = normal_tail(magnitude(x));
     return x * choose(x < 0, tail, 1 - tail);
 }
 
 INLINE vec gelu_tanh(vec x) {
     const real linear = 2 * M_2_SQRTPI * M_SQRT1_2, cubic = 0.044715 * linear;
-    return x * sigmoid(x * (linear + cubic * x * x));
+    return gated(x, x * (linear + cubic * x * x));
 }
 
 // tanh(softplus(x)) is n / (n + 2) with n = e^x (e^x + 2). For x > 0, both are divided by e^2x.
@@ -40,11 +38,11 @@ INLINE vec activated(Activation activation, vec x, vec alpha, vec beta) {
         case LEAKY_RELU:
         case PRELU: return choose(x < 0, alpha * x, x);
         case ELU: return choose(x < 0, alpha * expm1_of_negative(-magnitude(x)), x);
-        case SIGMOID: return sigmoid(x);
+        case SIGMOID: return gated(splat(1), x);
         case TANH: return hyperbolic_tangent(x);
         case GELU: return gelu(x);
-        case SILU: return x * sigmoid(x);
-        case HARDSWISH: return x * (clamp(x + 3, splat(0), splat(6)) * (real)(1 / 6.));
+        case SILU: return gated(x, x);
+        case HARDSWISH: return x * clamp(x * (real)(1 / 6.) + (real)0.5, splat(0), splat(1));
         case HARDSIGMOID: return clamp(alpha * x + beta, splat(0), splat(1));
         case MISH: return mish(x);
         case CLIP: return clamp(x, alpha, beta);

@@ -38,20 +38,42 @@ INLINE vec expm1_of_negative(vec x) {
     return power * rest + (power - 1);
 }
 
-// Computes erfc by Abramowitz and Stegun's formula 7.1.26, whose error is below 1.5e-7.
-INLINE vec erfc_of_positive(vec x) {
-    static const float terms[] = {1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592};
-    const vec t = 1 / (1 + 0.3275911f * x);
+// 2^x for any x, with an error below 2e-7 of it.
+INLINE vec two_to_the(vec x) {
+    static const float terms[] = {0.00132647387, 0.00967151667, 0.0555073375, 0.24022242, 0.693146978, 1};
+#ifdef __AVX512F__
+    const vec rest = _mm512_reduce_ps(x, _MM_FROUND_NO_EXC);
+#else
+    const float rounder = 0x1.8p23f + 127;
+    x = clamp(x, splat(-127), splat(128));  // Those give 0 and infinity.
+    const vec shifted = x + rounder, rest = x - (shifted - rounder);
+#endif
     vec sum = splat(terms[0]);
-    UNROLL (i, 4) sum = sum * t + terms[i + 1];
-    return sum * t * exp_of_negative(-x * x);
+    UNROLL (i, 5) sum = sum * rest + terms[i + 1];
+#ifdef __AVX512F__
+    return _mm512_scalef_ps(sum, x - rest);
+#else
+    return sum * (vec)((ivec)shifted << 23);
+#endif
+}
+
+// The chance that a standard normal value is over x, for x >= 0, with an error below 1e-7. The polynomial is
+// a minimax fit of its logarithm, and falls without end.
+INLINE vec normal_tail(vec x) {
+    static const float terms[] = {-2.3349213e-06,  3.37375088e-05, -0.00016129249,
+                                  -0.000191706503, 0.00712686861,  -0.0525336152,
+                                  -0.459198281,    -1.15110604,    -1};
+    vec sum = splat(terms[0]);
+    UNROLL (i, 8) sum = sum * x + terms[i + 1];
+    return two_to_the(sum);
 }
 
 #else
 
 INLINE vec exp_of_negative(vec x) { return each_lane(exp, x); }
 INLINE vec expm1_of_negative(vec x) { return each_lane(expm1, x); }
-INLINE vec erfc_of_positive(vec x) { return each_lane(erfc, x); }
+INLINE vec two_to_the(vec x) { return each_lane(exp2, x); }
+INLINE vec normal_tail(vec x) { return each_lane(erfc, x * M_SQRT1_2) / 2; }
 
 #endif
 

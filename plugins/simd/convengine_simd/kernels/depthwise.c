@@ -60,7 +60,7 @@ static Counts count(const ConvDescriptor* conv, Arena* arena) {
     return (Counts){parts * p.vector_sets, p.vectors, p.vectors * p.vector_size};
 }
 
-static void move_filter(const Call* call, long vector) {
+void move_depthwise_filter(const Call* call, long vector) {
     const ConvDescriptor* conv = call->conv;
     const Partition p = partition_of(conv, &(Arena){0});
     const long groups = min(conv->groups - vector * p.groups, p.groups), outputs = outputs_of(conv);
@@ -215,5 +215,5 @@ static void compute_filter(const Call* call, long task, Arena arena) {
         compute_tile(call, &p, &set, output_tile_of(conv, number), sums);
 }
 
-const Method depthwise_to_data = {count, compute_data, move_filter};
-const Method depthwise_to_filter = {count, compute_filter, move_filter};
+const Method depthwise_to_data = {count, compute_data, move_depthwise_filter};
+const Method depthwise_to_filter = {count, compute_filter, move_depthwise_filter};

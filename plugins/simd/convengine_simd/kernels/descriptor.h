@@ -118,7 +118,11 @@ typedef struct {
 extern const Method direct_to_narrow, direct_to_wide, direct_to_filter;
 extern const Method winograd_to_data, winograd_to_filter;
 extern const Method depthwise_to_data, depthwise_to_filter;
-extern const Method spectral, planar;
+extern const Method spectral, planar, pointwise, stencil;
+
+// Two methods' `move_filter`, which the pointwise and the stencil method share.
+void move_direct_filter(const Call* call, long task);
+void move_depthwise_filter(const Call* call, long task);
 
 // The extent of the dilated filter.
 INLINE long window_of(const Axis* axis) { return (axis->taps - 1) * axis->dilation + 1; }

@@ -59,7 +59,7 @@ static Counts count(const ConvDescriptor* conv, Arena* arena) {
                     panels * p.filter_rows * p.width};
 }
 
-static void move_filter(const Call* call, long task) {
+void move_direct_filter(const Call* call, long task) {
     const ConvDescriptor* conv = call->conv;
     const Partition p = partition_of(conv, &(Arena){0});
     const long first = task % p.panels * p.width, lanes = min(conv->narrow_channels - first, p.width);
@@ -197,5 +197,5 @@ static void compute_filter(const Call* call, long task, Arena arena) {
     }
 }
 
-const Method direct_to_narrow = {count, compute_narrow, move_filter};
-const Method direct_to_filter = {count, compute_filter, move_filter};
+const Method direct_to_narrow = {count, compute_narrow, move_direct_filter};
+const Method direct_to_filter = {count, compute_filter, move_direct_filter};

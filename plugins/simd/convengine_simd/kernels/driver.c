@@ -21,6 +21,8 @@ static const Method* const METHODS[][3] = {
     {&depthwise_to_data, &depthwise_to_data, &depthwise_to_filter},
     {&spectral, &spectral, &spectral},
     {&planar, &planar, NULL},
+    {&pointwise, NULL, NULL},
+    {&stencil, NULL, NULL},
 };
 
 // The parallel steps of a call.

@@ -23,18 +23,34 @@ INLINE StridedView view_of(const Tensor* tensor, const Position* position, long 
                          position->gap * s->axes[WIDTH]};
 }
 
+// Whether an activation only bounds its values, if it does anything.
+INLINE bool is_clamp(Activation activation) { return activation <= RELU6 || activation == CLIP; }
+
+// The scale and the bounds of an epilogue whose activation is a clamp.
+INLINE PostOps clamp_of(const ConvDescriptor* conv) {
+    if (conv->activation == CLIP) return (PostOps){NULL, conv->conv_scale, conv->alpha, conv->beta};
+    return (PostOps){NULL, conv->conv_scale, conv->activation ? 0 : -INFINITY,
+                     conv->activation == RELU6 ? 6 : INFINITY};
+}
+
 // Whether PostOps can express the call's epilogue.
 INLINE bool has_plain_epilogue(const Call* call) {
-    return !call->side_input.data && (call->conv->activation <= RELU6 || call->conv->activation == CLIP);
+    return !call->side_input.data && is_clamp(call->conv->activation);
 }
 
 // The call's epilogue as PostOps. They do nothing if there is no epilogue, or if it is not plain.
 INLINE PostOps post_ops_of(const Call* call, const real* bias) {
-    const ConvDescriptor* conv = call->conv;
     if (!call->bias || !has_plain_epilogue(call)) return (PostOps){0};
-    if (conv->activation == CLIP) return (PostOps){bias, conv->conv_scale, conv->alpha, conv->beta};
-    return (PostOps){bias, conv->conv_scale, conv->activation ? 0 : -INFINITY,
-                     conv->activation == RELU6 ? 6 : INFINITY};
+    PostOps post_ops = clamp_of(call->conv);
+    post_ops.bias = bias;
+    return post_ops;
+}
+
+// Prefetches the elements of a view of contiguous `real` that correspond to a small block.
+INLINE void prefetch_view(const StridedView* view, const Block* block) {
+    for (long column = 0; column < block->columns; ++column)
+        for (long lane = 0; lane < block->lanes; lane += CACHE_LINE / sizeof(real))
+            __builtin_prefetch((const real*)view->data + column * view->column_stride + lane, 1);
 }
 
 // Copies a row of a tensor into a block, and writes `filled` lanes of each column. What lies outside the

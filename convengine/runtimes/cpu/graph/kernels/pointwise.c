@@ -73,7 +73,7 @@ INLINE vec error_function(vec x) {
     static const float taylor[] = {-1 / 1320., 1 / 216., -1 / 42., 1 / 10., -1 / 3., 1};
     vec sum = splat(taylor[0]);
     UNROLL (i, 5) sum = sum * x * x + taylor[i + 1];
-    const vec large = 1 - erfc_of_positive(magnitude(x));
+    const vec large = 1 - 2 * normal_tail(magnitude(x) * (float)M_SQRT2);
     return choose(magnitude(x) < 0.5f, (float)M_2_SQRTPI * x * sum, choose(x < 0, -large, large));
 }
 
