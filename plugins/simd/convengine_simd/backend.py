@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from convengine.backend import (
     Candidate,
@@ -20,19 +20,25 @@ from convengine.backend import (
 )
 from convengine_simd import builds, depthwise, direct, planar, pointwise, spectral, stencil, winograd
 from convengine_simd.builds import Build
-from convengine_simd.costs import Machine
+from convengine_simd.costs import Estimate, Machine
 from convengine_simd.descriptor import ConvDescriptor, Method, Tiling
 
 _SOURCES = __package__, "convengine.runtimes.cpu"  # Its kernels include files of the second.
-_METHODS = {  # Each method's cost model, and how many of its tilings are offered.
+# Each method's cost model, and how many of its tilings are offered.
+_Models: TypeAlias = dict[Method, tuple[Callable[[ConvDescriptor, Machine], Iterator[Estimate]], int]]
+_GENERAL: _Models = {
     Method.DIRECT: (direct.estimates, 3),
     Method.WINOGRAD: (winograd.estimates, 5),
     Method.DEPTHWISE: (depthwise.estimates, 7),
     Method.FFT: (spectral.estimates, 2),
     Method.PLANAR: (planar.estimates, 2),
+}
+_FORWARD_ONLY: _Models = {
     Method.POINTWISE: (pointwise.estimates, 4),
     Method.STENCIL: (stencil.estimates, 3),
+    Method.WINOGRAD: (winograd.piecewise_estimates, 4),
 }
+_METHODS = _FORWARD_ONLY | _GENERAL
 # Each takes some of a more general method's problems, and is all but sure to be the faster on those.
 _SPECIAL_CASES = {Method.POINTWISE: Method.DIRECT, Method.STENCIL: Method.DEPTHWISE}
 _WITHOUT_PROLOGUE = Method.FFT, Method.PLANAR
@@ -126,7 +132,11 @@ def _packed_form(problem: Problem, method: Method, tiling: Tiling) -> tuple[obje
     form = problem.w, conv.groups, conv.pass_.name, [(axis.taps, axis.stride) for axis in conv.axes]
     if method in (Method.DEPTHWISE, Method.PLANAR, Method.STENCIL):
         return form
-    sizes = (tiling.merges,) if method in (Method.DIRECT, Method.POINTWISE) else (tiling.rows, tiling.columns)
+    sizes = (
+        (tiling.merges,)
+        if method in (Method.DIRECT, Method.POINTWISE)
+        else (tiling.rows, tiling.columns, tiling.pieces)
+    )
     return *form, tiling.vectors, *sizes
 
 
@@ -160,13 +170,13 @@ def _best_offers(problem: Problem, build: Build, threads: int) -> list[_Offer]:
     conv = _descriptor(problem)
     machine = _machine(conv, build, threads)
     # The two lists are cut apart, so that a stored choice of a general method stays on offer.
-    general = _shortlist(conv, build, machine, [each for each in _METHODS if each not in _SPECIAL_CASES])
+    general = _shortlist(conv, build, machine, _GENERAL)
     if not general:
         raise UnsupportedError("its windows are too large for a thread's buffers")
-    return sorted(general + _shortlist(conv, build, machine, list(_SPECIAL_CASES)))
+    return sorted(general + _shortlist(conv, build, machine, _FORWARD_ONLY))
 
 
-def _shortlist(conv: ConvDescriptor, build: Build, machine: Machine, methods: list[Method]) -> list[_Offer]:
+def _shortlist(conv: ConvDescriptor, build: Build, machine: Machine, methods: _Models) -> list[_Offer]:
     offers = sorted(_offers(conv, build, machine, methods))
     if offers and machine.threads > 1 and offers[0].cycles < _SINGLE_THREAD_CYCLES:
         offers = sorted(offers + sorted(_offers(conv, build, machine._replace(threads=1), methods))[:2])
@@ -175,9 +185,8 @@ def _shortlist(conv: ConvDescriptor, build: Build, machine: Machine, methods: li
     return [o for o in offers if o.cycles < _MAX_COST_RATIO * offers[0].cycles or o is strict]
 
 
-def _offers(conv: ConvDescriptor, build: Build, machine: Machine, methods: list[Method]) -> Iterator[_Offer]:
-    for method in methods:
-        estimates, count = _METHODS[method]
+def _offers(conv: ConvDescriptor, build: Build, machine: Machine, methods: _Models) -> Iterator[_Offer]:
+    for method, (estimates, count) in methods.items():
         if conv.problem.prologue and method in _WITHOUT_PROLOGUE:
             continue
         best: dict[Hashable, _Offer] = {}

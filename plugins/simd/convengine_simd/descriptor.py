@@ -54,6 +54,7 @@ class Tiling(NamedTuple):
     copies: int = 0
     is_near: int = 0
     merges: int = 0
+    pieces: int = 1
 
 
 _METHOD, _TILING = struct.Struct("l"), struct.Struct(f"{len(Tiling._fields)}l")
@@ -113,6 +114,12 @@ class ConvDescriptor:
         problem = self.problem
         has_vectors = all(spec.strides[1] == 1 or spec.shape[1] == 1 for spec in self._tensors)
         return problem.kind is Kind.CONV and problem.dtype is problem.dtype.accumulator and has_vectors
+
+    @property
+    def has_seamless_rows(self) -> bool:
+        """Whether each row of the narrow tensor, and of the side input, starts where the last one ends."""
+        height, width = self._dimensions[-2:]
+        return height.strides[1:] == tuple(stride * width.axis.narrow for stride in width.strides[1:])
 
     def _joined_dimensions(self) -> list[_Dimension]:
         """The batch and the three spatial axes, after collapsing."""

@@ -15,6 +15,8 @@ from convengine_simd.descriptor import ConvDescriptor, Pass, Tiling
 _POINTS = 4, 6, 8
 _TILES = 6, 12, 24, 48, 96, 192
 _MAX_TAPS = 512  # winograd.c's FILTER_VECTORS.
+_MIN_CUT_TAPS = 7
+_PIECE_TAPS = 4, 5
 _MIN_TERMS = 8  # With fewer channels, the transforms cost more than the products.
 _MAX_PRODUCT_RATIO = 0.85  # The most multiplications that it may do, relative to the direct method.
 _TRANSFORM_CYCLES = 4  # For each point of a vector, on both axes.
@@ -28,6 +30,7 @@ class _AxisTiling(NamedTuple):
     tiles: int
     source_phases: int
     target_phases: int
+    pieces: int = 1
 
 
 def _axis_tiling(axis: Axis, points: int, to_wide: bool) -> _AxisTiling:
@@ -47,8 +50,9 @@ def _point_counts(axis: Axis) -> list[int]:
 
 def estimates(conv: ConvDescriptor, machine: Machine) -> Iterator[Estimate]:
     """Winograd's tilings with their costs, for the transforms that save enough multiplications."""
-    fits = all(1 in (axis.stride, axis.dilation) and axis.before >= 0 for axis in conv.axes)
-    if not fits or conv.taps > _MAX_TAPS or 2 * conv.outputs <= machine.lanes:
+    if machine.like and machine.like.pieces > 1:
+        yield from piecewise_estimates(conv, machine)
+    if not _fits(conv, machine) or (machine.like and machine.like.pieces > 1):
         return
     for points in itertools.product([1], *map(_point_counts, conv.axes[1:])):
         if machine.like and points[1:] != (machine.like.rows, machine.like.columns):
@@ -65,8 +69,29 @@ def estimates(conv: ConvDescriptor, machine: Machine) -> Iterator[Estimate]:
             yield from _estimates_for(conv, machine, tilings)
 
 
+def piecewise_estimates(conv: ConvDescriptor, machine: Machine) -> Iterator[Estimate]:
+    """The same for a forward pass whose filter is one long row, which is cut into shorter ones."""
+    *others, row = conv.axes
+    is_long_row = row.stride == 1 and row.taps == conv.taps >= _MIN_CUT_TAPS and conv.inputs >= _MIN_TERMS
+    if not (is_long_row and conv.pass_ is Pass.TO_NARROW and _fits(conv, machine)):
+        return
+    counts = {machine.like.pieces} if machine.like else {ceil_div(row.taps, taps) for taps in _PIECE_TAPS}
+    for pieces in counts:
+        piece = _axis_tiling(row._replace(taps=ceil_div(row.taps, pieces)), _POINTS[-1], False)
+        tilings = [
+            *(_axis_tiling(axis, 1, False) for axis in others),
+            piece._replace(source_phases=pieces, pieces=pieces),
+        ]
+        yield from _estimates_for(conv, machine, tilings)
+
+
+def _fits(conv: ConvDescriptor, machine: Machine) -> bool:
+    fits = all(1 in (axis.stride, axis.dilation) and axis.before >= 0 for axis in conv.axes)
+    return fits and conv.taps <= _MAX_TAPS and 2 * conv.outputs > machine.lanes
+
+
 def _estimates_for(conv: ConvDescriptor, m: Machine, tilings: list[_AxisTiling]) -> Iterator[Estimate]:
-    points, size, all_tiles, source_phases, target_phases = map(math.prod, zip(*tilings, strict=True))
+    points, size, all_tiles, source_phases, target_phases, pieces = map(math.prod, zip(*tilings, strict=True))
     all_tiles *= conv.batch
     all_vectors, to_filter = ceil_div(conv.outputs, m.lanes), conv.pass_ is Pass.TO_FILTER
     packed = conv.groups * points * source_phases * target_phases * conv.inputs * conv.outputs
@@ -99,7 +124,9 @@ def _estimates_for(conv: ConvDescriptor, m: Machine, tilings: list[_AxisTiling])
             block_cycles = sums + transforms + waiting / 2 + points * target_phases * panels * CALL_CYCLES
             tasks = conv.groups * ceil_div(all_panels, panels) * ceil_div(conv.inputs, channels)
             for splits in m.split_counts(conv, tasks, count):
-                tiling = Tiling(m.threads, vectors, panels, 1, tilings[1].points, tilings[2].points, tiles)
+                tiling = Tiling(
+                    m.threads, vectors, panels, 1, tilings[1].points, tilings[2].points, tiles, pieces=pieces
+                )
                 yield Estimate(
                     m.wall_cycles(
                         tasks * splits,

@@ -37,6 +37,7 @@ typedef struct {
     long copies;         // Whether the source is copied even if it could be read in place.
     long fits_cache;     // Whether the tensors fit in the cores' own caches, so that prefetching is a waste.
     long merges;         // Whether the taps of a filter row are merged into the channel axis.
+    long pieces;         // The shorter filters that Winograd's method cuts a filter row into.
 } Tiling;
 
 // What replaces x before it is padded: activation(scale * x + shift).

@@ -1,5 +1,5 @@
-// The GEMM that the direct and Winograd methods use. It is an indirect GEMM: tables of offsets locate the
-// elements of a and the rows of c, so that no im2col copy is needed.
+// The GEMM of the direct method, and of Winograd's backward-filter pass. It is an indirect GEMM: tables of
+// offsets locate the elements of a and the rows of c, so that no im2col copy is needed.
 #pragma once
 
 #include "prefetch.h"

@@ -1,7 +1,8 @@
 // The forward pass of a filter with one tap and no padding, on channels that are contiguous `real`.
 //
 // That is a plain matrix product, which reads x where it lies and stores its sums straight into y. A task
-// takes a run of positions in one row, and a set of panels. The packed filter is that of direct.c.
+// takes a set of panels, and a run of positions in one row. It may take several whole rows if it copies x,
+// and they follow one another in y. The packed filter is that of direct.c.
 
 #include "epilogue.h"
 #include "output_tiles.h"
@@ -19,8 +20,8 @@ static Partition partition_of(const ConvDescriptor* conv, Arena* arena) {
     const Tiling* t = &conv->tiling;
     Partition p = {.width = t->vectors * LANES, .pitch = odd_vectors(conv->wide_channels)};
     p.panels = ceil_div(conv->narrow_channels, p.width);
-    p.copy = TAKE(arena, real, t->copies * t->columns * p.pitch);
-    p.sums = TAKE(arena, real, t->columns * p.width);
+    p.copy = TAKE(arena, real, t->copies * t->rows * t->columns * p.pitch);
+    p.sums = TAKE(arena, real, t->rows * t->columns * p.width);
     return p;
 }
 
@@ -48,23 +49,21 @@ static bool aim_at_results(const Call* call, const Position* position, Product* 
 // their use, and each is summed from zero, which limits rounding errors.
 static void compute_panel(const Call* call, const Partition* p, Product whole, long rows, Position position) {
     const long step = ceil_div(whole.terms, ceil_div(whole.terms, LONG_K_BLOCK));
-    const long blocks = ceil_div(rows, most_rows(ceil_div(whole.lanes, LANES)));
-    const long height = rows / blocks, taller = rows % blocks;
-    whole.ahead_step = min(ceil_div(p->width * sizeof(real), blocks), CACHE_LINE);
+    const RowBlocks blocks = row_blocks(rows, whole.lanes);
     for (long done = 0; done < whole.terms; done += step) {
         Product part = whole;
         part.terms = min(whole.terms - done, step);
         part.a += done;
         part.b += done * p->width;
-        part.ahead = (const char*)(part.b + part.terms * p->width);
+        part.ahead = following_weights(&part, blocks.count);
         const bool is_last = done + part.terms == whole.terms;
         const bool is_direct = is_last && aim_at_results(call, &position, &part);
         if (done) part.start = p->sums, part.start_pitch = p->width;
         else if (call->bias && is_clamp(call->conv->activation) && call->conv->conv_scale == 1)
             part.start = call->bias + position.channel;
         if (!is_direct) part.lanes = whole_vectors(part.lanes);
-        for (long block = 0; block < blocks; ++block) {
-            const Block sums = {part.c, p->width, whole.lanes, height + (block < taller)};
+        for (long block = 0; block < blocks.count; ++block) {
+            const Block sums = {part.c, p->width, whole.lanes, blocks.height + (block < blocks.taller)};
             if (is_last && !is_direct) {
                 const StridedView y = view_of(&call->narrow, &position, 0),
                                   side = view_of(&call->side_input, &position, 0);
@@ -98,16 +97,18 @@ static void compute(const Call* call, long task, Arena arena) {
                        .terms = channels,
                        .low = -INFINITY,
                        .high = INFINITY};
+    const long columns = tile.counts[WIDTH], rows = tile.counts[HEIGHT];
     if (conv->tiling.copies) {
-        read_row(&(Block){p.copy, p.pitch, channels, tile.counts[WIDTH]}, whole_vectors(channels),
-                 &call->wide, &source);
         product.a = p.copy, product.a_pitch = p.pitch;
+        for (long row = 0; row < rows; ++row, source.at[HEIGHT] += conv->axes[HEIGHT].stride)
+            read_row(&(Block){p.copy + row * columns * p.pitch, p.pitch, channels, columns},
+                     whole_vectors(channels), &call->wide, &source);
     }
     for (long panel = first; panel < stop; ++panel) {
         product.b = call->packed + (group * p.panels + panel) * channels * p.width;
         product.lanes = min(conv->narrow_channels - panel * p.width, p.width);
         product.fetches_a = panel == first && !conv->tiling.copies;
-        compute_panel(call, &p, product, tile.counts[WIDTH],
+        compute_panel(call, &p, product, rows * columns,
                       position_of(&tile, group * conv->narrow_channels + panel * p.width, 0));
     }
 }

@@ -27,16 +27,22 @@ INLINE void push_prefetch(PrefetchQueue* prefetches, PrefetchRequest request) {
     if (prefetches->count < MAX_PREFETCH_REQUESTS) prefetches->items[prefetches->count++] = request;
 }
 
-// Removes up to `lines` lines from the front of the queue. An empty queue returns `lines` times a line that
-// is already cached, so that the caller's loop needs no branch.
-INLINE PrefetchRequest pop_prefetch(PrefetchQueue* prefetches, long lines) {
-    if (prefetches->next == prefetches->count) return (PrefetchRequest){(const char*)prefetches, 0, lines};
+// Removes up to `lines` lines from the front of the queue. An empty queue returns no address.
+INLINE PrefetchRequest next_prefetch(PrefetchQueue* prefetches, long lines) {
+    if (prefetches->next == prefetches->count) return (PrefetchRequest){0};
     PrefetchRequest* request = &prefetches->items[prefetches->next];
     const PrefetchRequest taken = {request->address, request->step, min(request->lines, lines)};
     request->address += taken.lines * request->step;
     request->lines -= taken.lines;
     prefetches->next += !request->lines;
     return taken;
+}
+
+// The same, but an empty queue returns `lines` times a line that is already cached, so that the caller's loop
+// needs no branch.
+INLINE PrefetchRequest pop_prefetch(PrefetchQueue* prefetches, long lines) {
+    if (prefetches->next == prefetches->count) return (PrefetchRequest){(const char*)prefetches, 0, lines};
+    return next_prefetch(prefetches, lines);
 }
 
 // Prefetches one line into the L2 cache.

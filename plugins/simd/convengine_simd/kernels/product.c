@@ -51,9 +51,9 @@ INLINE void finish(int rows, int vectors, Sums sums, const Product* p, long last
 }
 
 INLINE void microkernel(int rows, int vectors, const Product* p) {
-    const long pitch = p->a_pitch, b_pitch = p->b_pitch, ahead_step = p->ahead_step;
+    const long pitch = p->a_pitch, b_pitch = p->b_pitch;
     const real *a[MAX_ROWS / 3], *b = p->b, *c = p->c, *side = p->side;
-    const char* ahead = p->ahead;
+    const char *ahead = p->ahead.address, *other = p->other.address;
     Sums sums;
     UNROLL (i, rows) {
         UNROLL (j, vectors) sums[i][j] = splat(0);
@@ -78,10 +78,16 @@ INLINE void microkernel(int rows, int vectors, const Product* p) {
                 ADVANCE(next, pitch);
             }
         }
+        if (other) {
+            UNROLL (k, AT_ONCE) {
+                prefetch_to_l2(other);
+                ADVANCE(other, p->other.step);
+            }
+        }
         UNROLL (k, AT_ONCE) {
             add_term(rows, vectors, sums, a, pitch, k, b);
-            prefetch_to_l2(ahead + k % 2 * ahead_step);
-            if (k % 2) ADVANCE(ahead, 2 * ahead_step);
+            prefetch_to_l2(ahead + k % 2 * p->ahead.step);
+            if (k % 2) ADVANCE(ahead, 2 * p->ahead.step);
             ADVANCE(b, b_pitch);
         }
         UNROLL (i, (rows + 2) / 3) ADVANCE(a[i], AT_ONCE);
@@ -118,5 +124,5 @@ void multiply_rows(Product* p, long rows) {
     p->c += rows * p->c_pitch;
     if (p->start) p->start += rows * p->start_pitch;
     if (p->side) p->side += rows * p->side_pitch;
-    p->ahead += p->terms * p->ahead_step;
+    p->ahead.address += p->terms * p->ahead.step;
 }

@@ -12,13 +12,29 @@ typedef struct {
     long a_pitch, b_pitch, start_pitch, side_pitch, c_pitch;
     long terms, lanes;
     real side_scale, low, high;
-    const char* ahead;  // One line is prefetched from here on with each term, `ahead_step` bytes apart.
-    long ahead_step;
+    // Two streams, of each of which one line is prefetched with each term. The first runs on through b.
+    PrefetchRequest ahead, other;
     bool fetches_a;  // Whether to prefetch the rows of a that follow.
 } Product;
 
 // The most rows that the registers hold sums for.
 INLINE long most_rows(long vectors) { return vectors == 1 ? 12 : (REGISTERS - REGISTERS / 4) / vectors; }
+
+// Rows that are cut into even blocks for the registers. The first `taller` have one more than `height`.
+typedef struct {
+    long count, height, taller;
+} RowBlocks;
+
+INLINE RowBlocks row_blocks(long rows, long lanes) {
+    const long count = ceil_div(rows, most_rows(whole_vectors(lanes) / LANES));
+    return (RowBlocks){count, rows / count, rows % count};
+}
+
+// The stream that fetches the part of b after a product's own, a slice with each of `blocks` blocks of rows.
+INLINE PrefetchRequest following_weights(const Product* p, long blocks) {
+    return (PrefetchRequest){(const char*)(p->b + p->terms * p->b_pitch),
+                             min(ceil_div(p->b_pitch * sizeof(real), blocks), CACHE_LINE)};
+}
 
 // Computes that many rows, up to `most_rows`, and advances the product's pointers past them.
 void multiply_rows(Product* product, long rows);

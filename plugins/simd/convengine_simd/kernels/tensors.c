@@ -8,18 +8,11 @@
 #include "epilogue.h"
 #include "prologue.h"
 
-// A run of consecutive columns.
-typedef struct {
-    long first, count;
-} Range;
-
 // The columns of a row that lie inside the tensor.
 INLINE Range inside(const Tensor* tensor, const Position* position, long columns) {
-    for (int axis = DEPTH; axis < WIDTH; ++axis)
-        if (position->at[axis] < 0 || position->at[axis] >= tensor->extents[axis]) return (Range){0, 0};
-    const long first = min(max(ceil_div(-position->at[WIDTH], position->gap), 0), columns);
-    const long stop = min(ceil_div(tensor->extents[WIDTH] - position->at[WIDTH], position->gap), columns);
-    return (Range){first, max(stop - first, 0)};
+    UNROLL (axis, WIDTH)
+        if (!is_inside(tensor, axis, position->at[axis])) return (Range){0, 0};
+    return columns_inside(tensor, position, columns);
 }
 
 void read_row(const Block* to, long filled, const Tensor* from, const Position* position) {

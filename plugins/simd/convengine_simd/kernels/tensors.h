@@ -23,6 +23,23 @@ INLINE StridedView view_of(const Tensor* tensor, const Position* position, long 
                          position->gap * s->axes[WIDTH]};
 }
 
+// A run of consecutive columns.
+typedef struct {
+    long first, count;
+} Range;
+
+// Whether an index of a spatial axis is no padding.
+INLINE bool is_inside(const Tensor* tensor, int axis, long index) {
+    return 0 <= index && index < tensor->extents[axis];
+}
+
+// The columns of a row that lie within the tensor's width.
+INLINE Range columns_inside(const Tensor* tensor, const Position* position, long columns) {
+    const long first = min(max(ceil_div(-position->at[WIDTH], position->gap), 0), columns);
+    const long stop = min(ceil_div(tensor->extents[WIDTH] - position->at[WIDTH], position->gap), columns);
+    return (Range){first, max(stop - first, 0)};
+}
+
 // Whether an activation only bounds its values, if it does anything.
 INLINE bool is_clamp(Activation activation) { return activation <= RELU6 || activation == CLIP; }
 

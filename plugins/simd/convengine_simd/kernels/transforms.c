@@ -49,9 +49,7 @@ INLINE vec combine(int pairs, int skipped, const vec* x) {
     return sum;
 }
 
-INLINE void expand_line(int pairs, long size, real* to, long to_step, const real* from, long from_step) {
-    vec x[MAX_POINTS];
-    UNROLL (i, 2 * pairs + 2) x[i] = load(from + i * from_step);
+INLINE void store_expanded(int pairs, real* to, long to_step, const vec* x) {
     store(to, combine(pairs, NONE, x));
     UNROLL (pair, pairs) {
         const vec even = combine(pairs, pair, x + 2), odd = combine(pairs, pair, x + 1);
@@ -59,6 +57,21 @@ INLINE void expand_line(int pairs, long size, real* to, long to_step, const real
         store(to + (2 * pair + 2) * to_step, even - (real)point(pairs, pair) * odd);
     }
     store(to + (2 * pairs + 1) * to_step, combine(pairs, NONE, x + 1));
+}
+
+INLINE void expand_line(int pairs, long size, real* to, long to_step, const real* from, long from_step) {
+    vec x[MAX_POINTS];
+    UNROLL (i, 2 * pairs + 2) x[i] = load(from + i * from_step);
+    store_expanded(pairs, to, to_step, x);
+}
+
+INLINE void expand_padded_lines(int pairs, long lines, Lines to, Lines from, unsigned present, long lanes) {
+    for (long l = 0; l < lines; ++l, to.values += to.next, from.values += from.next) {
+        vec x[MAX_POINTS];
+        UNROLL (i, 2 * pairs + 2)
+            x[i] = present >> i & 1 ? load_first(from.values + i * from.step, lanes) : splat(0);
+        store_expanded(pairs, to.values, to.step, x);
+    }
 }
 
 INLINE void evaluate_line(int pairs, long size, real* to, long to_step, const real* from, long from_step) {
@@ -119,6 +132,17 @@ INLINE void copy_line(int pairs, long size, real* to, long to_step, const real* 
 void expand(long points, long lines, const Lines* to, const Lines* from) {
     const long size = points;
     TRANSFORM(expand_line);
+}
+
+void expand_padded(long points, long lines, const Lines* to, const Lines* from, unsigned present,
+                   long lanes) {
+#define CASE(pairs)                                                    \
+    if (points == 2 * pairs + 2 && lanes == LANES)                     \
+        expand_padded_lines(pairs, lines, *to, *from, present, LANES); \
+    else if (points == 2 * pairs + 2) expand_padded_lines(pairs, lines, *to, *from, present, lanes % LANES)
+    CASE(1);
+    CASE(2);
+    CASE(3);
 }
 
 void evaluate(long points, long size, long lines, const Lines* to, const Lines* from) {

@@ -19,6 +19,9 @@ typedef struct {
 
 // The input transform, from `points` values to `points` values. Like the next two, it may work in place.
 void expand(long points, long lines, const Lines* to, const Lines* from);
+// The same on 4 points or more, for lines of a tensor. It reads only the points whose bit is set in
+// `present`, and the first `lanes` of each. The rest count as zeros.
+void expand_padded(long points, long lines, const Lines* to, const Lines* from, unsigned present, long lanes);
 // The filter transform, from `size` values to `points` values.
 void evaluate(long points, long size, long lines, const Lines* to, const Lines* from);
 // The output transform, from `points` values to `size` values.

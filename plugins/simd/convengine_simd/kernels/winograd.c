@@ -7,7 +7,7 @@
 // tiles for one set of source channels. The packed filter is [group][panel][target phase][point][source
 // phase][source channel][lane].
 
-#include "gemm.h"
+#include "product.h"
 #include "transforms.h"
 #include "winograd_tiles.h"
 
@@ -23,9 +23,11 @@ typedef struct {
     long strip_tiles, strip_pitch;
     long source_pitch, target_pitch;  // From one point to the next.
     real* strip;                      // Rows of vectors.
-    real* sources;                    // [point][phase][vector of channels][tile][lane]
-    real* targets;                    // [phase of the width][point][tile][lane]
-    int *source_tiles, *source_channels, *rows;
+    // [point][tile][phase][channel] or, in a backward-filter pass, [point][phase][vector][tile][lane].
+    real* sources;
+    long tile_step, phase_step, channel_step;    // In `sources`. The last holds from one vector to the next.
+    real* targets;                               // [phase of the width][point][tile][lane]
+    int *source_tiles, *source_channels, *rows;  // The offsets of a backward-filter pass's GEMM.
 } Partition;
 
 static Partition partition_of(const ConvDescriptor* conv, Arena* arena) {
@@ -49,17 +51,22 @@ static Partition partition_of(const ConvDescriptor* conv, Arena* arena) {
     p.panel_size = p.target_phases * p.points * p.point_size;
 
     const AxisTiling* w = &p.tilings[WIDTH];
-    const long phases = w->source_phases * w->target_phases, terms = p.source_phases * p.channels;
+    const long phases = w->interleaved * w->target_phases, terms = p.source_phases * p.channels;
     p.strip_tiles = max(STRIP_COLUMNS / (w->size * phases), 1);
-    p.strip_pitch = odd_vectors((p.strip_tiles * w->size + w->points) * phases * LANES);
-    p.source_pitch = odd_vectors(p.source_phases * whole_vectors(p.channels) * t->tiles);
+    p.strip_pitch = odd_vectors((p.strip_tiles * w->size + w->points * t->pieces) * phases * LANES);
+    const bool to_filter = conv->pass == TO_FILTER;
+    const long padded_terms = p.source_phases * whole_vectors(p.channels);
+    p.channel_step = to_filter ? t->tiles : 1;
+    p.phase_step = whole_vectors(p.channels) * p.channel_step;
+    p.tile_step = to_filter ? LANES : odd_vectors(padded_terms);
+    p.source_pitch = odd_vectors((to_filter ? padded_terms : p.tile_step) * t->tiles);
     p.target_pitch = odd_vectors(t->tiles * p.width);
     p.strip = TAKE(arena, real, t->rows * p.strip_pitch);
     p.sources = TAKE(arena, real, p.points * p.source_pitch);
     p.targets = TAKE(arena, real, w->target_phases * p.points * p.target_pitch);
-    p.source_tiles = TAKE(arena, int, t->tiles);
-    p.source_channels = TAKE(arena, int, terms);
-    p.rows = TAKE(arena, int, conv->pass == TO_FILTER ? terms : t->tiles);
+    p.source_tiles = TAKE(arena, int, to_filter * t->tiles);
+    p.source_channels = TAKE(arena, int, to_filter* terms);
+    p.rows = TAKE(arena, int, to_filter* terms);
     return p;
 }
 
@@ -170,8 +177,7 @@ static void prefetch_tiles(const Call* call, const Partition* p, TileRange range
         if (in_source) {
             position.at[DEPTH] += (d->source_phases - 1) * d->source_gap;
             prefetch_rows(call->prefetches, source_of(call), position, range.channels,
-                          (strip.tiles * w->size + w->taps - 1) * w->source_phases,
-                          h->points * h->source_phases, h->subgrids);
+                          source_columns(w, strip.tiles), h->points * h->source_phases, h->subgrids);
         } else {
             position.at[DEPTH] += plane / h->target_phases;
             position.at[HEIGHT] += plane % h->target_phases;
@@ -182,32 +188,53 @@ static void prefetch_tiles(const Call* call, const Partition* p, TileRange range
     }
 }
 
+// Fills the strip with `count` columns of the source, transformed along the height. If the tensor holds
+// vectors already, the transform reads them where they lie.
+static void expand_columns(const Call* call, const Partition* p, Position position, long lanes, long count) {
+    const AxisTiling* h = &p->tilings[HEIGHT];
+    const Tensor* source = source_of(call);
+    if (h->points == 1 || source->prologue || source->type != REAL || source->strides->channel != 1) {
+        const Lines columns = {p->strip, p->strip_pitch, LANES};
+        for (long i = 0; i < h->points; ++i, position.at[HEIGHT] += h->source_step)
+            read_row(&(Block){p->strip + i * p->strip_pitch, LANES, lanes, count}, LANES, source, &position);
+        return expand(h->points, count, &columns, &columns);
+    }
+    unsigned rows = 0;
+    for (long i = 0; i < h->points; ++i)
+        rows |= is_inside(source, HEIGHT, position.at[HEIGHT] + i * h->source_step) << i;
+    const Range range =
+        is_inside(source, DEPTH, position.at[DEPTH]) ? columns_inside(source, &position, count) : (Range){0};
+    const long stop = range.first + range.count;
+    const StridedView view = view_of(source, &position, range.first);
+    expand_padded(
+        h->points, range.count, &(Lines){p->strip + range.first * LANES, p->strip_pitch, LANES},
+        &(Lines){(real*)view.data, h->source_step * source->strides->axes[HEIGHT], view.column_stride}, rows,
+        lanes);
+    if (range.first) clear(p->strip, p->strip_pitch, range.first * LANES, h->points);
+    if (stop < count) clear(p->strip + stop * LANES, p->strip_pitch, (count - stop) * LANES, h->points);
+}
+
 // Reads a range of source tiles, and transforms them into `sources`.
 static void read_sources(const Call* call, const Partition* p, TileRange range) {
     const AxisTiling *d = &p->tilings[DEPTH], *h = &p->tilings[HEIGHT], *w = &p->tilings[WIDTH];
-    const long tiles = call->conv->tiling.tiles, phase_size = whole_vectors(p->channels) * tiles;
-    const long step = w->source_phases * LANES;
-    const Lines columns = {p->strip, p->strip_pitch, LANES};
+    const long step = w->interleaved * LANES, gap = phase_columns(w) * LANES;
     for (long done = 0; done < range.tiles;) {
         const Strip strip = strip_of(p->tilings, range.tile + done, min(range.tiles - done, p->strip_tiles));
-        const long count = (strip.tiles * w->size + w->taps - 1) * w->source_phases;
+        const long count = source_columns(w, strip.tiles);
         for (long plane = 0; plane < d->source_phases * h->source_phases; ++plane) {
             for (long c = 0; c < range.channels; c += LANES) {
                 Position position = strip.source;
                 position.channel = range.channel + c;
                 position.at[DEPTH] += plane / h->source_phases * d->source_gap;
                 position.at[HEIGHT] += plane % h->source_phases * h->source_gap;
-                for (long i = 0; i < h->points; ++i, position.at[HEIGHT] += h->source_step)
-                    read_row(
-                        &(Block){p->strip + i * p->strip_pitch, LANES, min(range.channels - c, LANES), count},
-                        LANES, source_of(call), &position);
-                expand(h->points, count, &columns, &columns);
-                real* to = p->sources + plane * w->source_phases * phase_size + c * tiles + done * LANES;
-                for (long phase = 0; phase < w->source_phases; ++phase, to += phase_size)
+                expand_columns(call, p, position, min(range.channels - c, LANES), count);
+                real* to = p->sources + plane * w->source_phases * p->phase_step + c * p->channel_step +
+                           done * p->tile_step;
+                for (long phase = 0; phase < w->source_phases; ++phase, to += p->phase_step)
                     for (long i = 0; i < h->points; ++i)
                         expand(w->points, strip.tiles,
-                               &(Lines){to + i * w->points * p->source_pitch, p->source_pitch, LANES},
-                               &(Lines){p->strip + i * p->strip_pitch + phase * LANES, step, w->size * step});
+                               &(Lines){to + i * w->points * p->source_pitch, p->source_pitch, p->tile_step},
+                               &(Lines){p->strip + i * p->strip_pitch + phase * gap, step, w->size * step});
             }
         }
         done += strip.tiles;
@@ -253,6 +280,26 @@ static void move_targets(const Call* call, const Partition* p, TileRange range, 
     }
 }
 
+// Multiplies one point of the tiles by its weights, in short K-blocks, which limit rounding errors.
+static void multiply_point(const Call* call, const Partition* p, Product whole, RowBlocks blocks) {
+    const bool is_seamless = p->channels % LANES == 0;  // The phases' channels are then one run.
+    const long runs = is_seamless ? 1 : p->source_phases, length = p->source_phases / runs * p->channels;
+    const long step = ceil_div(length, ceil_div(length, SHORT_K_BLOCK));
+    for (long run = 0; run < runs; ++run, whole.a += p->phase_step) {
+        for (long done = 0; done < length; done += step, whole.start = whole.c) {
+            Product part = whole;
+            part.a += done;
+            part.terms = min(length - done, step);
+            part.ahead = following_weights(&part, blocks.count);
+            whole.b += part.terms * p->width;
+            for (long block = 0; block < blocks.count; ++block) {
+                part.other = next_prefetch(call->prefetches, part.terms);
+                multiply_rows(&part, blocks.height + (block < blocks.taller));
+            }
+        }
+    }
+}
+
 static void compute_data(const Call* call, long task, Arena arena) {
     const ConvDescriptor* conv = call->conv;
     const Tiling* t = &conv->tiling;
@@ -264,30 +311,28 @@ static void compute_data(const Call* call, long task, Arena arena) {
     const long width_phases = p.tilings[WIDTH].target_phases, planes = p.target_phases / width_phases;
     const TileRange next = {tile + tiles, min(p.tiles - tile - tiles, tiles), group * p.channels, p.channels};
 
-    tabulate_sources(conv, &p, p.channels);
-    tabulate(p.rows, 0, 1, 0, tiles, p.width);
     read_sources(call, &p, (TileRange){tile, tiles, group * p.channels, p.channels});
     for (long panel = first; panel <= last; ++panel) {
         const TileRange results = panel_range(conv, &p, tile, tiles, group, panel);
-        const long lanes = results.channels;
+        const long lanes = whole_vectors(results.channels);
+        const RowBlocks blocks = row_blocks(tiles, lanes);
         const real* weights = call->packed + (group * p.panels + panel) * p.panel_size;
         for (long plane = 0; plane < planes; ++plane) {
             clear_prefetches(call->prefetches);
             prefetch_tiles(call, &p, results, false, plane);
             if (panel == last && plane == planes - 1) prefetch_tiles(call, &p, next, true, 0);
             for (long point = 0; point < width_phases * p.points; ++point, weights += p.point_size) {
-                gemm(&(Gemm){.a = p.sources + point % p.points * p.source_pitch,
-                             .b = weights,
-                             .c = p.targets + point * p.target_pitch,
-                             .a_rows = p.source_tiles,
-                             .a_terms = p.source_channels,
-                             .c_rows = p.rows,
-                             .rows = tiles,
-                             .terms = p.source_phases * p.channels,
-                             .vectors = ceil_div(lanes, LANES),
-                             .b_pitch = p.width,
-                             .k_block = SHORT_K_BLOCK,
-                             .prefetches = call->prefetches});
+                const Product product = {.a = p.sources + point % p.points * p.source_pitch,
+                                         .b = weights,
+                                         .c = p.targets + point * p.target_pitch,
+                                         .a_pitch = p.tile_step,
+                                         .b_pitch = p.width,
+                                         .start_pitch = p.width,
+                                         .c_pitch = p.width,
+                                         .lanes = lanes,
+                                         .low = -INFINITY,
+                                         .high = INFINITY};
+                multiply_point(call, &p, product, blocks);
             }
             move_targets(call, &p, results, plane);
         }

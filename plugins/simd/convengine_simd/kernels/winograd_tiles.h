@@ -3,7 +3,7 @@
 // A stride splits the wide tensor into phases, which count as more channels (space-to-depth). A dilation
 // splits the tensors into interleaved subgrids, which count as more samples (space-to-batch). A pass that
 // writes the wide tensor reverses the filter. An axis with one point is not transformed, and its taps count
-// as phases of the source.
+// as phases of the source. So do the pieces of a long filter row, each of which reads the source further on.
 #pragma once
 
 #include "tensors.h"
@@ -14,6 +14,7 @@ typedef struct {
     long subgrids, tiles;     // `tiles` counts those of one subgrid.
     // Position q of phase p of subgrid s is at index s + start + q * step + p * gap.
     long source_start, source_step, source_phases, source_gap;
+    long interleaved;                               // The source's phases, or 1 if those are pieces.
     long target_start, target_step, target_phases;  // The target's gap is 1.
     // The filter's index is tap_start + t * tap_step + the source's phase * phase_step + the target's phase.
     long tap_start, tap_step, phase_step;
@@ -22,7 +23,8 @@ typedef struct {
 // The tiling of axis `i` for a transform on that many points. The stride or the dilation must be 1.
 INLINE AxisTiling axis_tiling_of(const ConvDescriptor* conv, int i, long points) {
     const Axis* a = &conv->axes[i];
-    const long taps = ceil_div(a->taps, a->stride), subgrids = points == 1 ? 1 : a->dilation;
+    const long pieces = i == WIDTH ? conv->tiling.pieces : 1;  // There is one unless the stride is 1.
+    const long taps = ceil_div(a->taps, a->stride * pieces), subgrids = points == 1 ? 1 : a->dilation;
     AxisTiling c = {points, points == 1 ? 1 : points - taps + 1, points == 1 ? 1 : taps, subgrids};
     c.source_gap = points == 1 ? a->dilation : 1;
     if (conv->pass == TO_WIDE) {
@@ -42,8 +44,22 @@ INLINE AxisTiling axis_tiling_of(const ConvDescriptor* conv, int i, long points)
         c.target_phases = c.phase_step = 1;
         c.tap_step = a->stride;
     }
+    c.interleaved = c.source_phases;
+    if (pieces > 1) {
+        c.source_phases = pieces;
+        c.source_gap = taps * subgrids;
+        c.phase_step = taps;
+    }
     c.tiles = ceil_div(target_extent(conv, i) - c.target_start, c.target_step * c.size);
     return c;
+}
+
+// How many columns of a strip lie between the first ones of two phases.
+INLINE long phase_columns(const AxisTiling* c) { return c->source_phases > c->interleaved ? c->taps : 1; }
+
+// The columns of the source that a strip of that many tiles reads.
+INLINE long source_columns(const AxisTiling* c, long tiles) {
+    return (tiles * c->size + c->taps - 2) * c->interleaved + (c->source_phases - 1) * phase_columns(c) + 1;
 }
 
 // The number of tiles in the whole batch.
