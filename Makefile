@@ -31,7 +31,7 @@ test: $(VENV)/dev.stamp
 test-long: $(VENV)/dev.stamp
 	$(PYTEST) --long -m long
 	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_cpu_steps.py tests/test_files.py tests/test_limits.py \
-		tests/test_families.py $(ARGS)
+		tests/test_families.py tests/test_graph_properties.py $(ARGS)
 
 test-huge: $(VENV)/dev.stamp
 	$(BIN)/pytest --huge -m huge $(ARGS)

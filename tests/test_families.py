@@ -18,6 +18,9 @@ from tests.test_simd import backend, random_line  # noqa: F401
 LAYERS = {
     "direct": "conv x={}x5x{}x{} w=19x5x3x3 stride=2 padding=1",
     "direct, pointwise": "conv x={}x20x{}x{} w=70x20x1x1 channels_last",
+    "pointwise": "conv x={}x300x{}x{} w=40x300x1x1 stride=2 channels_last",
+    "stencil": "conv x={}x21x{}x{} w=21x1x5x5 stride=2 padding=2 groups=21 channels_last",
+    "winograd, in pieces": "conv x={}x16x{}x{} w=24x16x1x11 padding=0x5 channels_last",
     "winograd": "conv x={}x32x{}x{} w=32x32x3x3 padding=1 channels_last",
     "depthwise": "conv x={}x37x{}x{} w=37x1x3x3 padding=1 groups=37 channels_last",
     "planar": "conv x={}x3x{}x{} w=3x1x5x5 padding=2 groups=3",

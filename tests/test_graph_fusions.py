@@ -59,7 +59,11 @@ def test_each_method_keeps_padding_zero_and_samples_apart(backend, line, methods
     monkeypatch.setattr("convengine_simd.backend._MAX_COST_RATIO", 100)
     rows = "x".join(map(str, parse_problem(line).x.shape[:2]))
     problem = parse_problem(f"{line} {layout} x_scale={rows} x_shift x_activation=sigmoid activation=prelu")
-    assert {candidate.name for candidate in verify_all(backend, problem)} == methods
+    is_plain_product = (
+        problem.w.shape[2:] == (1, 1) and problem.x.strides[1] == 1 and problem.dtype.itemsize > 2
+    )
+    expected = methods | {"pointwise"} if is_plain_product else methods
+    assert {candidate.name for candidate in verify_all(backend, problem)} == expected
 
 
 @pytest.mark.parametrize("activation", CALL_ACTIVATIONS)

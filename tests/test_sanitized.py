@@ -9,11 +9,17 @@ import pytest
 import convengine as ce
 from convengine.backend import Operands, Tier
 from convengine.ir.notation import parse_problem
+from convengine.ir.tensor import DType
+from convengine.runtimes.cpu.graph import native_steps
+from convengine.runtimes.cpu.graph.native_steps import builds as graph_builds
 from convengine.runtimes.cpu.runtime import cpu_runtime
+from convengine.runtimes.graph_steps import workspace_bytes
+from convengine.testing.graphs import node_cases
 from convengine_simd import builds
 from convengine_simd.backend import SimdBackend
+from tests.graphs import RandomGraph, graph_of, random, untimed
 from tests.strategies import check_all, graph_lines, lines
-from tests.test_simd import random_line
+from tests.test_simd import forward_line, random_line
 
 libc = ctypes.CDLL(None)
 pytestmark = pytest.mark.skipif(not hasattr(libc, "__asan_init"), reason="run `make test-asan`")
@@ -56,6 +62,30 @@ def test_no_kernel_leaves_its_operands(instruction_set, threads, seed):
         for line in (
             *map(str, ce.testing.problems()),
             *map(random_line, range(300 * seed, 300 * seed + 300)),
+            *map(forward_line, range(200 * seed, 200 * seed + 200)),
         ):
             check(line)
-    assert {"direct", "winograd", "depthwise", "fft"} <= methods
+    assert {"direct", "winograd", "depthwise", "fft", "pointwise", "stencil"} <= methods
+
+
+@pytest.mark.parametrize("instruction_set", graph_builds(DType.FLOAT32))
+def test_no_step_of_a_graph_leaves_its_tensors(instruction_set, monkeypatch, seed):
+    """Each buffer gets an allocation of its own, in place of its part of the arena."""
+    monkeypatch.setattr(native_steps, "builds", lambda dtype: {"": graph_builds(dtype)[instruction_set]})
+    grown = [RandomGraph([seed, index], "float32") for index in range(30)]
+    runs = [(each.graph, each.feeds()) for each in grown]
+    runs += [(graph_of(case.build, x=case.shape), {"x": random(*case.shape)}) for case in node_cases()]
+    kinds = set()
+    for graph, feeds in runs:
+        (compiled := graph.compile(untimed())).run(feeds)
+        for task, *_ in compiled._latest.linker.executable.bound:
+            if task.weights is None:
+                taken = []
+                spans = {role: each.spec.bounds for role, each in task.tensors.items()}
+                addresses = {role: exactly(high - low, 8, taken) - low for role, (low, high) in spans.items()}
+                scratch = exactly(workspace_bytes(task.work), 256, taken)
+                cpu_runtime(2).build(task.work)(Operands(**{"x": 0, "w": 0} | addresses), scratch, 0)
+                kinds.add(type(task.work))
+                for pointer in taken:
+                    libc.free(pointer)
+    assert len(kinds) == 5

@@ -106,6 +106,39 @@ def random_line(seed):
     return pick([f"{forward} {extras}", *backward])
 
 
+def forward_line(seed):
+    """A line for one of the methods that have only a forward pass."""
+    pick = random.Random(seed).choice
+    batch, height, width = pick([1, 2]), pick([1, 2, 7, 10, 23]), pick([1, 5, 7, 8, 15, 31, 130])
+    channels, outputs, groups = pick([1, 3, 16, 35, 300, 512]), pick([1, 9, 16, 40, 48, 70]), pick([1, 1, 2])
+    pitch = channels * groups + pick([0, 0, 5])
+    x = f"x={batch}x{channels * groups}x{height}x{width}/{height * width * pitch},1,{width * pitch},{pitch}"
+    prologue = pick(["", "", "x_activation=relu", f"x_scale={batch}x{channels * groups} x_shift"])
+    if seed % 3 == 0:
+        layer = f"{x} w={outputs * groups}x{channels}x1x1 stride={pick([1, 1, 2])} groups={groups} {prologue}"
+    elif seed % 3 == 1:
+        taps, count = pick([3, 5, 7]), channels * groups
+        padding = "x".join(f"{(before := pick(range(taps + 2)))}:{max(taps - 1 - before, 0)}" for _ in "hw")
+        layer = f"{x} w={count}x1x{taps}x{taps} stride={pick([1, 2])} padding={padding} groups={count}"
+    else:
+        taps, gap = pick([7, 8, 11, 13, 31]), pick([1, 1, 3])
+        layer = f"x={batch}x{pick([8, 21, 32])}x{width}"
+        layer += f" w={outputs + 8}x{layer.split('x')[2]}x{taps} dilation={gap} padding={taps * gap // 2}"
+        layer += pick(["", " x_activation=leaky_relu"])
+    epilogue = pick(
+        ["", "bias activation=relu6", "bias side_input", "bias conv_scale=2", "side_input activation=silu"]
+    )
+    return f"conv {layer} {epilogue} channels_last {pick(['', 'prepacked'])} {pick(['', '', 'float64'])}"
+
+
+def test_the_forward_methods_are_right_on_odd_problems(backend, seed):
+    seen = set()
+    for number in range(120 * seed, 120 * seed + 120):
+        candidates = verify_all(backend, parse_problem(forward_line(number)), (2, 1, 3, 16)[number % 4])
+        seen |= {"pieces" if "pieces" in each.params else each.name for each in candidates}
+    assert {"pointwise", "stencil", "pieces"} <= seen
+
+
 def test_every_candidate_conforms(backend):
     for problem in ce.testing.problems():
         if not (problem.dtype == "float64" and problem.epilogue.bias):  # Such a bias is widened first.
@@ -119,8 +152,11 @@ def test_every_method_is_right_on_odd_problems_with_any_number_of_threads(backen
         candidates = verify_all(backend, problem, threads=(2, 1, 2, 3, 2, 64)[seed % 6])
         assert any(Note.INDIRECT not in candidate.notes for candidate in candidates)
         seen |= {(candidate.name, ConvDescriptor(problem).pass_) for candidate in candidates}
-    assert {name for name, _ in seen} == {method.name.lower() for method in Method}
-    assert len(seen) >= 3 * len(Method) - 4  # The next tests have every pass of the rarest.
+    general = {method.name.lower() for method in Method} - {"pointwise", "stencil"}
+    assert {name for name, _ in seen} >= general
+    assert (
+        sum(name in general for name, _ in seen) >= 3 * len(general) - 4
+    )  # The next tests have every pass of the rarest.
 
 
 @pytest.mark.parametrize(

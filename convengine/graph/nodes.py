@@ -24,11 +24,13 @@ class Node:
 
     __slots__ = "__weakref__", "inputs", "name", "operation", "shape"
 
-    def __init__(self, operation: Operation, inputs: Iterable[Node] = (), name: str = "") -> None:
+    def __init__(
+        self, operation: Operation, inputs: Iterable[Node] = (), name: str = "", shape: Shape | None = None
+    ) -> None:
         self.operation = operation
         self.inputs = tuple(inputs)
         self.name = name
-        self.shape: Shape = self.shape_for(operation, [each.shape for each in self.inputs])
+        self.shape: Shape = shape or self.shape_for(operation, [each.shape for each in self.inputs])
 
     def shape_for(self, operation: Operation, shapes: Iterable[Shape]) -> Shape:
         """The shape that the operation gives, or an error that names this node."""
@@ -91,7 +93,10 @@ class Network:
         return Counter([*(each for node in self.nodes for each in set(node.inputs)), *self.outputs.values()])
 
     def rewritten(self, rule: Rule) -> Network:
-        """The network with each node, in order, replaced by what the rule gives for it, if anything."""
+        """The network with each node, in order, replaced by what the rule gives for it, if anything.
+
+        That must have the node's shape at every size.
+        """
         successors: dict[Node, Node] = {}
         readers: Counter[Node] = Counter()
 
@@ -99,13 +104,15 @@ class Network:
             return readers[node] <= 1
 
         for old in self.nodes:
-            inputs = tuple(successors[each] for each in old.inputs)
-            node = old if inputs == old.inputs else old.changed(inputs)
+            inputs = tuple([successors[each] for each in old.inputs])
+            node = old if inputs == old.inputs else Node(old.operation, inputs, old.name, old.shape)
             new = rule(node, is_private) or node
             if new is not node:
                 _move_readers(node, new, readers)
             successors[old] = new
             readers[new] += self.readers[old]
+        if all(successors[node] is node for node in self.outputs.values()):
+            return self
         return Network({name: successors[node] for name, node in self.outputs.items()}, self.dtype)
 
 

@@ -21,6 +21,8 @@ def fold_constants(network: Network) -> Network:
         if not arrays or any(each is None for each in arrays):
             return None
         shape: Any = node.shape
+        if isinstance(node.operation, ops.Reshape) and is_known(shape):
+            return Node(ops.Constant(arrays[0].reshape(shape)), name=node.name)
         if not is_known((shape, *vars(node.operation).values())):
             return None
         if math.prod(shape) > sum(each.size for each in arrays) + _MAX_GROWTH:

@@ -92,7 +92,7 @@ class SimdBackend:
             found += estimates(conv, machine._replace(threads=1))
         for cycles, tiling, _ in sorted(found, key=lambda estimate: estimate.cycles):
             if _fits(conv, build, method, tiling):
-                return _Offer(cycles, method, tiling).candidate
+                return replace(_Offer(cycles, method, tiling).candidate, notes=candidate.notes)
         raise UnsupportedError(f"{candidate.name} does not suit these extents")
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
@@ -167,11 +167,10 @@ class _Offer(NamedTuple):
 
 @functools.lru_cache(64)
 def _best_offers(problem: Problem, build: Build, threads: int) -> list[_Offer]:
+    """Each set of methods has a list of its own, so that no newer method displaces a stored choice."""
     conv = _descriptor(problem)
     machine = _machine(conv, build, threads)
-    # The two lists are cut apart, so that a stored choice of a general method stays on offer.
-    general = _shortlist(conv, build, machine, _GENERAL)
-    if not general:
+    if not (general := _shortlist(conv, build, machine, _GENERAL)):
         raise UnsupportedError("its windows are too large for a thread's buffers")
     return sorted(general + _shortlist(conv, build, machine, _FORWARD_ONLY))
 

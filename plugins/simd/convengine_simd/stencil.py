@@ -33,7 +33,10 @@ def estimates(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
         ceil_div(conv.groups, m.lanes),
         costs.even_size(width.narrow, _MAX_COLUMNS, _BLOCK_COLUMNS),
     )
-    widths = [m.like.vectors] if m.like else {costs.even_size(all_vectors, limit) for limit in _VECTORS}
+    is_near = costs.fits_cache(conv, m)
+    # Memory is read fastest in long runs, which only a task with many channels has.
+    is_large = m.spill((conv.problem.x.size + conv.problem.y.size) / m.threads)
+    widths = {costs.even_size(all_vectors, limit) for limit in (_VECTORS[1:] if is_large else _VECTORS)}
     heights = {min(rows + rows % 2, height.narrow) for rows in m.part_sizes(height.narrow)}
     for vectors, rows in itertools.product(widths, heights):
         count = conv.batch * depth.narrow * ceil_div(height.narrow, rows) * ceil_div(width.narrow, columns)
@@ -41,6 +44,6 @@ def estimates(conv: ConvDescriptor, m: Machine) -> Iterator[Estimate]:
         block_cycles = vectors * 2 * _BLOCK_COLUMNS * (conv.taps + 2 + 2 * width.stride**2) + CALL_CYCLES
         yield Estimate(
             m.wall_cycles(count * ceil_div(all_vectors, vectors), blocks * block_cycles),
-            Tiling(m.threads, vectors, rows=rows, columns=columns),
+            Tiling(m.threads, vectors, rows=rows, columns=columns, is_near=is_near),
             vectors,
         )

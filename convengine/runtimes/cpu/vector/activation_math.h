@@ -5,7 +5,7 @@
 #include "exponentials.h"
 
 // `factor` times the sigmoid of x.
-INLINE vec gated(vec factor, vec x) { return factor / (1 + two_to_the(x * (real)-M_LOG2E)); }
+INLINE vec gated(vec factor, vec x) { return factor / (1 + decay(x)); }
 
 INLINE vec hyperbolic_tangent(vec x) {
     const vec below = expm1_of_negative(-2 * magnitude(x)), negative = below / (below + 2);
@@ -42,7 +42,7 @@ INLINE vec activated(Activation activation, vec x, vec alpha, vec beta) {
         case TANH: return hyperbolic_tangent(x);
         case GELU: return gelu(x);
         case SILU: return gated(x, x);
-        case HARDSWISH: return x * clamp(x * (real)(1 / 6.) + (real)0.5, splat(0), splat(1));
+        case HARDSWISH: return x * (clamp(x + 3, splat(0), splat(6)) * (real)(1 / 6.));
         case HARDSIGMOID: return clamp(alpha * x + beta, splat(0), splat(1));
         case MISH: return mish(x);
         case CLIP: return clamp(x, alpha, beta);

@@ -12,18 +12,21 @@ INLINE vec each_lane(double function(double), vec x) {
 
 #if PRECISION == 32
 
+// Adding this rounds to a whole number, and leaves that in the low bits as the exponent field of its power.
+static const float ROUNDER = 0x1.8p23f + 127;
+static const float LN2_HIGH = 0x1.63p-1f, LN2_LOW = M_LN2 - 0x1.63p-1;  // Products with the first are exact.
+
 // Splits e^x, for x <= 0, into power * (1 + rest), and returns the power of two. `rest` keeps its relative
 // accuracy near 0.
 INLINE vec split_exp(vec x, vec* rest) {
-    const float rounder = 0x1.8p23f, ln2_high = 0x1.63p-1f, ln2_low = M_LN2 - 0x1.63p-1;
     x = clamp(x, splat(-88), splat(0));  // At -88 the power is already 0.
-    const vec shifted = x * (float)M_LOG2E + rounder, n = shifted - rounder;
-    const vec r = x - n * ln2_high - n * ln2_low;
+    const vec shifted = x * (float)M_LOG2E + ROUNDER, n = shifted - ROUNDER;
+    const vec r = x - n * LN2_HIGH - n * LN2_LOW;
     static const float taylor[] = {1 / 5040., 1 / 720., 1 / 120., 1 / 24., 1 / 6., 1 / 2., 1};
     vec sum = splat(taylor[0]);
     UNROLL (i, 6) sum = sum * r + taylor[i + 1];
     *rest = sum * r;
-    return (vec)((((ivec)shifted + 127) & 0xff) << 23);
+    return (vec)((ivec)shifted << 23);
 }
 
 INLINE vec exp_of_negative(vec x) {
@@ -38,23 +41,25 @@ INLINE vec expm1_of_negative(vec x) {
     return power * rest + (power - 1);
 }
 
-// 2^x for any x, with an error below 2e-7 of it.
-INLINE vec two_to_the(vec x) {
-    static const float terms[] = {0.00132647387, 0.00967151667, 0.0555073375, 0.24022242, 0.693146978, 1};
-#ifdef __AVX512F__
-    const vec rest = _mm512_reduce_ps(x, _MM_FROUND_NO_EXC);
-#else
-    const float rounder = 0x1.8p23f + 127;
-    x = clamp(x, splat(-127), splat(128));  // Those give 0 and infinity.
-    const vec shifted = x + rounder, rest = x - (shifted - rounder);
-#endif
-    vec sum = splat(terms[0]);
-    UNROLL (i, 5) sum = sum * rest + terms[i + 1];
-#ifdef __AVX512F__
-    return _mm512_scalef_ps(sum, x - rest);
-#else
-    return sum * (vec)((ivec)shifted << 23);
-#endif
+// 2^x for x from -1/2 to 1/2, by a minimax fit whose error is below 1e-7 of it. `unit` scales x.
+INLINE vec two_to_a_fraction(vec x, double unit) {
+    static const double terms[] = {0.00132647387, 0.00967151667, 0.0555073375, 0.24022242, 0.693146978, 1};
+    vec sum = splat(terms[0] * __builtin_powi(unit, 5));
+    UNROLL (i, 5) sum = sum * x + (float)(terms[i + 1] * __builtin_powi(unit, 4 - i));
+    return sum;
+}
+
+// e^-x for any x. It is 0 from 88 on, and infinite from -88.4 down.
+INLINE vec decay(vec x) {
+    x = clamp(x, splat(-88.7f), splat(88));
+    const vec shifted = ROUNDER - x * (float)M_LOG2E, n = shifted - ROUNDER;
+    return two_to_a_fraction(x + n * LN2_HIGH + n * LN2_LOW, -M_LOG2E) * (vec)((ivec)shifted << 23);
+}
+
+INLINE vec two_to_a_negative(vec x) {
+    x = clamp(x, splat(-127), splat(INFINITY));
+    const vec shifted = x + ROUNDER;
+    return two_to_a_fraction(x - (shifted - ROUNDER), 1) * (vec)((ivec)shifted << 23);
 }
 
 // The chance that a standard normal value is over x, for x >= 0, with an error below 1e-7. The polynomial is
@@ -65,14 +70,14 @@ INLINE vec normal_tail(vec x) {
                                   -0.459198281,    -1.15110604,    -1};
     vec sum = splat(terms[0]);
     UNROLL (i, 8) sum = sum * x + terms[i + 1];
-    return two_to_the(sum);
+    return two_to_a_negative(sum);
 }
 
 #else
 
 INLINE vec exp_of_negative(vec x) { return each_lane(exp, x); }
 INLINE vec expm1_of_negative(vec x) { return each_lane(expm1, x); }
-INLINE vec two_to_the(vec x) { return each_lane(exp2, x); }
+INLINE vec decay(vec x) { return each_lane(exp, -x); }
 INLINE vec normal_tail(vec x) { return each_lane(erfc, x * M_SQRT1_2) / 2; }
 
 #endif

@@ -19,12 +19,34 @@ typedef struct {
     unsigned long x_rows, x_columns;  // A bit for each that lies inside the tensor.
     long rows, columns, lanes;
     PostOps post_ops;
+    const real *next_x, *next_y;  // What the block below is the first to touch, if that is to be prefetched.
+    long result_row, result_column;
 } Stencil;
+
+INLINE bool is_tap(int index, int taps) { return 0 <= index && index < taps; }
+
+INLINE void prefetch_below(int stride, const Stencil* s, long lane) {
+    UNROLL (i, ROWS * stride) {
+        const real* x = s->next_x + i * s->x_row + lane;
+        UNROLL (j, COLUMNS * stride) {
+            prefetch_to_l2((const char*)x);
+            ADVANCE(x, s->x_column);
+        }
+    }
+    UNROLL (i, ROWS) {
+        const real* y = s->next_y + i * s->result_row + lane;
+        UNROLL (j, COLUMNS) {
+            prefetch_to_l2((const char*)y);
+            ADVANCE(y, s->result_column);
+        }
+    }
+}
 
 INLINE void compute_vector(int taps, int stride, const Stencil* s, long lane, long lanes) {
     const long step = s->x_column;
     const unsigned long x_columns = s->x_columns;
     const real* weights = s->weights + lane * taps * taps;
+    if (s->next_x && lane * sizeof(real) % CACHE_LINE == 0) prefetch_below(stride, s, lane);
     vec sums[ROWS][COLUMNS], factors[ROWS][taps];
     UNROLL (i, ROWS)
         UNROLL (j, COLUMNS) sums[i][j] = splat(0);
@@ -32,7 +54,7 @@ INLINE void compute_vector(int taps, int stride, const Stencil* s, long lane, lo
         if (!(s->x_rows >> row & 1)) continue;
         UNROLL (i, ROWS)
             UNROLL (t, taps)
-                if ((unsigned)(row - i * stride) < taps)
+                if (is_tap(row - i * stride, taps))
                     factors[i][t] = load(weights + ((row - i * stride) * taps + t) * LANES);
         const real* x = s->x + row * s->x_row + lane;
         UNROLL (column, (COLUMNS - 1) * stride + taps) {
@@ -43,7 +65,7 @@ INLINE void compute_vector(int taps, int stride, const Stencil* s, long lane, lo
                 KEEP(value);
                 UNROLL (i, ROWS)
                     UNROLL (j, COLUMNS)
-                        if ((unsigned)(row - i * stride) < taps && (unsigned)(column - j * stride) < taps)
+                        if (is_tap(row - i * stride, taps) && is_tap(column - j * stride, taps))
                             sums[i][j] += factors[i][column - j * stride] * value;
             }
             ADVANCE(x, step);
@@ -112,6 +134,8 @@ static void compute(const Call* call, long task, Arena arena) {
                  .x_column = conv->wide.axes[WIDTH],
                  .y_row = is_plain ? conv->narrow.axes[HEIGHT] : COLUMNS * width,
                  .y_column = is_plain ? conv->narrow.axes[WIDTH] : width,
+                 .result_row = conv->narrow.axes[HEIGHT],
+                 .result_column = conv->narrow.axes[WIDTH],
                  .lanes = min(conv->groups - channel, width),
                  .post_ops = post_ops_of(call, call->bias + channel)};
     for (long row = 0; row < tile.counts[HEIGHT]; row += ROWS) {
@@ -127,6 +151,8 @@ static void compute(const Call* call, long task, Arena arena) {
             StridedView y = view_of(&call->narrow, &target, column),
                         side = view_of(&call->side_input, &target, column);
             if (is_plain) s.y = (real*)y.data;
+            s.next_x = conv->tiling.fits_cache ? NULL : s.x + ((ROWS - 1) * h->stride + h->taps) * s.x_row;
+            s.next_y = (const real*)y.data + ROWS * s.result_row;
             BLOCKS[w->taps / 2 - 1][w->stride - 1](&s);
             for (long i = 0; !is_plain && i < s.rows; ++i) {
                 store_through_epilogue(call, &(Block){s.y + i * s.y_row, width, s.lanes, s.columns}, channel,
