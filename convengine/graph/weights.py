@@ -38,9 +38,8 @@ class Weights:
         self._size, self._dtype = values.size, values.dtype
         self._kept = Copy(values, values.ctypes.data)
         self._kept_packing: tuple[Packing, Runtime] | None = None
-        self._copies: weakref.WeakValueDictionary[str | None, Copy] = weakref.WeakValueDictionary(
-            {None: self._kept}
-        )
+        self._copies: weakref.WeakValueDictionary[str | None, Copy] = weakref.WeakValueDictionary()
+        self._copies[None] = self._kept
         self._lock: KeyedLock[None] = KeyedLock()
 
     def for_kernel(self, kernel: Kernel, runtime: Runtime) -> dict[str, Copy]:

@@ -55,8 +55,8 @@ def _convolutions() -> Iterator[NodeCase]:
         yield _case("conv", shape, _random(7, channels, *taps), _random(7), stride=2, padding="same")
         yield _case("deconv", shape, _random(channels, 4, *taps), stride=2, padding=1, output_padding=1)
     yield _case("conv", _IMAGE, _random(20, 1, 3, 3), dilation=2, groups=20)
-    for shape in ((11,), (3, 11), _IMAGE, (2, 1, 2, 3, 2, 11)):
-        yield _case("linear", shape, _random(5, 11), _random(5))
+    for rows in ((11,), (3, 11), _IMAGE, (2, 1, 2, 3, 2, 11)):
+        yield _case("linear", rows, _random(5, 11), _random(5))
 
 
 def _norms() -> Iterator[NodeCase]:

@@ -13,7 +13,7 @@
 
 #include "blocks.h"
 
-enum { ADDED_AT_ONCE = 4096 };
+enum { ADDED_AT_ONCE = 4096, STENCIL = 6 };
 
 static const Method* const METHODS[][3] = {
     {&direct_to_narrow, &direct_to_wide, &direct_to_filter},
@@ -22,7 +22,7 @@ static const Method* const METHODS[][3] = {
     {&spectral, &spectral, &spectral},
     {&planar, &planar, NULL},
     {&pointwise, NULL, NULL},
-    {&stencil, NULL, NULL},
+    [STENCIL] = {&stencil, NULL, NULL},
 };
 
 // The parallel steps of a call.
@@ -131,6 +131,10 @@ void pack_filter(const ConvDescriptor* conv, char* w, char* packed) {
 static const real* read_bias(const ConvDescriptor* conv, const convengine_operands* operands, real* bias) {
     if (!operands->bias && !operands->side_input && !conv->activation && conv->conv_scale == 1) return NULL;
     const long channels = conv->groups * outputs_of(conv);
+    // A copy would have to travel from this thread's cache to all the others, in every call.
+    const bool has_whole_vectors = channels % LANES == 0 && (conv->groups == 1 || conv->method == STENCIL);
+    if (operands->bias && conv->bias_type == REAL && conv->bias_stride == 1 && has_whole_vectors)
+        return operands->bias;
     clear(bias, 0, channels + LANES, 1);
     if (operands->bias)
         gather(&(Block){bias, 0, channels, 1}, channels,
