@@ -31,7 +31,8 @@ ACTIVATIONS = {
     "tanh": lambda values, alpha, beta: values.tanh(),
     "gelu": lambda values, alpha, beta: F.gelu(values),
     "silu": lambda values, alpha, beta: F.silu(values),
-    "hardswish": lambda values, alpha, beta: F.hardswish(values),
+    # On a GPU, F.hardswish has its 1/6 in float32, whatever the type.
+    "hardswish": lambda values, alpha, beta: values * F.relu6(values + 3) / 6,
     "hardsigmoid": lambda values, alpha, beta: (alpha * values + beta).clamp(0, 1),
     "mish": lambda values, alpha, beta: F.mish(values),
     "clip": lambda values, alpha, beta: values.clamp(alpha, beta),
