@@ -43,10 +43,13 @@ INLINE vec expm1_of_negative(vec x) {
 
 // 2^x for x from -1/2 to 1/2, by a minimax fit whose error is below 1e-7 of it. `unit` scales x.
 INLINE vec two_to_a_fraction(vec x, double unit) {
-    static const double terms[] = {0.00132647387, 0.00967151667, 0.0555073375, 0.24022242, 0.693146978, 1};
-    vec sum = splat(terms[0] * __builtin_powi(unit, 5));
-    UNROLL (i, 5) sum = sum * x + (float)(terms[i + 1] * __builtin_powi(unit, 4 - i));
-    return sum;
+    static const double terms[] = {1, 0.693146978, 0.24022242, 0.0555073375, 0.00967151667, 0.00132647387};
+    vec pairs[3];  // Estrin's scheme, whose chain is half as long as Horner's.
+    UNROLL (i, 3)
+        pairs[i] = x * (float)(terms[2 * i + 1] * __builtin_powi(unit, 2 * i + 1)) +
+                   (float)(terms[2 * i] * __builtin_powi(unit, 2 * i));
+    const vec square = x * x;
+    return (pairs[2] * square + pairs[1]) * square + pairs[0];
 }
 
 // e^-x for any x. It is 0 from 88 on, and infinite from -88.4 down.
@@ -63,13 +66,21 @@ INLINE vec two_to_a_negative(vec x) {
 }
 
 // The chance that a standard normal value is over x, for x >= 0, with an error below 1e-7. The polynomial is
-// a minimax fit of its logarithm, and falls without end.
+// a minimax fit of its logarithm.
 INLINE vec normal_tail(vec x) {
-    static const float terms[] = {-2.3349213e-06,  3.37375088e-05, -0.00016129249,
-                                  -0.000191706503, 0.00712686861,  -0.0525336152,
-                                  -0.459198281,    -1.15110604,    -1};
-    vec sum = splat(terms[0]);
-    UNROLL (i, 8) sum = sum * x + terms[i + 1];
+    static const float terms[] = {-1,
+                                  -1.15110604,
+                                  -0.459198281,
+                                  -0.0525336152,
+                                  0.00712686861,
+                                  -0.000191706503,
+                                  -0.00016129249,
+                                  3.37375088e-05,
+                                  -2.3349213e-06};
+    x = clamp(x, splat(0), splat(16));
+    const vec square = x * x;
+    vec sum = splat(terms[8]);
+    UNROLL (i, 4) sum = sum * square + (x * terms[7 - 2 * i] + terms[6 - 2 * i]);
     return two_to_a_negative(sum);
 }
 

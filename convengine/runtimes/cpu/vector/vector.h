@@ -176,3 +176,11 @@ INLINE void transpose(vec rows[LANES]) {
 #else
 #define KEEP(value) (void)0
 #endif
+
+// Adds a product to a sum in the sum's own register. Left to choose, the compiler moves sums into the
+// registers of dying factors, and then has to move them back.
+#if defined(__FMA__) && PRECISION == 32
+#define ADD_PRODUCT(sum, a, b) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#else
+#define ADD_PRODUCT(sum, a, b) ((sum) += (a) * (b))
+#endif

@@ -38,7 +38,9 @@ INLINE void microkernel(int rows, int vectors, const Gemm* p, long row, const ch
             prefetch_to_l2(request.address);
             UNROLL (i, rows) {
                 const vec value = splat(a[i][offset]);
-                UNROLL (j, vectors) sums[i][j] += value * factors[j];
+                if (vectors == 1) sums[i][0] += value * factors[0];
+                else
+                    UNROLL (j, vectors) ADD_PRODUCT(sums[i][j], value, factors[j]);
             }
             b += b_pitch;
             ahead += ahead_step;

@@ -8,6 +8,8 @@
 #include "output_tiles.h"
 #include "product.h"
 
+enum { BATCH_VECTORS = 48 };
+
 // The sizes that follow from the tiling, and a task's buffers.
 typedef struct {
     long width, panels;  // A panel's channels, and a group's panels.
@@ -45,6 +47,26 @@ static bool aim_at_results(const Call* call, const Position* position, Product* 
     return true;
 }
 
+// Computes the last K-block, and stores the sums through the epilogue while they are in the L1 cache.
+static void finish_in_batches(const Call* call, Product* product, RowBlocks blocks, long lanes,
+                              Position position) {
+    real* const buffer = product->c;
+    for (long block = 0; block < blocks.count;) {
+        const StridedView y = view_of(&call->narrow, &position, 0),
+                          side = view_of(&call->side_input, &position, 0);
+        Block sums = {product->c = buffer, product->c_pitch, lanes};
+        for (; block < blocks.count && sums.columns * lanes < BATCH_VECTORS * LANES; ++block) {
+            const long rows = height_of(blocks, block);
+            prefetch_columns(&y, lanes, sums.columns, rows);
+            if (call->side_input.data) prefetch_columns(&side, lanes, sums.columns, rows);
+            multiply_rows(product, rows);
+            sums.columns += rows;
+        }
+        store_through_epilogue(call, &sums, position.channel, &side, &y);
+        position.at[WIDTH] += sums.columns;
+    }
+}
+
 // Multiplies `rows` positions by one panel. K-blocks let the weights stream in from memory just ahead of
 // their use, and each is summed from zero, which limits rounding errors.
 static void compute_panel(const Call* call, const Partition* p, Product whole, long rows, Position position) {
@@ -62,21 +84,10 @@ static void compute_panel(const Call* call, const Partition* p, Product whole, l
         else if (call->bias && is_clamp(call->conv->activation) && call->conv->conv_scale == 1)
             part.start = call->bias + position.channel;
         if (!is_direct) part.lanes = whole_vectors(part.lanes);
-        for (long block = 0; block < blocks.count; ++block) {
-            const Block sums = {part.c, p->width, whole.lanes, blocks.height + (block < blocks.taller)};
-            if (is_last && !is_direct) {
-                const StridedView y = view_of(&call->narrow, &position, 0),
-                                  side = view_of(&call->side_input, &position, 0);
-                prefetch_view(&y, &sums);
-                if (call->side_input.data) prefetch_view(&side, &sums);
-                multiply_rows(&part, sums.columns);
-                store_through_epilogue(call, &sums, position.channel, &side, &y);
-                position.at[WIDTH] += sums.columns;
-                if (!done) part.c = p->sums;
-            } else {
-                multiply_rows(&part, sums.columns);
-            }
-        }
+        if (is_last && !is_direct) finish_in_batches(call, &part, blocks, whole.lanes, position);
+        else
+            for (long block = 0; block < blocks.count; ++block)
+                multiply_rows(&part, height_of(blocks, block));
     }
 }
 

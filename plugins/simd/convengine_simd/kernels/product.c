@@ -9,7 +9,7 @@ enum { MAX_ROWS = 12, AT_ONCE = 4 };
 typedef vec Sums[MAX_ROWS][MAX_VECTORS];
 
 // One pointer serves three rows, since an address may add the pitch once or twice.
-INLINE void add_term(int rows, int vectors, Sums sums, const real* const* a, long pitch, int k,
+INLINE void add_term(int rows, int vectors, Sums sums, const real* const* a, long* pitch_bytes, int k,
                      const real* b) {
     vec factors[MAX_VECTORS];
     UNROLL (j, vectors) {
@@ -17,8 +17,12 @@ INLINE void add_term(int rows, int vectors, Sums sums, const real* const* a, lon
         KEEP(factors[j]);
     }
     UNROLL (i, rows) {
-        const vec value = splat(a[i / 3][i % 3 * pitch + k]);
-        UNROLL (j, vectors) sums[i][j] += value * factors[j];
+        // Hidden from the optimiser, which would otherwise keep each row's offset for each term on the stack.
+        if (i % 3) __asm__ volatile("" : "+r"(*pitch_bytes));
+        const vec value = splat(*(const real*)((const char*)(a[i / 3] + k) + i % 3 * *pitch_bytes));
+        if (vectors == 1) sums[i][0] += value * factors[0];
+        else
+            UNROLL (j, vectors) ADD_PRODUCT(sums[i][j], value, factors[j]);
     }
 }
 
@@ -69,7 +73,7 @@ INLINE void microkernel(int rows, int vectors, const Product* p) {
         }
     }
     UNROLL (i, (rows + 2) / 3) a[i] = p->a + 3 * i * pitch;
-    long left = p->terms;
+    long left = p->terms, pitch_bytes = pitch * sizeof(real);
     for (; left >= AT_ONCE; left -= AT_ONCE) {
         if (p->fetches_a && left % 16 < AT_ONCE) {
             const real* next = a[0] + rows * pitch;
@@ -85,7 +89,7 @@ INLINE void microkernel(int rows, int vectors, const Product* p) {
             }
         }
         UNROLL (k, AT_ONCE) {
-            add_term(rows, vectors, sums, a, pitch, k, b);
+            add_term(rows, vectors, sums, a, &pitch_bytes, k, b);
             prefetch_to_l2(ahead + k % 2 * p->ahead.step);
             if (k % 2) ADVANCE(ahead, 2 * p->ahead.step);
             ADVANCE(b, b_pitch);
@@ -93,7 +97,7 @@ INLINE void microkernel(int rows, int vectors, const Product* p) {
         UNROLL (i, (rows + 2) / 3) ADVANCE(a[i], AT_ONCE);
     }
     for (; left; --left, b += b_pitch) {
-        add_term(rows, vectors, sums, a, pitch, 0, b);
+        add_term(rows, vectors, sums, a, &pitch_bytes, 0, b);
         UNROLL (i, (rows + 2) / 3) ADVANCE(a[i], 1);
     }
     const long last_lanes = p->lanes - (vectors - 1) * LANES;

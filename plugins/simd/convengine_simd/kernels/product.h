@@ -30,6 +30,8 @@ INLINE RowBlocks row_blocks(long rows, long lanes) {
     return (RowBlocks){count, rows / count, rows % count};
 }
 
+INLINE long height_of(RowBlocks blocks, long block) { return blocks.height + (block < blocks.taller); }
+
 // The stream that fetches the part of b after a product's own, a slice with each of `blocks` blocks of rows.
 INLINE PrefetchRequest following_weights(const Product* p, long blocks) {
     return (PrefetchRequest){(const char*)(p->b + p->terms * p->b_pitch),

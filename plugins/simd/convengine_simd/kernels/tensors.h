@@ -63,10 +63,10 @@ INLINE PostOps post_ops_of(const Call* call, const real* bias) {
     return post_ops;
 }
 
-// Prefetches the elements of a view of contiguous `real` that correspond to a small block.
-INLINE void prefetch_view(const StridedView* view, const Block* block) {
-    for (long column = 0; column < block->columns; ++column)
-        for (long lane = 0; lane < block->lanes; lane += CACHE_LINE / sizeof(real))
+// Prefetches a few columns of a view of contiguous `real`, from column `first` on.
+INLINE void prefetch_columns(const StridedView* view, long lanes, long first, long count) {
+    for (long lane = 0; lane < lanes; lane += CACHE_LINE / sizeof(real))
+        for (long column = first; column < first + count; ++column)
             __builtin_prefetch((const real*)view->data + column * view->column_stride + lane, 1);
 }
 

@@ -294,7 +294,7 @@ static void multiply_point(const Call* call, const Partition* p, Product whole, 
             whole.b += part.terms * p->width;
             for (long block = 0; block < blocks.count; ++block) {
                 part.other = next_prefetch(call->prefetches, part.terms);
-                multiply_rows(&part, blocks.height + (block < blocks.taller));
+                multiply_rows(&part, height_of(blocks, block));
             }
         }
     }
