@@ -16,7 +16,7 @@ from convengine.graph import checks
 from convengine.graph import operations as ops
 from convengine.graph.extents import Expression, Extent, call, unknown
 from convengine.graph.nodes import Network, Node
-from convengine.ir.epilogue import Activation
+from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS, Activation
 from convengine.ir.formula import Formula, Function, Term
 from convengine.ir.tensor import DType
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _SPATIAL, _CHANNELS, _ANY = range(3, 6), range(2, MAX_RANK + 1), range(1, MAX_RANK + 1)
 _FUNCTIONS = [each for each in Function if each.arity]
-_SCALARS = {"leaky_relu": (0.01,), "elu": (1.0,), "hardsigmoid": (1 / 6, 0.5), "clip": (-1.0, 1.0)}
 
 
 class Graph:
@@ -156,7 +155,7 @@ class Graph:
     def activation(self, x: Node, name: str, alpha: float | None = None, beta: float | None = None) -> Node:
         """Any activation that `conv` takes, with the same `alpha` and `beta`."""
         chosen = checks.choice("name", name, [each for each in Activation if each != "prelu"])
-        scalars = list(_SCALARS.get(chosen, ()))
+        scalars = [defaults[chosen] for defaults in (DEFAULT_ALPHAS, DEFAULT_BETAS) if chosen in defaults]
         for index, (label, value) in enumerate((("alpha", alpha), ("beta", beta))):
             if value is not None and index >= len(scalars):
                 raise ArgumentError(f"{label} is {brief(value)}; expected None, since {chosen} takes none")

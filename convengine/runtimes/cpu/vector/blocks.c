@@ -163,8 +163,21 @@ INLINE void scatter_across(Type type, StridedView to, Block from, PostOps post_o
     }
 }
 
+// Two columns whose elements alternate in the view, as in a channel shuffle.
+INLINE void scatter_pairs(real* to, Block from, PostOps post_ops) {
+    const ivec zipped = lane_numbers() / 2 + lane_numbers() % 2 * LANES;
+    for (long lane = 0, left = 2 * from.lanes; left > 0; lane += LANES, left -= 2 * LANES) {
+        const vec a = apply_post_ops(load(from.values + lane), lane, &post_ops);
+        const vec b = apply_post_ops(load(from.values + from.pitch + lane), lane, &post_ops);
+        store_first(to + 2 * lane, pick(a, b, zipped), left);
+        if (left > LANES) store_first(to + 2 * lane + LANES, pick(a, b, zipped + LANES / 2), left - LANES);
+    }
+}
+
 INLINE void scatter_as(Type type, StridedView to, Block from, PostOps post_ops) {
     if (to.lane_stride == 1) scatter_along(type, to, from, post_ops, 1);
+    else if (type == REAL && to.lane_stride == 2 && to.column_stride == 1 && from.columns == 2)
+        scatter_pairs((real*)to.data, from, post_ops);
     else if (needs_transpose(&to, &from)) scatter_across(type, to, from, post_ops);
     else scatter_along(type, to, from, post_ops, to.lane_stride);
 }
