@@ -87,12 +87,17 @@ def test_a_new_size_lists_nothing_checks_nothing_and_reads_no_file(kind, layout,
     for extent in (20, 21):
         Case(line.format(extent)).run_and_check(own)
     checks.clear()
-    for owner, name in (
-        (SimdBackend, "candidates"),
-        (OneDnnBackend, "candidates"),
-        (ce.selection.SqliteStore, "_read"),
-    ):
-        monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(name))
+    tuned = Case(line.format(20)).problem
+
+    def only_for_the_lender(candidates):
+        """The first size that takes another of the lender's kernels looks it up at the lender's size."""
+        return lambda self, p, tier: (
+            candidates(self, p, tier) if p.flops == tuned.flops else pytest.fail(str(p))
+        )
+
+    for backend in (SimdBackend, OneDnnBackend):
+        monkeypatch.setattr(backend, "candidates", only_for_the_lender(backend.candidates))
+    monkeypatch.setattr(ce.selection.SqliteStore, "_read", lambda *_: pytest.fail("it reads the file"))
     for extent in (13, 29, 40):
         Case(line.format(extent)).run_and_check(own)
     assert (checks, own.stats().tunings, own.stats().borrowings) == ([], 1, 4)
