@@ -28,7 +28,7 @@ test: $(VENV)/dev.stamp
 	$(BIN)/mypy
 	$(PYTEST) $(ARGS)
 
-test-long: $(VENV)/dev.stamp
+test-long: $(VENV)/bench.stamp $(VENV)/exporters
 	$(PYTEST) --long -m long
 	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_cpu_steps.py tests/test_files.py tests/test_limits.py \
 		tests/test_families.py tests/test_graph_properties.py $(ARGS)
@@ -52,7 +52,7 @@ test-asan: $(VENV)/dev.stamp
 bench: $(VENV)/bench.stamp $(VENV)/exporters
 	@$(BIN)/python -m benchmarks $(ARGS)
 
-# Only benchmarks/export.py sees these, and it says why. This torchvision goes with the tests' PyTorch.
+# benchmarks/export.py finds these, and says why they lie apart. This torchvision goes with the tests' PyTorch.
 $(VENV)/exporters: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ "timm~=1.0" "torchvision~=0.28.0"
 

@@ -68,7 +68,7 @@ def export(name: str, folder: Path) -> None:
     unfinished.replace(file_of(name, folder))
 
 
-def _find_torchvision() -> None:
+def find_torchvision() -> None:
     """Makes timm and torchvision importable from where `make bench` puts them, unless they are installed.
 
     They lie apart because PyPI's torchvision fails to import beside a CPU build of PyTorch, and transformers
@@ -87,7 +87,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.networks if name not in ZOO]:
         parser.error(f"{unknown[0]!r} is none of {', '.join(ZOO)}")
-    _find_torchvision()
+    find_torchvision()
     for name in arguments.networks:
         if importlib.util.find_spec(ZOO[name].library):
             export(name, arguments.folder)

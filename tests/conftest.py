@@ -94,3 +94,12 @@ def clock(monkeypatch):
     fake = Clock()
     monkeypatch.setattr(time, "perf_counter", fake)
     return fake
+
+
+@pytest.fixture
+def quick_torch(monkeypatch):
+    """Nothing is timed, rounded to TF32 or left from another test's compiling."""
+    monkeypatch.setenv("CONVENGINE_SELECTION", "heuristic")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.compiler.reset()
+    torch.manual_seed(0)

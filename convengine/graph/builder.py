@@ -274,7 +274,7 @@ class Graph:
         """Resamples to a `shape`, or by `scales`, each of which has an item for every axis.
 
         `interpolation` is "linear", or one of ONNX's roundings to the nearest pixel, such as "floor".
-        `coordinates` is ONNX's coordinate transformation mode. PyTorch's nearest is "floor", "asymmetric".
+        `coordinates` is ONNX's coordinate transformation mode. "pytorch_nearest" goes with "floor".
         """
         rank = len(checks.node("x", x, _ANY).shape)
         if (shape is None) == (scales is None):

@@ -283,6 +283,7 @@ class Coordinates(StrEnum):
     HALF_PIXEL_SYMMETRIC = "half_pixel_symmetric"
     ALIGN_CORNERS = "align_corners"
     ASYMMETRIC = "asymmetric"
+    PYTORCH_NEAREST = "pytorch_nearest"  # Asymmetric, with the rounding errors of float32. ONNX lacks it.
 
 
 class Interpolation(StrEnum):

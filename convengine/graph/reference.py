@@ -170,6 +170,8 @@ def _source_place(coordinates: str, i: int, old: int, new: int, scale: float | N
         return i * (old - 1) / (length - 1) if length > 1 else 0
     if coordinates == "asymmetric":
         return i * old / length
+    if coordinates == "pytorch_nearest":
+        return float(np.float32(i) * np.float32(old / length))
     if coordinates == "pytorch_half_pixel" and new == 1:
         return 0
     margin = old / 2 * (1 - new / length) if coordinates == "half_pixel_symmetric" else 0

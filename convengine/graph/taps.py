@@ -55,6 +55,8 @@ def _resize(resize: ops.Resize, old: int, new: int, scale: float | None) -> Taps
             places = index * (old - 1) / (length - 1) if length > 1 else index * 0
         case ops.Coordinates.ASYMMETRIC:
             places = index * old / length
+        case ops.Coordinates.PYTORCH_NEAREST:
+            places = (index.astype(np.float32) * (np.float32(old) / np.float32(length))).astype(np.float64)
         case ops.Coordinates.PYTORCH_HALF_PIXEL if new == 1:
             places = index
         case ops.Coordinates.HALF_PIXEL_SYMMETRIC:

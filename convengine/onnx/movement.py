@@ -145,7 +145,8 @@ def _resize(call: Call) -> Node:
     if call.integer("antialias", 0):
         raise Declined("it has antialiasing")
     rounding = call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
-    coordinates = call.choice("coordinate_transformation_mode", *Coordinates)
+    modes = (each for each in Coordinates if each is not Coordinates.PYTORCH_NEAREST)
+    coordinates = call.choice("coordinate_transformation_mode", *modes)
     rounding, coordinates = ("floor", "asymmetric") if is_old else (rounding, coordinates)
     interpolation = "linear" if call.choice("mode", "nearest", "linear") == "linear" else rounding
     call.choice("keep_aspect_ratio_policy", "stretch")

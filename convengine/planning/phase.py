@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from convengine.ir.problem import Problem
 from convengine.planning.slices import Slicer
 
 
@@ -14,6 +15,7 @@ class Phase:
     def __init__(self) -> None:
         self.slicer = Slicer()
         self.warm_ups: list[object] = []  # One item for each block that is open, on any thread.
+        self.watchers: list[Callable[[Problem], None]] = []  # Each is told of every problem that is tuned.
         self.is_serving = False  # The user's own warm-up has ended.
 
     @contextlib.contextmanager

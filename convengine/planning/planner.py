@@ -114,6 +114,8 @@ class Planner:
         elapsed_s = time.perf_counter() - start
         if program.origin in (Origin.TUNED, Origin.RETUNED):
             self.counters.add(tuning_s=elapsed_s)
+            for watcher in self.phase.watchers.copy():
+                watcher(problem)
         self._adopt(program, earlier, elapsed_s)
         return program
 

@@ -30,6 +30,7 @@ class Stats:
     realignments: int = 0  # Problems whose every call copies an operand to an aligned address.
     retunings: int = 0  # Problems that were tuned again, since their first timings were noisy.
     rebuilds: int = 0  # Calls whose plan had been evicted, and was built again.
+    unfused: int = 0  # Frozen or compiled parts of PyTorch models that took a slower way.
 
 
 class Counters:

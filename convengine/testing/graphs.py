@@ -78,7 +78,7 @@ def _resamplings() -> Iterator[NodeCase]:
             yield _case("pool", shape, reduction, 3, stride=2, padding=1, ceil_mode=True)
             yield _case("pool", shape, reduction, 2, padding=1, dilation=2, count_include_pad=True)
             yield _case("adaptive_pool", shape, reduction, 5)
-    for interpolation, coordinates in zip(ops.Interpolation, ops.Coordinates, strict=True):
+    for interpolation, coordinates in zip([*ops.Interpolation, "floor"], ops.Coordinates, strict=True):
         modes = {"interpolation": str(interpolation), "coordinates": str(coordinates)}
         yield _case("resize", _IMAGE, (2, 20, 18, 4), **modes)
         yield _case("resize", _IMAGE, scales=(1, 1, 0.7, 2.5), coordinates=str(coordinates))

@@ -1,6 +1,7 @@
 """convengine inside PyTorch. docs/frameworks.md describes it."""
 
 from convengine.torch.conversion import convert
+from convengine.torch.explaining import explain
 from convengine.torch.freezing import freeze
 from convengine.torch.functional import (
     conv1d,
@@ -19,5 +20,6 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "explain",
     "freeze",
 ]

@@ -61,7 +61,7 @@ def _is_patched(module: nn.Module, *names: str) -> bool:
     return any(name in vars(module) and not method_in(vars(module)[name]) for name in names)
 
 
-def is_stock(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> bool:
+def _is_stock(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> bool:
     """Whether the module is an instance of one of `classes`, with its forward methods not overridden."""
     base = next((each for each in classes if isinstance(module, each)), None)
     names = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
@@ -86,7 +86,7 @@ class _ConvForward(Computation):
         return functional.convolve(False, len(module.kernel_size), x, weight, bias, steps, self.engine)
 
 
-class _Redirection(TorchFunctionMode):
+class Redirection(TorchFunctionMode):
     """A function mode that sends calls of PyTorch's convolution functions to ours."""
 
     def __init__(self, engine: Engine | None) -> None:
@@ -104,7 +104,7 @@ def _call(self: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.lru_cache(256)
-def _wrapper(own: Callable[..., Any]) -> Callable[..., Any]:
+def wrapper_of(own: Callable[..., Any]) -> Callable[..., Any]:
     """`_call` with the source and globals of a class's `forward`, which `inspect` and TorchScript read."""
     # Dynamo keeps what it has compiled on the code object, and expects one set of globals for that.
     wrapper = functools.update_wrapper(FunctionType(_call.__code__.replace(), get_closure(own)), own)
@@ -115,7 +115,7 @@ def _wrapper(own: Callable[..., Any]) -> Callable[..., Any]:
 def _deconv_forward(module: Any, engine: Engine | None, input: Tensor, output_size: Any = None) -> Tensor:
     """Does what a stock ConvTranspose's `forward` does, with convengine.
 
-    `_Redirection` would serve too, but a function mode would keep the module out of `torch.cond` and the
+    `Redirection` would serve too, but a function mode would keep the module out of `torch.cond` and the
     like.
     """
     axes, stride, padding, dilation = len(module.kernel_size), module.stride, module.padding, module.dilation
@@ -134,7 +134,7 @@ class _RedirectedForward(Computation):
     def __init__(self, module: nn.Module, engine: Engine | None) -> None:
         super().__init__(module, engine)
         self._is_stock = type(module).forward in _STOCK_DECONV_FORWARDS
-        vars(module)[self.name] = MethodType(_wrapper(type(module).forward), self)
+        vars(module)[self.name] = MethodType(wrapper_of(type(module).forward), self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
@@ -144,7 +144,7 @@ class _RedirectedForward(Computation):
             )
         if self._is_stock and module.padding_mode == "zeros":
             return _deconv_forward(module, self.engine, *args, **kwargs)
-        with _Redirection(self.engine):
+        with Redirection(self.engine):
             return type(module).forward(module, *args, **kwargs)
 
 
@@ -189,10 +189,10 @@ def convert(
             continue
         if report and (obstacle := _obstacle(module)):
             report(f"{name or type(module).__name__} stays with PyTorch: {obstacle}")
-        if is_stock(module, CONVS):
+        if _is_stock(module, CONVS):
             _ConvForward(module, engine)
-        elif not _is_patched(module, "forward"):
-            _RedirectedForward(module, engine)
-        else:
+        elif _is_patched(module, "forward"):
             hand_back(engine, _PATCHED)
+        elif isinstance(method_in(vars(module).get("forward")), _RedirectedForward | None):  # Not frozen.
+            _RedirectedForward(module, engine)
     return model

@@ -36,7 +36,7 @@ def has_dispatch_mode() -> bool:
     return _count_dispatch_modes() > 0 or _has_pre_dispatch_mode()
 
 
-def _is_intercepted() -> bool:
+def is_intercepted() -> bool:
     """Whether forward-mode AD, `torch.func` or a dispatch mode must see the call."""
     return forward_ad._current_level >= 0 or _are_transforms_active() or has_dispatch_mode()
 
@@ -55,7 +55,7 @@ class Prepared:
 
     def run(self, engine: Engine | None, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         """Runs the forward pass: straight on the engine if it can, else through PyTorch's dispatcher."""
-        if not _is_intercepted():
+        if not is_intercepted():
             try:
                 if torch.is_grad_enabled() and (
                     x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
@@ -86,7 +86,7 @@ class EagerConvolution(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         """Runs the backward passes that are needed, through the dispatcher if they must be recorded."""
         (prepared, engine), (x, w), needed = ctx.held, ctx.saved_tensors, ctx.needs_input_grad
-        if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or _is_intercepted()):
+        if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_intercepted()):
             own, dx, dw = engine or engine_for(x, prepared.is_filter), None, None
             try:
                 if needed[1]:

@@ -5,14 +5,24 @@ from __future__ import annotations
 import torch
 
 from convengine.api import default_engine
-from convengine.engine import Engine
-from convengine.errors import ArgumentTypeError
+from convengine.engine import Engine, numbered_engines
+from convengine.errors import ArgumentTypeError, ConvEngineError
 
 
 def require_engine(engine: object) -> None:
     """Raises ArgumentTypeError unless `engine` is an Engine or None."""
     if engine is not None and not isinstance(engine, Engine):
         raise ArgumentTypeError(f"engine is {engine!r}; expected a convengine.Engine or None")
+
+
+def engine_numbered(number: int) -> Engine | None:
+    """The engine that a compiled graph names. 0 stands for none."""
+    engine = numbered_engines.get(number)
+    if number and engine is None:
+        raise ConvEngineError(
+            "this graph was compiled for an engine that is gone; expected it to be kept alive"
+        )
+    return engine
 
 
 def engine_for(tensor: torch.Tensor, is_filter: bool = False) -> Engine:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,133 +14,108 @@ from torch.utils import _pytree
 
 from convengine.api import default_engine
 from convengine.engine import Engine
-from convengine.errors import ConvEngineError, ConvEngineWarning
-from convengine.torch import fusion
-from convengine.torch.conversion import CONVS, DECONVS, convert, is_stock, require_model
-from convengine.torch.frozen import FrozenConv, FrozenLinear
-from convengine.torch.functional import DTYPES
-
-# Of an output's largest magnitude. Rounding adds up through a network, and a wrong graph differs by far more.
-_AGREEMENT = {torch.float64: 1e-6, torch.float32: 1e-3}
-_ROUGH_AGREEMENT = 0.1  # For 16-bit types and TF32.
+from convengine.errors import ArgumentError, ConvEngineError, ConvEngineWarning, brief
+from convengine.torch import agreement
+from convengine.torch.conversion import Model, convert, require_model
+from convengine.torch.entry import Capture
+from convengine.torch.methods import method_in
+from convengine.torch.old_keys import OldKeys
+from convengine.torch.progress import showing_tunings
 
 
-def freeze(model: nn.Module, example_inputs: Any, engine: Engine | None = None) -> nn.Module:
-    """A copy of `model` in eval mode, with batch norms folded, epilogues fused and weights prepacked.
+@torch.inference_mode(False)
+def freeze(
+    model: Model, example_inputs: Any, engine: Engine | None = None, *, method: str = "forward"
+) -> Model:
+    """A copy of `model` in eval mode, whose `method` runs as fused graphs with its weights folded in.
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. The copy is tuned and
     checked on them, and takes other shapes too.
     """
     require_model(model, engine)
-    original = copy.deepcopy(model).eval().requires_grad_(False)
-    with _watching(watched := copy.deepcopy(original)) as plain:  # A call may change a model's state.
-        expected = _outputs(watched, example_inputs)
-    # The model's own code may need row-major tensors, or reach into the modules that graphs replace.
-    troubles = []
-    for traces, channels_last in itertools.product((True, False), repeat=2):
-        frozen = _Freezer(plain, engine, traces, channels_last).visit(copy.deepcopy(original), "")
-        convert(frozen, engine)
-        try:
-            with (engine or default_engine())._warming_up(then_serves=False):
-                _require_agreement(_outputs(frozen, example_inputs), expected)
-        except (ConvEngineError, MemoryError):
-            raise
-        except Exception as error:
-            troubles.append(error)
-            continue
-        if not traces:
-            warnings.warn(
-                f"nothing is folded or fused, because then: {troubles[1]}", ConvEngineWarning, stacklevel=2
-            )
-        return frozen
-    raise ConvEngineError(f"the model cannot be frozen: {troubles[-1]}") from troubles[-1]
+    if not isinstance(method, str) or not callable(getattr(model, method, None)) or method in model._modules:
+        raise ArgumentError(
+            f"method is {brief(method)}; expected the name of a method of {type(model).__name__}"
+        )
+    frozen = _copy(model).eval().requires_grad_(False)
+    # A call may change a model's state, so each is made on a copy.
+    with (old_keys := OldKeys()).learning(original := _copy(frozen)):
+        expected = _outputs(original, method, example_inputs)
+    has_tf32 = (
+        torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+        or (engine or default_engine()).config.precision == "tf32"
+    )
+    rounding = agreement.disturb(original := _copy(frozen), has_tf32)
+    disturbed = _outputs(original, method, example_inputs)
+    del original
+
+    convert(frozen, engine)
+    entry = Capture(method)(frozen, engine)
+    if method == "forward":
+        old_keys(frozen, engine)
+
+    def trouble() -> str:
+        with _understudy(frozen) as trial, _tuning(engine or default_engine()):
+            try:
+                found = _outputs(trial, method, example_inputs)
+            except (ConvEngineError, MemoryError):
+                raise
+            except Exception as error:
+                return f"it raises {type(error).__name__}: {error}"
+        entry.trip = method_in(getattr(trial, method)).trip  # type: ignore[union-attr]
+        return agreement.disagreement(found, expected, disturbed, rounding)
+
+    if captured := trouble():
+        entry.capture.obstacle = f"when it is captured, {captured}"
+        if converted := trouble():
+            raise ConvEngineError(f"the model cannot be frozen: {converted}")
+        warnings.warn(f"nothing is folded or fused, because then {captured}", ConvEngineWarning, stacklevel=3)
+    return frozen
+
+
+def _copy(model: Model, shared: Mapping[int, Tensor] = {}) -> Model:
+    """A deep copy. The hooks of `weight_norm` and pruning leave tensors that `deepcopy` itself refuses."""
+    held = (
+        value for module in model.modules() for value in (*vars(module).values(), *module._buffers.values())
+    )
+    computed = {
+        id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf
+    }
+    return copy.deepcopy(model, computed | dict(shared))
 
 
 @contextlib.contextmanager
-def _watching(model: nn.Module) -> Iterator[dict[str, bool]]:
-    """Records for each module that is called, by name, whether it always got suitable positional tensors."""
-    plain: dict[str, bool] = {}
-    names = {module: name for name, module in model.named_modules()}
-
-    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        is_plain = not kwargs and all(isinstance(arg, Tensor) for arg in args)
-        if isinstance(module, CONVS + DECONVS):
-            is_plain = is_plain and len(args) == 1 and args[0].dim() == len(module.kernel_size) + 2
-        elif isinstance(module, nn.Linear):
-            is_plain = is_plain and len(args) == 1 and args[0].dim() == 4 and args[0].is_cpu
-        plain[names[module]] = plain.get(names[module], True) and is_plain
-
-    with contextlib.ExitStack() as hooks:
-        for module in names:
-            hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
-        yield plain
+def _understudy(model: Model) -> Iterator[Model]:
+    """A copy with the model's own parameters, so that what is folded for it serves the model too."""
+    before = [(each, each.clone()) for each in model.parameters()]
+    yield _copy(model, {id(each): each for each, _ in before})
+    for parameter, values in before:
+        if not torch.equal(parameter, values):
+            parameter.data = values
 
 
-class _Freezer:
-    """One attempt at freezing a model, with or without tracing and channels-last results."""
-
-    def __init__(
-        self, plain: Mapping[str, bool], engine: Engine | None, traces: bool, channels_last: bool
-    ) -> None:
-        self._plain, self._engine, self._traces, self._channels_last = plain, engine, traces, channels_last
-
-    def visit(self, module: nn.Module, name: str) -> nn.Module:
-        """The module's replacement: one fused graph if it can be traced, else itself with frozen children."""
-        if isinstance(module, CONVS + DECONVS):
-            return self._frozen(module, name) or module
-        prefix = f"{name}." if name else ""
-        may_trace = self._traces and self._plain.get(name) and not fusion.has_hooks(module)
-        has_convs = any(isinstance(each, CONVS + DECONVS) for each in module.modules())
-        if may_trace and has_convs and (traced := fusion.trace(module)):
-            fusion.fuse(traced, lambda inner: self._frozen(module.get_submodule(inner), prefix + inner))
-            for node in traced.graph.find_nodes(op="call_method", target="view"):
-                if self._channels_last and not any(isinstance(arg, torch.dtype) for arg in node.args):
-                    node.target = "reshape"
-            traced.recompile()
-            vars(traced).update(
-                {key: value for key, value in vars(module).items() if not hasattr(traced, key)}
-            )
-            return traced.eval()
-        for key, child in module.named_children():
-            setattr(module, key, self.visit(child, prefix + key))
-        return module
-
-    def _frozen(self, module: Any, name: str) -> FrozenConv | None:
-        is_plain = self._plain.get(name) and not fusion.has_hooks(module)
-        if not (
-            is_plain and is_stock(module, (*CONVS, *DECONVS, nn.Linear)) and module.weight.dtype in DTYPES
-        ):
-            return None
-        if isinstance(module, nn.Linear):
-            return FrozenLinear(module, self._engine)
-        return FrozenConv(module, self._engine, self._channels_last)
+@contextlib.contextmanager
+def _tuning(engine: Engine) -> Iterator[None]:
+    with engine._warming_up(then_serves=False), showing_tunings(engine):
+        yield
 
 
-def _outputs(model: nn.Module, inputs: Any) -> list[Tensor]:
-    """Runs the model on copies of the inputs, with the same random numbers each time, for its tensors."""
+def _outputs(model: nn.Module, method: str, inputs: Any) -> agreement.Outputs:
+    """Calls the method on copies of the inputs, with the same random numbers each time."""
     inputs = _pytree.tree_map_only(
-        Tensor, Tensor.clone, dict(inputs) if isinstance(inputs, Mapping) else inputs
+        Tensor, lambda x: x.detach().clone(), dict(inputs) if isinstance(inputs, Mapping) else inputs
     )
     devices = {
         leaf.get_device() for leaf in _pytree.tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.is_cuda
     }
     with torch.no_grad(), torch.random.fork_rng(devices):
-        if isinstance(inputs, dict):
-            outputs = model(**inputs)
-        else:
-            outputs = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
-    return [leaf for leaf in _pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)]
+        return agreement.outputs_of(
+            call_with(model if method == "forward" else getattr(model, method), inputs)
+        )
 
 
-def _require_agreement(outputs: list[Tensor], expected: list[Tensor]) -> None:
-    if [(t.shape, t.dtype) for t in outputs] != [(t.shape, t.dtype) for t in expected]:
-        raise ValueError("its outputs have other shapes or types than the original's")
-    for ours, theirs in zip(outputs, expected, strict=True):
-        if not theirs.is_floating_point() or not theirs.isfinite().any():
-            continue
-        is_rough = theirs.is_cuda and theirs.dtype is torch.float32
-        bound = _ROUGH_AGREEMENT if is_rough else _AGREEMENT.get(theirs.dtype, _ROUGH_AGREEMENT)
-        finite = theirs.isfinite()
-        gap, size = (float(values[finite].abs().max()) for values in (ours - theirs, theirs))
-        if not gap <= bound * size:
-            raise ValueError(f"an output of up to {size:.2g} differs from the original's by {gap:.2g}")
+def call_with(function: Any, inputs: Any) -> Any:
+    """Calls a function on a tensor, a tuple of arguments or a dict of keyword arguments."""
+    if isinstance(inputs, Mapping):
+        return function(**inputs)
+    return function(*inputs) if isinstance(inputs, tuple | list) else function(inputs)

@@ -18,17 +18,6 @@ from convengine.torch.functional import convolve, find_geometry
 from convengine.torch.passes import Pass, is_channels_last
 from convengine.torch.profiling import call
 
-_SETTINGS = (
-    "in_channels",
-    "out_channels",
-    "kernel_size",
-    "stride",
-    "padding",
-    "output_padding",
-    "dilation",
-    "groups",
-)
-
 
 class _Packed(NamedTuple):
     """The arguments that each call of a FrozenConv gives the engine.
@@ -49,49 +38,29 @@ class FrozenConv(nn.Module):
     separate operations.
     """
 
-    out_channels: int
-    groups: int
     weight: Tensor
     bias: Tensor | None
-    beta: float | None = None  # On the class, since older pickles lack it.
+    activation: str | None = None
+    alpha: float | None = None
+    beta: float | None = None
+    _padding: Any = None  # The arguments of `pad`, which released pickles may hold.
 
-    def __init__(self, conv: Any, engine: Engine | None, channels_last: bool) -> None:
-        super().__init__()
-        vars(self).update({name: getattr(conv, name) for name in _SETTINGS})
-        self.register_buffer("weight", conv.weight.detach())
-        self.register_buffer("bias", None if conv.bias is None else conv.bias.detach())
-        self.activation: str | None = None
-        self.alpha: float | None = None
-        self._padding = None
-        if conv.padding_mode != "zeros":
-            self._padding = conv._reversed_padding_repeated_twice, conv.padding_mode
-        self._steps = (
-            conv.stride,
-            0 if self._padding else conv.padding,
-            conv.output_padding,
-            conv.dilation,
-            conv.groups,
-        )
-        geometry = find_geometry(conv.transposed, conv.kernel_size, *self._steps)
-        if geometry is None:
-            raise ArgumentError(f"{conv} has a stride, padding or dilation that PyTorch refuses")
-        self._pass = Pass(
-            geometry, engine, (channels_last or is_channels_last(self.weight)) and self.weight.dim() > 3
-        )
-        self._packed: _Packed | None = None
-        self.train(False)
-
-    def fold(
-        self, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    def __init__(
+        self,
+        is_deconv: bool,
+        weight: Tensor,
+        bias: Tensor | None,
+        steps: tuple[Any, ...],
+        engine: Engine | None,
     ) -> None:
-        """Folds the batch norm that follows the convolution into its weights and bias."""
-        scale = (variance.double() + eps).rsqrt() * (1 if weight is None else weight.double())
-        shift = ((0 if self.bias is None else self.bias.double()) - mean.double()) * scale
-        geometry, spatial = self._pass.geometry, [1] * (self.weight.dim() - 2)
-        by_group = scale.view(geometry.groups, *((1, -1) if geometry.is_deconv else (-1, 1)), *spatial)
-        folded = self.weight.unflatten(0, (geometry.groups, -1)) * by_group
-        self.weight = torch.empty_like(self.weight).copy_(folded.flatten(0, 1))
-        self.bias = (shift if bias is None else shift + bias.double()).to(self.weight.dtype)
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.register_buffer("bias", bias)
+        geometry = find_geometry(is_deconv, weight.shape[2:], *steps)
+        assert geometry
+        self.groups, self._steps = geometry.groups, steps
+        self._pass = Pass(geometry, engine, channels_last=weight.dim() > 3)
+        self._packed: _Packed | None = None
 
     def forward(self, x: Tensor, side_input: Any = None) -> Tensor:
         """Convolves `x`, adds the bias and any `side_input`, and applies the activation."""
@@ -127,10 +96,6 @@ class FrozenConv(nn.Module):
         activated: Tensor = function(y, *[each for each in (self.alpha, self.beta) if each is not None])
         return activated
 
-    def extra_repr(self) -> str:
-        """The settings that printing the module shows."""
-        return ", ".join(f"{name}={getattr(self, name)}" for name in (*_SETTINGS, "activation"))
-
     # The snapshot of the weights is taken again after anything that changes them through the module.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -147,19 +112,13 @@ class FrozenConv(nn.Module):
 
 
 class FrozenLinear(FrozenConv):
-    """A frozen Linear layer, computed as a 1x1 convolution over the positions of an image."""
+    """A Linear layer as a 1x1 convolution over the positions of an image. Only released pickles hold one."""
 
-    def __init__(self, linear: nn.Linear, engine: Engine | None) -> None:
-        conv = nn.Conv2d(linear.in_features, linear.out_features, 1, device="meta")
-        conv.weight, conv.bias = (
-            nn.Parameter(linear.weight[..., None, None], requires_grad=False),
-            linear.bias,
-        )
-        super().__init__(conv, engine, channels_last=True)
+    out_channels: int
 
     def forward(self, x: Tensor, side_input: None = None) -> Tensor:
         """Applies the layer, with any fused activation, to the last axis of `x`."""
-        positions = x.reshape(1, 1, -1, x.shape[-1]).movedim(-1, 1)
+        positions = x.reshape(1, 1, x.shape[:-1].numel(), x.shape[-1]).movedim(-1, 1)
         return super().forward(positions).movedim(1, -1).reshape(*x.shape[:-1], self.out_channels)
 
 

@@ -11,15 +11,17 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from convengine.arrays.torch import PLAIN_TYPES
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.torch.eager import Prepared
-from convengine.torch.engines import require_engine
+from convengine.torch.eager import Prepared, is_intercepted
+from convengine.torch.engines import engine_numbered, require_engine
 from convengine.torch.handbacks import hand_back
 from convengine.torch.operator import dispatch
 from convengine.torch.passes import Geometry, Pass, is_channels_last
+from convengine.torch.visits import is_recording
 
 PerAxis: TypeAlias = int | Sequence[int]
 
@@ -181,9 +183,40 @@ def convolve(
     """
     if engine is not None:
         require_engine(engine)
+    if torch.compiler.is_dynamo_compiling() and is_recording():
+        return convolution(is_deconv, axes, x, w, bias, steps, 0 if engine is None else engine._number)
     y = _ours(is_deconv, axes, x, w, bias, steps, engine)
     if not isinstance(y, str):
         return y
+    theirs = _theirs(is_deconv, axes, x, w, bias, steps)
+    hand_back(engine, y)  # Only now, since a call that PyTorch refuses too is just an error.
+    return theirs
+
+
+def convolution(
+    is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine_number: int
+) -> Tensor:
+    """`convolve` as one node of a graph that Dynamo captures for convengine.
+
+    PyTorch's own fake convolution guards on the sizes at which it changes kernels, which would recompile.
+    """
+    if (type(x) in PLAIN_TYPES and not is_intercepted()) or not is_fake(x):
+        return convolve(is_deconv, axes, x, w, bias, steps, engine_numbered(engine_number))
+    from convengine.torch.capture import fakes
+
+    fakes.require_tractable(x)
+    tensors = [each for each in (x, w, bias) if each is not None]
+    is_plain = len({(type(each), each.dtype, each.device) for each in tensors}) == 1
+    is_special = torch._C._is_any_autocast_enabled() or (
+        torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    )
+    pass_ = _find_pass(is_deconv, axes, x, w, steps) if is_plain and not is_special else ""
+    if isinstance(pass_, str):
+        return _theirs(is_deconv, axes, x, w, bias, steps)
+    return fakes.fake_result(pass_, x, w)
+
+
+def _theirs(is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...]) -> Tensor:
     stride, padding, output_padding, dilation, groups = steps
     arguments = (
         (stride, padding, output_padding, groups, dilation)
@@ -193,7 +226,6 @@ def convolve(
     theirs: Tensor = getattr(torch, f"conv_transpose{axes}d" if is_deconv else f"conv{axes}d")(
         x, w, bias, *arguments
     )
-    hand_back(engine, y)  # Only now, since a call that PyTorch refuses too is just an error.
     return theirs
 
 

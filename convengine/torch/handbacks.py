@@ -1,4 +1,4 @@
-"""Counts the calls that are left to PyTorch's own convolution, and logs each reason once."""
+"""Counts the calls that take a slower way, such as PyTorch's own convolution, and logs each reason once."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ def _count(engine_number: int, reason: str) -> bool:
     engine = numbered_engines[engine_number] if engine_number else default_engine()
     engine._planner.counters.count_fallback("handbacks", f"a convolution stays with PyTorch: {reason}")
     return True
+
+
+def count_unfused(engine: Engine | None, reason: str) -> None:
+    """Counts a frozen or compiled part of a model that takes a slower way, and logs its reason once."""
+    counters = (engine or default_engine())._planner.counters
+    counters.count_fallback("unfused", f"a model is slower than it could be: {reason}")
 
 
 # Has Dynamo run it and not trace it. `torch.compiler.assume_constant_result` would import Dynamo to set this.

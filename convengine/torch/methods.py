@@ -5,11 +5,13 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 from torch import nn
 
 from convengine.engine import Engine
+
+Maker: TypeAlias = Callable[[nn.Module, Engine | None], object]
 
 
 class Method:
@@ -18,7 +20,7 @@ class Method:
     The module is held weakly, so dropping a model frees it at once.
     """
 
-    name: ClassVar[str]
+    name: str
 
     def __init__(self, module: nn.Module, engine: Engine | None) -> None:
         self.module: Any = weakref.ref(module)
@@ -29,7 +31,7 @@ class Method:
 
 
 class Computation(Method):
-    """The method that takes a module's convolution to the engine. Making one attaches it to its module.
+    """A method that computes for its module, such as its convolution. Making one attaches it to the module.
 
     A shallow copy of the module would share it, and compute with the original's weights and settings. So it
     comes with methods that give each copy one of its own.
@@ -39,6 +41,10 @@ class Computation(Method):
         super().__init__(module, engine)
         companions = (each(module, engine) for each in (_Replicate, _Reduce))
         vars(module).update({method.name: method for method in (self, *companions)})
+
+    def maker(self) -> Maker:
+        """What gives a copy of the module this method."""
+        return type(self)
 
 
 def method_in(attribute: object) -> Method | None:
@@ -56,11 +62,13 @@ def _methods(module: nn.Module) -> dict[str, Method]:
     return {name: method for name, method in found if method and method.name == name}
 
 
-_Computations: TypeAlias = list[tuple[type[Computation], Engine | None]]
+_Computations: TypeAlias = list[tuple[Maker, Engine | None]]
 
 
 def _computations(module: nn.Module) -> _Computations:
-    return [(type(each), each.engine) for each in _methods(module).values() if isinstance(each, Computation)]
+    return [
+        (each.maker(), each.engine) for each in _methods(module).values() if isinstance(each, Computation)
+    ]
 
 
 def remake(

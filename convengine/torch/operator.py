@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import flop_counter
 
-from convengine.engine import numbered_engines
-from convengine.errors import ConvEngineError
+from convengine.torch.engines import engine_numbered
 from convengine.torch.passes import Geometry, Pass, compute
 
 library = torch.library.Library("convengine", "DEF")  # The operator lives as long as this does.
@@ -42,14 +41,9 @@ def read_pass(*arguments: Any) -> Pass:
     is_deconv, stride, ends, output_padding, dilation, groups, number, channels_last, result, shape = (
         arguments
     )
-    engine = numbered_engines.get(number)
-    if number and engine is None:
-        raise ConvEngineError(
-            "this graph was compiled for an engine that is gone; expected it to be kept alive"
-        )
     padding = tuple(zip(ends[::2], ends[1::2], strict=True))
     geometry = Geometry(is_deconv, tuple(stride), padding, tuple(output_padding), tuple(dilation), groups)
-    return Pass(geometry, engine, channels_last, result, tuple(shape) or None)
+    return Pass(geometry, engine_numbered(number), channels_last, result, tuple(shape) or None)
 
 
 def _run(first: Tensor, second: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
@@ -58,10 +52,7 @@ def _run(first: Tensor, second: Tensor, bias: Tensor | None, *arguments: Any) ->
 
 
 def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    pass_ = read_pass(*arguments)
-    shape = pass_.shape or pass_.geometry.result_shape(first.shape, second.shape)
-    order = (0, *range(2, len(shape)), 1) if pass_.channels_last else tuple(range(len(shape)))
-    return torch.empty_permuted(shape, order, dtype=first.dtype, device=first.device)
+    return read_pass(*arguments).empty_result(first, second)
 
 
 def _flops(first: torch.Size, second: torch.Size, _bias: Any, *arguments: Any, out_shape: torch.Size) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from convengine.engine import Engine
@@ -65,6 +66,12 @@ class Pass(NamedTuple):
     def kind(self) -> Kind:
         """Which of the six passes this is."""
         return KINDS[self.geometry.is_deconv, self.result]
+
+    def empty_result(self, first: Tensor, second: Tensor) -> Tensor:
+        """A tensor with the shape, strides and type of the result, for tracing."""
+        shape = self.shape or self.geometry.result_shape(first.shape, second.shape)
+        order = (0, *range(2, len(shape)), 1) if self.channels_last else tuple(range(len(shape)))
+        return torch.empty_permuted(shape, order, dtype=first.dtype, device=first.device)
 
     def derivative(self, role: str, tensor: Tensor) -> Pass:
         """The pass that gives the gradient of `tensor`, the input in that role."""

@@ -1,0 +1,164 @@
+"""The backend of `torch.compile`, which the entry point `convengine` names."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.weak import WeakIdKeyDictionary
+
+from convengine.api import default_engine
+from convengine.arrays.torch import PLAIN_TYPES
+from convengine.engine import Engine, numbered_engines
+from convengine.errors import ArgumentError, brief
+from convengine.torch.capture import canonical
+from convengine.torch.capture.calls import ancestors, example, is_plain, name_of
+from convengine.torch.capture.folded import Folded
+from convengine.torch.capture.watch import Watch
+from convengine.torch.eager import is_intercepted
+from convengine.torch.engines import require_engine
+from convengine.torch.functional import convolution
+from convengine.torch.handbacks import count_unfused
+from convengine.torch.visits import Visit, visits
+
+torch.compiler.allow_in_graph(convolution)
+
+_MAX_WASTED_FOLDS = 2  # For one weight, in a row.
+_FIRST_REVIEW = 8  # Restless weights are watched for one call after this many, and after each doubling.
+
+
+def backend(
+    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Compiles a graph that Dynamo has captured. The one option is `engine`."""
+    options = dict(options or {})
+    require_engine(engine := options.pop("engine", None))
+    if options:
+        raise ArgumentError(f"options has {brief(list(options))}; expected only 'engine'")
+    return Captured(module, inputs, engine, folds_on_gpus=False).run
+
+
+def frozen_backend(
+    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """The backend for frozen models."""
+    return Captured(module, inputs, options["engine"], folds_on_gpus=True).run
+
+
+class _Instance:
+    """What is folded for one set of weights. Dynamo uses a graph for every module that its guards fit."""
+
+    def __init__(self) -> None:
+        self.folded: Folded | None = None
+        self.default: Engine | None = None  # The default engine, if that is what it was folded for.
+        self.calls = 0  # Since it was folded.
+        self.restless: set[int] = set()  # The weights that change in every call, and so are not folded.
+        self._wasted: Counter[int] = Counter()
+        self._review: Watch | None = None
+
+    def is_stale(self, inputs: Sequence[Any]) -> bool:
+        """Whether a folded weight has changed, or a restless one has come to rest."""
+        if self.folded and (changed := self.folded.watch.changed(inputs)):
+            self._wasted = Counter({index: self._wasted[index] + 1 for index in changed if self.calls == 1})
+            self.restless |= {index for index, count in self._wasted.items() if count >= _MAX_WASTED_FOLDS}
+            return True
+        review, self._review = self._review, None
+        if review and (resting := self.restless - review.changed(inputs)):
+            self.restless -= resting
+            return True
+        if self.restless and self.calls >= _FIRST_REVIEW and self.calls.bit_count() == 1:
+            self._review = Watch(inputs, sorted(self.restless))
+        return False
+
+
+class Captured:
+    """One captured graph.
+
+    A CUDA graph that holds an optimiser's step changes weights unseen, so on a GPU only a frozen model's are
+    folded.
+    """
+
+    def __init__(
+        self, module: fx.GraphModule, inputs: Sequence[Any], engine: Engine | None, folds_on_gpus: bool
+    ) -> None:
+        canonical.convert(module, engine._number if engine else 0)
+        convs: list[Any] = [node for node in module.graph.nodes if name_of(node) == "convolution"]
+        numbers = {node.args[-1] for node in convs}
+        self._module, self._engine = module, engine or numbered_engines.get(max(numbers, default=0))
+        self._end = _end_of(module)
+        self._obstacle = canonical.obstacle(module.graph)
+        if len(numbers) > 1:
+            self._obstacle = "its convolutions have different engines"
+        if any(isinstance(each, Tensor) and type(each) not in PLAIN_TYPES for each in inputs):
+            self._obstacle = "an input is of a subclass of Tensor"
+        if not folds_on_gpus and any(example(node).is_cuda for node in convs):
+            self._obstacle = "on a GPU, only a frozen model's weights are folded"
+        self._has_convs = bool(convs)
+        if not convs:
+            self._obstacle = "it has no convolution"
+        self._graph = module.graph if self._obstacle else canonical.canonical(module.graph)
+        placeholders = list(module.graph.find_nodes(op="placeholder"))
+        self._weights = {index for index, node in enumerate(placeholders) if _is_weight(node)}
+        filters = (node for conv in convs for node in sorted(ancestors(conv.args[3])) if _is_weight(node))
+        self._owner = next(map(placeholders.index, filters), None)  # The input that tells modules apart.
+        self._instances = WeakIdKeyDictionary()
+        self._lock = threading.Lock()
+
+    def run(self, *inputs: Any) -> Any:
+        """The graph's outputs."""
+        start = time.perf_counter()
+        obstacle = self._obstacle or (
+            "a mode or transform of PyTorch's is at work" if is_intercepted() else ""
+        )
+        if obstacle:
+            if self._has_convs:
+                count_unfused(self._engine, obstacle)
+            folded, is_new, outputs = None, False, self._module.forward(*inputs)
+        else:
+            with self._lock:
+                folded, is_new = self._folded(inputs)
+            outputs = folded.forward(*inputs)
+        if (seen := visits.get()) is not None:
+            seen.append(Visit(folded, obstacle, self._end, time.perf_counter() - start, is_new))
+        return outputs
+
+    def _folded(self, inputs: Sequence[Any]) -> tuple[Folded, bool]:
+        """What serves these weights, and whether it is new."""
+        owner = self._module if self._owner is None else inputs[self._owner]
+        if (instance := self._instances.get(owner)) is None:
+            instance = self._instances[owner] = _Instance()
+        default = None if self._engine else default_engine()
+        if instance.is_stale(inputs) or instance.default is not default or not instance.folded:
+            instance.folded = None
+            weights = self._weights - instance.restless
+            instance.folded = folded = Folded(self._module, self._graph, inputs, weights, self._engine)
+            instance.default, instance.calls = default, 0
+            for reason in {reason for operation, reason in folded.left if operation == "convolution"}:
+                count_unfused(self._engine, reason)
+            if folded.watch.compares_memory:
+                count_unfused(
+                    self._engine,
+                    "its weights lie in a file or an array, so each call compares them with a copy",
+                )
+        instance.calls += 1
+        return instance.folded, instance.calls == 1
+
+
+def _is_weight(node: fx.Node) -> bool:
+    """Whether the node is an input that Dynamo took from a module's parameters or buffers."""
+    is_static = node.op == "placeholder" and node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(is_static) and is_plain(example(node)) and all(type(n) is int for n in example(node).shape)
+
+
+def _end_of(module: fx.GraphModule) -> str:
+    """What made Dynamo end the graph before the function's end, or ""."""
+    end: Any = getattr(module, "compile_subgraph_reason", None)
+    if not end or not end.graph_break:
+        return ""
+    place = "".join(f" ({frame.filename}:{frame.lineno})" for frame in end.user_stack[-1:])
+    return f"{end.reason.strip().splitlines()[0]}{place}"

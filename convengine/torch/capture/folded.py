@@ -1,0 +1,82 @@
+"""A captured graph with the values of its weights folded in."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from convengine.engine import Engine
+from convengine.torch.capture.calls import bases_of, example, is_pure, label_of, name_of
+from convengine.torch.capture.canonical import copy_of
+from convengine.torch.capture.constants import Constants
+from convengine.torch.capture.layers import replace_layers
+from convengine.torch.capture.runs import replace_runs
+from convengine.torch.capture.watch import Watch, can_watch
+from convengine.torch.engines import engine_for
+
+
+class Folded:
+    """What computes a captured graph for as long as `watch` sees no change.
+
+    `weights` are the indices of the inputs that may be taken for constants.
+    """
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __init__(
+        self,
+        root: fx.GraphModule,
+        graph: fx.Graph,
+        inputs: Sequence[Any],
+        weights: Collection[int],
+        engine: Engine | None,
+    ) -> None:
+        graph = copy_of(graph)
+        placeholders = list(graph.find_nodes(op="placeholder"))
+        with torch._C._DisableAutocast():
+            constants = Constants(
+                graph, {placeholders[i]: inputs[i] for i in weights if can_watch(inputs[i])}
+            )
+            self.layers = replace_layers(graph, constants, engine)
+        self.runs = replace_runs(graph, constants, lambda value: engine or engine_for(value))
+        _keep_constant_outputs(graph, constants)
+        for node in reversed(graph.nodes):
+            if not node.users and node.op != "placeholder" and (node in constants or is_pure(node)):
+                graph.erase_node(node)
+        left = [
+            node
+            for node in graph.nodes
+            if "reason" in node.meta and node.op != "output" and "is_ours" not in node.meta
+        ]
+        # By operation and reason: the places of the nodes that PyTorch runs.
+        self.left: dict[tuple[str, str], list[str]] = {}
+        for node in left:
+            operation = name_of(node) or getattr(node.target, "__name__", str(node.target))
+            self.left.setdefault((operation, node.meta["reason"]), []).append(label_of(node))
+        self.watch = Watch(
+            inputs, [index for index, node in enumerate(placeholders) if node in constants.used]
+        )
+        self.forward = fx.GraphModule(root, graph).forward
+
+
+def _keep_constant_outputs(graph: fx.Graph, constants: Constants) -> None:
+    """Such as the weights that a hook for `weight_norm` stores. Each call gets a copy-on-write copy."""
+    for node in graph.output_node().all_input_nodes:
+        if (
+            node in constants
+            and node.op != "placeholder"
+            and not bases_of(node)
+            and isinstance(example(node), torch.Tensor)
+        ):
+            kept = torch._lazy_clone(constants.take(node))
+            node.op, node.target, node.args, node.kwargs = "call_function", _copier(kept), (), {}
+
+
+def _copier(kept: torch.Tensor) -> Any:
+    def constant() -> torch.Tensor:
+        return torch._lazy_clone(kept)
+
+    return constant

@@ -1,0 +1,88 @@
+"""Notices any change to the weights that have been folded.
+
+A tensor's version misses writes through `.data`. So each storage is marked copy-on-write, with no copy to
+share it with. PyTorch clears that mark, and moves nothing, when it hands out a pointer that may write.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import threading
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_is_marked, _address = torch._C._is_cow_tensor, torch._C._data_address  # type: ignore[attr-defined]
+_checksums: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+_markings = itertools.count(1)
+_latest_marking = 0
+
+
+def _memory(storage: torch.UntypedStorage, start: int = 0, stop: int | None = None) -> Any:
+    return (ctypes.c_char * ((stop or storage.nbytes()) - start)).from_address(storage.data_ptr() + start)
+
+
+def _checksum(tensor: Tensor) -> int | None:
+    """That of the tensor's storage, which is marked now. It is None if a write would not clear the mark."""
+    global _latest_marking
+    storage = tensor.untyped_storage()
+    with _lock:
+        if _is_marked(tensor) and storage in _checksums:
+            return _checksums[storage]
+        _checksums.pop(storage, None)
+        if not storage.resizable():  # NumPy or a file has this memory too.
+            return None
+        checksum = zlib.crc32(_memory(host := storage.cpu()))
+        del host
+        try:
+            torch._lazy_clone(tensor.detach())
+        except RuntimeError:  # Such as memory that processes share.
+            return None
+        _checksums[storage], _latest_marking = checksum, next(_markings)
+        return checksum
+
+
+def _state(tensor: Tensor) -> Any:
+    """A value that changes if the tensor does. Without a mark, it is the tensor's own memory."""
+    if (checksum := _checksum(tensor)) is not None:
+        return checksum, tensor.storage_offset()
+    start = int(tensor.storage_offset())
+    span = 1 + sum((extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return _memory(tensor.untyped_storage(), start * tensor.itemsize, (start + span) * tensor.itemsize)
+
+
+def can_watch(tensor: Tensor) -> bool:
+    """Whether a Watch takes the tensor. Reading a GPU's memory in each call would stall its stream."""
+    return tensor.is_cpu or (tensor.is_cuda and _checksum(tensor) is not None)
+
+
+class Watch:
+    """Remembers the values of some of a graph's inputs, and keeps none of them alive."""
+
+    def __init__(self, inputs: Sequence[Any], indices: Sequence[int]) -> None:
+        self._indices = indices
+        states = (_state(inputs[index]) for index in indices)
+        self._states = [each if isinstance(each, tuple) else bytearray(each) for each in states]
+        self._seen: object = None
+        self.compares_memory = any(isinstance(each, bytearray) for each in self._states)
+
+    def changed(self, inputs: Sequence[Any]) -> set[int]:
+        """The indices of the inputs that have other values now."""
+        tensors = [inputs[index] for index in self._indices]
+        if self._seen == _whereabouts(tensors) and all(map(_is_marked, tensors)):
+            return set()
+        items = zip(self._indices, self._states, tensors, strict=True)
+        changed = {index for index, state, tensor in items if state != _state(tensor)}
+        self._seen = None if changed else _whereabouts(tensors)
+        return changed
+
+
+def _whereabouts(tensors: Sequence[Tensor]) -> object:
+    """The latest marking counts, since another Watch may have seen a write and marked the storage again."""
+    return _latest_marking, [*map(_address, tensors)], [*map(Tensor.storage_offset, tensors)]

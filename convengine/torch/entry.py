@@ -1,0 +1,189 @@
+"""The method of a frozen model that has Dynamo capture the model's own."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.utils import _pytree
+
+from convengine.engine import Engine
+from convengine.torch.conversion import CONVS, DECONVS, Redirection, wrapper_of
+from convengine.torch.eager import is_intercepted
+from convengine.torch.handbacks import count_unfused
+from convengine.torch.methods import Computation, Maker, method_in
+from convengine.torch.visits import Trip, is_recording, recording
+
+_DYNAMO_CONFIG = {
+    "recompile_limit": 64,  # After a graph break, one function may serve each of a network's layers.
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": True,
+    "suppress_errors": True,  # The function then runs as Python, which also gives the model's own errors.
+}
+_LEAVES = Tensor, int, float, str, type(None)
+
+
+def _call(module: nn.Module, name: str, args: Any, kwargs: Any) -> Any:
+    """Calls the method as it was before freezing."""
+    if (hidden := getattr(module, f"_{name}_before_freezing", None)) is not None:
+        return hidden(*args, **kwargs)
+    return getattr(type(module), name)(module, *args, **kwargs)
+
+
+class Capture:
+    """What Dynamo has compiled for one method of a model and of its copies. A pickle holds none of it."""
+
+    def __init__(self, name: str, obstacle: str = "", is_loaded: bool = False) -> None:
+        self.name = name
+        self.obstacle = obstacle  # Why nothing may be captured.
+        self.is_loaded = is_loaded  # From a pickle.
+        self._compiled: Callable[..., Any] | None = None
+
+    def __call__(self, module: nn.Module, engine: Engine | None) -> FrozenMethod:
+        """Freezes the module's method."""
+        return FrozenMethod(module, engine, self)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.name, self.obstacle, True)
+
+    def compiled(self, engine: Engine | None) -> Callable[..., Any]:
+        """`_call`, under Dynamo, with every extent open from the start."""
+        if self._compiled is None:
+            from convengine.torch.capture.backend import frozen_backend
+
+            # Dynamo keeps its graphs on the code object, so each model has one of its own.
+            own = FunctionType(_call.__code__.replace(), {"__name__": __name__, "__builtins__": __builtins__})
+            options: Any = {"engine": engine}
+            compiled = torch.compile(own, backend=frozen_backend, dynamic=True, options=options)
+            compiled = torch.fx.experimental._config.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined]
+            self._compiled = torch._dynamo.config.patch(_DYNAMO_CONFIG)(compiled)
+        return self._compiled
+
+
+class FrozenMethod(Computation):
+    """Hides one method of a model. It holds the model strongly, as a bound method does."""
+
+    def __init__(self, module: nn.Module, engine: Engine | None, capture: Capture) -> None:
+        self.name, self.capture = capture.name, capture
+        self.trip: Trip | None = None  # The latest call.
+        self._owner = module
+        # Another library's attribute stays in force, and goes into copies, under another name.
+        if self.name in vars(module) and not method_in(vars(module)[self.name]):
+            vars(module)[f"_{self.name}_before_freezing"] = vars(module)[self.name]
+        super().__init__(module, engine)
+        if callable(own := getattr(type(module), self.name, None)):
+            vars(module)[self.name] = MethodType(wrapper_of(own), self)
+
+    def maker(self) -> Maker:
+        """What gives a copy of the module this method."""
+        return self.capture
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model's own method, captured if it can be."""
+        if not torch.compiler.is_compiling():
+            return self._run(args, kwargs)
+        if torch.compiler.is_dynamo_compiling() and _may_break_graph():
+            return self._run_outside_dynamo(args, kwargs)
+        return self._as_python(args, kwargs)
+
+    def _as_python(self, args: Any, kwargs: Any) -> Any:
+        if not isinstance(self._owner, CONVS + DECONVS):
+            return _call(self._owner, self.name, args, kwargs)
+        with Redirection(self.engine):  # In place of the method that `convert` would have put here.
+            return _call(self._owner, self.name, args, kwargs)
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        start = time.perf_counter()
+        if self.trip is None and self.capture.is_loaded:
+            _own_weights(self._owner)
+        leaves = (
+            args
+            if not kwargs and all(type(each) is Tensor for each in args)
+            else _pytree.tree_leaves((args, kwargs))
+        )
+        if obstacle := self._obstacle(leaves):
+            seen, result = [], self._as_python(args, kwargs)
+        else:
+            # Dynamo would compile again for each of these modes, though they make no difference here.
+            may_need_gradients = torch.is_grad_enabled() and not all(
+                isinstance(each, _LEAVES) for each in leaves
+            )
+            with recording() as seen, torch.inference_mode(False), torch.set_grad_enabled(may_need_gradients):
+                if any(isinstance(each, Tensor) and each.is_inference() for each in leaves):
+                    args, kwargs = _pytree.tree_map_only(Tensor, _ordinary, (args, kwargs))
+                result = self.capture.compiled(self.engine)(self._owner, self.name, args, kwargs)
+            obstacle = "" if seen else "Dynamo captured nothing"
+        if obstacle:
+            count_unfused(self.engine, obstacle)
+        self.trip = Trip(seen, obstacle, time.perf_counter() - start)
+        return result
+
+    _run_outside_dynamo = _disable_dynamo(_run)
+
+    def _obstacle(self, leaves: Any) -> str:
+        if (
+            is_intercepted()
+            or torch._C._is_tracing()
+            or any(isinstance(each, torch.fx.Proxy) for each in leaves)
+        ):
+            return "a tracer, mode or transform of PyTorch's is at work"
+        if getattr(self._owner, "_is_replica", False):
+            return "DataParallel makes its replicas anew in each call"
+        if torch.is_grad_enabled() and (
+            any(getattr(each, "requires_grad", False) for each in leaves) or _trains(self._owner)
+        ):
+            return "its gradients are needed"
+        return self.capture.obstacle
+
+
+@torch.inference_mode(False)
+def _own_weights(module: nn.Module) -> None:
+    """Moves the weights that `torch.load` made, which cannot be told from those that an array shares."""
+    memo: dict[int, Any] = {}
+    for weight in (*module.parameters(), *module.buffers()):
+        is_dense = weight.is_cpu and weight.layout is torch.strided
+        if is_dense and not (weight.untyped_storage().resizable() or weight.untyped_storage().is_shared()):
+            weight.data = copy.deepcopy(weight.data, memo)
+
+
+def _trains(module: nn.Module) -> bool:
+    """Whether any parameter requires a gradient. `parameters()` takes ten times as long."""
+    pending: list[Any] = [module]
+    for each in pending:
+        if each is not None:
+            pending += each._modules.values()
+            for parameter in each._parameters.values():
+                if parameter is not None and parameter.requires_grad:
+                    return True
+    return False
+
+
+def _ordinary(x: Tensor) -> Tensor:
+    """An alias of an inference tensor that is not one."""
+    if type(x) is not Tensor or x.layout is not torch.strided or not x.is_inference():
+        return x
+    empty = torch.empty(0, dtype=x.dtype, device=x.device)
+    return empty.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
+def _may_break_graph() -> bool:
+    """Whether a frozen model may leave the graph that Dynamo is capturing, to run its own."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    if is_recording():  # The graph is a frozen model's too.
+        return False
+    if is_whole := InstructionTranslator.current_tx().one_graph:
+        count_unfused(None, "a frozen model is inside a graph that must be whole")
+    return not is_whole
+
+
+vars(_may_break_graph)["_dynamo_marked_constant"] = True  # As in handbacks.py.
