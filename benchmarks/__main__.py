@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, graphs, hard, heuristic, layers, models, sizes, speech, start, variants
+from benchmarks import calls, frozen, graphs, hard, heuristic, layers, models, sizes, speech, start, variants
 from benchmarks.networks import NETWORKS
 from benchmarks.peers import PEERS
 from benchmarks.zoo import ZOO
@@ -24,6 +24,7 @@ PARTS = (
     "hard",
     "networks",
     "graphs",
+    "frozen",
     "speech",
     "sizes",
     "heuristic",
@@ -46,13 +47,18 @@ def main() -> None:
         "--dtypes", nargs="+", choices=list(DType), help="by default float32, and bfloat16 on a GPU"
     )
     parser.add_argument(
-        "--networks", nargs="+", choices=ZOO, default=list(ZOO), help="the part `networks` has the first five"
+        "--networks",
+        nargs="+",
+        choices=[*ZOO, *frozen.STOCK],
+        default=[*ZOO, *frozen.STOCK],
+        help="the part `networks` has the first five, and only `frozen` has the last four",
     )
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8], help="of the part `graphs`")
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8], help="of `graphs` and `frozen`")
     parser.add_argument(
         "--models", type=Path, default=ROOT / "build" / "models", help="where the ONNX files are kept"
     )
     parser.add_argument("--no-peers", action="store_true", help="compare with eager PyTorch alone")
+    parser.add_argument("--no-inductor", action="store_true", help="in `frozen`, where it compiles for long")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     chosen = [layer for layer in _read(arguments.workload) if fnmatch.fnmatch(layer.name, arguments.layers)]
@@ -84,9 +90,13 @@ def main() -> None:
         results["hard"] = hard.run(device, output)
     if "networks" in arguments.parts and (names := [name for name in arguments.networks if name in NETWORKS]):
         results["networks"] = models.run(names, device, bool(peers), output)
-    # These two run on the CPU whatever the device, and have no other peers than the ONNX runtimes.
+    # These three run on the CPU whatever the device, and need the ONNX runtimes.
     if "graphs" in arguments.parts and not arguments.no_peers:
-        results["graphs"] = graphs.run(arguments.networks, arguments.batches, arguments.models, output)
+        names = [name for name in arguments.networks if name in ZOO]
+        results["graphs"] = graphs.run(names, arguments.batches, arguments.models, output)
+    if "frozen" in arguments.parts and not arguments.no_peers:
+        chosen_runs = arguments.networks, arguments.batches, arguments.models
+        results["frozen"] = frozen.run(*chosen_runs, not arguments.no_inductor, output)
     if "speech" in arguments.parts and not arguments.no_peers:
         results["speech"] = speech.run(output)
     if "sizes" in arguments.parts:

@@ -29,7 +29,7 @@ _FOOTPRINTS = "ResNet-50", "mobilenetv3_large_100", "densenet121", "vae_decoder"
 Times = dict[str, float]  # Seconds, by side.
 
 
-def _exported(names: Sequence[str], folder: Path, output: Output) -> dict[str, Path]:
+def exported(names: Sequence[str], folder: Path, output: Output) -> dict[str, Path]:
     """The networks' files. Those that the folder lacks are exported first, if their library is installed."""
     files = {name: file_of(name, folder) for name in names}
     if missing := [name for name in names if not files[name].exists()]:
@@ -42,7 +42,7 @@ def _exported(names: Sequence[str], folder: Path, output: Output) -> dict[str, P
     return files
 
 
-def _checked_works(
+def checked_works(
     name: str, file: Path, batch: int, engine: ce.Engine, binders: Mapping[str, Binder]
 ) -> dict[str, Callable[[], object]]:
     """Each side's run on one input, once its outputs have agreed with ONNX Runtime's."""
@@ -74,7 +74,7 @@ def _checked_works(
 
 
 def _measure(name: str, file: Path, batch: int, engine: ce.Engine, binders: Mapping[str, Binder]) -> Times:
-    works = _checked_works(name, file, batch, engine, binders)
+    works = checked_works(name, file, batch, engine, binders)
     times_s = median_seconds(list(works.values()), "cpu", _BUDGET_S, many_pools=True)
     return dict(zip(works, times_s, strict=True))
 
@@ -135,7 +135,7 @@ def run(names: Sequence[str], batches: Sequence[int], folder: Path, output: Outp
         return {}
     if OPENVINO not in binders:
         output.line(f"\n{OPENVINO} is not installed, so {ONNX_RUNTIME} is the only peer.")
-    if not (files := _exported(names, folder, output)):
+    if not (files := exported(names, folder, output)):
         return {}
     with tempfile.TemporaryDirectory() as scratch:
         store, reports = Path(scratch, "selections.db"), []

@@ -16,7 +16,7 @@ from torch import nn
 
 import convengine as ce
 import convengine.torch as cet
-from benchmarks import checks, runtimes
+from benchmarks import checks
 from benchmarks.networks import NETWORKS, images
 from benchmarks.timing import in_new_process, median_seconds, seconds
 from convengine.cli.output import Output
@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "cpu": [Case("inference", 1), Case("inference", 8), Case("training", 8)],
+    "cpu": [Case("training", 8)],  # frozen.py has inference.
     "cuda": [
         Case("inference", 1),
         Case("inference in a graph", 1),
@@ -74,7 +74,7 @@ def _inference(
     frozen = cet.freeze(model, x, engine)
     works: list[Work] = [functools.partial(frozen, x), functools.partial(model, x)]
     if has_peers:
-        works += [functools.partial(_compiled(model), x)] if x.is_cuda else runtimes.whole_network(model, x)
+        works.append(functools.partial(_compiled(model), x))
     with torch.inference_mode():
         works = [_in_a_graph(work) for work in works] if in_graphs else works
         ours, theirs, *others = (work() for work in works)
@@ -164,7 +164,7 @@ def _measure(name: str, case: Case, device: str, engine: ce.Engine, has_peers: b
     with torch.inference_mode(is_inference):
         for work in works:
             work()
-        return median_seconds(works, device, budget_s=2, many_pools=device == "cpu" and len(works) > 2)
+        return median_seconds(works, device, budget_s=2)
 
 
 def run(names: Sequence[str], device: str, has_peers: bool, output: Output) -> list[dict[str, object]]:
@@ -181,8 +181,7 @@ def run(names: Sequence[str], device: str, has_peers: bool, output: Output) -> l
                 for name, (ours_s, theirs_s, *others_s) in times_s.items()
             }
             means = [statistics.geometric_mean(each) for each in zip(*speedups.values(), strict=True)]
-            others = "ONNX Runtime and OpenVINO" if device == "cpu" else "torch.compile"
-            others = "cudnn.benchmark" if case.is_first_step else others
+            others = "cudnn.benchmark" if case.is_first_step else "torch.compile"
             columns = ("network", "convengine", "over PyTorch", f"over {others}")[: 2 + len(means)]
             rows = [(name, format_seconds(times_s[name][0]), *speedups[name]) for name in names]
             cells = (

@@ -5,10 +5,8 @@ Each gets constant weights and a result that is allocated once, and a single lay
 
 from __future__ import annotations
 
-import io
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -65,12 +63,3 @@ def onnx_runtime(sides: Sides) -> list[Work]:
 
 def openvino(sides: Sides) -> list[Work]:
     return list(_works(sides, bind_openvino))
-
-
-def whole_network(model: torch.nn.Module, x: torch.Tensor) -> Iterator[Callable[[], torch.Tensor]]:
-    x, file = x.contiguous(), io.BytesIO()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        torch.onnx.export(model, (x,), cast(Any, file), input_names=["x"], output_names=["y"], dynamo=False)
-    for bind in (bind_onnx_runtime, bind_openvino):
-        y = torch.empty(model(x).shape)
-        yield _giving(y, bind(Call(file.getvalue(), x.numpy(), [y.numpy()], torch.get_num_threads())))

@@ -1,4 +1,4 @@
-"""Converted networks on inputs whose size changes, beside stock PyTorch. Both have their default settings."""
+"""Converted and frozen networks on inputs of changing size, beside stock PyTorch, at default settings."""
 
 from __future__ import annotations
 
@@ -62,10 +62,14 @@ def _stock(name: str, device: str) -> nn.Module:
     return STREAMS[name][0]().eval().requires_grad_(False).to(device)
 
 
-def _converted(stock: nn.Module, folder: str, device: str) -> tuple[nn.Module, ce.Engine]:
+def _engine(folder: str, device: str) -> ce.Engine:
     """With a new store, and the precision that PyTorch's own defaults give."""
     precision = "standard" if device == "cpu" else "tf32"
-    engine = ce.Engine(ce.Config(precision=precision, cache={"path": Path(folder, "selections.db")}))
+    return ce.Engine(ce.Config(precision=precision, cache={"path": Path(folder, "selections.db")}))
+
+
+def _converted(stock: nn.Module, folder: str, device: str) -> tuple[nn.Module, ce.Engine]:
+    engine = _engine(folder, device)
     return cet.convert(copy.deepcopy(stock), engine), engine
 
 
@@ -75,13 +79,18 @@ def _request(model: nn.Module, x: Tensor) -> tuple[float, Tensor]:
 
 
 @torch.no_grad()
-def _stream(name: str, device: str) -> dict[str, list[float]]:
+def _stream(name: str, way: str, device: str) -> dict[str, list[float]]:
     """Each side's seconds for each request. The sides take turns at going first."""
     stock, (_, first, shapes) = _stock(name, device), STREAMS[name]
     unseen = random.Random(0).sample([shape for shape in shapes if shape != first], REQUESTS)
     times_s: dict[str, list[float]] = {"convengine": [], "PyTorch": []}
     with tempfile.TemporaryDirectory() as folder:
-        sides = {"convengine": _converted(stock, folder, device)[0], "PyTorch": stock}
+        if way == "frozen":
+            model = cet.freeze(stock, torch.randn(first, device=device), _engine(folder, device))
+            torch.compiler.set_stance("fail_on_recompile")
+        else:
+            model, _ = _converted(stock, folder, device)
+        sides = {"convengine": model, "PyTorch": stock}
         for number, shape in enumerate((first, *unseen)):
             x, outputs = torch.randn(shape, device=device), {}
             for side in sorted(sides, reverse=number % 2 == 1):
@@ -122,7 +131,8 @@ def _recurring(name: str, device: str) -> dict[str, float]:
 
 def run(device: str, output: Output) -> dict[str, object]:
     names = list(STREAMS)
-    streams = {name: in_new_process(_stream, name, device) for name in output.track(names, "new sizes", str)}
+    cases = output.track(list(itertools.product(names, ("converted", "frozen"))), "new sizes", ", ".join)
+    streams = {", ".join(case): in_new_process(_stream, *case, device) for case in cases}
     output.line(f"\n{REQUESTS} sizes that are new, after one call; convengine's time, then PyTorch's")
     columns: tuple[str, ...] = "network", "speed-up", "median", "slowest"
     rows = (
