@@ -81,6 +81,7 @@ def test_one_pixel_and_the_remainders_of_a_tile(machine, layer):
             check(machine, parse_problem(layer.format(*size), "cuda"), candidate)
 
 
+@pytest.mark.long
 def test_odd_layers_on_any_tile(machine, seed):
     count, ran = 16 if machine is Emulated else 80, set()
     for number in range(count * seed, count * seed + count):

@@ -248,6 +248,7 @@ def test_old_sizes_are_dropped_and_a_closed_engine_is_refused():
     ],
 )
 @pytest.mark.filterwarnings("ignore:none of onednn")
+@pytest.mark.long
 def test_weights_are_held_once_and_come_back_whole_from_every_verbatim_copy(line):
     problem, runtime, dropped = parse_problem(f"{line} prepacked"), runtime_for("cpu"), 0
     trials = [trial for name in ("simd", "onednn") for trial in ce.testing.check_problem(name, problem)]

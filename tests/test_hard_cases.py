@@ -45,11 +45,14 @@ HUGE_FAMILIES = {
     "a dense 3x3 past 2^31": "conv bfloat16 x=17x32x2048x2048 w=32x32x3x3 padding=1",
     "depthwise past 2^31": "conv bfloat16 x=17x32x2048x2048 w=32x1x3x3 padding=1 groups=32",
 }
+SLOW = "only padding is read, conv_backward_data", "313 channels in 3-D, conv_backward_data"
 
 
 def in_all_passes(cases):
     return [
-        pytest.param(each, id=f"{name}, {each.split()[0]}")
+        pytest.param(
+            each, id=(label := f"{name}, {each.split()[0]}"), marks=[pytest.mark.long] * (label in SLOW)
+        )
         for name, line in cases.items()
         for each in passes(line)
     ]

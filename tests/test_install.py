@@ -104,6 +104,7 @@ def test_a_git_url_on_a_machine_without_a_compiler(source, tmp_path):
     assert not any(usable[name] for name in COMPILED)
 
 
+@pytest.mark.long
 def test_a_target_folder_keeps_onednn(source, tmp_path):
     run(*PIP, "install", *OFFLINE, "--target", tmp_path / "site", source, env=os.environ | {"CC": "false"})
     code = """

@@ -81,6 +81,7 @@ SHARDED = """
 """
 
 
+@pytest.mark.long
 def test_gradients_under_shard_map():
     code = """
         mesh = mesh_of(AxisType.Auto, AxisType.Auto)
@@ -120,6 +121,7 @@ def test_gradients_under_shard_map():
     check(SHARDED + code, "cpu")
 
 
+@pytest.mark.long
 def test_gradients_under_pmap_and_a_sharded_jit():
     code = """
         def parallel(conv, x, w):

@@ -148,7 +148,9 @@ def sources(capability):
     yield Source.of(PATTERNS.package, "frames.cu", REAL="float32", RANK=4)
 
 
-@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize(
+    "capability", [pytest.param(c, marks=[pytest.mark.long] * (c not in (75, 90, 120))) for c in CARDS]
+)
 def test_every_kernel_compiles(capability):
     compiled = {
         source.file

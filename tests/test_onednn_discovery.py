@@ -39,6 +39,7 @@ def test_an_environments_copy_comes_first_only_if_it_is_newer(is_active, conda, 
     assert discovery.paths() == [*newer, BUNDLED, *older, "libdnnl.so.3"]
 
 
+@pytest.mark.long
 def test_the_newest_that_loads_is_used_unless_the_user_names_one(conda):
     (conda / "libdnnl.so.3.14").write_text("damaged")
     (newer := conda / "libdnnl.so.3.13").write_bytes(Path(BUNDLED).read_bytes())

@@ -15,7 +15,8 @@ from benchmarks.checks import dependence
 from convengine.cli import main
 from convengine.runtimes.cpu.runtime import cpu_runtime
 from convengine_onednn.backend import OneDnnBackend
-from tests.support import ROOT, Case
+from tests.support import ROOT, Case, engine
+from tests.torch_models import Outer
 
 RELEASED = ROOT / "tests" / "released"
 STORED = {
@@ -117,6 +118,16 @@ def test_a_frozen_models_state_dict_loads(models):
     frozen = cet.freeze(models["stock"], models["x"])
     frozen.load_state_dict(models["frozen state_dict"])
     torch.testing.assert_close(frozen(models["x"]), models["y"])
+
+
+def test_the_state_dict_of_a_partly_traced_model_with_a_shared_layer_loads():
+    stored = torch.load(RELEASED / "frozen-keys-1.pt")
+    frozen = cet.freeze(Outer(), stored["x"], engine(selection="heuristic"))
+    frozen.load_state_dict(stored["state_dict"])
+    torch.testing.assert_close(frozen(stored["x"]), stored["y"])
+    stored["state_dict"]["inner.shared_conv_1_frozen.weight"][0, 0] += 1
+    with pytest.raises(ce.ArgumentError, match=r"different weights for the calls of inner\.sharedConv"):
+        frozen.load_state_dict(stored["state_dict"])
 
 
 def test_pickled_values_load_from_the_paths_that_their_classes_had():

@@ -145,6 +145,7 @@ def test_every_candidate_conforms(backend):
             assert verify_all(backend, problem)
 
 
+@pytest.mark.long
 def test_every_method_is_right_on_odd_problems_with_any_number_of_threads(backend):
     seen = set()
     for seed in range(250):

@@ -298,6 +298,7 @@ def tunings_together(folder, count, timeout_s=60):
     return sum(int(finish(process)) for process in processes)
 
 
+@pytest.mark.long
 def test_processes_that_start_together_tune_each_problem_once_and_never_at_the_same_moment(tmp_path, store):
     assert tunings_together(tmp_path, 16) == 20
     assert sql(store, "SELECT *, (SELECT count(*) FROM selections) FROM pragma_integrity_check") == [
@@ -305,6 +306,7 @@ def test_processes_that_start_together_tune_each_problem_once_and_never_at_the_s
     ]
 
 
+@pytest.mark.long
 def test_what_a_lock_kept_processes_from_storing_is_stored_in_the_next_round(tmp_path, store):
     store.parent.mkdir(parents=True)
     with contextlib.closing(sqlite3.connect(store)) as holder:

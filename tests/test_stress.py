@@ -119,6 +119,7 @@ def test_memory_levels_off_over_ten_thousand_sizes_within_the_default_bound():
     assert later - first < bound
 
 
+@pytest.mark.long
 def test_shapes_tuned_one_by_one_twice_over_keep_memory_and_the_file_bounded(store):
     code = """
         from tests.fakes import FakeBackend

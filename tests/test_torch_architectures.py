@@ -110,7 +110,10 @@ def assert_freezes(model, shapes=IMAGES, method="forward", arguments=lambda x: (
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.long] * (index > 2)) for index, name in enumerate(TRANSFORMERS)],
+    [
+        pytest.param(name, marks=[pytest.mark.long] * (index not in (0, 2)))
+        for index, name in enumerate(TRANSFORMERS)
+    ],
 )
 def test_transformers(name):
     kind = getattr(library("transformers"), name)

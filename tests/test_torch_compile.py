@@ -37,6 +37,7 @@ def compiled(model, **options):
     return torch.compile(model, backend="convengine", **options)
 
 
+@pytest.mark.long
 def test_the_backend_is_found_by_name_and_importing_us_does_not_import_dynamo():
     code = """
         import sys, torch, convengine.torch

@@ -140,6 +140,7 @@ def test_training_on_digits_follows_pytorchs_loss_curve():
     assert ce.default_engine().stats().rankings >= 5
 
 
+@pytest.mark.long
 def test_two_ranks_share_one_store_and_tune_each_problem_once(monkeypatch):
     monkeypatch.delenv("CONVENGINE_SELECTION")
     launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"

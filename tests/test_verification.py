@@ -287,6 +287,7 @@ def test_an_installed_plugin_that_fails_to_import_costs_one_warning(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["import os; os.abort()", ABORTS_WHEN_RUN], ids=["on import", "when run"])
+@pytest.mark.long
 def test_a_plugin_that_aborts_leaves_the_store_whole_and_can_be_switched_off(source, tmp_path, store):
     run_python(CALL, 4)
     env = install(tmp_path, source)

@@ -84,3 +84,32 @@ def left_to_pytorch(visits):
 
 def steps_of(visits):
     return [step.operation for visit in visits for run in visit.folded.runs for step in run.graph._report()]
+
+
+class Shared(nn.Module):
+    """One convolution that is called with two norms, a Linear layer on pixels, and a layer that is not used."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU())
+        self.sharedConv, self.unused, self.linear = (
+            nn.Conv2d(4, 4, 3, padding=1),
+            nn.Conv2d(1, 1, 1),
+            nn.Linear(4, 5),
+        )
+        self.norms = nn.ModuleList([nn.BatchNorm2d(4), nn.BatchNorm2d(4), nn.BatchNorm2d(4)])
+
+    def forward(self, x):
+        x = self.stem(x)
+        for norm in list(self.norms)[:2]:
+            x = norm(self.sharedConv(x)).relu()
+        return self.linear(self.norms[2](x).permute(0, 2, 3, 1))
+
+
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.conv, self.norm = Shared(), nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)
+
+    def forward(self, x, gain=1):
+        return self.inner(self.norm(self.conv(x))) * gain
