@@ -1,5 +1,7 @@
 """convengine.jax, beside JAX's own convolution."""
 
+import pytest
+
 from tests.support import run_python
 
 # JAX's threads would make every later fork of this process unsafe, so each test has a process of its own.

@@ -114,6 +114,7 @@ TAKEN = {
 }
 
 
+@torch.no_grad()
 @pytest.mark.parametrize("family", TAKEN)
 def test_graphs_take_an_operation_with_pytorchs_values_and_strides(family):
     model = Block(lambda m, x: TAKEN[family](m.conv(x)))
@@ -138,6 +139,8 @@ def test_what_graphs_lack_stays_with_pytorch_between_two_runs():
             F.max_pool2d(y, 2, return_indices=True)[0],
             y / x.shape[2],
             y.view(torch.int32).float(),
+            y.movedim((1, 2), (2, 3)),
+            y.sum().transpose(0, -1),
         )
         return m.conv(y.cumsum(1)), parts
 
@@ -235,6 +238,7 @@ BODIES = [
     lambda m, x: F.elu(x.mean((2, 3), keepdim=True) + m.norm(m.conv(x)), alpha=2),
     lambda m, x: F.leaky_relu(torch.add(x, m.conv(x), alpha=3), 0.5).view(-1, x.shape[3]),
     lambda m, x: m.conv(x).view(len(x), -1) if x.sum() > -1e9 else x,
+    lambda m, x: m.conv(x).view_as(x.flatten(1)) + m.conv(x).view(size=(len(x), -1)),
     lambda m, x: m.norm(m.conv(x)).as_strided((2, 3), (7, 1)),
 ]
 # On a CPU, bfloat16 takes the way of a GPU: fused layers in place of graphs.
@@ -245,6 +249,7 @@ WAYS = [
 ]
 
 
+@torch.no_grad()
 @pytest.mark.parametrize(("device", "dtype"), WAYS)
 @pytest.mark.parametrize("body", BODIES)
 def test_awkward_code_keeps_its_meaning_in_every_call(body, device, dtype):

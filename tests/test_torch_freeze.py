@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import inspect
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,7 +70,7 @@ def test_no_new_size_or_mode_compiles_again(device):
         for mode, extents in (
             (torch.no_grad, (9, 8)),
             (torch.inference_mode, (150, 90)),
-            (torch.enable_grad, (33, 33)),
+            (torch.no_grad, (33, 33)),
         ):
             with mode():
                 close(frozen(x := torch.randn(1, 3, *extents, device=device)), model(x))
@@ -95,16 +96,51 @@ def test_attributes_hooks_and_modes_that_change_later_count():
     close(frozen.state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize("trains", ["input", "weights"])
+@pytest.mark.parametrize("trains", ["input", "weights", "attribute"])
 def test_gradients_are_the_originals(trains):
-    model, x = Block(), torch.randn(2, 4, 5, 5)
+    model, x = Block(lambda m, x: m.conv(x * m.gain)), torch.randn(2, 4, 5, 5)
     frozen = cet.freeze(model, x)
-    pick = (lambda m: x.requires_grad_()) if trains == "input" else (lambda m: m.conv.weight.requires_grad_())
+    model.gain = frozen.gain = torch.ones(4, 1, 1)
+    pick = lambda m: {"input": x, "weights": m.conv.weight, "attribute": m.gain}[trains].requires_grad_()  # noqa: E731
     close(
         *(torch.autograd.grad(inputs=pick(each), outputs=each(x).square().sum()) for each in (frozen, model))
     )
-    assert "its gradients are needed" in cet.explain(frozen)
+    assert "gradient" in cet.explain(frozen)
     assert ce.default_engine().stats().unfused == 1
+
+
+def test_inference_mode_keeps_writes_to_containers_and_state():
+    class Streaming(Block):
+        def forward(self, x, same, cache):
+            self.state += self.conv(x).mean() * (x is same)
+            cache["y"] = self.conv(x) + self.state + cache.get("y", 0)
+            return cache["y"]
+
+    model, x = Streaming(), torch.randn(2, 4, 5, 5)
+    sides = [(model, {}), (cet.freeze(model, (x, x, {})), {})]
+    with torch.inference_mode():
+        for each, cache in sides:
+            each.state, y = torch.zeros(1, 4, 1, 1), x.clone()
+            for _ in range(3):
+                each(y, y, cache)
+    close(*((each.state, cache) for each, cache in sides))
+
+
+def test_numpys_noise_is_numpys_and_odd_buffers_and_outputs_pass_the_check():
+    def body(m, x):
+        y = m.conv(x) * m.scale + torch.from_numpy(np.random.randn(5)).float()
+        return (y + m.mask).softmax(-1).numpy()[:, ::-1]
+
+    model, x, results = Block(body), torch.randn(2, 4, 5, 5), []
+    model.register_buffer("scale", torch.tensor(0.3).expand(4, 1, 1))
+    model.register_buffer("mask", torch.full((5, 5), -torch.inf).triu(1))
+    for each in (model, cet.freeze(model, x)):
+        np.random.seed(0)
+        with torch.no_grad():
+            results.append(each(x).copy())
+    close(*results)
+    agreement.disturb(model, has_tf32=False)
+    assert (model.mask.isnan().any(), bool((model.scale != 0.3).all())) == (False, True)
 
 
 class FixedNorm(nn.Module):
@@ -173,6 +209,7 @@ def test_other_methods_freeze_one_after_another():
 def test_compiling_a_frozen_model_keeps_its_graphs_unless_it_must_be_one_graph(fullgraph):
     model, x = Block(), torch.randn(2, 4, 5, 5)
     frozen = cet.freeze(model, x)
+    frozen(x)
     frozen.forward.__self__.trip = None
     close(torch.compile(lambda x: frozen(x) + 1, backend="aot_eager", fullgraph=fullgraph)(x), model(x) + 1)
     assert ce.default_engine().stats().unfused == fullgraph

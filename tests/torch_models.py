@@ -87,7 +87,7 @@ def steps_of(visits):
 
 
 class Shared(nn.Module):
-    """One convolution that is called with two norms, a Linear layer on pixels, and a layer that is not used."""
+    """A convolution that is called with two norms, a Linear layer on pixels, and an unused layer."""
 
     def __init__(self):
         super().__init__()

@@ -25,7 +25,7 @@ def outputs_of(value: Any, path: str = "result", depth: int = 0) -> Outputs:
     if isinstance(value, Tensor):
         return {path: value.detach().to_dense()}
     if isinstance(value, numbers.Number | np.ndarray) and np.asarray(value).dtype.kind in "biufc":
-        return {path: torch.tensor(value)}
+        return {path: torch.tensor(np.array(value))}
     found: Outputs = {}
     for key, item in _items(value) if depth < _MAX_DEPTH else ():
         found |= outputs_of(item, f"{path}[{key!r}]", depth + 1)
@@ -62,10 +62,13 @@ def disturb(model: nn.Module, has_tf32: bool) -> float:
     """Changes each weight as much as rounding may, and returns the largest such share."""
     generator, largest = torch.Generator().manual_seed(0), 0.0
     weights = *model.parameters(), *(each for each in model.buffers() if each.dim() > 1)
-    for weight in (each for each in weights if each.is_floating_point()):
+    for weight in (each for each in weights if each.is_floating_point() and each.layout is torch.strided):
         largest = max(largest, rounding := rounding_of(weight, has_tf32))
         noise = torch.empty(weight.shape).uniform_(-rounding, rounding, generator=generator)
-        weight.add_(weight * noise.to(weight.device))
+        # A whole number may be an index, and an infinity a mask.
+        weight.data = weight.where(weight == weight.round(), weight + weight * noise.to(weight.device)).to(
+            weight.dtype
+        )
     return largest
 
 
@@ -85,7 +88,7 @@ def disagreement(found: Outputs, expected: Outputs, disturbed: Outputs, rounding
         if theirs.is_floating_point() or theirs.is_complex():
             gap, usual, size = (
                 _gap(ours, theirs),
-                _gap(other, theirs),
+                _gap(other, theirs, 0),
                 _gap(theirs, torch.zeros_like(theirs), 0),
             )
             own = torch.finfo(theirs.dtype).eps if theirs.itemsize < 4 else 0

@@ -18,15 +18,16 @@ from convengine.torch.conversion import CONVS, DECONVS, Redirection, wrapper_of
 from convengine.torch.eager import is_intercepted
 from convengine.torch.handbacks import count_unfused
 from convengine.torch.methods import Computation, Maker, method_in
-from convengine.torch.visits import Trip, is_recording, recording
+from convengine.torch.visits import Trip, is_inferring, is_recording, recording
 
 _DYNAMO_CONFIG = {
     "recompile_limit": 64,  # After a graph break, one function may serve each of a network's layers.
     "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
     "specialize_float": True,
     "suppress_errors": True,  # The function then runs as Python, which also gives the model's own errors.
+    "use_numpy_random_stream": True,
 }
-_LEAVES = Tensor, int, float, str, type(None)
 
 
 def _call(module: nn.Module, name: str, args: Any, kwargs: Any) -> Any:
@@ -105,22 +106,14 @@ class FrozenMethod(Computation):
         start = time.perf_counter()
         if self.trip is None and self.capture.is_loaded:
             _own_weights(self._owner)
-        leaves = (
-            args
-            if not kwargs and all(type(each) is Tensor for each in args)
-            else _pytree.tree_leaves((args, kwargs))
-        )
+        leaves = _pytree.tree_leaves((args, kwargs)) if kwargs or set(map(type, args)) - {Tensor} else args
         if obstacle := self._obstacle(leaves):
             seen, result = [], self._as_python(args, kwargs)
         else:
-            # Dynamo would compile again for each of these modes, though they make no difference here.
-            may_need_gradients = torch.is_grad_enabled() and not all(
-                isinstance(each, _LEAVES) for each in leaves
-            )
-            with recording() as seen, torch.inference_mode(False), torch.set_grad_enabled(may_need_gradients):
-                if any(isinstance(each, Tensor) and each.is_inference() for each in leaves):
-                    args, kwargs = _pytree.tree_map_only(Tensor, _ordinary, (args, kwargs))
-                result = self.capture.compiled(self.engine)(self._owner, self.name, args, kwargs)
+            with recording() as seen:
+                result = (
+                    self._outside_inference_mode if torch.is_inference_mode_enabled() else self._captured
+                )(args, kwargs)
             obstacle = "" if seen else "Dynamo captured nothing"
         if obstacle:
             count_unfused(self.engine, obstacle)
@@ -128,6 +121,20 @@ class FrozenMethod(Computation):
         return result
 
     _run_outside_dynamo = _disable_dynamo(_run)
+
+    def _captured(self, args: Any, kwargs: Any) -> Any:
+        return self.capture.compiled(self.engine)(self._owner, self.name, args, kwargs)
+
+    def _outside_inference_mode(self, args: Any, kwargs: Any) -> Any:
+        """Dynamo would compile again for that mode, so `no_grad` stands in for it."""
+        token = is_inferring.set(True)
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                aliases = {id(each): _ordinary(each) for each in (*args, *kwargs.values())}
+                named = {name: aliases[id(each)] for name, each in kwargs.items()}
+                return self._captured(tuple([aliases[id(each)] for each in args]), named)
+        finally:
+            is_inferring.reset(token)
 
     def _obstacle(self, leaves: Any) -> str:
         if (
@@ -138,8 +145,8 @@ class FrozenMethod(Computation):
             return "a tracer, mode or transform of PyTorch's is at work"
         if getattr(self._owner, "_is_replica", False):
             return "DataParallel makes its replicas anew in each call"
-        if torch.is_grad_enabled() and (
-            any(getattr(each, "requires_grad", False) for each in leaves) or _trains(self._owner)
+        if torch.is_grad_enabled() and any(
+            isinstance(each, Tensor) and each.requires_grad for each in leaves
         ):
             return "its gradients are needed"
         return self.capture.obstacle
@@ -155,20 +162,8 @@ def _own_weights(module: nn.Module) -> None:
             weight.data = copy.deepcopy(weight.data, memo)
 
 
-def _trains(module: nn.Module) -> bool:
-    """Whether any parameter requires a gradient. `parameters()` takes ten times as long."""
-    pending: list[Any] = [module]
-    for each in pending:
-        if each is not None:
-            pending += each._modules.values()
-            for parameter in each._parameters.values():
-                if parameter is not None and parameter.requires_grad:
-                    return True
-    return False
-
-
-def _ordinary(x: Tensor) -> Tensor:
-    """An alias of an inference tensor that is not one."""
+def _ordinary(x: Any) -> Any:
+    """For an inference tensor, an alias that is not one."""
     if type(x) is not Tensor or x.layout is not torch.strided or not x.is_inference():
         return x
     empty = torch.empty(0, dtype=x.dtype, device=x.device)

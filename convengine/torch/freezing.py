@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import random
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
@@ -100,6 +102,16 @@ def _tuning(engine: Engine) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _forking_other_generators() -> Iterator[None]:
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
 def _outputs(model: nn.Module, method: str, inputs: Any) -> agreement.Outputs:
     """Calls the method on copies of the inputs, with the same random numbers each time."""
     inputs = _pytree.tree_map_only(
@@ -108,7 +120,7 @@ def _outputs(model: nn.Module, method: str, inputs: Any) -> agreement.Outputs:
     devices = {
         leaf.get_device() for leaf in _pytree.tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.is_cuda
     }
-    with torch.no_grad(), torch.random.fork_rng(devices):
+    with torch.no_grad(), torch.random.fork_rng(devices), _forking_other_generators():
         return agreement.outputs_of(
             call_with(model if method == "forward" else getattr(model, method), inputs)
         )

@@ -30,6 +30,9 @@ class Trip(NamedTuple):
 
 
 visits: ContextVar[list[Visit] | None] = ContextVar("visits", default=None)
+is_inferring = ContextVar(
+    "is_inferring", default=False
+)  # A frozen model has left its caller's inference mode.
 
 
 @contextlib.contextmanager

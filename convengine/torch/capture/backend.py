@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import Counter
@@ -24,7 +25,7 @@ from convengine.torch.eager import is_intercepted
 from convengine.torch.engines import require_engine
 from convengine.torch.functional import convolution
 from convengine.torch.handbacks import count_unfused
-from convengine.torch.visits import Visit, visits
+from convengine.torch.visits import Visit, is_inferring, visits
 
 torch.compiler.allow_in_graph(convolution)
 
@@ -47,7 +48,16 @@ def frozen_backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
     """The backend for frozen models."""
-    return Captured(module, inputs, options["engine"], folds_on_gpus=True).run
+    run = Captured(module, inputs, options["engine"], folds_on_gpus=True).run
+
+    def in_callers_mode(*inputs: Any) -> Any:
+        with torch.inference_mode() if is_inferring.get() else contextlib.nullcontext():
+            return run(*inputs)
+
+    # The model's state, or a container that it was given, may hold tensors that only this mode can write.
+    return (
+        in_callers_mode if any(isinstance(each, Tensor) and each.is_inference() for each in inputs) else run
+    )
 
 
 class _Instance:
@@ -104,6 +114,7 @@ class Captured:
         self._graph = module.graph if self._obstacle else canonical.canonical(module.graph)
         placeholders = list(module.graph.find_nodes(op="placeholder"))
         self._weights = {index for index, node in enumerate(placeholders) if _is_weight(node)}
+        self._fixed = [index for index in self._weights if not example(placeholders[index]).requires_grad]
         filters = (node for conv in convs for node in sorted(ancestors(conv.args[3])) if _is_weight(node))
         self._owner = next(map(placeholders.index, filters), None)  # The input that tells modules apart.
         self._instances = WeakIdKeyDictionary()
@@ -112,9 +123,7 @@ class Captured:
     def run(self, *inputs: Any) -> Any:
         """The graph's outputs."""
         start = time.perf_counter()
-        obstacle = self._obstacle or (
-            "a mode or transform of PyTorch's is at work" if is_intercepted() else ""
-        )
+        obstacle = self._obstacle or self._obstacle_now(inputs)
         if obstacle:
             if self._has_convs:
                 count_unfused(self._engine, obstacle)
@@ -126,6 +135,14 @@ class Captured:
         if (seen := visits.get()) is not None:
             seen.append(Visit(folded, obstacle, self._end, time.perf_counter() - start, is_new))
         return outputs
+
+    def _obstacle_now(self, inputs: Sequence[Any]) -> str:
+        if is_intercepted():
+            return "a mode or transform of PyTorch's is at work"
+        # PyTorch 2.11's guards miss `requires_grad_()` on a parameter.
+        if torch.is_grad_enabled() and any(inputs[index].requires_grad for index in self._fixed):
+            return "a weight's gradient is needed, which it was not at first"
+        return ""
 
     def _folded(self, inputs: Sequence[Any]) -> tuple[Folded, bool]:
         """What serves these weights, and whether it is new."""

@@ -89,7 +89,7 @@ def is_pure(node: fx.Node) -> bool:
     if name.removeprefix("torch_") in _REORDERED:
         return not _updates_statistics(node, name)
     if name == "view":
-        return bool(value.dtype is example(node.all_input_nodes[0]).dtype)
+        return not any(isinstance(each, torch.dtype) for each in (*node.args, *node.kwargs.values()))
     return isinstance(value, Tensor) or name in VIEWS
 
 

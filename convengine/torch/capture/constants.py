@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -41,18 +41,25 @@ class Constants:
     A tensor is not constant if anything that may write to it reads it, or an alias of it.
     """
 
-    def __init__(self, graph: fx.Graph, weights: Mapping[fx.Node, Tensor]) -> None:
+    def __init__(self, graph: fx.Graph, inputs: Mapping[fx.Node, Any], weights: Collection[fx.Node]) -> None:
         self.used: set[fx.Node] = set()  # The weights that the values which were taken depend on.
-        self._weights = weights
-        self._values: dict[fx.Node, Any] = dict(weights)
-        exposed: set[int] = set()
+        self._weights = set(weights)
+        self._values: dict[fx.Node, Any] = {node: inputs[node] for node in weights}
+        suspects: set[fx.Node] = set()
         for node in graph.nodes:
-            if node.op not in ("placeholder", "output") and not self._evaluate(node):
-                suspects = bases_of(node) if is_pure(node) else node.all_input_nodes
-                exposed.update(*(self._storages(each) for each in suspects))
+            if node.op not in ("placeholder", "output") and not self._evaluate(node) and not is_pure(node):
+                suspects.update(node.all_input_nodes)
+        for node in reversed(graph.nodes):
+            suspects.update(bases_of(node) if node in suspects else ())
+        self.suspects = {
+            node for node in suspects & inputs.keys() if is_plain(example(node))
+        }  # May be written.
+        values = [*(inputs[node] for node in self.suspects), *(self._values.get(node) for node in suspects)]
+        exposed = _storages(values)
         for node in graph.nodes:
             if node in self and (
-                self._storages(node) & exposed or not all(map(self.__contains__, node.all_input_nodes))
+                _storages(self._values[node]) & exposed
+                or not all(map(self.__contains__, node.all_input_nodes))
             ):
                 del self._values[node]
 
@@ -61,12 +68,9 @@ class Constants:
 
     def take(self, node: fx.Node) -> Tensor:
         """A copy of a constant tensor."""
-        self.used |= ancestors(node) & self._weights.keys()
+        self.used |= ancestors(node) & self._weights
         copy: Tensor = self._values[node].detach().clone()
         return copy
-
-    def _storages(self, node: fx.Node) -> set[int]:
-        return {each.untyped_storage()._cdata for each in tensors_in(self._values.get(node))}
 
     def _evaluate(self, node: fx.Node) -> bool:
         expected = tensors_in(example(node))
@@ -83,3 +87,7 @@ class Constants:
             if [each.dtype for each in tensors_in(value)] == [each.dtype for each in expected]:
                 self._values[node] = value
         return node in self
+
+
+def _storages(value: Any) -> set[int]:
+    return {each.untyped_storage()._cdata for each in tensors_in(value)}

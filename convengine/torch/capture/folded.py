@@ -17,6 +17,8 @@ from convengine.torch.capture.runs import replace_runs
 from convengine.torch.capture.watch import Watch, can_watch
 from convengine.torch.engines import engine_for
 
+_MIN_LAZY_SIZE = 2**14
+
 
 class Folded:
     """What computes a captured graph for as long as `watch` sees no change.
@@ -37,9 +39,8 @@ class Folded:
         graph = copy_of(graph)
         placeholders = list(graph.find_nodes(op="placeholder"))
         with torch._C._DisableAutocast():
-            constants = Constants(
-                graph, {placeholders[i]: inputs[i] for i in weights if can_watch(inputs[i])}
-            )
+            fixed = [placeholders[index] for index in weights if can_watch(inputs[index])]
+            constants = Constants(graph, dict(zip(placeholders, inputs, strict=True)), fixed)
             self.layers = replace_layers(graph, constants, engine)
         self.runs = replace_runs(graph, constants, lambda value: engine or engine_for(value))
         _keep_constant_outputs(graph, constants)
@@ -56,14 +57,16 @@ class Folded:
         for node in left:
             operation = name_of(node) or getattr(node.target, "__name__", str(node.target))
             self.left.setdefault((operation, node.meta["reason"]), []).append(label_of(node))
-        self.watch = Watch(
-            inputs, [index for index, node in enumerate(placeholders) if node in constants.used]
+        used, suspects = (
+            [i for i, node in enumerate(placeholders) if node in each]
+            for each in (constants.used, constants.suspects)
         )
+        self.watch = Watch(inputs, used, suspects)
         self.forward = fx.GraphModule(root, graph).forward
 
 
 def _keep_constant_outputs(graph: fx.Graph, constants: Constants) -> None:
-    """Such as the weights that a hook for `weight_norm` stores. Each call gets a copy-on-write copy."""
+    """Such as the weights that a hook for `weight_norm` stores. Each call gets a copy, lazy if large."""
     for node in graph.output_node().all_input_nodes:
         if (
             node in constants
@@ -77,6 +80,6 @@ def _keep_constant_outputs(graph: fx.Graph, constants: Constants) -> None:
 
 def _copier(kept: torch.Tensor) -> Any:
     def constant() -> torch.Tensor:
-        return torch._lazy_clone(kept)
+        return kept.clone() if kept.numel() < _MIN_LAZY_SIZE else torch._lazy_clone(kept)
 
     return constant

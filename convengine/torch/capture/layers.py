@@ -144,8 +144,9 @@ def _restore_strides(graph: fx.Graph, layers: set[fx.Node]) -> None:
             continue
         if is_free[node] or bases_of(node):
             unsure.add(node)
-            if name_of(node) == "view":
-                node.op, node.target = "call_method", "reshape"
+            if (name := name_of(node)) in ("view", "view_as"):
+                node.op, node.target = "call_method", name.replace("view", "reshape")
+                node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
         else:
             with graph.inserting_after(node):
                 copy = graph.call_function(_in_order, (node, order_of(example(node))))

@@ -49,6 +49,9 @@ class Run:
     def run(self, feeds: Sequence[Tensor], *numbers: int) -> list[Tensor]:
         """The results."""
         start = time.perf_counter()
+        feeds = [
+            x.detach() if x.requires_grad else x for x in feeds
+        ]  # A run may end after its `no_grad` block.
         with _RecordFunctionFast("convengine::graph", list(feeds)):
             outputs = self.graph._run(dict(zip(self.names, feeds, strict=True)), self._values(numbers))
         self.time_s = time.perf_counter() - start

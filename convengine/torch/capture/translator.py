@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -50,10 +48,11 @@ class Translator:
         try:
             args: Any = (Site(self.graph, self.sizes.of(shape)), *fx.map_arg(node.args, self._argument))
             kwargs = {name: fx.map_arg(each, self._argument) for name, each in node.kwargs.items()}
-            _require_fit(translation, args, kwargs)
             self.values[node] = translation(*args, **kwargs)
         except (ArgumentError, ArgumentTypeError) as error:
             raise UnsupportedError(f"a graph refuses it: {error}") from None
+        except (TypeError, IndexError) as error:  # PyTorch takes arguments in many forms.
+            raise UnsupportedError(f"a graph's node has other arguments: {error}") from None
 
     def feed(self, node: fx.Node) -> Node:
         """The graph's input for a tensor."""
@@ -90,10 +89,3 @@ def require_translatable(node: fx.Node) -> None:
         raise UnsupportedError("one of its tensors is empty or not dense")
     if len({(each.dtype, each.device) for each in tensors}) != 1:
         raise UnsupportedError("its tensors differ in type or device")
-
-
-def _require_fit(translation: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    try:
-        inspect.signature(translation).bind(*args, **kwargs)
-    except TypeError as error:
-        raise UnsupportedError(f"a graph's node has other arguments: {error}") from None

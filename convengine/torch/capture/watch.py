@@ -63,10 +63,13 @@ def can_watch(tensor: Tensor) -> bool:
 
 
 class Watch:
-    """Remembers the values of some of a graph's inputs, and keeps none of them alive."""
+    """Remembers the values of some of a graph's inputs, and keeps none of them alive.
 
-    def __init__(self, inputs: Sequence[Any], indices: Sequence[int]) -> None:
-        self._indices = indices
+    `suspects` are the inputs that the graph may write. One that aliases a weight counts as changing it.
+    """
+
+    def __init__(self, inputs: Sequence[Any], indices: Sequence[int], suspects: Sequence[int] = ()) -> None:
+        self._indices, self._suspects = indices, suspects
         states = (_state(inputs[index]) for index in indices)
         self._states = [each if isinstance(each, tuple) else bytearray(each) for each in states]
         self._seen: object = None
@@ -75,7 +78,10 @@ class Watch:
     def changed(self, inputs: Sequence[Any]) -> set[int]:
         """The indices of the inputs that have other values now."""
         tensors = [inputs[index] for index in self._indices]
-        if self._seen == _whereabouts(tensors) and all(map(_is_marked, tensors)):
+        whereabouts, written = _whereabouts(tensors), {_address(inputs[index]) for index in self._suspects}
+        if not written.isdisjoint(whereabouts[1]):
+            return {index for index in self._indices if _address(inputs[index]) in written}
+        if self._seen == whereabouts and all(map(_is_marked, tensors)):
             return set()
         items = zip(self._indices, self._states, tensors, strict=True)
         changed = {index for index, state, tensor in items if state != _state(tensor)}
@@ -83,6 +89,6 @@ class Watch:
         return changed
 
 
-def _whereabouts(tensors: Sequence[Tensor]) -> object:
+def _whereabouts(tensors: Sequence[Tensor]) -> tuple[int, list[int], list[Any]]:
     """The latest marking counts, since another Watch may have seen a write and marked the storage again."""
     return _latest_marking, [*map(_address, tensors)], [*map(Tensor.storage_offset, tensors)]
