@@ -45,6 +45,7 @@ def test_a_frozen_model_has_the_originals_class_and_state_and_leaves_it_alone(de
         assert_close(each.state_dict(), before, rtol=0, atol=0)
     assert_same_network(frozen, model.eval(), torch.randn(3, 3, 9, 9, device=device))
     assert left_to_pytorch(visits_of(frozen)) <= (set() if device == "cpu" else {"pad"})
+    assert len(visits_of(frozen)) == 1
     assert frozen(x[:0]).shape == model(x[:0]).shape
 
 
@@ -77,20 +78,38 @@ def test_no_new_size_or_mode_compiles_again(device):
             assert not visits_of(frozen)[0].has_prepared
 
 
-def test_attributes_hooks_and_modes_that_change_later_count():
-    model, x, seen = Block(lambda m, x: m.norm(m.conv(x)) * m.gain), torch.randn(2, 4, 5, 5), []
+class Doubling(nn.BatchNorm2d):
+    def forward(self, x):
+        return 2 * x
+
+
+CHANGES = {
+    "attribute": lambda m: setattr(m, "gain", 2.0),
+    "list": lambda m: m.kept.append(3.0),
+    "hook": lambda m: m.norm.register_forward_pre_hook(lambda _, inputs: inputs[0] + 1),
+    "stride": lambda m: setattr(m.conv, "stride", (2, 2)),
+    "values": lambda m: m.conv.weight.data.neg_(),
+    "view": lambda m: setattr(m.conv.weight, "data", m.conv.weight.transpose(2, 3)),
+    "no bias": lambda m: setattr(m.conv, "bias", None),
+    "module": lambda m: setattr(m, "norm", nn.Tanh()),
+    "class": lambda m: setattr(m.norm, "__class__", Doubling),
+    "type": lambda m: m.conv.double(),
+    "mode": lambda m: m.train(),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "names", [*([name] for name in CHANGES), ["attribute", "hook", "stride", "no bias", "mode"]], ids="+".join
+)
+def test_what_changes_later_counts(names):
+    model = Block(lambda m, x: m.norm(m.conv(x.to(m.conv.weight.dtype)).float()) * m.gain + sum(m.kept))
+    x, seen = torch.randn(2, 4, 5, 5), []
     model.conv.register_forward_hook(lambda *arguments: seen.append(arguments[2]))
     frozen = cet.freeze(model, x)
-    changes = (
-        lambda m: setattr(m, "gain", 2.0),
-        lambda m: m.norm.register_forward_pre_hook(lambda _, inputs: inputs[0] + 1),
-        lambda m: setattr(m.conv, "stride", (2, 2)),
-        lambda m: m.conv.weight.data.neg_(),
-        lambda m: m.train(),
-    )
-    for change in changes:
+    for name in names:
         seen.clear()
-        change(model), change(frozen)
+        CHANGES[name](model), CHANGES[name](frozen)
         close(frozen(x), model(x))
         close(*seen)
     close(frozen.state_dict(), model.state_dict())

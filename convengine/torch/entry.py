@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable
-from types import FunctionType, MethodType
-from typing import Any, Self
+from dataclasses import dataclass
+from types import MethodType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -20,54 +20,28 @@ from convengine.torch.handbacks import count_unfused
 from convengine.torch.methods import Computation, Maker, method_in
 from convengine.torch.visits import Trip, is_inferring, is_recording, recording
 
-_DYNAMO_CONFIG = {
-    "recompile_limit": 64,  # After a graph break, one function may serve each of a network's layers.
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "specialize_float": True,
-    "suppress_errors": True,  # The function then runs as Python, which also gives the model's own errors.
-    "use_numpy_random_stream": True,
-}
+if TYPE_CHECKING:
+    from convengine.torch.capture.compiler import Compiler
 
 
-def _call(module: nn.Module, name: str, args: Any, kwargs: Any) -> Any:
-    """Calls the method as it was before freezing."""
-    if (hidden := getattr(module, f"_{name}_before_freezing", None)) is not None:
+def _call(frozen_model_: nn.Module, name: str, args: Any, kwargs: Any) -> Any:
+    """Calls the method as it was before freezing. Guards tell the model by a name that no other code has."""
+    if (hidden := getattr(frozen_model_, f"_{name}_before_freezing", None)) is not None:
         return hidden(*args, **kwargs)
-    return getattr(type(module), name)(module, *args, **kwargs)
+    return getattr(type(frozen_model_), name)(frozen_model_, *args, **kwargs)
 
 
+@dataclass(frozen=True)
 class Capture:
-    """What Dynamo has compiled for one method of a model and of its copies. A pickle holds none of it."""
+    """What `freeze` has found out about a method. Copies and pickles of the model hold this."""
 
-    def __init__(self, name: str, obstacle: str = "", is_loaded: bool = False) -> None:
-        self.name = name
-        self.obstacle = obstacle  # Why nothing may be captured.
-        self.is_loaded = is_loaded  # From a pickle.
-        self._compiled: Callable[..., Any] | None = None
+    name: str
+    is_stateful: bool = False  # Its calls change the model's attributes.
+    obstacle: str = ""  # Why nothing may be captured.
 
     def __call__(self, module: nn.Module, engine: Engine | None) -> FrozenMethod:
         """Freezes the module's method."""
         return FrozenMethod(module, engine, self)
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.name, self.obstacle, True)
-
-    def compiled(self, engine: Engine | None) -> Callable[..., Any]:
-        """`_call`, under Dynamo, with every extent open from the start."""
-        if self._compiled is None:
-            from convengine.torch.capture.backend import frozen_backend
-
-            # Dynamo keeps its graphs on the code object, so each model has one of its own.
-            own = FunctionType(_call.__code__.replace(), {"__name__": __name__, "__builtins__": __builtins__})
-            options: Any = {"engine": engine}
-            compiled = torch.compile(own, backend=frozen_backend, dynamic=True, options=options)
-            compiled = torch.fx.experimental._config.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined]
-            self._compiled = torch._dynamo.config.patch(_DYNAMO_CONFIG)(compiled)
-        return self._compiled
 
 
 class FrozenMethod(Computation):
@@ -76,6 +50,7 @@ class FrozenMethod(Computation):
     def __init__(self, module: nn.Module, engine: Engine | None, capture: Capture) -> None:
         self.name, self.capture = capture.name, capture
         self.trip: Trip | None = None  # The latest call.
+        self.compiler: Compiler | None = None
         self._owner = module
         # Another library's attribute stays in force, and goes into copies, under another name.
         if self.name in vars(module) and not method_in(vars(module)[self.name]):
@@ -83,6 +58,12 @@ class FrozenMethod(Computation):
         super().__init__(module, engine)
         if callable(own := getattr(type(module), self.name, None)):
             vars(module)[self.name] = MethodType(wrapper_of(own), self)
+
+    def take_over(self, other: FrozenMethod) -> None:
+        """Takes what has been compiled for a copy of the model, which must not run again."""
+        self.trip, self.compiler = other.trip, other.compiler
+        if self.compiler:
+            self.compiler.move_to(self._owner)
 
     def maker(self) -> Maker:
         """What gives a copy of the module this method."""
@@ -104,8 +85,6 @@ class FrozenMethod(Computation):
 
     def _run(self, args: Any, kwargs: Any) -> Any:
         start = time.perf_counter()
-        if self.trip is None and self.capture.is_loaded:
-            _own_weights(self._owner)
         leaves = _pytree.tree_leaves((args, kwargs)) if kwargs or set(map(type, args)) - {Tensor} else args
         if obstacle := self._obstacle(leaves):
             seen, result = [], self._as_python(args, kwargs)
@@ -123,7 +102,12 @@ class FrozenMethod(Computation):
     _run_outside_dynamo = _disable_dynamo(_run)
 
     def _captured(self, args: Any, kwargs: Any) -> Any:
-        return self.capture.compiled(self.engine)(self._owner, self.name, args, kwargs)
+        if self.compiler is None:
+            from convengine.torch.capture.compiler import Compiler
+
+            _own_weights(self._owner)
+            self.compiler = Compiler(_call, self.engine, self.capture.is_stateful)
+        return self.compiler(self._owner, self.name, args, kwargs)
 
     def _outside_inference_mode(self, args: Any, kwargs: Any) -> Any:
         """Dynamo would compile again for that mode, so `no_grad` stands in for it."""

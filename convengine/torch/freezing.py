@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import random
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from convengine.engine import Engine
 from convengine.errors import ArgumentError, ConvEngineError, ConvEngineWarning, brief
 from convengine.torch import agreement
 from convengine.torch.conversion import Model, convert, require_model
-from convengine.torch.entry import Capture
+from convengine.torch.entry import Capture, FrozenMethod
 from convengine.torch.methods import method_in
 from convengine.torch.old_keys import OldKeys
 from convengine.torch.progress import showing_tunings
@@ -34,6 +35,8 @@ def freeze(
     `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. The copy is tuned and
     checked on them, and takes other shapes too.
     """
+    from convengine.torch.capture.snapshot import Snapshot
+
     require_model(model, engine)
     if not isinstance(method, str) or not callable(getattr(model, method, None)) or method in model._modules:
         raise ArgumentError(
@@ -42,17 +45,19 @@ def freeze(
     frozen = _copy(model).eval().requires_grad_(False)
     # A call may change a model's state, so each is made on a copy.
     with (old_keys := OldKeys()).learning(original := _copy(frozen)):
+        before = Snapshot(original)
         expected = _outputs(original, method, example_inputs)
+        capture = Capture(method, is_stateful=not before.holds())
     has_tf32 = (
         torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
         or (engine or default_engine()).config.precision == "tf32"
     )
     rounding = agreement.disturb(original := _copy(frozen), has_tf32)
     disturbed = _outputs(original, method, example_inputs)
-    del original
+    del original, before
 
     convert(frozen, engine)
-    entry = Capture(method)(frozen, engine)
+    entry = capture(frozen, engine)
     if method == "forward":
         old_keys(frozen, engine)
 
@@ -64,11 +69,11 @@ def freeze(
                 raise
             except Exception as error:
                 return f"it raises {type(error).__name__}: {error}"
-        entry.trip = method_in(getattr(trial, method)).trip  # type: ignore[union-attr]
+        entry.take_over(cast(FrozenMethod, method_in(getattr(trial, method))))
         return agreement.disagreement(found, expected, disturbed, rounding)
 
     if captured := trouble():
-        entry.capture.obstacle = f"when it is captured, {captured}"
+        entry.capture = dataclasses.replace(capture, obstacle=f"when it is captured, {captured}")
         if converted := trouble():
             raise ConvEngineError(f"the model cannot be frozen: {converted}")
         warnings.warn(f"nothing is folded or fused, because then {captured}", ConvEngineWarning, stacklevel=3)

@@ -51,7 +51,7 @@ def _checksum(tensor: Tensor) -> int | None:
 def _state(tensor: Tensor) -> Any:
     """A value that changes if the tensor does. Without a mark, it is the tensor's own memory."""
     if (checksum := _checksum(tensor)) is not None:
-        return checksum, tensor.storage_offset()
+        return checksum, _view(tensor)
     start = int(tensor.storage_offset())
     span = 1 + sum((extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride(), strict=True))
     return _memory(tensor.untyped_storage(), start * tensor.itemsize, (start + span) * tensor.itemsize)
@@ -73,22 +73,29 @@ class Watch:
         states = (_state(inputs[index]) for index in indices)
         self._states = [each if isinstance(each, tuple) else bytearray(each) for each in states]
         self._seen: object = None
+        # A vector that fills its storage has only one view of it.
+        self._viewed = [
+            i
+            for i in indices
+            if inputs[i].dim() > 1 or inputs[i].nbytes < inputs[i].untyped_storage().nbytes()
+        ]
         self.compares_memory = any(isinstance(each, bytearray) for each in self._states)
 
     def changed(self, inputs: Sequence[Any]) -> set[int]:
         """The indices of the inputs that have other values now."""
         tensors = [inputs[index] for index in self._indices]
-        whereabouts, written = _whereabouts(tensors), {_address(inputs[index]) for index in self._suspects}
-        if not written.isdisjoint(whereabouts[1]):
+        addresses, written = [*map(_address, tensors)], {_address(inputs[index]) for index in self._suspects}
+        if not written.isdisjoint(addresses):
             return {index for index in self._indices if _address(inputs[index]) in written}
-        if self._seen == whereabouts and all(map(_is_marked, tensors)):
+        views = [_view(inputs[index]) for index in self._viewed]
+        # The latest marking counts, since another Watch may have seen a write and marked the storage again.
+        if self._seen == (_latest_marking, addresses, views) and all(map(_is_marked, tensors)):
             return set()
         items = zip(self._indices, self._states, tensors, strict=True)
         changed = {index for index, state, tensor in items if state != _state(tensor)}
-        self._seen = None if changed else _whereabouts(tensors)
+        self._seen = None if changed else (_latest_marking, addresses, views)
         return changed
 
 
-def _whereabouts(tensors: Sequence[Tensor]) -> tuple[int, list[int], list[Any]]:
-    """The latest marking counts, since another Watch may have seen a write and marked the storage again."""
-    return _latest_marking, [*map(_address, tensors)], [*map(Tensor.storage_offset, tensors)]
+def _view(tensor: Tensor) -> object:
+    return tensor.storage_offset(), tensor.stride()
