@@ -236,10 +236,15 @@ def test_compiling_a_frozen_model_keeps_its_graphs_unless_it_must_be_one_graph(f
 
 
 @pytest.mark.gpu
-def test_a_frozen_model_can_be_captured_in_a_cuda_graph_and_moves_between_devices():
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_frozen_model_can_be_captured_in_a_cuda_graph(is_moved):
     model, x = calibrated(mixed_model(), images(4, 7)), torch.randn(2, 3, 7, 6)
-    expected, frozen, graph = model(-x), cet.freeze(model, x).cuda(), torch.cuda.CUDAGraph()
-    frozen(x := x.cuda())
+    expected, graph = model(-x), torch.cuda.CUDAGraph()
+    if is_moved:
+        frozen = cet.freeze(model, x).cuda()
+        frozen(x := x.cuda())
+    else:
+        frozen = cet.freeze(model.cuda(), x := x.cuda())
     with torch.cuda.graph(graph):
         y = frozen(x)
     x.neg_()

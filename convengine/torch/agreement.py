@@ -64,7 +64,7 @@ def disturb(model: nn.Module, has_tf32: bool) -> float:
     weights = *model.parameters(), *(each for each in model.buffers() if each.dim() > 1)
     for weight in (each for each in weights if each.is_floating_point() and each.layout is torch.strided):
         largest = max(largest, rounding := rounding_of(weight, has_tf32))
-        noise = torch.empty(weight.shape).uniform_(-rounding, rounding, generator=generator)
+        noise = torch.empty(weight.shape, device="cpu").uniform_(-rounding, rounding, generator=generator)
         # A whole number may be an index, and an infinity a mask.
         weight.data = weight.where(weight == weight.round(), weight + weight * noise.to(weight.device)).to(
             weight.dtype

@@ -52,6 +52,7 @@ class FrozenMethod(Computation):
         self.trip: Trip | None = None  # The latest call.
         self.compiler: Compiler | None = None
         self._owner = module
+        self._knows_grad_mode = False
         # Another library's attribute stays in force, and goes into copies, under another name.
         if self.name in vars(module) and not method_in(vars(module)[self.name]):
             vars(module)[f"_{self.name}_before_freezing"] = vars(module)[self.name]
@@ -89,7 +90,7 @@ class FrozenMethod(Computation):
         if obstacle := self._obstacle(leaves):
             seen, result = [], self._as_python(args, kwargs)
         else:
-            with recording() as seen:
+            with recording() as seen, torch.set_grad_enabled(self._keeps_grad_mode()):
                 result = (
                     self._outside_inference_mode if torch.is_inference_mode_enabled() else self._captured
                 )(args, kwargs)
@@ -100,6 +101,15 @@ class FrozenMethod(Computation):
         return result
 
     _run_outside_dynamo = _disable_dynamo(_run)
+
+    def _keeps_grad_mode(self) -> bool:
+        """Nothing can compile while a CUDA graph is captured, so that may go without a mode that is new."""
+        if not torch.is_grad_enabled():
+            return False
+        self._knows_grad_mode |= not (
+            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        )
+        return self._knows_grad_mode
 
     def _captured(self, args: Any, kwargs: Any) -> Any:
         if self.compiler is None:

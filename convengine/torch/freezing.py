@@ -93,12 +93,13 @@ def _copy(model: Model, shared: Mapping[int, Tensor] = {}) -> Model:
 
 @contextlib.contextmanager
 def _understudy(model: Model) -> Iterator[Model]:
-    """A copy with the model's own parameters, so that what is folded for it serves the model too."""
-    before = [(each, each.clone()) for each in model.parameters()]
+    """A copy with the model's own weights, so that what is folded for it serves the model too."""
+    weights = (each for each in (*model.parameters(), *model.buffers()) if each.layout is torch.strided)
+    before = [(each, each.clone()) for each in weights]
     yield _copy(model, {id(each): each for each, _ in before})
-    for parameter, values in before:
-        if not torch.equal(parameter, values):
-            parameter.data = values
+    for weight, values in before:
+        if not torch.equal(weight, values):
+            weight.data = values
 
 
 @contextlib.contextmanager
