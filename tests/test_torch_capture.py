@@ -293,6 +293,18 @@ def test_without_graphs_a_layer_is_fused_with_its_norm_sum_and_activation(device
     assert left_to_pytorch([visit]) == {"max_pool2d"}
 
 
+def test_a_signal_filter_is_a_layer_of_its_own_that_does_not_split_the_graph_after_it():
+    model = nn.Sequential(
+        nn.Conv1d(1, 4, 3), nn.GroupNorm(2, 4), nn.Conv1d(4, 4, 3), nn.Conv1d(4, 4, 3, groups=4)
+    )
+    frozen = cet.freeze(model, x := torch.randn(2, 1, 20))
+    with torch.no_grad():
+        close(frozen(x), model(x), check_stride=True)
+    (visit,) = visits_of(frozen)
+    assert (len(visit.folded.layers), len(visit.folded.runs)) == (2, 1)
+    assert not any("copy" in step for step in steps_of([visit]))
+
+
 def test_outputs_alias_what_they_alias_in_pytorch():
     def body(m, x):
         y = m.conv(x)

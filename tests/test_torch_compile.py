@@ -61,7 +61,7 @@ def test_a_network_is_one_graph_at_any_size_with_pytorchs_strides(layout, is_con
             x = torch.randn(2, 3, extent, 6).contiguous(memory_format=layout)
             close(model(x), stock(x), check_stride=True)
         visits = visits_of(model, x)
-    assert (left_to_pytorch(visits), len(visits[0].folded.runs)) == (set(), 1)
+    assert (left_to_pytorch(visits), len(steps_of(visits))) == (set(), 3)
     assert (own.stats().rankings >= 3, ce.default_engine().stats().rankings) == (True, 0)
 
 

@@ -16,6 +16,7 @@ from convengine.graph import operations as ops
 from convengine.graph.extents import Values
 from convengine.graph.layouts import Layouts, channels_last
 from convengine.graph.nodes import Network, Node
+from convengine.graph.passes.views import inverse
 from convengine.graph.placement import Placement
 from convengine.graph.problems import pose
 from convengine.graph.schedule import Task
@@ -61,7 +62,12 @@ class Lowerer:
             (node, Tensor.dense(shapes[node], network.dtype, range(len(node.shape)), slot))
             for slot, node in enumerate(network.outputs.values(), len(inputs))
         ]
-        placement = Placement(network, self.layouts, shapes, dict(outputs))
+        places = {
+            node.inputs[0]: output.transposed(inverse(node.operation.axes))
+            for node, output in outputs
+            if isinstance(node.operation, ops.Transpose)
+        }
+        placement = Placement(network, self.layouts, shapes, places | dict(outputs))
         tensors = {node: given[node.name] for node in network.inputs}
         for node in network.nodes:
             if node not in tensors:

@@ -171,7 +171,7 @@ def _source_place(coordinates: str, i: int, old: int, new: int, scale: float | N
     if coordinates == "asymmetric":
         return i * old / length
     if coordinates == "pytorch_nearest":
-        return float(np.float32(i) * np.float32(old / length))
+        return float(np.float32(i) * (np.float32(old) / np.float32(length)))
     if coordinates == "pytorch_half_pixel" and new == 1:
         return 0
     margin = old / 2 * (1 - new / length) if coordinates == "half_pixel_symmetric" else 0

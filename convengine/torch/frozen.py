@@ -52,6 +52,7 @@ class FrozenConv(nn.Module):
         bias: Tensor | None,
         steps: tuple[Any, ...],
         engine: Engine | None,
+        channels_last: bool,
     ) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
@@ -59,7 +60,7 @@ class FrozenConv(nn.Module):
         geometry = find_geometry(is_deconv, weight.shape[2:], *steps)
         assert geometry
         self.groups, self._steps = geometry.groups, steps
-        self._pass = Pass(geometry, engine, channels_last=weight.dim() > 3)
+        self._pass = Pass(geometry, engine, channels_last)
         self._packed: _Packed | None = None
 
     def forward(self, x: Tensor, side_input: Any = None) -> Tensor:

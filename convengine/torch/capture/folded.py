@@ -14,6 +14,7 @@ from convengine.torch.capture.canonical import copy_of
 from convengine.torch.capture.constants import Constants
 from convengine.torch.capture.layers import replace_layers
 from convengine.torch.capture.runs import replace_runs
+from convengine.torch.capture.strides import restore_strides
 from convengine.torch.capture.watch import Watch, can_watch
 from convengine.torch.engines import engine_for
 
@@ -50,7 +51,7 @@ class Folded:
         left = [
             node
             for node in graph.nodes
-            if "reason" in node.meta and node.op != "output" and "is_ours" not in node.meta
+            if "reason" in node.meta and node.op != "output" and "kind" not in node.meta
         ]
         # By operation and reason: the places of the nodes that PyTorch runs.
         self.left: dict[tuple[str, str], list[str]] = {}
@@ -62,6 +63,7 @@ class Folded:
             for each in (constants.used, constants.suspects)
         )
         self.watch = Watch(inputs, used, suspects)
+        restore_strides(graph)
         self.forward = fx.GraphModule(root, graph).forward
 
 

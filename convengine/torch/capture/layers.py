@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from convengine.engine import Engine
 from convengine.errors import UnsupportedError
@@ -18,10 +18,9 @@ from convengine.graph.passes import optimised
 from convengine.graph.passes.affines import fold_affines
 from convengine.graph.passes.constants import fold_constants
 from convengine.graph.passes.epilogues import fuse_epilogues
-from convengine.graph.passes.views import inverse
 from convengine.ir.epilogue import Activation
 from convengine.ir.problem import is_signal_filter
-from convengine.torch.capture.calls import bases_of, example, is_pure, label_of, name_of, order_of
+from convengine.torch.capture.calls import bases_of, example, is_pure, label_of, name_of
 from convengine.torch.capture.constants import Constants
 from convengine.torch.capture.runs import has_graphs
 from convengine.torch.capture.sizes import symbol_inputs
@@ -41,7 +40,6 @@ def replace_layers(graph: fx.Graph, constants: Constants, engine: Engine | None)
             with contextlib.suppress(UnsupportedError):
                 call, name, layer = _replace(node, constants, engine, layers)
                 layers[call] = name, layer
-    _restore_strides(graph, set(layers))
     return dict(layers.values())
 
 
@@ -72,7 +70,8 @@ def _replace(
     shift = None if probe.bias is None else torch.tensor(probe.bias, device=weight.device)
     if bias is not None:
         shift = constants.take(bias) * scale + (0 if shift is None else shift)
-    layer = FrozenConv(is_deconv, weight, None if shift is None else shift.to(weight.dtype), steps, engine)
+    shift = None if shift is None else shift.to(weight.dtype)
+    layer = FrozenConv(is_deconv, weight, shift, steps, engine, weight.dim() > 3 or has_graphs(weight))
     if not all(each.isfinite().all() for each in layer.buffers()):
         raise UnsupportedError("its folded weights are not finite")
     if term := probe.activation:
@@ -81,7 +80,7 @@ def _replace(
         layer.alpha, layer.beta = (*scalars, None, None)[:2]
     with node.graph.inserting_after(chain[-1]):
         call = node.graph.call_function(layer.forward, (x, *side_inputs))
-    call.meta = {"example_value": example(chain[-1]), "has_grad_mode": False, "is_new": True, "is_ours": True}
+    call.meta = {"example_value": example(chain[-1]), "has_grad_mode": False, "is_new": True, "kind": "layer"}
     chain[-1].replace_all_uses_with(call)
     for each in reversed(chain):
         node.graph.erase_node(each)
@@ -128,32 +127,3 @@ def _follower(node: fx.Node, layers: Container[fx.Node]) -> fx.Node | None:
     while between is not user and (between in layers or is_pure(between)):
         between = between.next
     return user if between is user and name_of(user) != "clone" else None
-
-
-def _restore_strides(graph: fx.Graph, layers: set[fx.Node]) -> None:
-    """Layers give channels-last results. Whatever may depend on strides gets the traced ones."""
-    is_free: dict[fx.Node, bool] = {}
-    for node in reversed(graph.nodes):
-        is_free[node] = all(
-            user in layers or (is_pure(user) and (is_free[user] or node not in bases_of(user)))
-            for user in node.users
-        )
-    unsure: set[fx.Node] = set()
-    for node in list(graph.nodes):
-        if node not in layers and unsure.isdisjoint(node.all_input_nodes):
-            continue
-        if is_free[node] or bases_of(node):
-            unsure.add(node)
-            if (name := name_of(node)) in ("view", "view_as"):
-                node.op, node.target = "call_method", name.replace("view", "reshape")
-                node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
-        else:
-            with graph.inserting_after(node):
-                copy = graph.call_function(_in_order, (node, order_of(example(node))))
-            copy.meta = {"example_value": example(node), "has_grad_mode": False, "is_ours": True}
-            node.replace_all_uses_with(copy)
-            copy.update_arg(0, node)
-
-
-def _in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
-    return x.permute(order).contiguous().permute(inverse(order))

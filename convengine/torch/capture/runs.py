@@ -128,6 +128,7 @@ class _Partitioner:
             call = self._graph.call_function(
                 run.run, ([feeds[name] for name in run.names], *translator.sizes.needed)
             )
+            call.meta["kind"] = "run"
             for index, node in enumerate(results):
                 result = self._graph.call_function(operator.getitem, (call, index))
                 result.meta = {key: node.meta[key] for key in ("example_value", "has_grad_mode")}

@@ -1,0 +1,37 @@
+"""Fused layers give channels-last results. This gives the traced strides back to all that may notice."""
+
+from __future__ import annotations
+
+from torch import Tensor, fx
+
+from convengine.graph.passes.views import inverse
+from convengine.torch.capture.calls import bases_of, example, is_pure, name_of, order_of
+
+
+def restore_strides(graph: fx.Graph) -> None:
+    """Copies a tensor where it is made, so that all of its readers and views still share one."""
+    is_free: dict[fx.Node, bool] = {}
+    for node in reversed(graph.nodes):
+        is_free[node] = all(
+            "kind" in user.meta or (is_pure(user) and (is_free[user] or node not in bases_of(user)))
+            for user in node.users
+        )
+    unsure: set[fx.Node] = set()
+    for node in list(graph.nodes):
+        kind = node.meta.get("kind")
+        if kind == "run" or (kind != "layer" and unsure.isdisjoint(node.all_input_nodes)):
+            continue
+        if is_free[node] or bases_of(node):
+            unsure.add(node)
+            if (name := name_of(node)) in ("view", "view_as"):
+                node.op, node.target = "call_method", name.replace("view", "reshape")
+                node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
+        else:
+            with graph.inserting_after(node):
+                copy = graph.call_function(_in_order, (node, order_of(example(node))))
+            node.replace_all_uses_with(copy)
+            copy.update_arg(0, node)
+
+
+def _in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    return x.permute(order).contiguous().permute(inverse(order))
