@@ -72,11 +72,9 @@ class FrozenMethod(Computation):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the model's own method, captured if it can be."""
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling():
             return self._run(args, kwargs)
-        if torch.compiler.is_dynamo_compiling() and _may_break_graph():
-            return self._run_outside_dynamo(args, kwargs)
-        return self._as_python(args, kwargs)
+        return (self._run_outside_dynamo if _may_break_graph() else self._as_python)(args, kwargs)
 
     def _as_python(self, args: Any, kwargs: Any) -> Any:
         if not isinstance(self._owner, CONVS + DECONVS):
@@ -91,9 +89,8 @@ class FrozenMethod(Computation):
             seen, result = [], self._as_python(args, kwargs)
         else:
             with recording() as seen, torch.set_grad_enabled(self._keeps_grad_mode()):
-                result = (
-                    self._outside_inference_mode if torch.is_inference_mode_enabled() else self._captured
-                )(args, kwargs)
+                call = self._outside_inference_mode if torch.is_inference_mode_enabled() else self._captured
+                result = call(args, kwargs)
             obstacle = "" if seen else "Dynamo captured nothing"
         if obstacle:
             count_unfused(self.engine, obstacle)
