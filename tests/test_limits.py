@@ -70,6 +70,7 @@ CAPPED = """
 """
 
 
+@pytest.mark.long
 def test_every_excess_is_refused_within_caps_on_memory_and_time(tmp_path):
     commands = [["doctor", "--config", "/dev/zero"]]
     for name, (make, _) in EXCESSES.items():

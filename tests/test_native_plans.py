@@ -101,6 +101,7 @@ def test_each_rewrite_runs_natively(rewrite, device):
 
 
 @pytest.mark.parametrize("pin", ["onednn:*", "simd:*", "fft", "unfuse"])
+@pytest.mark.long
 def test_a_plan_runs_while_another_thread_holds_the_gil(pin, tmp_path):
     code = """
         import ctypes, signal, sys, numpy as np, convengine as ce

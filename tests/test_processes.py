@@ -146,6 +146,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     "method", ["fork", *(pytest.param(m, marks=pytest.mark.long) for m in ("forkserver", "spawn"))]
 )
+@pytest.mark.long
 def test_dataloader_workers_agree_with_the_parent_and_keep_their_own_selections(method, tmp_path):
     (tmp_path / "workers.py").write_text(WORKERS)
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
@@ -179,6 +180,7 @@ def test_an_interrupt_that_a_finalizer_drops_or_a_library_rewords_still_arrives(
     assert (run_python(code, fate), store.exists()) == ("True\n", False)
 
 
+@pytest.mark.long
 def test_interrupts_at_any_moment_of_tuning_leave_nothing_held_or_half_done(store):
     code = """
         import random, warnings

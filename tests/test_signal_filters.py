@@ -44,6 +44,7 @@ def test_silence_stays_silent_and_the_future_gets_no_gradient(
     assert ce.default_engine().stats().tunings
 
 
+@pytest.mark.long
 def test_silence_stays_silent_in_jax():
     code = f"""
         import jax, numpy as np, convengine as ce, convengine.jax as cej

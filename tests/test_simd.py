@@ -35,7 +35,12 @@ from tests.support import (
 )
 
 
-@pytest.fixture(params=builds.INSTRUCTION_SETS)
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.long] * (name == "portable"))
+        for name in builds.INSTRUCTION_SETS
+    ]
+)
 def backend(request):
     if request.param not in builds.usable_instruction_sets():
         pytest.skip(f"this processor has no {request.param}")

@@ -96,7 +96,7 @@ def test_four_thousand_lengths_cost_few_tunings_and_flat_memory_while_an_evicted
         run_python(MEASURES + code, env={"OMP_NUM_THREADS": "1"})
     )
     assert plan_ran
-    assert 3 <= tunings <= 5  # The plan's, and sizes a factor of eight apart, as the slices get to them.
+    assert tunings == 2  # The plan's, and the first length's. No other is eight times as large as that.
     assert later[0] < 1.05 * earlier[0]
     assert later[1] == earlier[1]
     assert store.stat().st_size <= 128 * 1024

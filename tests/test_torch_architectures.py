@@ -164,9 +164,9 @@ def test_torchvisions_detectors(name, monkeypatch):
     resnet = torchvision.models.ResNet(
         torchvision.models.resnet.BasicBlock, [1] * 4, norm_layer=torchvision.ops.FrozenBatchNorm2d
     )
-    extra = torchvision.ops.feature_pyramid_network.LastLevelP6P7(32, 32)
+    extra = torchvision.ops.feature_pyramid_network.LastLevelP6P7(64, 64)
     levels = {"layer2": "0", "layer3": "1", "layer4": "2"}
-    backbone = detection.backbone_utils.BackboneWithFPN(resnet, levels, [128, 256, 512], 32, extra)
+    backbone = detection.backbone_utils.BackboneWithFPN(resnet, levels, [128, 256, 512], 64, extra)
     model = getattr(detection, name)(backbone, 3, min_size=128, max_size=192, score_thresh=0)
     for layer in model.head.modules():
         if isinstance(layer, nn.Conv2d):

@@ -310,6 +310,7 @@ def test_tuning_shows_a_progress_bar_only_on_a_terminal(is_terminal, monkeypatch
     assert (out, "freezing: 1 tuned" in err, bool(err)) == ("", is_terminal, is_terminal)
 
 
+@pytest.mark.long
 def test_a_transformers_model_saves_and_loads(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(depths=[1, 1], hidden_sizes=[16, 32], embedding_size=8)
