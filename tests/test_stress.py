@@ -43,21 +43,24 @@ def test_a_warm_call_does_not_wait_for_another_shapes_tuning():
         tuning, release = threading.Event(), threading.Event()
 
         def stall(problem, arrays, workspace):
-            if problem.x.shape[2] == 9:
+            if threading.current_thread() is not threading.main_thread():
                 tuning.set()
                 release.wait()
             compute(problem, arrays)
 
-        engine = ce.Engine(ce.Config(backends=["fake"]), plugins=[FakeBackend(only=Algorithm(fault=stall))])
+        config = ce.Config(backends=["fake"], cache={"key": "exact"})
+        engine = ce.Engine(config, plugins=[FakeBackend(only=Algorithm(fault=stall))])
         warm, cold, w = (np.ones((1, 1, n), "f") for n in (5, 9, 3))
         engine.conv(warm, w)
         thread = threading.Thread(target=engine.conv, args=(cold, w))
         thread.start()
-        tuning.wait()
+        assert tuning.wait(60)
         print(engine.conv(warm, w).tolist())
         release.set()
+        thread.join()
+        print(engine.stats().tunings)
     """
-    assert run_python(code) == "[[[3.0, 3.0, 3.0]]]\n"
+    assert run_python(code) == "[[[3.0, 3.0, 3.0]]]\n2\n"
 
 
 MEASURES = """
