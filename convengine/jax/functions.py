@@ -15,8 +15,8 @@ from convengine.ir.arguments import DimensionNumbers, Options, Padding, PerAxis,
 from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS, Activation
 from convengine.ir.problem import Kind, is_signal_filter, split_padding
 from convengine.ir.tensor import TensorSpec
-from convengine.jax.primitive import Convolution, run
-from convengine.jax.sharding import sharded_as
+from convengine.jax.callback import Convolution
+from convengine.jax.primitive import run
 from convengine.rewrites.lowering import may_defer_epilogue
 
 _ACTIVATIONS: dict[Activation | None, Callable[..., jax.Array]] = {
@@ -35,7 +35,13 @@ def _spec(name: str, array: jax.Array | None) -> TensorSpec | None:
         return None if array is None else TensorSpec(array.shape, array.dtype)
 
 
-def _forward(kind: Kind, arrays: tuple[Any, ...], options: Options, engine: Engine | None) -> jax.Array:
+def forward(
+    kind: Kind,
+    arrays: tuple[Any, ...],
+    options: Options,
+    engine: Engine | None,
+    allows_tf32: bool | None = None,
+) -> jax.Array:
     """Runs a forward pass as our primitive, followed by its epilogue in JAX's own operations.
 
     So XLA fuses the epilogue with what follows, and JAX differentiates it, by its scales too.
@@ -59,11 +65,11 @@ def _forward(kind: Kind, arrays: tuple[Any, ...], options: Options, engine: Engi
         (orders["x"][1], orders["w"][0], orders["y"][1]),
         engine,
         is_signal_filter(problem.x.shape, problem.groups),
+        allows_tf32,
     )
 
     def sums(dtype: Any) -> jax.Array:
-        y = run(convolution, "y", {"x": x.astype(dtype), "w": w.astype(dtype)})
-        return sharded_as(y, orders["y"][0], x, orders["x"][0])
+        return run(convolution, "y", {"x": x.astype(dtype), "w": w.astype(dtype)})
 
     epilogue = problem.epilogue
     if not epilogue and not stand_ins:
@@ -105,7 +111,7 @@ def conv(
     """Computes `convengine.conv` on JAX's arrays, also under `jit`, `grad`, `jvp` and `vmap`."""
     geometry = stride, padding, 0, dilation, groups, dimension_numbers, None
     options = Options(*geometry, conv_scale, side_input_scale, activation, alpha, beta)
-    return _forward(Kind.CONV, (x, w, bias, side_input), options, engine)
+    return forward(Kind.CONV, (x, w, bias, side_input), options, engine)
 
 
 def deconv(
@@ -130,4 +136,4 @@ def deconv(
     """Computes `convengine.deconv` on JAX's arrays, also under `jit`, `grad`, `jvp` and `vmap`."""
     geometry = stride, padding, output_padding, dilation, groups, dimension_numbers, None
     options = Options(*geometry, conv_scale, side_input_scale, activation, alpha, beta)
-    return _forward(Kind.DECONV, (x, w, bias, side_input), options, engine)
+    return forward(Kind.DECONV, (x, w, bias, side_input), options, engine)

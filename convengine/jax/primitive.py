@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,92 +11,45 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from convengine.api import default_engine
-from convengine.arrays import protocols, register_array_adapter
-from convengine.arrays.adapter import Inspected, Located
-from convengine.arrays.foreign import ForeignAdapter
-from convengine.engine import Engine
-from convengine.ir.arguments import Options
 from convengine.ir.problem import KINDS
-from convengine.ir.tensor import Ints, TensorSpec, alignment_of
-from convengine.jax.sharding import gathered, result_type, sharded_as, vary_alike
+from convengine.jax.callback import Convolution, callback
+from convengine.jax.partitioning import lower_divided, stand_in_devices
+from convengine.jax.sharding import divided, divisors, reshaped, result_type, vary_alike
 
-
-class Convolution(NamedTuple):
-    """The primitive's static parameters, which a forward pass shares with its two backward ones.
-
-    Shapes, and the axes that hold the samples and the groups, are in the order x, w, y.
-    """
-
-    is_deconv: bool
-    options: Options
-    shapes: tuple[Ints, Ints, Ints]
-    sample_axes: tuple[int, int, int]
-    group_axes: tuple[int, int, int]
-    engine: Engine | None
-    is_filter: bool  # Whether it is a signal filter, which the default engine sums directly.
+primitive = Primitive("convengine_convolution")
 
 
 def _index(role: str) -> int:
     return "xwy".index(role)
 
 
-primitive = Primitive("convengine_convolution")
-
-
 def run(convolution: Convolution, result: str, tensors: dict[str, Any]) -> jax.Array:
     """Applies the primitive, to compute the tensor in the role `result` from the other two."""
-    operands = vary_alike(*(gathered(tensors[role]) for role in KINDS[False, result].inputs))
-    array: jax.Array = primitive.bind(*operands, convolution=convolution, result=result)
+    operands = [(tensors[role], convolution.sample_axis(role)) for role in KINDS[False, result].inputs]
+    # The weights' gradient has two operands with samples, which must be divided alike.
+    leader = next((pair for pair in operands if divisors(*pair)), None)
+    alike = (
+        divided(array, {axis: divisors(*leader)}, leader[0]) if leader else divided(array, {})
+        for array, axis in operands
+    )
+    array: jax.Array = primitive.bind(*vary_alike(*alike), convolution=convolution, result=result)
     return array
 
 
-class _Lent(NamedTuple):
-    """A buffer that XLA keeps until the work on its stream is done, and that may be written."""
-
-    address: int
-    spec: TensorSpec
-
-
-class _LentAdapter(ForeignAdapter):
-    """Lets the engine read and write the buffers that XLA gives to a callback."""
-
-    def locate(self, array: _Lent, stream: int) -> Located:
-        return array.address, array.spec, array
-
-    def inspect(self, array: _Lent, stream: int) -> Inspected:
-        return Inspected(array.spec)
-
-
-register_array_adapter(_Lent, _LentAdapter())
-
-
-def _lend(buffer: Any, stream: int) -> _Lent:
-    address, shape, strides, dtype, device, *_ = protocols.export(buffer, stream)
-    return _Lent(address, TensorSpec(shape, dtype, device, strides, alignment_of(address)))
-
-
-def _default_engine(is_filter: bool) -> Engine:
-    engine = default_engine()
-    return engine._variant(engine.config.precision, engine.config.deterministic, is_filter)
-
-
 def _lower(
-    on_gpu: bool, first: jax.Array, second: jax.Array, *, convolution: Convolution, result: str
+    on_gpu: bool, context: mlir.LoweringRuleContext, *operands: Any, convolution: Convolution, result: str
 ) -> Any:
-    kind, shape = KINDS[convolution.is_deconv, result], convolution.shapes[_index(result)]
-    options = tuple(convolution.options._replace(result_shape=None if result == "y" else shape))
-    if not (first.size and second.size and all(shape)):
-        return jnp.zeros(shape, first.dtype)
+    is_empty = not all(map(all, convolution.shapes))
 
-    def call(context: Any, *buffers: Any) -> None:
-        stream = context.stream if on_gpu else None
-        out, a, b = (_lend(buffer, stream or 0) for buffer in buffers)
-        (convolution.engine or _default_engine(convolution.is_filter))._call(
-            kind, (a, b, None, None, out), stream, options
-        )
+    def whole(first: jax.Array, second: jax.Array) -> Any:
+        out = jax.ShapeDtypeStruct(convolution.shape(result), first.dtype)
+        if is_empty:
+            return jnp.zeros(out.shape, out.dtype)
+        return buffer_callback(callback(convolution, result, on_gpu), out)(first, second)
 
-    return buffer_callback(call, jax.ShapeDtypeStruct(shape, first.dtype))(first, second)
+    if not is_empty and (devices := stand_in_devices(context.module_context)):
+        return lower_divided(context, operands, whole, devices, convolution, result, on_gpu)
+    return mlir.lower_fun(whole, multiple_results=False)(context, *operands)
 
 
 def _transposed(position: int) -> Any:
@@ -126,24 +79,34 @@ def _batched(operands: Any, mapped: Any, *, convolution: Convolution, result: st
         )
         for role, shape, axis in zip("xwy", convolution.shapes, axes, strict=True)
     ]
+    # The explicit mesh axes that divide the mapped axis, the samples of one call, and those of all calls.
+    outer = divisors(leader, leading)
+    samples = convolution.sample_axes[_index(roles[0])]
+    inner = divisors(operands[0], samples + (mapped[0] is not None and mapped[0] <= samples))
+    names = (outer or inner) if shares_weights else inner
     tensors = {}
     for role, array, source in zip(roles, operands, mapped, strict=True):
         if source is None and not shares_weights:
             array, source = jnp.broadcast_to(array, (count, *array.shape)), 0
-        moved = array if source is None else jnp.moveaxis(gathered(array), source, axes[_index(role)])
-        tensors[role] = moved.reshape(shapes[_index(role)])
+        moved = array if source is None else jnp.moveaxis(array, source, axes[_index(role)])
+        tensors[role] = reshaped(moved, shapes[_index(role)], {convolution.sample_axis(role): names})
     options = convolution.options._replace(
         groups=convolution.options.groups * (1 if shares_weights else count)
     )
     joined = run(
         convolution._replace(options=options, shapes=(shapes[0], shapes[1], shapes[2])), result, tensors
     )
-    axis, shape = axes[_index(result)], convolution.shapes[_index(result)]
-    return sharded_as(joined.reshape(*shape[:axis], count, *shape[axis:]), axis, leader, leading), axis
+    axis, shape = axes[_index(result)], convolution.shape(result)
+    result_names: dict[int | None, Any] = {axis: outer}
+    if (samples_out := convolution.sample_axis(result)) is not None:
+        result_names[samples_out + (axis <= samples_out)] = inner
+    return reshaped(joined, (*shape[:axis], count, *shape[axis:]), result_names), axis
 
 
 def _shape_of(first: Any, second: Any, *, convolution: Convolution, result: str) -> Any:
-    return result_type(convolution.shapes[_index(result)], first, second)
+    # The first operand is never the weights.
+    names = first.sharding.spec[convolution.sample_axis(KINDS[False, result].inputs[0])]
+    return result_type(convolution.shape(result), {convolution.sample_axis(result): names}, first, second)
 
 
 _compiled = jax.jit(primitive.bind, static_argnames=("convolution", "result"))
@@ -157,10 +120,6 @@ def _eagerly(*operands: Any, **parameters: Any) -> Any:
 primitive.def_abstract_eval(_shape_of)
 primitive.def_impl(_eagerly)
 for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(
-        primitive,
-        mlir.lower_fun(functools.partial(_lower, _platform == "cuda"), multiple_results=False),
-        _platform,
-    )
+    mlir.register_lowering(primitive, functools.partial(_lower, _platform == "cuda"), _platform)
 ad.defbilinear(primitive, _transposed(0), _transposed(1))
 batching.primitive_batchers[primitive] = _batched
