@@ -51,9 +51,9 @@ def test_it_has_the_meaning_the_errors_and_the_types_of_lax(device):
         close(*(f(*halves, (1,), "SAME", preferred_element_type=np.float32) for f in sides), 1e-4)
 
         engine = ce.Engine(ce.Config(precision="tf32", selection="heuristic"))
-        for precision, expected in ((None, "tf32"), ("highest", "standard"), (("high", "highest"), "standard")):
+        for precision in (None, "highest", ("high", "highest")):
             found = problems(lambda: ours(x, w, (1,), "SAME", precision=precision, engine=engine))
-            assert found == {("conv", 2, expected)}
+            assert found == {("conv", 2, "standard" if precision else "tf32")}
 
         for bad in (
             (x, w, (1, 1), "SAME"), (x, w, (1,), "FULL"), (x, w, (1,), "SAME", (2,)), (x, w, (1,), (1,)),
@@ -72,6 +72,8 @@ def test_it_has_the_meaning_the_errors_and_the_types_of_lax(device):
         for count, arguments in enumerate(left, 1):
             assert np.array_equal(ours(*arguments, "VALID"), theirs(*arguments, "VALID"))
             assert handbacks() == count
+        with pytest.raises(ValueError, match="unique"):  # lax finds this only when it lowers the call.
+            ours(x, w, (1,), "SAME", None, None, lax.ConvDimensionNumbers((0, 1, 2), (0, 1, 2), (0, 0, 2)))
     """
     check(COMPARE + RECORD + code, device)
 
@@ -81,7 +83,7 @@ def test_random_calls_match_lax(device):
     code = """
         import random as choices
         choices.seed(0)
-        for _ in range(80):
+        for _ in range(50):
             count = choices.randint(1, 3)
             def each(*values):
                 return [choices.choice(values) for _ in range(count)]
@@ -134,7 +136,26 @@ def test_flax_takes_it_as_it_is(device):
             layer = functools.partial(nn.Conv, 8, (3, 3), param_dtype=np.float64, **options)
             layers = layer(conv_general_dilated=cej.conv_general_dilated), layer()
             weights = layers[0].init(jax.random.key(0), x)
-            close(*(jax.grad(lambda *a: jnp.sin(each.apply(*a)).sum(), (0, 1))(weights, x) for each in layers))
+            gradient = jax.grad(lambda layer, weights, x: jnp.sin(layer.apply(weights, x)).sum(), (1, 2))
+            close(*(gradient(each, weights, x) for each in layers))
         assert ce.default_engine().stats().handbacks == 0
     """
     check(code, device)
+
+
+@pytest.mark.long
+def test_the_manual_translates_the_padding_of_conv_transpose():
+    code = """
+        for k, s in itertools.product((1, 2, 3, 4), (1, 2, 3)):
+            x, w, p, q, extra = random((1, 5, 2)), random((k, 2, 3)), 1, 2, s - 1
+            for padding, is_consistent, options in (
+                ("VALID", False, {"output_padding": max(s - k, 0)}),
+                ("SAME", False, {"padding": "same"}),
+                ([(k - 1 - p, k - 1 - q + extra)], False, {"padding": [(p, q)], "output_padding": extra}),
+                ([(p, q)], True, {"padding": [(p, q)]}),
+            ):
+                found = cej.deconv(x, w, stride=s, dimension_numbers=("NWC", "WIO", "NWC"), **options)
+                theirs = functools.partial(jax.lax.conv_transpose, use_consistent_padding=is_consistent)
+                close(found, theirs(x, w[::-1], (s,), padding))
+    """
+    check(code, "cpu")

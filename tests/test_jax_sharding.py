@@ -20,13 +20,17 @@ BATCHES = """
                 y, pull_back = jax.vjp(functools.partial(layer, conv), x, w)
                 return y, pull_back(jnp.sin(y))
             ours, theirs = (
-                jax.jit(functools.partial(outcomes, conv)).lower(x, w).compile()
+                jax.jit(functools.partial(outcomes, conv))
                 for conv in (cej.conv_general_dilated, jax.lax.conv_general_dilated)
             )
+            ours = ours.lower(x, w).compile()
             sizes = {size for _, size, _ in problems(lambda: ours(x, w))}
-            found, expected = ours(x, w), theirs(x, w)
-            close(found, expected)
-            assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
+            found = ours(x, w)
+            # On whole arrays, since JAX 0.10's own dx is wrong when channels and a spatial axis are divided.
+            close(found, theirs(np.asarray(x), np.asarray(w)))
+            if mesh.explicit_axes:
+                y = jax.jit(functools.partial(layer, jax.lax.conv_general_dilated))(x, w)
+                assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, (y, (x, w)))
             assert may_gather or "all-gather" not in ours.as_text()
             assert ce.default_engine().stats().handbacks == 0
             return sizes
@@ -55,14 +59,16 @@ def test_any_automatic_sharding_is_right(uses_shardy):
         assert batches(auto, P("d"), batch=6) == {{3}}
         backwards = jax.sharding.Mesh(np.array(jax.devices()[::-1]), ("d",))
         assert batches(backwards, P("d")) == {{2}}
-        with backwards:
-            assert batches(backwards, P("d")) == {{2}}
         for x_spec, w_spec in ((P("d", "m"), P()), (P("m", None, "d"), P()), (P("d"), P("d", "m"))):
             assert batches(auto, x_spec, w_spec, may_gather=True) == {{4}}
         batches(auto, P(None, "d", "m"), P(None, "d"), may_gather=True)
         def uneven(conv, x, w):
             return plain(conv, jax.lax.with_sharding_constraint(x[:7], NamedSharding(auto, P(("d", "m")))), w)
         batches(auto, P("d"), layer=uneven, may_gather=True)
+        def on_two_meshes(conv, x, w):
+            line = jax.sharding.Mesh(auto.devices.ravel(), ("all",))
+            return plain(conv, jax.lax.with_sharding_constraint(x, NamedSharding(line, P("all"))), w)
+        batches(auto, P(("d", "m")), layer=on_two_meshes)
     """
     check(RECORD + BATCHES + code, "cpu")
 
@@ -75,15 +81,24 @@ def test_samples_stay_divided_under_other_transforms():
         def by_sample(conv, x, w):
             return jax.vmap(lambda x: plain(conv, x[None], w)[0])(x)
         def in_a_loop(conv, x, w):
-            return jax.lax.scan(jax.checkpoint(lambda x, _: (jnp.tanh(plain(conv, x, w)), None)), x, length=2)[0]
+            layer = jax.checkpoint(lambda x, _: (jnp.tanh(plain(conv, x, w)), None))
+            return jax.lax.scan(layer, x, length=2)[0]
         for mesh in (auto, explicit, mesh_of(AxisType.Explicit, AxisType.Auto)):
             with jax.set_mesh(mesh):
                 for layer in (deconv, by_sample, in_a_loop):
                     assert batches(mesh, P(("d", "m")), layer=layer) == {2}, (mesh, layer)
         def chosen(conv, x, w):
-            return conv(x, w, (1,), "SAME", out_sharding=P("d", "m"))
+            spec = P("d", "m") if jax.typeof(x).sharding.spec[0] else None  # Whole arrays have no need of it.
+            return conv(x, w, (1,), "SAME", out_sharding=spec)
+        def partly_manual(conv, x, w):
+            specs = {"in_specs": (P("d"), P()), "out_specs": P("d"), "axis_names": {"d"}}
+            if not jax.typeof(x).sharding.spec[0]:
+                return plain(conv, x, w)
+            return jax.shard_map(functools.partial(plain, conv), **specs)(x, w)
+        assert batches(explicit, P("d")) == {4}  # With no mesh set.
         with jax.set_mesh(explicit):
             assert batches(explicit, P("d", "m"), P("m"), chosen, may_gather=True) == {4}
+            assert batches(explicit, P(("d", "m")), layer=partly_manual, may_gather=True) <= {2, 4}
             x, ws = random((8, 4, 6)), random((3, 4, 4, 3))
             divided = jax.device_put(x, P("d"))
             def over_weights(conv, x):

@@ -24,7 +24,7 @@ _FLOATS = jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64
 class _Axis(NamedTuple):
     """One spatial axis of a call, in lax's terms."""
 
-    in_w: int  # Its position in each tensor. This one is first, since `dimension_numbers` sorts by it.
+    in_w: int  # Its position in each tensor. The engine orders the axes by this one.
     in_x: int
     in_y: int
     stride: int
@@ -97,6 +97,8 @@ def _obstacle(call: dict[str, Any], tensors: Sequence[Any]) -> str | None:
             return "it has a reduced or unreduced sharding"
     if len(steps) != 3 * len(call["padding"]) or min(steps) < 1 or max(*steps, *map(abs, ends)) > MAX_STEP:
         return "a stride, dilation or padding is out of range"
+    if any(sorted(spec) != list(range(tensors[0].ndim)) for spec in call["dimension_numbers"]):
+        return "its dimension numbers are not permutations"
     if not isinstance(call["precision"], tuple | None) or isinstance(call["precision"], lax.DotAlgorithm):
         return "its precision names an algorithm"
     return None
