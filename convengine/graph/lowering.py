@@ -170,7 +170,9 @@ class _NodeLowering:
         if not x.merged(groups := [(0,), self._axes[2:], (1,)]):
             x = placement.copy(node, x, placement.temporary(self._shape, order))
         rows = placement.reading(node, x, groups)
-        statistics = placement.temporary((3 * samples, channels, *(1,) * len(extents)), self._axes)
+        statistics = placement.temporary(
+            (steps.STATISTICS * samples, channels, *(1,) * len(extents)), self._axes
+        )
         step = steps.GroupStatistics(rows.spec, norm.groups, norm.epsilon)
         placement.add(
             node, step, (), None, x=rows, y=statistics, **self._constants(w=norm.scale, bias=norm.shift)

@@ -15,8 +15,11 @@ from convengine.ir.tensor import TensorSpec
 
 SOURCE_ROLES = "x", "w", "bias", "side_input"  # Those that a Pointwise step reads, in order.
 MAX_TERMS = 24  # Of its formula.
+STATISTICS = 5  # The planes that a GroupStatistics step writes.
 _CHUNK_ELEMENTS = 8192
 _CHUNK_ROWS = 32, 128  # The fewest and the most.
+_MAX_SPANS = 128  # Unless there are more samples.
+_SUMS_ALIGNMENT = 16  # In channels, as in spans.h.
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,9 @@ class Reduce:
 class GroupStatistics:
     """What makes a group norm pointwise, for a source that is [sample, position, dense channels].
 
-    It reads the norm's scale as `w` and its shift as `bias`. It writes a dense [3, sample, channel] of
-    centres, factors and offsets, so that the norm is `(x - centre) * factor + offset`.
+    It reads the norm's scale as `w` and its shift as `bias`. It writes a dense [5, sample, channel] of
+    centres, factors, offsets, remainders and variances. The norm is `(x - centre) * factor + offset`, and the
+    mean is `centre + remainder`.
     """
 
     source: TensorSpec
@@ -101,10 +105,24 @@ def chunk_rows(source: TensorSpec) -> int:
     return min(max(_CHUNK_ELEMENTS // source.shape[2], _CHUNK_ROWS[0]), _CHUNK_ROWS[1])
 
 
+def span_rows(source: TensorSpec) -> int:
+    """The same for a norm, whose tasks sum in float64 and so may be long."""
+    samples, rows, _ = source.shape
+    chunk = chunk_rows(source)
+    return chunk * max(-(-samples * rows // (chunk * _MAX_SPANS)), 1)
+
+
+def span_sums_bytes(source: TensorSpec) -> int:
+    """The scratch for two sums in float64, of each channel in each span."""
+    samples, rows, channels = source.shape
+    return 2 * 8 * samples * -(-rows // span_rows(source)) * (channels + -channels % _SUMS_ALIGNMENT)
+
+
 def workspace_bytes(step: GraphStep) -> int:
-    """The scratch that a step needs, for the partial sums of its chunks."""
-    if not isinstance(step, Reduce | GroupStatistics):
+    """The scratch that a step needs, for the partial sums of its tasks."""
+    if isinstance(step, GroupStatistics):
+        return span_sums_bytes(step.source)
+    if not isinstance(step, Reduce) or step.source.shape[2] == 1:
         return 0
     outer, rows, lanes = step.source.shape
-    sums = 2 if isinstance(step, GroupStatistics) else lanes > 1
-    return sums * outer * -(-rows // chunk_rows(step.source)) * lanes * step.source.dtype.itemsize
+    return outer * -(-rows // chunk_rows(step.source)) * lanes * step.source.dtype.itemsize

@@ -27,6 +27,7 @@ from convengine.runtimes.cpu.memory import free_bytes, host_bytes
 from convengine.runtimes.cpu.openmp import openmp
 from convengine.runtimes.graph_steps import GraphStep
 from convengine.runtimes.steps import FrameSum, Step
+from convengine.runtimes.training_steps import NormStep
 
 _MIN_CHECKED_BYTES = 1 << 25
 _COMPARE_BLOCK = 1 << 18
@@ -106,6 +107,8 @@ class CpuRuntime(Runtime):
     def build(self, step: Step) -> Run:
         if isinstance(step, FrameSum):
             return frames.build(step, self.build)
+        if isinstance(step, NormStep):
+            return native_graph_steps.build_norm(step)
         if isinstance(step, GraphStep):
             return native_graph_steps.build(step) or numpy_graph_steps.build(step)
         return native_steps.build(step) or numpy_steps.build(step, self._threads)

@@ -9,6 +9,7 @@ from types import ModuleType
 import numpy as np
 
 from convengine._support.extensions import optional_extension
+from convengine.errors import UnsupportedError
 from convengine.executor import Run, native_run
 from convengine.ir.epilogue import Activation
 from convengine.ir.formula import Formula, Function
@@ -23,8 +24,10 @@ from convengine.runtimes.graph_steps import (
     Resample,
     RowNorm,
     chunk_rows,
+    span_rows,
 )
 from convengine.runtimes.steps import loops_over
+from convengine.runtimes.training_steps import NormGradient, NormResult, NormStep, NormSums
 
 # As in the C.
 _TILE_ELEMENTS = 1024
@@ -57,11 +60,12 @@ def build(step: GraphStep) -> Run | None:
         case Pointwise():
             return native_run(module.RUN_POINTWISE, _pointwise(step, module.LANES))
         case Reduce(result, source, reduction):
-            numbers = _FOLDS.index(reduction), result.strides[0], *_columns(source)
+            numbers = _FOLDS.index(reduction), result.strides[0], *_columns(source), chunk_rows(source)
             return native_run(module.RUN_REDUCE, struct.pack("8l", *numbers))
         case GroupStatistics(source, groups, epsilon):
             return native_run(
-                module.RUN_GROUP_STATISTICS, struct.pack("7ld", groups, *_columns(source), epsilon)
+                module.RUN_GROUP_STATISTICS,
+                struct.pack("7ld", groups, *_columns(source), span_rows(source), epsilon),
             )
         case RowNorm(result, source, kind, epsilon):
             numbers = _ROW_NORMS.index(kind), *source.shape, source.strides[0], result.strides[0]
@@ -70,8 +74,22 @@ def build(step: GraphStep) -> Run | None:
             return native_run(module.RUN_RESAMPLE, _resample(step))
 
 
+def build_norm(step: NormStep) -> Run:
+    """The kernel of a step of training. NumPy does not stand in, since the host framework's is faster."""
+    if not (module := next(iter(builds(step.tensor.dtype).values()), None)):
+        raise UnsupportedError("the C kernels for norms are not built")
+    functions = {
+        NormResult: module.RUN_NORM_RESULT,
+        NormSums: module.RUN_NORM_SUMS,
+        NormGradient: module.RUN_NORM_GRADIENT,
+    }
+    function, _, *scalars = step.activation or (None, (), 0, 0)
+    numbers = step.groups, (None, *Activation).index(function), *_columns(step.tensor), span_rows(step.tensor)
+    return native_run(functions[type(step)], struct.pack("8l3d", *numbers, step.epsilon, *scalars))
+
+
 def _columns(source: TensorSpec) -> tuple[int, ...]:
-    return *source.shape, *source.strides[:2], chunk_rows(source)
+    return *source.shape, *source.strides[:2]
 
 
 def _pointwise(step: Pointwise, lanes: int) -> bytes:

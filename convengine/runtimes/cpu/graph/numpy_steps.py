@@ -12,6 +12,7 @@ from convengine.ir.roles import Operands
 from convengine.ir.tensor import TensorSpec, host_array
 from convengine.runtimes.graph_steps import (
     SOURCE_ROLES,
+    STATISTICS,
     GraphStep,
     GroupStatistics,
     Pointwise,
@@ -38,7 +39,7 @@ def build(step: GraphStep) -> Run:
         ]
         match step:
             case GroupStatistics():
-                result = TensorSpec((3, *spec.shape[::2]), spec.dtype).as_numpy(operands.y)
+                result = TensorSpec((STATISTICS, *spec.shape[::2]), spec.dtype).as_numpy(operands.y)
                 result[...] = _group_statistics(step, x, *affine)
             case Reduce():
                 step.result.as_numpy(operands.y)[...] = _reduce(step.reduction, x)
@@ -62,7 +63,7 @@ def _group_statistics(step: GroupStatistics, x: NDArray[Any], scale: Any, shift:
     grouped = x.reshape(*x.shape[:2], step.groups, -1)
     mean, variance = (each((1, 3)).repeat(grouped.shape[3], 1) for each in (grouped.mean, grouped.var))
     centre, factor = mean.astype(scale.dtype), scale / np.sqrt(variance + step.epsilon)
-    return centre, factor, shift - (mean - centre) * factor
+    return centre, factor, shift - (mean - centre) * factor, mean - centre, variance
 
 
 def _row_norm(step: RowNorm, x: NDArray[Any], scale: Any = 1, shift: Any = 0) -> Any:

@@ -17,16 +17,16 @@ INLINE vec gelu(vec x) {
     return x * choose(x < 0, tail, 1 - tail);
 }
 
-INLINE vec gelu_tanh(vec x) {
-    const real linear = 2 * M_2_SQRTPI * M_SQRT1_2, cubic = 0.044715 * linear;
-    return gated(x, x * (linear + cubic * x * x));
-}
+static const real GELU_LINEAR = 2 * M_2_SQRTPI * M_SQRT1_2,
+                  GELU_CUBIC = 0.044715 * 2 * M_2_SQRTPI * M_SQRT1_2;
+
+INLINE vec gelu_tanh(vec x) { return gated(x, x * (GELU_LINEAR + GELU_CUBIC * x * x)); }
 
 // tanh(softplus(x)) is n / (n + 2) with n = e^x (e^x + 2). For x > 0, both are divided by e^2x.
-INLINE vec mish(vec x) {
+INLINE vec tanh_of_softplus(vec x) {
     const vec small = exp_of_negative(-magnitude(x));
     const vec above = choose(x < 0, small * (small + 2), 1 + 2 * small);
-    return x * (above / (above + choose(x < 0, splat(2), 2 * small * small)));
+    return above / (above + choose(x < 0, splat(2), 2 * small * small));
 }
 
 // One vector's activation. It is meant for a constant `activation`, which FOR_ACTIVATION provides.
@@ -44,7 +44,7 @@ INLINE vec activated(Activation activation, vec x, vec alpha, vec beta) {
         case SILU: return gated(x, x);
         case HARDSWISH: return x * (clamp(x + 3, splat(0), splat(6)) * (real)(1 / 6.));
         case HARDSIGMOID: return clamp(alpha * x + beta, splat(0), splat(1));
-        case MISH: return mish(x);
+        case MISH: return x * tanh_of_softplus(x);
         case CLIP: return clamp(x, alpha, beta);
         case GELU_TANH: return gelu_tanh(x);
     }

@@ -56,11 +56,4 @@ typedef struct {
     long outer, rows, lanes, outer_step, row_step, chunk_rows;
 } Columns;
 
-enum { COLUMN_VECTORS = 4 };  // How many vectors of a chunk's lanes are folded at once, in registers.
-
 INLINE long chunks_of(const Columns* columns) { return ceil_div(columns->rows, columns->chunk_rows); }
-
-// Loads vector `v` of a row that has `lanes` left, or zeros if it has ended.
-INLINE vec load_column(const real* row, int v, long lanes) {
-    return v * LANES < lanes ? load_first(row + v * LANES, lanes - v * LANES) : splat(0);
-}

@@ -29,3 +29,6 @@ int run_reduce(void* context, const convengine_operands* operands, void* workspa
 int run_group_statistics(void* context, const convengine_operands* operands, void* workspace, void* stream);
 int run_row_norm(void* context, const convengine_operands* operands, void* workspace, void* stream);
 int run_resample(void* context, const convengine_operands* operands, void* workspace, void* stream);
+int run_norm_result(void* context, const convengine_operands* operands, void* workspace, void* stream);
+int run_norm_sums(void* context, const convengine_operands* operands, void* workspace, void* stream);
+int run_norm_gradient(void* context, const convengine_operands* operands, void* workspace, void* stream);

@@ -12,6 +12,9 @@ static int add_constants(PyObject* module) {
            PyModule_AddIntConstant(module, "RUN_REDUCE", (intptr_t)run_reduce) |
            PyModule_AddIntConstant(module, "RUN_GROUP_STATISTICS", (intptr_t)run_group_statistics) |
            PyModule_AddIntConstant(module, "RUN_ROW_NORM", (intptr_t)run_row_norm) |
+           PyModule_AddIntConstant(module, "RUN_NORM_RESULT", (intptr_t)run_norm_result) |
+           PyModule_AddIntConstant(module, "RUN_NORM_SUMS", (intptr_t)run_norm_sums) |
+           PyModule_AddIntConstant(module, "RUN_NORM_GRADIENT", (intptr_t)run_norm_gradient) |
            PyModule_AddIntConstant(module, "RUN_RESAMPLE", (intptr_t)run_resample);
 }
 

@@ -3,7 +3,7 @@
 // Variances are summed about a pivot that is near the data, since E[x^2] - E[x]^2 cancels on a large mean.
 // For the same reason a mean is subtracted in two parts: its nearest `real`, and then the rest.
 
-#include "folds.h"
+#include "spans.h"
 
 typedef struct {
     long groups;
@@ -11,66 +11,59 @@ typedef struct {
     double epsilon;
 } GroupStatistics;
 
-// Writes, for each lane, the sum and the sum of squares of its differences from the first row.
-INLINE void sum_block(const real* row, long rows, long step, long lanes, real* sums, real* squares) {
-    vec pivots[COLUMN_VECTORS], firsts[COLUMN_VECTORS] = {0}, seconds[COLUMN_VECTORS] = {0};
-    UNROLL (v, COLUMN_VECTORS) pivots[v] = load_column(row, v, lanes);
-    for (long i = 0; i < rows; ++i, row += step) {
-        UNROLL (v, COLUMN_VECTORS) {
-            const vec difference = load_column(row, v, lanes) - pivots[v];
-            firsts[v] += difference;
-            seconds[v] += difference * difference;
+// Sums the differences from the sample's first row, and their squares. That row may be an outlier, which
+// float32 would not bear.
+INLINE void sum_tile(Tile t, const real* x, const real* first_row, Sums sums) {
+    vec values[ROWS], pivot = load_first(first_row + t.lane, t.lanes);
+    load_tile(values, x, t, pivot);
+    UNROLL (part, PARTS) {
+        wide_vec sum = {0}, squares = {0};
+        UNROLL (r, ROWS) {
+            const wide_vec difference = widened(values[r], part) - widened(pivot, part);
+            sum += difference;
+            squares += difference * difference;
         }
-    }
-    UNROLL (v, COLUMN_VECTORS) {
-        if (v * LANES >= lanes) break;
-        store_first(sums + v * LANES, firsts[v], lanes - v * LANES);
-        store_first(squares + v * LANES, seconds[v], lanes - v * LANES);
+        add_to(sums, t, part, sum, squares);
     }
 }
 
-static void finish_group(const GroupStatistics* p, const convengine_operands* operands, const real* partials,
+static void sum_span(const Columns c, const real* x, Span span, Sums sums) {
+    FOR_TILES(c, span, sum_tile, x, x + span.sample * c.outer_step, sums);
+}
+
+static void finish_group(const GroupStatistics* p, const convengine_operands* operands, void* workspace,
                          long sample, long group) {
     const Columns c = p->source;
-    const long chunks = chunks_of(&c), size = c.lanes / p->groups, first = group * size;
+    const long size = c.lanes / p->groups, first = group * size;
     const real* x = (const real*)operands->x + sample * c.outer_step;
     double sum = 0, squares = 0;  // Of the differences from the group's first element.
-    for (long chunk = 0; chunk < chunks; ++chunk) {
-        const real* sums = partials + (sample * chunks + chunk) * 2 * c.lanes;
-        const long row = chunk * c.chunk_rows, rows = min(c.rows - row, c.chunk_rows);
-        for (long i = first; i < first + size; ++i) {
-            const double offset = (double)x[row * c.row_step + i] - x[first];
-            sum += sums[i] + rows * offset;
-            squares += sums[c.lanes + i] + offset * (2 * sums[i] + rows * offset);
-        }
+    for (long i = first; i < first + size; ++i) {
+        double own_sum, own_squares, offset = (double)x[i] - x[first];
+        total_of(&c, workspace, sample, i, &own_sum, &own_squares);
+        sum += own_sum + c.rows * offset;
+        squares += own_squares + offset * (2 * own_sum + c.rows * offset);
     }
-    const double shift = sum / (size * c.rows), variance = squares / (size * c.rows) - shift * shift;
-    const double mean = x[first] + shift, inverse = 1 / sqrt((variance < 0 ? 0 : variance) + p->epsilon);
-    const real *scales = operands->w, *shifts = operands->bias, centre = mean;
+    const double shift = sum / (size * c.rows), spread = squares / (size * c.rows) - shift * shift;
+    const double variance = spread < 0 ? 0 : spread, inverse = 1 / sqrt(variance + p->epsilon);
+    const real *scales = operands->w, *shifts = operands->bias, centre = x[first] + shift;
+    const double remainder = ((double)x[first] - centre) + shift;
     real* y = (real*)operands->y + sample * c.lanes;
     for (long i = first, plane = c.outer * c.lanes; i < first + size; ++i) {
-        y[i] = centre;
-        y[plane + i] = scales[i] * inverse;
-        y[2 * plane + i] = shifts[i] - (mean - centre) * scales[i] * inverse;
+        y[CENTRES * plane + i] = centre;
+        y[FACTORS * plane + i] = scales[i] * inverse;
+        y[OFFSETS * plane + i] = shifts[i] - remainder * scales[i] * inverse;
+        y[REMAINDERS * plane + i] = remainder;
+        y[VARIANCES * plane + i] = variance;
     }
 }
 
 int run_group_statistics(void* context, const convengine_operands* operands, void* workspace, void* stream) {
-    enum { BLOCK = COLUMN_VECTORS * LANES };
     const GroupStatistics* p = context;
     const Columns c = p->source;
-    const long chunks = chunks_of(&c), blocks = ceil_div(c.lanes, BLOCK);
-#pragma omp parallel if (c.outer * c.rows * c.lanes >= MIN_THREADED_ELEMENTS)
+#pragma omp parallel if (is_worth_threads(&c))
     {
-        for (Share share = share_of(c.outer * chunks * blocks); share.start < share.stop; ++share.start) {
-            long task = share.start;
-            const long lane = pop_digit(&task, blocks) * BLOCK;
-            real* sums = (real*)workspace + task * 2 * c.lanes + lane;
-            const long row = pop_digit(&task, chunks) * c.chunk_rows, rows = min(c.rows - row, c.chunk_rows);
-            const real* from = (const real*)operands->x + task * c.outer_step + row * c.row_step + lane;
-            if (c.lanes - lane >= BLOCK) sum_block(from, rows, c.row_step, BLOCK, sums, sums + c.lanes);
-            else sum_block(from, rows, c.row_step, c.lanes - lane, sums, sums + c.lanes);
-        }
+        for (Share share = share_of(spans_of(&c)); share.start < share.stop; ++share.start)
+            sum_span(c, operands->x, span_of(&c, share.start), cleared_sums_of(&c, workspace, share.start));
 #pragma omp barrier
         for (Share share = share_of(c.outer * p->groups); share.start < share.stop; ++share.start)
             finish_group(p, operands, workspace, share.start / p->groups, share.start % p->groups);

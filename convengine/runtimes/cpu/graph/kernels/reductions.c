@@ -10,6 +10,13 @@ typedef struct {
     Columns source;
 } Reduce;
 
+enum { COLUMN_VECTORS = 4 };  // How many vectors of a chunk's lanes are folded at once, in registers.
+
+// Loads vector `v` of a row that has `lanes` left, or zeros if it has ended.
+INLINE vec load_column(const real* row, int v, long lanes) {
+    return v * LANES < lanes ? load_first(row + v * LANES, lanes - v * LANES) : splat(0);
+}
+
 INLINE real finish(Fold fold, double total, long count) {
     return fold == MEAN ? total / count : fold == L2 ? sqrt(total) : total;
 }

@@ -1,0 +1,1 @@
+"""What `torch.compile` runs between the convolutions of a model that trains."""
