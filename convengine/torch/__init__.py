@@ -11,6 +11,7 @@ from convengine.torch.functional import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from convengine.torch.override import override
 
 __all__ = [
     "conv1d",
@@ -22,4 +23,5 @@ __all__ = [
     "convert",
     "explain",
     "freeze",
+    "override",
 ]

@@ -5,7 +5,6 @@ A call that the engine cannot plainly take goes to PyTorch, which so also writes
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -18,7 +17,7 @@ from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.torch.eager import Prepared, is_intercepted
 from convengine.torch.engines import engine_numbered, require_engine
-from convengine.torch.handbacks import hand_back
+from convengine.torch.handbacks import hand_back, reason_for
 from convengine.torch.operator import dispatch
 from convengine.torch.passes import Geometry, Pass, is_channels_last
 from convengine.torch.visits import is_recording
@@ -65,7 +64,7 @@ def find_geometry(
     return Geometry(is_deconv, stride, pairs, extra, dilation, groups) if pairs else None
 
 
-def _find_pass(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Pass | str:
+def find_pass(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Pass | str:
     """The Pass for a call, or the reason why there is none.
 
     Everything is checked here, since a compiled graph cannot fall back to PyTorch later.
@@ -111,7 +110,7 @@ def _recall(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, 
 
 
 def _prepare(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any, ...]) -> Prepared | str:
-    pass_ = _find_pass(is_deconv, axes, x, w, steps)
+    pass_ = find_pass(is_deconv, axes, x, w, steps)
     return pass_ if isinstance(pass_, str) else Prepared(pass_, x, w)
 
 
@@ -154,13 +153,13 @@ def _ours(
     try:
         return prepared if isinstance(prepared, str) else prepared.run(engine, x, w, bias)
     except (ArgumentError, ArgumentTypeError) as error:
-        return re.sub(r"\b\d+\b", "N", str(error))  # So that it is one reason for all shapes.
+        return reason_for(error)
 
 
 def _compiled(
     is_deconv: bool, axes: int, x: Tensor, w: Tensor, bias: Any, steps: tuple[Any, ...], engine: Engine | None
 ) -> Tensor | str:
-    pass_ = _find_pass(is_deconv, axes, x, w, steps)
+    pass_ = find_pass(is_deconv, axes, x, w, steps)
     if isinstance(pass_, str):
         return pass_
     if w.device != x.device or (bias is not None and bias.device != x.device):
@@ -210,7 +209,7 @@ def convolution(
     is_special = torch._C._is_any_autocast_enabled() or (
         torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     )
-    pass_ = _find_pass(is_deconv, axes, x, w, steps) if is_plain and not is_special else ""
+    pass_ = find_pass(is_deconv, axes, x, w, steps) if is_plain and not is_special else ""
     if isinstance(pass_, str):
         return _theirs(is_deconv, axes, x, w, bias, steps)
     return fakes.fake_result(pass_, x, w)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from convengine.api import default_engine
 from convengine.engine import Engine, numbered_engines
 
@@ -12,6 +14,11 @@ def hand_back(engine: Engine | None, reason: str) -> None:
     While `torch.compile` traces, that is once for the graph, not for each run.
     """
     _count(0 if engine is None else engine._number, reason)
+
+
+def reason_for(error: Exception) -> str:
+    """The engine's refusal of a call, without its numbers, so that it is one reason for all shapes."""
+    return re.sub(r"\b\d+\b", "N", str(error))
 
 
 def _count(engine_number: int, reason: str) -> bool:
