@@ -214,6 +214,6 @@ def test_a_bad_option_is_named():
 def test_explain_takes_a_compiled_model_with_inputs():
     stock, x = Block(), torch.randn(2, 4, 5, 5)
     assert "activation=relu" in cet.explain(compiled(stock), x)
-    assert "gradient is needed" in cet.explain(compiled(stock.requires_grad_()), x)
+    assert "gradient is needed" in cet.explain(compiled(stock.conv.requires_grad_()), x)
     with pytest.raises(ce.ArgumentError, match="not frozen"):
         cet.explain(stock)

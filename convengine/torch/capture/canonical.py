@@ -27,6 +27,7 @@ _TRANSFORMS = (
     "dual_level",
     "increment_nesting",
 )  # Parts of the names that start forward mode and `torch.func`.
+_MODE_SWITCHES = "grad_enabled", "inference_mode"
 
 
 def convert(module: fx.GraphModule, engine_number: int) -> None:
@@ -95,8 +96,10 @@ def copy_of(graph: fx.Graph) -> fx.Graph:
 def _note_grad_mode(graph: fx.Graph) -> None:
     """A graph that switches the mode is taken to have it on throughout."""
     is_on = torch.is_grad_enabled() or any(node.target is torch._C._set_grad_enabled for node in graph.nodes)
+    switches = 0
     for node in graph.nodes:
-        node.meta["has_grad_mode"] = is_on
+        switches += any(part in getattr(node.target, "__name__", "") for part in _MODE_SWITCHES)
+        node.meta["has_grad_mode"], node.meta["mode_switches"] = is_on, switches
 
 
 def _detach_sizes(graph: fx.Graph) -> None:
@@ -127,6 +130,10 @@ def _is_idle(node: fx.Node) -> bool:
         return not node.users
     if name.rstrip("_") in _DROPOUTS:
         return argument(node, 2, "training", node.kwargs.get("train")) is False
+    if name == "truediv" and isinstance(node.args[1], int | float) and node.args[1] == 1:  # As in diffusers.
+        (source,) = node.all_input_nodes
+        is_new = name_of(source) == "add" and len(source.users) == 1 and "out" not in source.kwargs
+        return is_new and is_plain(example(source)) and example(source).is_floating_point()
     return name in ("expand", "expand_as") and all(_broadcasts_anyway(node, user) for user in node.users)
 
 
@@ -142,15 +149,15 @@ def _unwrite(node: fx.Node, places: dict[fx.Node, int]) -> None:
     if not (twin := _twin_without_write(node)) or not isinstance(written := node.args[0], fx.Node):
         return
     operands = [example(each) for each in node.all_input_nodes]
-    if records_gradient(node) or not all(
-        is_plain(each) and each.dtype is operands[0].dtype for each in operands
-    ):
+    if not all(is_plain(each) and each.dtype is operands[0].dtype for each in operands):
         return
     root = written
     while bases := bases_of(root):
         if name_of(root) not in VIEWS or name_of(root) in ("getitem", "chunk", "split", "split_with_sizes"):
             return  # A part of a tensor has strides that a new one would not.
         root = bases[0]
+    if records_gradient(node) and node.meta["mode_switches"] != root.meta["mode_switches"]:
+        return  # A write that autograd does not record leaves the tensor its history. A new tensor has none.
     later = places[node]
     family = _aliases(root, later, places) - {written}
     if root.op not in ("call_function", "call_method") or any(

@@ -15,6 +15,7 @@ from convengine.torch.capture.constants import Constants
 from convengine.torch.capture.layers import replace_layers
 from convengine.torch.capture.runs import replace_runs
 from convengine.torch.capture.strides import restore_strides
+from convengine.torch.capture.trained import replace_trained
 from convengine.torch.capture.watch import Watch, can_watch
 from convengine.torch.engines import engine_for
 
@@ -42,12 +43,13 @@ class Folded:
         with torch._C._DisableAutocast():
             fixed = [placeholders[index] for index in weights if can_watch(inputs[index])]
             constants = Constants(graph, dict(zip(placeholders, inputs, strict=True)), fixed)
-            self.layers = replace_layers(graph, constants, engine)
+            self.layers = [*replace_layers(graph, constants, engine)]
         self.runs = replace_runs(graph, constants, lambda value: engine or engine_for(value))
         _keep_constant_outputs(graph, constants)
         for node in reversed(graph.nodes):
             if not node.users and node.op != "placeholder" and (node in constants or is_pure(node)):
                 graph.erase_node(node)
+        self.layers += replace_trained(graph, engine)
         left = [
             node
             for node in graph.nodes

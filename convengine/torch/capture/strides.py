@@ -21,7 +21,10 @@ def restore_strides(graph: fx.Graph) -> None:
         kind = node.meta.get("kind")
         if kind == "run" or (kind != "layer" and unsure.isdisjoint(node.all_input_nodes)):
             continue
-        if is_free[node] or bases_of(node):
+        if name_of(node) == "contiguous" and is_free[source := node.all_input_nodes[0]]:
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+        elif is_free[node] or bases_of(node):
             unsure.add(node)
             if (name := name_of(node)) in ("view", "view_as"):
                 node.op, node.target = "call_method", name.replace("view", "reshape")
