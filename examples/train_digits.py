@@ -1,7 +1,7 @@
 """Trains a small network on scikit-learn's 1,797 images of digits, on one device or many.
 
 python -m examples.train_digits
-torchrun --standalone --nproc-per-node 2 -m examples.train_digits
+torchrun --standalone --nproc-per-node 2 -m examples.train_digits --compile
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+from typing import Any, cast
 
 import torch
 
@@ -36,7 +37,11 @@ def network() -> nn.Module:
 
 
 def train(
-    epochs: int, device: str = "cpu", converted: bool = True, engine: ce.Engine | None = None
+    epochs: int,
+    device: str = "cpu",
+    converted: bool = True,
+    engine: ce.Engine | None = None,
+    compiled: bool = False,
 ) -> list[float]:
     """This rank's mean loss in each epoch."""
     torch.manual_seed(0)
@@ -44,7 +49,11 @@ def train(
     images = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32, device=device)
     labels = torch.tensor(digits.target, device=device)
     model = network().to(device)
-    if converted:
+    if compiled:
+        model = cast(
+            nn.Module, torch.compile(model, backend="convengine", options={"engine": cast(Any, engine)})
+        )
+    elif converted:
         cet.convert(model, engine)
     rank, ranks = 0, 1
     if distributed.is_initialized():
@@ -71,13 +80,15 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
+    parser.add_argument("--compile", action="store_true", help="fuse the norms too, through torch.compile")
     arguments = parser.parse_args()
     if arguments.device == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     if "RANK" in os.environ:
         distributed.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
     engine = ce.default_engine()
-    losses, stats = train(arguments.epochs, arguments.device, engine=engine), engine.stats()
+    losses = train(arguments.epochs, arguments.device, engine=engine, compiled=arguments.compile)
+    stats = engine.stats()
     # In one write, so that the ranks' lines do not mix.
     print(json.dumps({"losses": losses, "tunings": stats.tunings, "recalls": stats.recalls}) + "\n", end="")
     if distributed.is_initialized():

@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses import FakeTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from convengine.api import default_engine
 from convengine.arrays.torch import PLAIN_TYPES
-from convengine.engine import Engine, numbered_engines
+from convengine.engine import Engine
 from convengine.errors import ArgumentError, brief
 from convengine.torch.capture import canonical
 from convengine.torch.capture.calls import ancestors, example, is_plain, name_of
 from convengine.torch.capture.folded import Folded
 from convengine.torch.capture.watch import Watch
 from convengine.torch.eager import is_intercepted
-from convengine.torch.engines import require_engine
+from convengine.torch.engines import engine_numbered, require_engine
 from convengine.torch.functional import convolution
 from convengine.torch.handbacks import count_unfused
 from convengine.torch.visits import Visit, is_inferring, visits
@@ -99,13 +100,14 @@ class Captured:
         canonical.convert(module, engine._number if engine else 0)
         convs: list[Any] = [node for node in module.graph.nodes if name_of(node) == "convolution"]
         numbers = {node.args[-1] for node in convs}
-        self._module, self._engine = module, engine or numbered_engines.get(max(numbers, default=0))
+        self._module, self._engine = module, engine or engine_numbered(max(numbers, default=0))
         self._end = _end_of(module)
         self._obstacle = canonical.obstacle(module.graph)
         if len(numbers) > 1:
             self._obstacle = "its convolutions have different engines"
-        if any(isinstance(each, Tensor) and type(each) not in PLAIN_TYPES for each in inputs):
-            self._obstacle = "an input is of a subclass of Tensor"
+        # DistributedDataParallel splits a graph, and gives the parts fake inputs, which hide their classes.
+        self._awaits_inputs = any(type(each) is FakeTensor for each in inputs)
+        self._refuse_subclasses([each for each in inputs if type(each) is not FakeTensor])
         if not folds_on_gpus and any(example(node).is_cuda for node in convs):
             self._obstacle = "on a GPU, only a frozen model's weights are folded"
         self._has_convs = bool(convs)
@@ -123,6 +125,9 @@ class Captured:
     def run(self, *inputs: Any) -> Any:
         """The graph's outputs."""
         start = time.perf_counter()
+        if self._awaits_inputs:
+            self._refuse_subclasses(inputs)
+            self._awaits_inputs = False
         obstacle = self._obstacle or self._obstacle_now(inputs)
         if obstacle:
             if self._has_convs:
@@ -135,6 +140,10 @@ class Captured:
         if (seen := visits.get()) is not None:
             seen.append(Visit(folded, obstacle, self._end, time.perf_counter() - start, is_new))
         return outputs
+
+    def _refuse_subclasses(self, inputs: Sequence[Any]) -> None:
+        if any(isinstance(each, Tensor) and type(each) not in PLAIN_TYPES for each in inputs):
+            self._obstacle = "an input is of a subclass of Tensor"
 
     def _obstacle_now(self, inputs: Sequence[Any]) -> str:
         if is_intercepted():
