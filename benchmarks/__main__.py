@@ -7,7 +7,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, frozen, graphs, hard, heuristic, layers, models, sizes, speech, start, variants
+from benchmarks import (
+    calls,
+    flax_steps,
+    frozen,
+    graphs,
+    hard,
+    heuristic,
+    layers,
+    models,
+    sizes,
+    speech,
+    start,
+    training,
+    variants,
+)
 from benchmarks.networks import NETWORKS
 from benchmarks.peers import PEERS
 from benchmarks.zoo import ZOO
@@ -23,6 +37,8 @@ PARTS = (
     "calls",
     "hard",
     "networks",
+    "steps",
+    "flax",
     "graphs",
     "frozen",
     "speech",
@@ -58,7 +74,9 @@ def main() -> None:
         "--models", type=Path, default=ROOT / "build" / "models", help="where the ONNX files are kept"
     )
     parser.add_argument("--no-peers", action="store_true", help="compare with eager PyTorch alone")
-    parser.add_argument("--no-inductor", action="store_true", help="in `frozen`, where it compiles for long")
+    parser.add_argument(
+        "--no-inductor", action="store_true", help="in `frozen` and `steps`, where it compiles for long"
+    )
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     chosen = [layer for layer in _read(arguments.workload) if fnmatch.fnmatch(layer.name, arguments.layers)]
@@ -88,8 +106,14 @@ def main() -> None:
         results["calls"] = calls.run(device, dtype, output)
     if "hard" in arguments.parts:
         results["hard"] = hard.run(device, output)
-    if "networks" in arguments.parts and (names := [name for name in arguments.networks if name in NETWORKS]):
+    names = [name for name in arguments.networks if name in NETWORKS]
+    if "networks" in arguments.parts and names and device != "cpu":
         results["networks"] = models.run(names, device, bool(peers), output)
+    names = [name for name in training.NETWORKS if name in arguments.networks]
+    if "steps" in arguments.parts and names:
+        results["steps"] = training.run(names, not (arguments.no_inductor or arguments.no_peers), output)
+    if "flax" in arguments.parts and not arguments.no_peers:
+        results["flax"] = flax_steps.run(device, output)
     # These three run on the CPU whatever the device, and need the ONNX runtimes.
     if "graphs" in arguments.parts and not arguments.no_peers:
         names = [name for name in arguments.networks if name in ZOO]

@@ -29,7 +29,7 @@ class Footprint(NamedTuple):
     peak_bytes: float
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     """Linux's `ru_maxrss` outlives `exec`, so it would give the parent's peak. `VmHWM` starts afresh."""
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(fields["VmHWM"].split()[0]) * 1024
@@ -56,7 +56,7 @@ def _measure(file: str, shape: Sequence[int], threads: int, store: str | None) -
     model.run(None, {"x": x})  # ONNX Runtime plans its memory in the first run, and allocates it in this one.
     if "torch" in sys.modules:
         raise AssertionError("PyTorch was imported, and its memory would be counted")
-    return Footprint(imported - start, finished - imported, _peak_bytes())
+    return Footprint(imported - start, finished - imported, peak_bytes())
 
 
 def _in_new_process(*arguments: object) -> Footprint:

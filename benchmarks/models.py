@@ -1,4 +1,4 @@
-"""Whole networks on 224x224 images, channels-last: frozen for inference, and converted for training."""
+"""Networks on a GPU, on channels-last 224x224 images: frozen for inference, and converted for training."""
 
 from __future__ import annotations
 
@@ -36,17 +36,14 @@ class Case(NamedTuple):
         return self.mode.startswith("first")
 
 
-CASES = {
-    "cpu": [Case("training", 8)],  # frozen.py has inference.
-    "cuda": [
-        Case("inference", 1),
-        Case("inference in a graph", 1),
-        Case("inference in a graph", 64),
-        Case("training", 8),
-        Case("training in a graph", 128),
-        Case("first training step", 128),  # From the selections that the case before has stored.
-    ],
-}
+CASES = [
+    Case("inference", 1),
+    Case("inference in a graph", 1),
+    Case("inference in a graph", 64),
+    Case("training", 8),
+    Case("training in a graph", 128),
+    Case("first training step", 128),  # From the selections that the case before has stored.
+]
 
 
 def _in_float32() -> AbstractContextManager[None]:
@@ -88,7 +85,7 @@ def _loss(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return loss
 
 
-def _training_step(model: nn.Module, x: torch.Tensor) -> Work:
+def training_step(model: nn.Module, x: torch.Tensor) -> Work:
     # The rate keeps the weights where they are, however many steps are timed.
     optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-9, momentum=0.9)
 
@@ -110,7 +107,7 @@ def _training(
     with _in_float32():
         _loss(exact, x).backward()
     peers = [_compiled(copy.deepcopy(model).train())] if has_peers and x.is_cuda else []
-    works = [_training_step(side, x) for side in (*sides, *peers)]
+    works = [training_step(side, x) for side in (*sides, *peers)]
     works = [_in_a_graph(work) for work in works] if in_graphs else works
     for work in works:
         work()
@@ -145,7 +142,7 @@ def _first_step(name: str, batch: int, device: str, config: ce.Config | None, be
     """Without a config, it is PyTorch's. Making the engine and converting the model count."""
     torch.backends.cudnn.benchmark = benchmark
     model, x = _network(name, batch, device)
-    step = _training_step(model, x)
+    step = training_step(model, x)
     return seconds(lambda: (config and cet.convert(model, ce.Engine(config)), step()), device)
 
 
@@ -173,7 +170,7 @@ def run(names: Sequence[str], device: str, has_peers: bool, output: Output) -> l
         tempfile.TemporaryDirectory() as folder,
         ce.Engine(ce.Config(cache={"path": Path(folder, "selections.db"), "key": "exact"})) as engine,
     ):
-        for case in CASES[device.partition(":")[0]]:
+        for case in CASES:
             tracked = output.track(names, f"{case.mode}, batch {case.batch}", str)
             times_s = {name: _measure(name, case, device, engine, has_peers) for name in tracked}
             speedups = {

@@ -141,9 +141,8 @@ def _stored(match: re.Match[str], shape: Ints, dtype: DType, device: str, layout
 
 def _options(fields: dict[str, str]) -> Options:
     activation = fields.get("activation")
-    values: dict[str, Any] = {
-        "activation": None if activation == Activation.PRELU else activation
-    }  # No call has it.
+    # No call has a PReLU.
+    values: dict[str, Any] = {"activation": None if activation == Activation.PRELU else activation}
     count = fields["x"].count("x") - 1
     for name, text in fields.items():
         if name in _NUMBERS:

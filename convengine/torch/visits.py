@@ -30,9 +30,8 @@ class Trip(NamedTuple):
 
 
 visits: ContextVar[list[Visit] | None] = ContextVar("visits", default=None)
-is_inferring = ContextVar(
-    "is_inferring", default=False
-)  # A frozen model has left its caller's inference mode.
+# Whether a frozen model has left its caller's inference mode.
+is_inferring = ContextVar("is_inferring", default=False)
 
 
 @contextlib.contextmanager

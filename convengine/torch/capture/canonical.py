@@ -23,10 +23,8 @@ _DROPOUTS = "dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"
 _ARITHMETIC = "add", "sub", "mul", "truediv", "div"
 # These change a tensor's shape or strides in place, and so the example of the node that made it.
 _RESHAPING = re.compile("(as_strided|resize(_as)?|set|(un)?squeeze|swap(axes|dims)|t|transpose)_")
-_TRANSFORMS = (
-    "dual_level",
-    "increment_nesting",
-)  # Parts of the names that start forward mode and `torch.func`.
+# Parts of the names that start forward mode and `torch.func`, and of those that switch autograd on or off.
+_TRANSFORMS = "dual_level", "increment_nesting"
 _MODE_SWITCHES = "grad_enabled", "inference_mode"
 
 

@@ -25,7 +25,7 @@ _DYNAMO_CONFIG = {
     "suppress_errors": True,  # The function then runs as Python, which also gives the model's own errors.
     "use_numpy_random_stream": True,
 }
-# These take a tenth of the time that `config.patch` does. Each returns the function that undoes it.
+# These are quicker than `config.patch`. Each returns the function that undoes it.
 _PATCHERS = (
     torch._dynamo.config._make_closure_patcher(**_DYNAMO_CONFIG),
     torch.fx.experimental._config._make_closure_patcher(use_duck_shape=False),  # type: ignore[attr-defined]

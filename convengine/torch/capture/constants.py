@@ -51,9 +51,8 @@ class Constants:
                 suspects.update(node.all_input_nodes)
         for node in reversed(graph.nodes):
             suspects.update(bases_of(node) if node in suspects else ())
-        self.suspects = {
-            node for node in suspects & inputs.keys() if is_plain(example(node))
-        }  # May be written.
+        # The inputs that may be written.
+        self.suspects = {node for node in suspects & inputs.keys() if is_plain(example(node))}
         values = [*(inputs[node] for node in self.suspects), *(self._values.get(node) for node in suspects)]
         exposed = _storages(values)
         for node in graph.nodes:

@@ -49,10 +49,9 @@ class Run:
     def run(self, feeds: Sequence[Tensor], *numbers: int) -> list[Tensor]:
         """The results."""
         start = time.perf_counter()
-        feeds = [
-            x.detach() if x.requires_grad else x for x in feeds
-        ]  # A run may end after its `no_grad` block.
-        with _RecordFunctionFast("convengine::graph", list(feeds)):
+        # A run may end after its `no_grad` block.
+        feeds = [x.detach() if x.requires_grad else x for x in feeds]
+        with _RecordFunctionFast("convengine::graph", feeds):
             outputs = self.graph._run(dict(zip(self.names, feeds, strict=True)), self._values(numbers))
         self.time_s = time.perf_counter() - start
         return [y.permute(axes) if axes else y for y, axes in zip(outputs.values(), self._axes, strict=True)]

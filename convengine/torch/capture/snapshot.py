@@ -18,10 +18,8 @@ from convengine.torch.methods import Method
 
 _TABLES = "_modules", "_parameters", "_buffers"
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_HOOK_FLAGS = (
-    "_forward_hooks_with_kwargs",
-    "_forward_pre_hooks_with_kwargs",
-)  # These change only with the hooks.
+# These change only with the hooks.
+_HOOK_FLAGS = "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"
 _IMMUTABLE = int, float, bool, str, type(None)
 # The kinds of guards that depend only on the value itself. Others may look at its class's attributes.
 _KINDS = {
@@ -60,9 +58,8 @@ class Snapshot:
 
     def needed_guards(self, root: str, guards: Sequence[Any]) -> list[bool]:
         """For each of Dynamo's guards, whether it says more than this does. `root` names the model."""
-        plain = (
-            each for each in self._filled if type(each) is dict
-        )  # An OrderedDict's version misses its order.
+        # An OrderedDict's version misses its order.
+        plain = (each for each in self._filled if type(each) is dict)
         flags = (vars(each).get(name) for each in self._modules for name in _HOOK_FLAGS)
         known = {id(each) for each in (*self._modules, *self._empty, *plain, *flags, *self._tensors)}
         scope, unknown = {"L": {root: self._modules[0]}}, object()
