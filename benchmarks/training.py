@@ -52,15 +52,20 @@ def _warm_steps(name: str, sides: Sequence[str], engine: ce.Engine) -> tuple[lis
     return models, works
 
 
-def _times(name: str, sides: Sequence[str], store: Path) -> dict[str, float]:
+def _times(name: str, sides: Sequence[str], store: Path) -> tuple[dict[str, float], list[str]]:
+    """Each side's seconds, and what is wrong with a peer's gradients. Ours must be right."""
     with _engine(store) as engine:
         models, works = _warm_steps(name, sides, engine)
-        gradients = dict(zip(sides, map(checks.filter_gradients, models), strict=True))
+        gradients, faults = dict(zip(sides, map(checks.filter_gradients, models), strict=True)), []
+        expected = {layer: each for layer, each in gradients[EAGER].items() if each.any()}  # Some are unused.
         for side in sides:
-            checks.require_same_gradients(
-                f"{name}, {side}", gradients[side], gradients[EAGER], gradients[EAGER]
-            )
-        return dict(zip(sides, median_seconds(works, "cpu", _BUDGET_S), strict=True))
+            try:
+                checks.require_same_gradients(f"{name}, {side}", gradients[side], expected, expected)
+            except AssertionError as error:
+                if side != INDUCTOR:
+                    raise
+                faults.append(str(error))
+        return dict(zip(sides, median_seconds(works, "cpu", _BUDGET_S), strict=True)), faults
 
 
 def _peak(name: str, side: str, store: Path) -> int:
@@ -79,7 +84,9 @@ def run(names: Sequence[str], has_inductor: bool, output: Output) -> dict[str, o
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "selections.db")
         for name in output.track(names, "training steps"):
-            times_s[name] = in_new_process(_times, name, sides, store)
+            times_s[name], faults = in_new_process(_times, name, sides, store)
+            for fault in faults:
+                output.line(f"A peer is wrong, and is timed all the same: {fault}")
             peaks[name] = {side: in_new_process(_peak, name, side, store) for side in pairs[-1]}
     speedups = {name: [each[peer] / each[ours] for ours, peer in pairs] for name, each in times_s.items()}
     means = [statistics.geometric_mean(each) for each in zip(*speedups.values(), strict=True)]

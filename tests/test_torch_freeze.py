@@ -18,6 +18,7 @@ import convengine.torch as cet
 from benchmarks.checks import calibrated
 from benchmarks.networks import images
 from convengine.torch import agreement
+from convengine.torch.capture.snapshot import Snapshot
 from tests.support import engine
 from tests.torch_models import (
     Block,
@@ -113,6 +114,25 @@ def test_what_changes_later_counts(names):
         close(frozen(x), model(x))
         close(*seen)
     close(frozen.state_dict(), model.state_dict())
+
+
+@torch.no_grad()
+def test_no_guard_is_kept_for_a_layer_and_a_layers_new_engine_still_counts(monkeypatch):
+    kept, needed, x = [], Snapshot.needed_guards, torch.randn(2, 4, 5, 5)
+
+    def noting(snapshot, root, guards):
+        flags = needed(snapshot, root, guards)
+        kept.extend(guard.name for guard, flag in zip(guards, flags, strict=True) if flag)
+        return flags
+
+    monkeypatch.setattr(Snapshot, "needed_guards", noting)
+    stock, own = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3)), engine(selection="heuristic")
+    frozen = cet.freeze(stock, x, engine(selection="heuristic"))
+    assert kept
+    assert not [name for name in kept if "_conv_forward" in name]
+    cet.convert(frozen[1], own)
+    close(frozen(x), stock(x))
+    assert own.stats().rankings == 1
 
 
 @pytest.mark.parametrize("trains", ["input", "weights", "attribute"])

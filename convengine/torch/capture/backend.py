@@ -165,7 +165,7 @@ class Captured:
             instance.folded = folded = Folded(self._module, self._graph, inputs, weights, self._engine)
             instance.default, instance.calls = default, 0
             for reason in {reason for operation, reason in folded.left if operation == "convolution"}:
-                count_unfused(self._engine, reason)
+                count_unfused(self._engine, f"a convolution is not fused, since {reason}")
             if folded.watch.compares_memory:
                 count_unfused(
                     self._engine,
