@@ -7,6 +7,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,9 +25,9 @@ from convengine.planning.report import format_seconds
 
 NETWORKS = "ResNet-50", "resnext50_32x4d", "MobileNetV2", "mobilenetv3_large_100", "vae_decoder"
 BACKEND, INDUCTOR, CONVERTED, EAGER = "the backend", "Inductor", "convert", "PyTorch"
-_SIDES: dict[str, Callable[..., nn.Module]] = {
-    BACKEND: lambda model, engine: torch.compile(model, backend="convengine", options={"engine": engine}),  # type: ignore[dict-item]
-    INDUCTOR: lambda model, engine: torch.compile(model, dynamic=False),  # type: ignore[dict-item]
+_SIDES: dict[str, Callable[..., Any]] = {
+    BACKEND: lambda model, engine: torch.compile(model, backend="convengine", options={"engine": engine}),
+    INDUCTOR: lambda model, engine: torch.compile(model, dynamic=False),
     CONVERTED: cet.convert,
     EAGER: lambda model, engine: model,
 }

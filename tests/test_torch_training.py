@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import convengine as ce
 import convengine.torch as cet
+from convengine.torch.training.layers import FusedLayer
 from tests.support import engine
 from tests.torch_models import Block, close, visits_of
 
@@ -151,6 +152,14 @@ def test_other_ranks_deconvs_and_new_sizes(axes):
         deconv(3, 5, 2, 2), norm(5), nn.Mish(), getattr(nn, f"AdaptiveAvgPool{axes}d")(1)
     ).double()
     assert check(stock, *(image(n, 3, *[n + 1] * axes) for n in (2, 3, 4)), dynamic=True) == [["mish"]]
+
+
+def test_an_empty_batch_reaches_no_kernel_and_leaves_the_statistics():
+    stock, x = Trained(), image(0, 4, 5, 6)
+    norm, before = stock.norm, copy.deepcopy(stock.state_dict())
+    y = FusedLayer(None).batch_norm(x, x, norm.running_mean, norm.running_var, norm.weight, norm.bias, True)
+    exactly(torch.autograd.grad(y.sum(), (x, norm.weight)), (x, torch.zeros(4).double()))
+    exactly(stock.state_dict(), before)
 
 
 def test_a_scale_of_zero_has_each_functions_own_gradient_at_its_corner():

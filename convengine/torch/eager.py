@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ from convengine.torch.engines import engine_for
 from convengine.torch.operator import dispatch
 from convengine.torch.passes import Pass, sum_by_channel
 from convengine.torch.profiling import call
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _SHAPE = Options._fields.index("result_shape")
 _are_transforms_active = torch._C._are_functorch_transforms_active
@@ -39,6 +41,11 @@ def has_dispatch_mode() -> bool:
 def is_intercepted() -> bool:
     """Whether forward-mode AD, `torch.func` or a dispatch mode must see the call."""
     return forward_ad._current_level >= 0 or _are_transforms_active() or has_dispatch_mode()
+
+
+def outside_dynamo(function: F) -> F:
+    """The function, untraced when PyTorch calls it back, as in a compiled step's `backward`."""
+    return cast(F, torch.compiler.disable(function))
 
 
 class Prepared:

@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from convengine.arrays.torch import PLAIN_TYPES
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.torch.eager import outside_dynamo
 from convengine.torch.engines import require_engine
 from convengine.torch.functional import DTYPES, find_pass
 from convengine.torch.handbacks import hand_back, reason_for
@@ -65,7 +66,7 @@ def _switch(enabled: bool, engine: Engine | None) -> tuple[bool, Engine | None]:
 def _register(name: str, ours: Callable[..., Any], device: str) -> None:
     stock: Any = torch.library.get_kernel(f"aten::{name}", device)
 
-    @torch.compiler.disable  # A compiled function may reach it, as through `backward`.
+    @outside_dynamo
     def kernel(keys: Any, *arguments: Any) -> Any:
         try:
             with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from convengine.arrays.torch import PLAIN_TYPES
 from convengine.engine import Engine
-from convengine.torch.eager import is_intercepted
+from convengine.torch.eager import is_intercepted, outside_dynamo
 from convengine.torch.handbacks import count_unfused
 from convengine.torch.training.kernels import Norm, dense, empty_like, kernels_for
 
@@ -59,7 +59,7 @@ class _FusedNorm(torch.autograd.Function):
         return y, statistics
 
     @staticmethod
-    @torch.compiler.disable  # A compiled function may call `backward`.
+    @outside_dynamo
     def backward(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         """The gradients of x, the scale, the shift and the residual."""
         if dy is None:
@@ -87,14 +87,14 @@ def _is_plain(dy: Tensor) -> bool:
 
 def _natively(
     norm: Norm, x: Tensor, saved: list[Tensor], dy: Tensor, needed: tuple[bool, ...]
-) -> list[Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     (scale, shift, statistics), kernels = saved, kernels_for(norm, dy.shape, dy.dtype)
     statistics = statistics.contiguous()  # A hook may have stored it in any form.
     sums = kernels.sums(x, statistics, dy) if norm.groups or needed[1] or needed[2] else None
     dx = kernels.gradient(x, statistics, sums, dy) if needed[0] else None
     if sums is None:
-        return [dx, None, None]
-    return [dx, sums[1].sum_to_size(scale.shape), sums[0].sum_to_size(shift.shape)]
+        return dx, None, None
+    return dx, sums[1].sum_to_size(scale.shape), sums[0].sum_to_size(shift.shape)
 
 
 def _by_autograd(
@@ -118,6 +118,14 @@ def _by_autograd(
     return torch.autograd.grad(y, inputs, dy, create_graph=is_recorded)
 
 
-def fused_norm(x: Tensor, scale: Tensor, shift: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    """Applies _FusedNorm. It saves a copy of the shift, which PyTorch's norms leave free to be written."""
-    return _FusedNorm.apply(dense(x), scale, shift.clone(), *rest)
+_apply: Callable[..., tuple[Tensor, Tensor]] = _FusedNorm.apply
+
+
+def fused_norm(
+    x: Tensor, scale: Tensor, shift: Tensor, residual: Tensor | None, *rest: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Applies _FusedNorm. An empty x has no statistics, and must reach no kernel."""
+    if not x.numel():
+        return x * (scale.sum() + shift.sum()) + (0 if residual is None else residual), None
+    # The shift is saved, and PyTorch's norms leave theirs free to be written.
+    return _apply(dense(x), scale, shift.clone(), residual, *rest)

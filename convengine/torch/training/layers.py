@@ -45,7 +45,7 @@ class FusedLayer:
             scale = inverse if weight is None else weight * inverse
             return self._apply(Norm(0, False), input, scale, bias, residual, running_mean)[0]
         y, statistics = self._apply(Norm(input.shape[1], False, eps), input, weight, bias, residual)
-        if running_mean is not None:
+        if running_mean is not None and statistics is not None:
             count = input.numel() // input.shape[1]
             # Through `data`, since PyTorch's own update leaves their versions alone too.
             running_mean.data.lerp_(statistics[0, 0], momentum)
@@ -82,7 +82,7 @@ class FusedLayer:
 
     def scale(self, residual: Tensor | None, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
         """`x * scale + shift`, where those two are alike at all positions, as in a gate or a frozen norm."""
-        scale, shift = (each if each is None else _by_channel(each, x) for each in (scale, shift))
+        scale, shift = _by_channel(scale, x), None if shift is None else _by_channel(shift, x)
         is_per_sample = any(each is not None and len(each) > 1 for each in (scale, shift))
         return self._apply(Norm(0, is_per_sample), x, scale, shift, residual)[0]
 
@@ -94,7 +94,7 @@ class FusedLayer:
         shift: Tensor | None,
         residual: Tensor | None,
         centre: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         scale = x.new_ones(x.shape[1]) if scale is None else scale
         shift = x.new_zeros(x.shape[1]) if shift is None else shift
         norm = norm._replace(activation=self.activation)
