@@ -263,3 +263,14 @@ def test_copies_of_arrays_and_packed_weights_outlive_the_originals(device):
     _reusers = [ce.to_device(np.full_like(array, 9), device) for array in (X, W) * 4]
     assert_conv(own.conv(x, w).numpy(), X, W)
     assert np.array_equal(revived.numpy(), X)
+
+
+def test_ml_dtypes_is_imported_only_for_bfloat16():
+    code = """
+        import sys, numpy as np, convengine as ce, convengine.onnx
+        x, own = np.ones((1, 1, 3), "f"), ce.Engine(ce.Config(selection="heuristic"))
+        print(own.conv(x, x).item(), own.conv(x, x).item(), "ml_dtypes" in sys.modules)
+        x = x.astype(ce.backend.DType.BFLOAT16.numpy)
+        print(own.conv(x, x).dtype, own.conv(x, x).dtype)
+    """
+    assert run_python(code) == "3.0 3.0 False\nbfloat16 bfloat16\n"

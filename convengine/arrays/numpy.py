@@ -19,7 +19,6 @@ from convengine.runtimes.cpu.memory import host_bytes
 
 _CACHE_LINE = 64
 _HEADER_BYTES = object.__basicsize__
-_LABELS = {dtype.numpy: number for number, dtype in enumerate(DType)}
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -41,6 +40,12 @@ def _readable(array: NDArray[Any]) -> NDArray[Any]:
     if has_whole_steps and array.dtype.isnative:
         return array
     return array.astype(array.dtype.newbyteorder("="))
+
+
+@functools.lru_cache(16)
+def _label_of(dtype: np.dtype[Any]) -> int | None:
+    """A number for each of our types, in the machine's own byte order."""
+    return {each.value: number for number, each in enumerate(DType)}.get(str(dtype))
 
 
 def _allocate(nbytes: int) -> tuple[NDArray[Any], int]:
@@ -117,4 +122,4 @@ class NumpyAdapter(ArrayAdapter):
         return make
 
     def _fast_reader(self, array_type: type) -> FastReader | None:
-        return FastReader(lambda array: _LABELS.get(array.dtype), None) if array_type is np.ndarray else None
+        return FastReader(lambda array: _label_of(array.dtype), None) if array_type is np.ndarray else None

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -49,15 +48,19 @@ class DType(StrEnum):
         except KeyError:
             raise ArgumentTypeError(f"dtype is {name}; expected one of {', '.join(cls)}") from None
 
-    @property
+    @cached
     def numpy(self) -> np.dtype[Any]:
         """The matching NumPy type, which for bfloat16 is that of ml_dtypes."""
-        return _NUMPY_DTYPES[self]
+        if self is not DType.BFLOAT16:
+            return np.dtype(self.value)
+        import ml_dtypes  # It takes longer than all other imports together.
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @cached
     def itemsize(self) -> int:
         """The size of one element, in bytes."""
-        return _NUMPY_DTYPES[self].itemsize
+        return int(self[-2:]) // 8
 
     @property
     def accumulator(self) -> DType:
@@ -66,12 +69,6 @@ class DType(StrEnum):
 
 
 _DTYPES = {dtype.value: dtype for dtype in DType}
-_NUMPY_DTYPES: dict[DType, np.dtype[Any]] = {
-    DType.FLOAT64: np.dtype(np.float64),
-    DType.FLOAT32: np.dtype(np.float32),
-    DType.FLOAT16: np.dtype(np.float16),
-    DType.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
-}
 
 
 class Layout(StrEnum):

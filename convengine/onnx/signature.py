@@ -16,7 +16,7 @@ from convengine.graph.extents import Values, symbol_of
 from convengine.ir.tensor import DType, TensorSpec, host_array
 from convengine.onnx.values import Given
 
-_FLOATS = frozenset(each.numpy for each in DType)
+_FLOATS = frozenset(each.value for each in DType)
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def in_library_of(feed: Any, result: Any) -> Any:
         and result.dtype.kind in "biufc"
     ):
         return torch.from_numpy(result)
-    if result.dtype not in _FLOATS:
+    if str(result.dtype) not in _FLOATS:
         return result
     array, address = adapters[type(feed)].factory(TensorSpec(result.shape, result.dtype))(0)
     if result.size:
