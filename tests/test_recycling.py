@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from convengine.arrays import recycling
+from convengine.arrays import adapters, recycling
+from convengine.dispatch.workspace import scratch_factory
 from tests.support import engine
 
 LIBRARIES = {"numpy": np.asarray, "torch": torch.from_numpy}
@@ -83,3 +84,13 @@ def test_what_is_kept_is_bounded_and_closing_frees_it(monkeypatch):
     assert 0 < sum(size * len(each) for (_, size), each in recycling._pool.items()) <= 5 * 2**20
     own.close()
     assert not recycling._pool
+
+
+def test_scratch_of_nearby_sizes_shares_one_buffer():
+    recycling.forget_buffers()
+    factories = [
+        scratch_factory(n, adapters[torch.Tensor], None, "cpu") for n in (600_000, 700_000, 1_000_000)
+    ]
+    addresses = [make(0)[1] for make in factories * 2]
+    assert len(set(addresses[3:])) == 1
+    assert [size for _, size in recycling._pool] == [2**20]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 MIN_BYTES = 2**18
 _CAPACITY_BYTES = 2**29  # Of all the buffers kept for reuse, whether or not they are in use.
+_MAX_SHARED_BYTES = _CAPACITY_BYTES // 4
 
 
 class BufferSource(NamedTuple):
@@ -47,14 +48,19 @@ def recycler(source: BufferSource, nbytes: int) -> Callable[[], tuple[Any, int]]
     return lambda: (_recycle if next(uses) else _allocate)(source, nbytes)
 
 
+def shared_size(nbytes: int) -> int:
+    """The size of a buffer that holds `nbytes` of scratch, and that the scratch of many layers shares."""
+    rounded = 1 << (nbytes - 1).bit_length()
+    return rounded if rounded <= _MAX_SHARED_BYTES else nbytes
+
+
 def one_off_allocator(source: BufferSource, nbytes: int, private: bool) -> Callable[[], tuple[Any, int]]:
     """Like `recycler`, for a size that may never come again, whose own buffers would only clog the pool.
 
     Scratch takes a buffer that many sizes share. A result cannot, since saving it would save all of that.
     """
-    shared_bytes = 1 << (nbytes - 1).bit_length()
-    if private and MIN_BYTES <= shared_bytes <= _CAPACITY_BYTES // 4:
-        return functools.partial(_recycle, source, shared_bytes)
+    if private and MIN_BYTES <= shared_size(nbytes) <= _MAX_SHARED_BYTES:
+        return functools.partial(_recycle, source, shared_size(nbytes))
     return functools.partial(_allocate, source, nbytes)
 
 

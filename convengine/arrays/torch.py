@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from convengine.arrays.adapter import ArrayAdapter, Factory, FastReader, Inspected, Located
-from convengine.arrays.recycling import MIN_BYTES, BufferSource, one_off_allocator, recycler
+from convengine.arrays.recycling import MIN_BYTES, BufferSource, one_off_allocator, recycler, shared_size
 from convengine.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
 
@@ -141,7 +141,7 @@ class TorchAdapter(ArrayAdapter):
         return super().locate_buffer(array, stream)
 
     def factory(self, spec: TensorSpec, private: bool = False) -> Factory:
-        return functools.partial(_new, spec, self._maker(spec, 0))
+        return functools.partial(_new, spec, self._maker(spec, 0, private))
 
     def mark_written(self, array: torch.Tensor, stream: int) -> None:
         # So that autograd refuses a backward pass that needs the old values.
@@ -161,7 +161,8 @@ class TorchAdapter(ArrayAdapter):
         On a GPU it may use PyTorch's current device in place of the spec's.
         """
         if spec.device == "cpu" and spec.span_bytes >= MIN_BYTES:
-            return _recycled_empty(spec)
+            shared = spec.dense(shape=(shared_size(spec.span_bytes) // spec.dtype.itemsize,))
+            return _recycled_empty(shared if private else spec)
         if direct := getattr(_DIRECT, f"_empty_strided_{spec.device.partition(':')[0]}", None):
             return functools.partial(direct, spec.shape, spec.strides, getattr(torch, spec.dtype))
         return _public_empty(spec)
