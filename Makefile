@@ -14,6 +14,8 @@ NATIVE_SOURCES := $(shell find convengine plugins examples tests -name '*.[ch]' 
 
 # Two workers share the cores, so their idle threads must sleep.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the package again.
+BYTECODE := $(BIN)/python -m compileall -q convengine plugins
 ASAN := build/asan
 
 .PHONY: run test test-long test-huge test-avx2 test-asan bench clean
@@ -26,9 +28,11 @@ test: $(VENV)/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
+	$(BYTECODE)
 	$(PYTEST) $(ARGS)
 
 test-long: $(VENV)/bench.stamp $(VENV)/exporters
+	$(BYTECODE)
 	$(PYTEST) --long -m long
 	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_cpu_steps.py tests/test_files.py tests/test_limits.py \
 		tests/test_families.py tests/test_graph_properties.py $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import time
@@ -41,6 +42,10 @@ def pytest_collection_modifyitems(config, items):
         for marker, reason in skips.items():
             if reason and item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Or every full collection walks all that the tests have imported, for most of a second.
 
 
 @pytest.fixture(autouse=True)

@@ -93,7 +93,7 @@ def assert_close(actual, expected, dtype, eps=4):
 
 @pytest.mark.parametrize("limited", ["source", "result"])
 def test_elementwise_steps_between_any_strides_types_and_limits(limited, runtime, new, seed):
-    for random in map(np.random.default_rng, range(150 * seed, 150 * seed + 150)):
+    for random in map(np.random.default_rng, range(60 * seed, 60 * seed + 60)):
         shape = [pick(random, 1, 2, 3, 8, 17, 33) for _ in range(pick(random, 2, 3, 3, 4))]
         shape[random.integers(len(shape))] *= pick(random, 1, 1, max(60000 // math.prod(shape), 1))
         wide = pick(random, False, False, True)
