@@ -267,7 +267,7 @@ def test_copies_of_arrays_and_packed_weights_outlive_the_originals(device):
 
 def test_ml_dtypes_is_imported_only_for_bfloat16():
     code = """
-        import sys, numpy as np, convengine as ce, convengine.onnx
+        import sys, numpy as np, convengine as ce
         x, own = np.ones((1, 1, 3), "f"), ce.Engine(ce.Config(selection="heuristic"))
         print(own.conv(x, x).item(), own.conv(x, x).item(), "ml_dtypes" in sys.modules)
         x = x.astype(ce.backend.DType.BFLOAT16.numpy)
