@@ -55,7 +55,8 @@ class DType(StrEnum):
             return np.dtype(self.value)
         import ml_dtypes  # It takes longer than all other imports together.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
 
     @cached
     def itemsize(self) -> int:
