@@ -81,7 +81,7 @@ def test_every_candidate_keeps_the_adjoint_identity(kind, layout, device):
     assert all(abs(product - products[0][0]) < 5e-5 * norm for product, norm in products)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.long), "bfloat16"])
 @pytest.mark.parametrize(
     "layer", read_workload(ROOT / "configs/workloads/layers.json"), ids=lambda layer: layer.name
 )

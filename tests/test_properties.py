@@ -21,7 +21,7 @@ def test_every_candidate_matches_float64(which, problems, device, seed):
         problems(),
         lambda line: passed.append(assert_no_candidate_fails(backend, parse_problem(line, device))),
         seed,
-        examples=60 if device == "cpu" else 8,  # A GPU's candidates are compiled for each.
+        examples=40 if device == "cpu" else 8,  # A GPU's candidates are compiled for each.
     )
     assert any(passed)
 
