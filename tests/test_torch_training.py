@@ -95,6 +95,11 @@ def residual_written_later(m, x):
     return y + residual[:, :2].mul_(2).sum() + residual
 
 
+def written_copy(m, x):
+    part = (x * 1).transpose(2, 3).type_as(y := m.norm(m.conv(x)))
+    return part.contiguous().mul_(2) + part + y.sum()
+
+
 BODIES = {
     "a residual block": (bottleneck, [[], ["add", "relu"]]),
     "squeeze and excite": (excited, [["hardswish"], ["add"]]),
@@ -106,7 +111,7 @@ BODIES = {
     "two readers": (lambda m, x: (y := m.norm(m.conv(x))).relu() + y, [[]]),
     "a view of the result": (lambda m, x: F.relu6(m.norm(m.conv(x))).view(3, -1), [["relu6"]]),
     "needless copies": (lambda m, x: m.groups((m.norm(m.conv(x)).contiguous() + x) / 1.0), [[], []]),
-    "a copy that is written": (lambda m, x: (y := m.norm(m.conv(x))).mT.contiguous().mul_(2).mT + y, [[]]),
+    "a copy that is written": (written_copy, [[]]),
     "a write that is not recorded": (unrecorded_write, [[]]),
     "a residual that is overwritten": (overwritten_residual, [[]]),
     "a residual that is written later": (residual_written_later, [["add", "relu"]]),
@@ -136,13 +141,13 @@ def test_a_batch_norms_options_and_modes(options, training):
 
 
 def test_a_norm_whose_parameters_are_fixed_keeps_only_its_result():
-    stock, x, saved = Trained(), image(), []
+    stock, x, saved = Trained(lambda m, x: m.gate(m.norm(m.conv(x)).relu())), image(), []
     stock.norm.eval().requires_grad_(False)
     assert check(stock) == [["relu"]]
     model, _ = twins(stock)
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape), lambda each: each):
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda each: each):
         model(x)
-    assert saved.count(x.shape) == 2  # The convolution's input is the other.
+    assert len({each.data_ptr() for each in saved if each.shape == x.shape}) == 2  # The convolutions' inputs.
 
 
 @pytest.mark.parametrize("axes", [1, 3])
