@@ -19,6 +19,8 @@ LAYERS = {
     "direct": "conv x={}x5x{}x{} w=19x5x3x3 stride=2 padding=1",
     "direct, pointwise": "conv x={}x20x{}x{} w=70x20x1x1 channels_last",
     "pointwise": "conv x={}x300x{}x{} w=40x300x1x1 stride=2 channels_last",
+    "im2col": "conv x={}x30x{}x{} w=101x30x3x3 stride=2 padding=1",
+    "im2col, pointwise": "conv x={}x300x{}x{} w=13x300x1x1",
     "stencil": "conv x={}x21x{}x{} w=21x1x5x5 stride=2 padding=2 groups=21 channels_last",
     "winograd, in pieces": "conv x={}x16x{}x{} w=24x16x1x11 padding=0x5 channels_last",
     "winograd": "conv x={}x32x{}x{} w=32x32x3x3 padding=1 channels_last",

@@ -19,7 +19,7 @@ from convengine_simd import builds
 from convengine_simd.backend import SimdBackend
 from tests.graphs import RandomGraph, graph_of, random, untimed
 from tests.strategies import check_all, graph_lines, lines
-from tests.test_simd import forward_line, random_line
+from tests.test_simd import forward_line, random_line, row_major_line
 
 libc = ctypes.CDLL(None)
 pytestmark = pytest.mark.skipif(not hasattr(libc, "__asan_init"), reason="run `make test-asan`")
@@ -63,9 +63,10 @@ def test_no_kernel_leaves_its_operands(instruction_set, threads, seed):
             *map(str, ce.testing.problems()),
             *map(random_line, range(300 * seed, 300 * seed + 300)),
             *map(forward_line, range(200 * seed, 200 * seed + 200)),
+            *map(row_major_line, range(60 * seed, 60 * seed + 60)),
         ):
             check(line)
-    assert {"direct", "winograd", "depthwise", "fft", "pointwise", "stencil"} <= methods
+    assert {"direct", "winograd", "depthwise", "fft", "pointwise", "stencil", "im2col"} <= methods
 
 
 @pytest.mark.parametrize("instruction_set", graph_builds(DType.FLOAT32))

@@ -144,6 +144,37 @@ def test_the_forward_methods_are_right_on_odd_problems(backend, seed):
     assert {"pointwise", "stencil", "pieces"} <= seen
 
 
+def row_major_line(seed):
+    """A line that the im2col method takes. Its filter may have several K-blocks, and x may have gaps."""
+    pick = random.Random(seed).choice
+    axes, groups, batch = pick([1, 2, 2, 3]), pick([1, 1, 2]), pick([1, 2])
+    channels, outputs = pick([1, 3, 35, 300] if axes < 3 else [2, 30]), pick([6, 7, 20, 101, 200])
+    taps = pick([[1] * axes, [pick([1, 2, 3, 3, 4]) for _ in range(axes)]])
+    stride, dilation = pick([(1, 1), (1, 1), (2, 1), (3, 1), (1, 2)])
+    slack = [[3, 47, 450], [3, 8, 17], [3, 4]][axes - 1]
+    shape = [batch, groups * channels, *((t - 1) * dilation + 1 + pick(slack) for t in taps)]
+    strides = Layout.ROW_MAJOR.strides((*shape[:-1], shape[-1] + pick([0, 0, 3])))
+    words = (
+        f"x={'x'.join(map(str, shape))}/{','.join(map(str, strides))}",
+        f"w={'x'.join(map(str, [groups * outputs, channels, *taps]))}",
+        f"padding={'x'.join(f'{pick(range(t + 1))}:{pick(range(t))}' for t in taps)}",
+        f"stride={stride} dilation={dilation} groups={groups}",
+        pick(["", "bias", "bias activation=relu6", "side_input side_input_scale=-2", "bias side_input"]),
+        pick(["", "", "x_activation=relu", f"x_scale={batch}x{groups * channels} x_shift"]),
+        pick(["", "prepacked"]),
+        pick(["", "", "float64"]),
+    )
+    return f"conv {' '.join(words)}"
+
+
+def test_row_major_layers_need_no_packing(backend, seed):
+    for number in range(30 * seed, 30 * seed + 30):
+        problem = parse_problem(row_major_line(number))
+        candidates = verify_all(backend, problem, (2, 1, 3, 16)[number % 4])
+        unfolding = [backend.build(problem, each) for each in candidates if each.name == "im2col"]
+        assert {kernel.packing for kernel in unfolding} == {None}, problem
+
+
 def test_every_candidate_conforms(backend):
     for problem in ce.testing.problems():
         if not (problem.dtype == "float64" and problem.epilogue.bias):  # Such a bias is widened first.
@@ -158,7 +189,7 @@ def test_every_method_is_right_on_odd_problems_with_any_number_of_threads(backen
         candidates = verify_all(backend, problem, threads=(2, 1, 2, 3, 2, 64)[seed % 6])
         assert any(Note.INDIRECT not in candidate.notes for candidate in candidates)
         seen |= {(candidate.name, ConvDescriptor(problem).pass_) for candidate in candidates}
-    general = {method.name.lower() for method in Method} - {"pointwise", "stencil"}
+    general = {method.name.lower() for method in Method} - {"pointwise", "stencil", "im2col"}
     assert {name for name, _ in seen} >= general
     assert (
         sum(name in general for name, _ in seen) >= 3 * len(general) - 4

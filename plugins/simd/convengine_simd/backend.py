@@ -18,7 +18,7 @@ from convengine.backend import (
     native_run,
     source_digest,
 )
-from convengine_simd import builds, depthwise, direct, planar, pointwise, spectral, stencil, winograd
+from convengine_simd import builds, depthwise, direct, im2col, planar, pointwise, spectral, stencil, winograd
 from convengine_simd.builds import Build
 from convengine_simd.costs import Estimate, Machine
 from convengine_simd.descriptor import ConvDescriptor, Method, Tiling
@@ -37,6 +37,7 @@ _FORWARD_ONLY: _Models = {
     Method.POINTWISE: (pointwise.estimates, 4),
     Method.STENCIL: (stencil.estimates, 3),
     Method.WINOGRAD: (winograd.piecewise_estimates, 4),
+    Method.IM2COL: (im2col.estimates, 3),
 }
 _METHODS = _FORWARD_ONLY | _GENERAL
 # Each takes some of a more general method's problems, and is all but sure to be the faster on those.
@@ -101,7 +102,7 @@ class SimdBackend:
         conv = _descriptor(problem).encode(method, tiling)
         workspace_bytes, packed_bytes, *_ = build.needs(conv)
         packing = None
-        if problem.prepacked:
+        if problem.prepacked and packed_bytes:
             key = f"simd {self._instruction_set} {method.name} {_packed_form(problem, method, tiling)}"
             is_verbatim = method not in (Method.WINOGRAD, Method.FFT) and problem.dtype.itemsize > 2
             packing = Packing.of(key, packed_bytes, native_run(build.PACK, conv))

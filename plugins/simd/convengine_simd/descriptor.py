@@ -26,6 +26,7 @@ class Method(IntEnum):
     PLANAR = 4
     POINTWISE = 5
     STENCIL = 6
+    IM2COL = 7
 
 
 class Pass(IntEnum):
@@ -114,6 +115,11 @@ class ConvDescriptor:
         problem = self.problem
         has_vectors = all(spec.strides[1] == 1 or spec.shape[1] == 1 for spec in self._tensors)
         return problem.kind is Kind.CONV and problem.dtype is problem.dtype.accumulator and has_vectors
+
+    @property
+    def has_contiguous_rows(self) -> bool:
+        """Whether the elements of a row follow one another, in every activation tensor."""
+        return self._dimensions[-1].strides == (1, 1, 1)
 
     @property
     def has_seamless_rows(self) -> bool:

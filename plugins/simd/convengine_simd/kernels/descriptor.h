@@ -30,7 +30,7 @@ typedef struct {
     long threads;
     long vectors;        // The vectors of channels in a panel.
     long panels;         // The panels in a task.
-    long channels;       // The source's channels in a task, for the methods that divide them.
+    long channels;       // The channels in a task: the target's for im2col, and otherwise the source's.
     long rows, columns;  // The extents of an output tile, or the points of a Winograd or Fourier transform.
     long tiles;          // The Winograd tiles that are transformed and then multiplied as one block.
     long splits;         // The split-K factor of a backward-filter pass. Each split has its own partial sums.
@@ -119,7 +119,7 @@ typedef struct {
 extern const Method direct_to_narrow, direct_to_wide, direct_to_filter;
 extern const Method winograd_to_data, winograd_to_filter;
 extern const Method depthwise_to_data, depthwise_to_filter;
-extern const Method spectral, planar, pointwise, stencil;
+extern const Method spectral, planar, pointwise, stencil, im2col;
 
 // Two methods' `move_filter`, which the pointwise and the stencil method share.
 void move_direct_filter(const Call* call, long task);

@@ -23,6 +23,7 @@ static const Method* const METHODS[][3] = {
     {&planar, &planar, NULL},
     {&pointwise, NULL, NULL},
     [STENCIL] = {&stencil, NULL, NULL},
+    {&im2col, NULL, NULL},
 };
 
 // The parallel steps of a call.

@@ -1,5 +1,5 @@
 // Output tiles, which are the parts of a sample that tasks compute, and padded copies of the input patch that
-// a tile reads. The direct, depthwise and planar methods use them. winograd_tiles.h has Winograd's tiles.
+// a tile reads. winograd_tiles.h has Winograd's tiles.
 #pragma once
 
 #include "tensors.h"
