@@ -363,12 +363,11 @@ def test_only_so_many_new_sizes_are_kept_and_those_that_come_back_stay():
     own = engine(backends=["simd"], selection="borrow")
     sweep(own, 1200), sweep(own, 1200)
     assert own.stats().rebuilds == 0
-    sweep(own, 2000)
-    assert len(own._launches) == 1280
-    sweep(own, 2000)
-    assert own.stats().rebuilds == 720
-    sweep(own, 2000)
-    assert own.stats().rebuilds == 720
+    sweep(own, 2300)
+    assert len(own._launches) == 320
+    for _ in range(2):
+        sweep(own, 2300)
+        assert own.stats().rebuilds == 2300 - 320
 
 
 def test_a_thrashing_cache_warns_once_and_a_stream_of_new_sizes_does_not():

@@ -79,6 +79,12 @@ def _recycled_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:
     return lambda: blank().set_(allocate()[0], 0, spec.shape, spec.strides)
 
 
+@functools.lru_cache(64)
+def _one_off_scratch(nbytes: int) -> Factory:
+    allocate = one_off_allocator(_BUFFER_SOURCE, nbytes, private=True)
+    return lambda stream: allocate()
+
+
 def _new(spec: TensorSpec, quick: Callable[[], Any] | None, stream: int) -> tuple[torch.Tensor, int]:
     """A tensor like `spec` with its address. `quick` makes one on the current device and stream."""
     index = None if spec.device == "cpu" else int(spec.device.removeprefix("cuda:"))
@@ -151,8 +157,7 @@ class TorchAdapter(ArrayAdapter):
         if spec.device != "cpu":
             return self.factory(spec, private)
         if private:
-            allocate = one_off_allocator(_BUFFER_SOURCE, spec.span_bytes, private)
-            return lambda stream: allocate()
+            return _one_off_scratch(shared_size(spec.span_bytes))
         return functools.partial(_new, spec, None)
 
     def _maker(self, spec: TensorSpec, stream: int, private: bool = False) -> Callable[[], Any]:

@@ -21,7 +21,7 @@ from convengine.executor import chain
 from convengine.ir.arguments import argument_names
 from convengine.ir.problem import Kind
 from convengine.ir.roles import PACKED, POSITIONS, ROLES
-from convengine.ir.tensor import SCRATCH_ALIGNMENT, scratch_spec
+from convengine.ir.tensor import SCRATCH_ALIGNMENT, TensorSpec, scratch_spec
 from convengine.planning.offers import scratch_bytes
 from convengine.planning.profiler import DeviceContext
 from convengine.planning.program import Origin, Program
@@ -69,7 +69,7 @@ class Launch:
         self._runtime = program.runtime
         self._kernel = kernel
         self._result = request.result
-        self._specs = tuple(map(problem.tensors.get, problem.kind.call_roles))
+        self._problem = problem
         self._adapter = adapter
         self._allocator = allocator
         # A borrowed kernel's size counts as a one-off for its first calls, so it keeps no buffers.
@@ -100,6 +100,10 @@ class Launch:
         """Whether it is worth asking for its fast path."""
         is_plain = self._allocator is None and (self._one_library or not self._on_gpu)
         return is_plain and not self.is_one_off
+
+    @property
+    def _specs(self) -> list[TensorSpec | None]:
+        return [self._problem.tensors.get(role) for role in self._problem.kind.call_roles]
 
     @cached
     def _bounds(self) -> list[tuple[int, int, int]]:

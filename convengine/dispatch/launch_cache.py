@@ -18,6 +18,7 @@ _HISTORY = 2**15  # About how many of the keys that were built are remembered, b
 # How many launches for new sizes it keeps. With more, a stream of such sizes would leave enough objects
 # behind for Python to make a full collection, which stalls a request for tenths of a second.
 _ON_TRIAL = 1280
+_ON_SHORT_TRIAL = 320  # What that shrinks to once it has overflowed, which shows that sizes seldom recur.
 _THRASHING = 200  # It thrashes once rebuilt launches outnumber new ones by this many.
 
 
@@ -27,7 +28,7 @@ class LaunchCache(SelectionCache[Hashable, Launch]):
     It holds `plan_memory` of launches. A config that sets only `capacity` holds that many, of any size.
 
     If the config sets neither, a borrowed launch for a key that is new is only on trial. It leaves once
-    _ON_TRIAL others have come, unless it has been called often. If its key comes back, it stays.
+    enough others have come, unless it has been called often. If its key comes back, it stays.
     """
 
     def __init__(self, config: CacheConfig, counters: Counters | None = None) -> None:
@@ -42,6 +43,7 @@ class LaunchCache(SelectionCache[Hashable, Launch]):
         self._hashes: dict[int, int] = {}  # The complement of a hash says that its launch left a trial.
         self._has_trials = not given & {"plan_memory", "capacity"}
         self._on_trial: deque[Hashable] = deque()
+        self._trial_length = _ON_TRIAL
         self._excess = 0
         self._has_warned = False
 
@@ -79,7 +81,9 @@ class LaunchCache(SelectionCache[Hashable, Launch]):
 
     def _put_on_trial(self, key: Hashable) -> None:
         self._on_trial.append(key)
-        if len(self._on_trial) > _ON_TRIAL:
+        if len(self._on_trial) > self._trial_length > _ON_SHORT_TRIAL:
+            self._trial_length -= 1
+        while len(self._on_trial) > self._trial_length:
             entry = self._entries.get(oldest := self._on_trial.popleft())
             if entry and entry.value.is_one_off:
                 self._hashes[hash(oldest) % _HISTORY] = ~hash(oldest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -101,6 +102,9 @@ class Axis(NamedTuple):
         return clipped_indices(tap * self.dilation - self.before, self.stride, self.narrow, self.wide)
 
 
+_shared_axis = functools.lru_cache(2048)(Axis)  # Sizes are many, but the extents of one axis are few.
+
+
 @dataclass(frozen=True)
 class Problem:
     """One pass, with axes in PyTorch's order whatever the caller's were.
@@ -174,7 +178,9 @@ class Problem:
         """The geometry of each spatial axis."""
         extents = self.wide.shape[2:], self.narrow.shape[2:], self.w.shape[2:]
         rows = zip(*extents, self.stride, self.dilation, self.padding, strict=True)
-        return tuple(Axis(wide, narrow, taps, s, d, *pads) for wide, narrow, taps, s, d, pads in rows)
+        return tuple(
+            [_shared_axis(wide, narrow, taps, s, d, *pads) for wide, narrow, taps, s, d, pads in rows]
+        )
 
     @property
     def features(self) -> frozenset[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+from typing import NamedTuple
 
 from convengine._support.caching import cached
 from convengine.errors import ConvEngineError
@@ -33,6 +34,14 @@ _RUN_BEFORE_TUNING_S = 1.0  # A slow stand-in is tuned before its 100th call, on
 _MIN_CALLS_BEFORE_TUNING = 10  # but not before this call.
 
 
+class _Option(NamedTuple):
+    """A trial to adapt, with the two parts of what it costs a one-off to have and to run."""
+
+    trial: Trial
+    fixed_s: float
+    scaled_s: float  # At the lender's size. It grows with the flops.
+
+
 class Lender:
     """A selection that other shapes borrow, with the work that they would all repeat."""
 
@@ -40,6 +49,7 @@ class Lender:
         self.key = key
         self.text = str(key)
         self.selection = selection
+        self._flops, self._time_s = int(key.flops), selection.time_s
         self._backends = {backend.name: backend for backend in search.rivals if is_adaptable(backend)}
         self._device = search.problem.device
         self._build_s = _COMPILING_BUILD_S if search.context.runtime.compiles else _BUILD_S
@@ -66,9 +76,9 @@ class Lender:
 
     def calls_before_tuning(self, key: Key) -> int:
         """At which of its calls a problem that borrows from this lender is worth tuning."""
-        if self.selection.timed and int(key.flops) > _FAR * int(self.key.flops):
+        if self.selection.timed and int(key.flops) > _FAR * self._flops:
             return 1  # So large a one-off is worth tuning, to lend to the sizes round it.
-        call_s = self.selection.time_s * int(key.flops) / int(self.key.flops)
+        call_s = self._time_s * int(key.flops) / self._flops
         calls = _RUN_BEFORE_TUNING_S / call_s if call_s > 0 else math.inf
         return math.ceil(min(max(calls, _MIN_CALLS_BEFORE_TUNING), CALLS_BEFORE_TUNING))
 
@@ -89,18 +99,9 @@ class Lender:
 
     def _adapt(self, search: Search, may_trust: bool) -> Built | None:
         """Adapts the candidate that is quickest to have and to run, or else another backend's best."""
-        scale, tried = search.problem.flops / int(self.key.flops), set()
-        limit_s = _CHECK_RUNS * scale * self.selection.time_s + self._build_s
-
-        def time_s(trial: Trial) -> float:
-            whole_s = trial.time_s or 0
-            fixed_s = min((trial.workspace_bytes or 0) * self._scratch_s, whole_s / 2)
-            return fixed_s + scale * (whole_s - fixed_s)
-
-        def cost_s(trial: Trial) -> float:
-            return _ONE_OFF_RUNS * time_s(trial) + adapting_s(self._backends[trial.backend or ""])
-
-        for trial in sorted(self._adaptable, key=cost_s):
+        scale, tried = search.problem.flops / self._flops, set()
+        limit_s = _CHECK_RUNS * scale * self._time_s + self._build_s
+        for trial, *_ in sorted(self._adaptable, key=lambda each: each.fixed_s + scale * each.scaled_s):
             if trial.backend in tried or scale * (trial.time_s or 0) > limit_s:
                 continue
             if (route := self._route(trial)) and self._problem:
@@ -111,14 +112,20 @@ class Lender:
         return None
 
     @cached
-    def _adaptable(self) -> list[Trial]:
+    def _adaptable(self) -> list[_Option]:
         """The trials that passed, and that may have a route."""
         return [
-            trial
+            self._option(trial)
             for _, trial in flatten(self.selection.trials)
             if trial.outcome in (Outcome.WON, Outcome.SLOWER) and trial.error is not None and not trial.inner
             if trial.backend in self._backends and trial.name.split(CHAIN)[:-1] in ([], [RELABELLING.name])
         ]
+
+    def _option(self, trial: Trial) -> _Option:
+        whole_s = trial.time_s or 0
+        fixed_s = min((trial.workspace_bytes or 0) * self._scratch_s, whole_s / 2)
+        having_s = adapting_s(self._backends[trial.backend or ""])
+        return _Option(trial, _ONE_OFF_RUNS * fixed_s + having_s, _ONE_OFF_RUNS * (whole_s - fixed_s))
 
     @cached
     def _problem(self) -> Problem | None:

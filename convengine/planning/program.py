@@ -36,7 +36,7 @@ class Status(Enum):
     FAILED = auto()  # Its kernel raised, or its scratch could not be had. It serves no more calls.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Program:
     """A problem with its built kernel, where that came from, and whether it is to be replaced."""
 

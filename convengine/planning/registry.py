@@ -98,11 +98,12 @@ class Registry:
 
     def available(self, device: str) -> AvailableBackends:
         """The allowed backends that can run on `device`. The first call may load their libraries."""
-        # A backend loads its library when it is first asked, and should not have to guard that itself.
-        with _loading.hold(device.partition(":")[0]):
-            if device not in self._available:
-                self._available[device] = self._find_available(device)
-            return self._available[device]
+        if device not in self._available:
+            # A backend loads its library when it is first asked, and should not have to guard that itself.
+            with _loading.hold(device.partition(":")[0]):
+                if device not in self._available:
+                    self._available[device] = self._find_available(device)
+        return self._available[device]
 
     def _own_spelling(self, name: str) -> str:
         """The name of the loaded backend that `name` stands for, in any letter case."""

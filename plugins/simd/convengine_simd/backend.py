@@ -91,9 +91,9 @@ class SimdBackend:
         found = list(estimates(conv, machine))
         if like.threads == 1 < machine.threads:
             found += estimates(conv, machine._replace(threads=1))
-        for cycles, tiling, _ in sorted(found, key=lambda estimate: estimate.cycles):
+        for _, tiling, _ in sorted(found, key=lambda estimate: estimate.cycles):
             if _fits(conv, build, method, tiling):
-                return replace(_Offer(cycles, method, tiling).candidate, notes=candidate.notes)
+                return Candidate(candidate.name, _params(tiling), candidate.notes)
         raise UnsupportedError(f"{candidate.name} does not suit these extents")
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
@@ -111,6 +111,13 @@ class SimdBackend:
 
 
 _descriptor = functools.lru_cache(1)(ConvDescriptor)  # Choosing and building a kernel need it several times.
+
+
+def _params(tiling: Tiling) -> dict[str, int]:
+    """The tiling's fields that are not defaults."""
+    return {
+        k: v for (k, default), v in zip(Tiling._field_defaults.items(), tiling, strict=True) if v != default
+    }
 
 
 def _decode(candidate: Candidate) -> tuple[Method, Tiling]:
@@ -155,15 +162,9 @@ class _Offer(NamedTuple):
 
     @property
     def candidate(self) -> Candidate:
-        """The candidate that names it, whose params are the tiling's fields that are not defaults."""
-        params = {
-            k: v
-            for (k, default), v in zip(Tiling._field_defaults.items(), self.tiling, strict=True)
-            if v != default
-        }
-        return Candidate(
-            self.method.name.lower(), params, frozenset([] if self.is_direct else [Note.INDIRECT])
-        )
+        """The candidate that names it."""
+        notes = frozenset([] if self.is_direct else [Note.INDIRECT])
+        return Candidate(self.method.name.lower(), _params(self.tiling), notes)
 
 
 @functools.lru_cache(64)
