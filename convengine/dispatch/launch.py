@@ -69,7 +69,7 @@ class Launch:
         self._runtime = program.runtime
         self._kernel = kernel
         self._result = request.result
-        self._problem = problem
+        self._problem = problem  # With the arrays' own layouts, which the program's may not have.
         self._adapter = adapter
         self._allocator = allocator
         # A borrowed kernel's size counts as a one-off for its first calls, so it keeps no buffers.

@@ -82,7 +82,7 @@ class LaunchCache(SelectionCache[Hashable, Launch]):
     def _put_on_trial(self, key: Hashable) -> None:
         self._on_trial.append(key)
         if len(self._on_trial) > self._trial_length > _ON_SHORT_TRIAL:
-            self._trial_length -= 1
+            self._trial_length -= 1  # By steps, so that no one call frees hundreds of launches.
         while len(self._on_trial) > self._trial_length:
             entry = self._entries.get(oldest := self._on_trial.popleft())
             if entry and entry.value.is_one_off:

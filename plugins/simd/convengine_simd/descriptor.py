@@ -110,11 +110,16 @@ class ConvDescriptor:
         self._encoded_problem = self._encode_problem()
 
     @property
+    def is_plain_forward(self) -> bool:
+        """Whether it is a conv's forward pass whose tensors have the type that it sums in."""
+        problem = self.problem
+        return problem.kind is Kind.CONV and problem.dtype is problem.dtype.accumulator
+
+    @property
     def is_forward_in_place(self) -> bool:
         """Whether it is a conv's forward pass whose tensors hold their channels as vectors already."""
-        problem = self.problem
         has_vectors = all(spec.strides[1] == 1 or spec.shape[1] == 1 for spec in self._tensors)
-        return problem.kind is Kind.CONV and problem.dtype is problem.dtype.accumulator and has_vectors
+        return self.is_plain_forward and has_vectors
 
     @property
     def has_contiguous_rows(self) -> bool:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from convengine.backend import Activation, Kind, Layout
+from convengine.backend import Activation, Layout
 from convengine_simd.costs import CALL_CYCLES, MOVE_CYCLES, Estimate, Machine, ceil_div, even_size
 from convengine_simd.descriptor import ConvDescriptor, Tiling
 
 _POSITIONS = 48, 96, 192, 384
-_CLAMPS = None, Activation.RELU, Activation.RELU6, Activation.CLIP
+_CLAMPS = None, Activation.RELU, Activation.RELU6, Activation.CLIP  # As `is_clamp` in tensors.h.
 _MIN_OUTPUTS = 6  # With fewer, the registers are not filled, and unfolding costs more than multiplying.
 _K_BLOCK = 256
 
@@ -42,8 +42,7 @@ def _suits(conv: ConvDescriptor) -> bool:
     return (
         conv.has_contiguous_rows
         and conv.outputs >= _MIN_OUTPUTS
-        and problem.kind is Kind.CONV
-        and problem.dtype is problem.dtype.accumulator
+        and conv.is_plain_forward
         and problem.w.layout is Layout.ROW_MAJOR
         and epilogue.activation in _CLAMPS
         and epilogue.conv_scale == 1
