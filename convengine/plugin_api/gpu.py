@@ -55,7 +55,8 @@ class Function(NamedTuple):
     """A CUDA kernel that has been loaded."""
 
     resident_blocks: int  # How many blocks the GPU runs at once.
-    launcher: Callable[[int], Launcher]  # For a number of blocks.
+    # For a number of blocks and, from sm_90 on, optionally the number in each cluster.
+    launcher: Callable[..., Launcher]
 
 
 class Gpu(Protocol):
@@ -72,5 +73,6 @@ class Gpu(Protocol):
     ) -> Function:
         """The kernel `name`, which must call `await_earlier_kernels()` before it touches global memory.
 
-        It is compiled on first use and kept on disk. `rivals` are likely to be loaded next.
+        Only prepacked weights and their packed copy may be read sooner. It is compiled on first use and
+        kept on disk. `rivals` are likely to be loaded next.
         """

@@ -50,9 +50,9 @@ class EmulatedGpu:
 class _Launcher(Launcher):
     """Runs one emulated kernel over its grid."""
 
-    def __init__(self, library, name, threads, shared_bytes, blocks):
+    def __init__(self, library, name, threads, shared_bytes, blocks, cluster=1):
         self._launch = functools.partial(
-            library.launch, getattr(library, name), blocks, threads, shared_bytes
+            library.launch, getattr(library, name), blocks, threads, shared_bytes, cluster
         )
 
     def __call__(self, parameter, stream):

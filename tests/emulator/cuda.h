@@ -1,5 +1,5 @@
-// Enough of CUDA to run our kernels on the host. Blocks run one after another, and a block's threads are
-// coroutines that switch at barriers and at a warp's collective operations.
+// Enough of CUDA to run our kernels on the host. Clusters of blocks run one after another, and their threads
+// are coroutines that switch at barriers and at a warp's collective operations.
 #pragma once
 
 #include <math.h>
@@ -8,6 +8,7 @@
 #include <ucontext.h>
 
 #define __CUDA_ARCH__ 900
+#define __CUDA_ARCH_FEAT_SM90_ALL
 #define __device__
 #define __forceinline__ inline
 #define __noinline__
@@ -24,9 +25,9 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 
 namespace emulator {
 
-constexpr int kMaxThreads = 1024, kStackBytes = 1 << 16, kGuardBytes = 1024;
+constexpr int kMaxThreads = 1024, kMaxCluster = 8, kStackBytes = 1 << 16, kGuardBytes = 1024;
 
-// A reusable barrier for the coroutines of a block or a warp.
+// A reusable barrier for the coroutines of a cluster, a block or a warp.
 struct Barrier {
     unsigned arrived, generation;
 };
@@ -34,42 +35,50 @@ struct Barrier {
 static ucontext_t scheduler, threads[kMaxThreads];
 static char stacks[kMaxThreads][kStackBytes];
 static bool finished[kMaxThreads];
-static Barrier block_barrier, warp_barriers[kMaxThreads / 32];
+static Barrier cluster_barrier, block_barriers[kMaxCluster], warp_barriers[kMaxThreads / 32];
 static unsigned long progress;
-alignas(16) static unsigned char shared[256 << 10];
+static unsigned cluster, current;  // The blocks in a cluster, and the number of the running thread in that.
+alignas(1024) static unsigned char shared[kMaxCluster][256 << 10];
 static void (*body)();
 
-// Yields to other threads until `count` of them have arrived.
-inline void wait(Barrier& barrier, unsigned count) {
+inline unsigned rank() { return current / blockDim.x; }
+
+// Counts this thread as one of `count`, and returns the generation to wait out.
+inline unsigned arrive(Barrier& barrier, unsigned count) {
     const unsigned generation = barrier.generation;
     ++progress;
     if (++barrier.arrived == count) barrier = {0, generation + 1};
-    while (barrier.generation == generation) swapcontext(&threads[threadIdx.x], &scheduler);
+    return generation;
+}
+
+// Yields to other threads until all of that generation have arrived.
+inline void wait(const Barrier& barrier, unsigned generation) {
+    while (barrier.generation == generation) swapcontext(&threads[current], &scheduler);
 }
 
 // Returns every lane's `mine`. The array stays valid through the warp's next exchange, but not the one after.
 template <typename T>
 const T* exchange(const T& mine) {
     static T posted[kMaxThreads / 32][2][32];
-    Barrier& barrier = warp_barriers[threadIdx.x / 32];
-    T* all = posted[threadIdx.x / 32][barrier.generation % 2];
-    all[threadIdx.x % 32] = mine;
-    wait(barrier, 32);
+    Barrier& barrier = warp_barriers[current / 32];
+    T* all = posted[current / 32][barrier.generation % 2];
+    all[current % 32] = mine;
+    wait(barrier, arrive(barrier, 32));
     return all;
 }
 
 // The body of one thread's coroutine.
 inline void run_thread() {
     body();
-    finished[threadIdx.x] = true;
+    finished[current] = true;
     ++progress;
 }
 
-// Runs one block to its end. Returns false after a deadlock, or a write past the dynamic shared memory, which
-// starts as NaNs.
-inline bool run_block(unsigned shared_bytes) {
-    memset(shared, 0xff, shared_bytes + kGuardBytes);
-    for (unsigned i = 0; i < blockDim.x; ++i) {
+// Runs one cluster to its end. Returns false after a deadlock, or a write past the dynamic shared memory,
+// which starts as NaNs.
+inline bool run_cluster(unsigned first_block, unsigned shared_bytes) {
+    for (unsigned i = 0; i < cluster; ++i) memset(shared[i], 0xff, shared_bytes + kGuardBytes);
+    for (unsigned i = 0; i < cluster * blockDim.x; ++i) {
         getcontext(&threads[i]);
         threads[i].uc_stack = {stacks[i], 0, kStackBytes};
         threads[i].uc_link = &scheduler;
@@ -79,36 +88,42 @@ inline bool run_block(unsigned shared_bytes) {
     for (bool running = true; running;) {
         const unsigned long before = progress;
         running = false;
-        for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
-            if (!finished[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
-            running |= !finished[threadIdx.x];
+        for (current = 0; current < cluster * blockDim.x; ++current) {
+            threadIdx.x = current % blockDim.x, blockIdx.x = first_block + rank();
+            if (!finished[current]) swapcontext(&scheduler, &threads[current]);
+            running |= !finished[current];
         }
         if (running && progress == before) return false;
     }
-    for (int i = 0; i < kGuardBytes; ++i)
-        if (shared[shared_bytes + i] != 0xff) return false;
+    for (unsigned i = 0; i < cluster * kGuardBytes; ++i)
+        if (shared[i / kGuardBytes][shared_bytes + i % kGuardBytes] != 0xff) return false;
     return true;
 }
 
 }  // namespace emulator
 
-inline void __syncthreads() { emulator::wait(emulator::block_barrier, blockDim.x); }
-inline float __shfl_xor_sync(unsigned, float value, int mask) {
+inline void __syncthreads() {
+    emulator::Barrier& barrier = emulator::block_barriers[emulator::rank()];
+    emulator::wait(barrier, emulator::arrive(barrier, blockDim.x));
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
     return emulator::exchange(value)[threadIdx.x % 32 ^ mask];
 }
 
 // After a kernel's source, this defines the function that launches its kernels.
-#define DEFINE_LAUNCH                                                                    \
-    extern "C" bool launch(void (*kernel)(Arguments), unsigned blocks, unsigned threads, \
-                           unsigned shared_bytes, const char* bytes, unsigned count) {   \
-        static Arguments arguments;                                                      \
-        static void (*chosen)(Arguments);                                                \
-        if (count != sizeof arguments) return false;                                     \
-        memcpy(&arguments, bytes, count);                                                \
-        chosen = kernel;                                                                 \
-        emulator::body = [] { chosen(arguments); };                                      \
-        blockDim.x = threads;                                                            \
-        for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)                          \
-            if (!emulator::run_block(shared_bytes)) return false;                        \
-        return true;                                                                     \
+#define DEFINE_LAUNCH                                                                                    \
+    extern "C" bool launch(void (*kernel)(Arguments), unsigned blocks, unsigned threads,                 \
+                           unsigned shared_bytes, unsigned cluster, const char* bytes, unsigned count) { \
+        static Arguments arguments;                                                                      \
+        static void (*chosen)(Arguments);                                                                \
+        if (count != sizeof arguments) return false;                                                     \
+        memcpy(&arguments, bytes, count);                                                                \
+        chosen = kernel;                                                                                 \
+        emulator::body = [] { chosen(arguments); };                                                      \
+        blockDim.x = threads, emulator::cluster = cluster;                                               \
+        for (unsigned first = 0; first < blocks; first += cluster)                                       \
+            if (!emulator::run_cluster(first, shared_bytes)) return false;                               \
+        return true;                                                                                     \
     }

@@ -24,15 +24,49 @@ inline unsigned round_to_tf32(float value) {
 
 template <typename T>
 T* dynamic_shared() {
-    return reinterpret_cast<T*>(emulator::shared);
+    return reinterpret_cast<T*>(emulator::shared[emulator::rank()]);
 }
 
 inline void await_earlier_kernels() {}
-inline void finish_copies() {}
+template <typename T>
+void keep(T&) {}
 
-inline void start_copy(void* to, const void* from, bool inside) {
-    if ((size_t(to) | size_t(from)) % 16) __builtin_trap();
-    inside ? memcpy(to, from, 16) : memset(to, 0, 16);
+inline void prefetch(const void*) {}
+inline float quick_exp2(float x) { return exp2f(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
+
+// A thread's copies land only when it waits for them, so that a missing wait shows.
+struct Copies {
+    struct {
+        void* to;
+        char bytes[16];
+        unsigned count, group;
+    } ring[256];
+    unsigned started, landed, groups;
+
+    void land(unsigned before) {
+        for (; landed < started && ring[landed % 256].group < before; ++landed)
+            memcpy(ring[landed % 256].to, ring[landed % 256].bytes, ring[landed % 256].count);
+    }
+};
+static Copies all_copies[emulator::kMaxThreads];
+
+template <int Bytes = 16>
+void start_copy(void* to, const void* from, bool inside) {
+    Copies& own = all_copies[emulator::current];
+    if ((size_t(to) | size_t(from)) % Bytes) __builtin_trap();
+    if (own.started - own.landed == 256) own.land(-1);
+    auto& copy = own.ring[own.started++ % 256] = {to, {}, Bytes, own.groups};
+    if (inside) memcpy(copy.bytes, from, Bytes);
+    memset(to, 0xff, Bytes);
+}
+
+inline void group_copies() { ++all_copies[emulator::current].groups; }
+inline void finish_copies() { all_copies[emulator::current].land(-1); }
+
+template <int Pending>
+void finish_groups() {
+    all_copies[emulator::current].land(all_copies[emulator::current].groups - Pending);
 }
 
 // One warp-wide MMA, in which `dot` multiplies the elements of two words and adds the products.
@@ -49,22 +83,22 @@ void emulate_mma(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2
     }
 }
 
-inline void mma_halves(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-    emulate_mma(sums, a, b, [](unsigned x, unsigned y) {
-        return half_to_float(x) * half_to_float(y) + half_to_float(x >> 16) * half_to_float(y >> 16);
-    });
+inline float dot_of_halves(unsigned x, unsigned y) {
+    return half_to_float(x) * half_to_float(y) + half_to_float(x >> 16) * half_to_float(y >> 16);
 }
 
-inline void mma_bfloats(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-    emulate_mma(sums, a, b, [](unsigned x, unsigned y) {
-        return __uint_as_float(x << 16) * __uint_as_float(y << 16) +
-               __uint_as_float(x & 0xffff0000) * __uint_as_float(y & 0xffff0000);
-    });
+inline float dot_of_bfloats(unsigned x, unsigned y) {
+    return __uint_as_float(x << 16) * __uint_as_float(y << 16) +
+           __uint_as_float(x & 0xffff0000) * __uint_as_float(y & 0xffff0000);
 }
 
-inline void mma_tf32(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-    emulate_mma(sums, a, b, [](unsigned x, unsigned y) { return __uint_as_float(x) * __uint_as_float(y); });
+inline float dot_of_tf32(unsigned x, unsigned y) {
+    return __uint_as_float(x & 0xffffe000) * __uint_as_float(y & 0xffffe000);
 }
+
+#define mma_halves(...) emulate_mma(__VA_ARGS__, dot_of_halves)
+#define mma_bfloats(...) emulate_mma(__VA_ARGS__, dot_of_bfloats)
+#define mma_tf32(...) emulate_mma(__VA_ARGS__, dot_of_tf32)
 
 inline void load_matrices(unsigned (&words)[4], const void* row) {
     if (size_t(row) % 16) __builtin_trap();

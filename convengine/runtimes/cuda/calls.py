@@ -17,8 +17,7 @@ from convengine.runtimes.cuda.memory import can_be_captured, is_capturing
 
 extension = optional_extension(f"{__package__}._calls")
 
-# A CUlaunchAttribute that allows programmatic stream serialization: see await_earlier_kernels in ptx.cuh.
-_EARLY_START = ctypes.create_string_buffer(struct.pack("I4xi", 6, 1), 72)
+_CLUSTER_DIMENSION, _EARLY_START = 4, 6  # CUlaunchAttributeIDs. For the second, see ptx.cuh.
 _MAX_PARAMETER_BYTES = 4096
 _RELAXED_CAPTURE = 2  # A CUstreamCaptureMode.
 _pack_config = struct.Struct("7I4xQQI4x").pack  # A CUlaunchConfig.
@@ -34,6 +33,13 @@ def _addresses(*names: str) -> bytes:
     return struct.pack(f"{len(names)}P", *(address_of(getattr(_driver(), name)) for name in names))
 
 
+@functools.cache
+def _attributes(cluster: int) -> ctypes.Array[ctypes.c_char]:
+    """Two CUlaunchAttributes, which allow an early start and then make clusters of that many blocks."""
+    pair = struct.pack("I4xi60xI4x3I52x", _EARLY_START, 1, _CLUSTER_DIMENSION, cluster, 1, 1)
+    return ctypes.create_string_buffer(pair)
+
+
 def _check_code(code: int) -> None:
     check((cu.CUresult(code),))
 
@@ -42,11 +48,17 @@ class DriverLauncher(Launcher):
     """Launches a loaded kernel through the driver, on a grid of one axis."""
 
     def __init__(
-        self, function: int, blocks: int, threads: int, shared_bytes: int, starts_early: bool
+        self,
+        function: int,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        starts_early: bool,
+        cluster: int = 1,
     ) -> None:
         self._function = ctypes.c_void_p(function)
         self._shape = blocks, 1, 1, threads, 1, 1, shared_bytes
-        self._attributes = ctypes.addressof(_EARLY_START), starts_early
+        self._attributes = ctypes.addressof(_attributes(cluster)), starts_early + (cluster > 1)
 
     def __call__(self, parameter: bytes, stream: int) -> None:
         config, parameters = self._config(stream), ctypes.byref(ctypes.c_char_p(parameter))

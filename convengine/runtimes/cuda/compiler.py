@@ -37,6 +37,11 @@ def capabilities() -> list[int]:
     return list(_checked(nvrtc.nvrtcGetSupportedArchs()))
 
 
+def architecture_of(capability: int) -> str:
+    """What to compile for. Only a build for sm_90a has Hopper's warpgroup products."""
+    return f"sm_{capability}" + "a" * (capability == 90)
+
+
 def cached_cubin(source: Source, architecture: str) -> bytes | None:
     """The cubin that `compile_cubin` cached on disk, or None unless it is intact and the user's own."""
     path = _path(source, architecture)

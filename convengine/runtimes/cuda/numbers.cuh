@@ -118,3 +118,27 @@ __device__ __forceinline__ Math activate(Activation kind, Math x, Math alpha, Ma
         default: return x;
     }
 }
+
+// Likewise for a result of that type. For one of 16 bits, the slow functions give way to forms that are
+// within 1e-6 of them, since they would take longer than the memory does.
+template <typename Result, typename Math>
+__device__ __forceinline__ Math activate_for(Activation kind, Math x, Math alpha, Math beta) {
+    if constexpr (sizeof(Result) == 2 && sizeof(Math) == 4) {
+        constexpr float kLog2e = 1.44269504f;
+        const auto sigmoid = [](float x) { return quick_reciprocal(1 + quick_exp2(-kLog2e * x)); };
+        if (kind == Activation::sigmoid) return sigmoid(x);
+        if (kind == Activation::silu) return x * sigmoid(x);
+        if (kind == Activation::gelu_tanh) return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x));
+        if (kind == Activation::mish) {
+            const float power = quick_exp2(kLog2e * (x > 20 ? 20 : x)), n = power * (power + 2);
+            return x * n * quick_reciprocal(n + 2);
+        }
+        if (kind == Activation::gelu) {
+            // A minimax fit of log2 of the normal distribution's tail, which falls for ever as that does.
+            const float a = fabsf(x), cubic = -0.0522813499f + a * (0.0072530983f - 0.000495731772f * a);
+            const float tail = quick_exp2(-1 + a * (-1.15104699f + a * (-0.459459871f + a * cubic)));
+            return x * (x < 0 ? tail : 1 - tail);
+        }
+    }
+    return activate(kind, x, alpha, beta);
+}

@@ -26,7 +26,7 @@ class Programs:
         self.capability = 10 * major + minor
         self.processors = attribute(handle, "MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self._architecture = f"sm_{self.capability}"
+        self._architecture = compiler.architecture_of(self.capability)
         self._modules: dict[Source, Any] = {}
         self._functions: dict[tuple[Source, str, int, int], Function] = {}
         self._compiling: KeyedLock[Source] = KeyedLock()
@@ -48,16 +48,21 @@ class Programs:
 
     def _function(self, source: Source, name: str, threads: int, shared_bytes: int) -> Function:
         function = check(cu.cuModuleGetFunction(self._modules[source], name.encode()))
-        if shared_bytes:
+        if shared_bytes:  # The limit is the function's, and its other launches may take more.
             most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(function, most, shared_bytes))
+            check(cu.cuFuncSetAttribute(function, most, self.shared_bytes - self._static_bytes(function)))
         each = check(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
         return Function(
             each * self.processors,
-            lambda blocks: calls.DriverLauncher(
-                int(function), blocks, threads, shared_bytes, self.capability >= 90
+            lambda blocks, cluster=1: calls.DriverLauncher(
+                int(function), blocks, threads, shared_bytes, self.capability >= 90, cluster
             ),
         )
+
+    @staticmethod
+    def _static_bytes(function: Any) -> int:
+        fixed = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        return int(check(cu.cuFuncGetAttribute(fixed, function)))
 
     def _cubin(self, source: Source, rivals: Iterable[Source] = ()) -> bytes:
         """A source's machine code. If that has to be compiled, spare workers compile `rivals` meanwhile."""

@@ -1,4 +1,4 @@
-// All inline PTX. The tests' emulator replaces this file with one in plain C++.
+// Inline PTX. The tests' emulator replaces this file with one in plain C++.
 #pragma once
 
 // Converts the bits of a float16.
@@ -43,12 +43,35 @@ __device__ inline T* dynamic_shared() {
     return reinterpret_cast<T*>(memory);
 }
 
-// Waits for the earlier kernels of the stream. With programmatic dependent launch, a kernel may start while
-// the previous one still runs, so each calls this before it touches global memory.
+// Waits for the earlier kernels of the stream, and lets the next one start. With programmatic dependent
+// launch, a kernel starts while the previous one still runs. So until it has called this, it may write no
+// global memory, and read only prepacked weights.
 __device__ inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// Asks for a line in the L2 cache. It reads no value, so it need not wait for earlier kernels.
+__device__ inline void prefetch(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Has a value computed here and kept in registers. The compiler would compute it again wherever it is used.
+template <typename T>
+__device__ inline void keep(T& value) {
+    if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+    else asm volatile("" : "+r"(value));
+}
+
+// 2 ** x and 1 / x, each in one instruction and within two units in the last place.
+__device__ inline float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+__device__ inline float quick_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
 }
 
 // The GPU's clock.
@@ -67,12 +90,26 @@ __device__ inline unsigned round_to_tf32(float value) {
     return word;
 }
 
-// Starts to copy 16 bytes from global to shared memory, or to zero them if not `inside`.
+// Starts to copy 4, 8 or 16 bytes from global to shared memory, or to zero them if not `inside`.
+template <int Bytes = 16>
 __device__ inline void start_copy(void* to, const void* from, bool inside) {
-    asm volatile(
-        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(to))),
-        "l"(from), "r"(inside ? 16 : 0)
-        : "memory");
+    const unsigned target = __cvta_generic_to_shared(to), count = inside ? Bytes : 0;
+    if constexpr (Bytes == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(from), "r"(count)
+                     : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(from), "r"(count),
+                     "n"(Bytes)
+                     : "memory");
+}
+
+// Makes a group of the copies that this thread has started since its last group.
+__device__ inline void group_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest `Pending`.
+template <int Pending>
+__device__ inline void finish_groups() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 // Waits for the copies that this thread has started.
@@ -111,5 +148,19 @@ __device__ inline void load_transposed(unsigned (&words)[4], const void* row) {
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(unsigned(__cvta_generic_to_shared(row))));
 }
+
+#else
+
+// Older cards copy at once.
+template <int Bytes = 16>
+__device__ inline void start_copy(void* to, const void* from, bool inside) {
+    struct alignas(Bytes) Run {
+        unsigned word[Bytes / 4];
+    };
+    *static_cast<Run*>(to) = inside ? *static_cast<const Run*>(from) : Run{};
+}
+__device__ inline void group_copies() {}
+template <int Pending>
+__device__ inline void finish_groups() {}
 
 #endif

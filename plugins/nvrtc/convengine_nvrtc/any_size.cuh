@@ -1,5 +1,5 @@
 // A forward or backward-data pass whose extents, channels, filter and epilogue are all arguments, so that one
-// compiled kernel serves many layers at every size. any_size.py packs them.
+// compiled kernel serves many layers at every size. any_pass.py packs them.
 //
 // The pass reads the tensor `source` and writes `target`. Each output is a sum of terms, one for each input
 // channel and filter step. A transposed pass is computed for one phase of the stride at a time, since each
@@ -27,8 +27,8 @@ struct Axis {
 
 enum BiasKind { kNoBias, kElementBias, kFloatBias };
 
-// The one parameter of the kernels.
-struct Arguments {
+// A kernel's parameter, or the most of it.
+struct Pass {
     const Element *source, *weights;
     Element* target;
     const void* bias;
@@ -49,7 +49,7 @@ struct Arguments {
 struct Phase {
     int output[AXES], tap[AXES], input[AXES];  // Those of its first position and step.
 
-    __device__ Phase(const Arguments& a, Digits number) {
+    __device__ Phase(const Pass& a, Digits number) {
         UNROLL (i, AXES) {
             const Axis& axis = a.axes[i];
             output[i] = tap[i] = 0, input[i] = -axis.before;
@@ -65,12 +65,12 @@ struct Phase {
 // One term of a sum: where its input lies from the window's corner, and its weight from the filter's start.
 struct Term {
     long long source_offset;
-    int weight_offset, shift[AXES];
+    int channel, weight_offset, shift[AXES];
     bool exists;
 
-    __device__ Term(const Arguments& a, const Phase& phase, unsigned number) : exists(number < a.terms) {
+    __device__ Term(const Pass& a, const Phase& phase, unsigned number) : exists(number < a.terms) {
         Digits digits{exists ? number : 0};
-        int channel = CHANNELS_INNERMOST ? digits.take(a.inputs) : 0;
+        channel = CHANNELS_INNERMOST ? digits.take(a.inputs) : 0;
         source_offset = weight_offset = 0;
 #pragma unroll
         for (int i = AXES - 1; i >= 0; --i) {
@@ -93,7 +93,7 @@ struct Position {
     int sample, at[AXES];
     bool exists;
 
-    __device__ Position(const Arguments& a, unsigned number) : exists(number < a.positions) {
+    __device__ Position(const Pass& a, unsigned number) : exists(number < a.positions) {
         Digits digits{exists ? number : a.positions - 1};
 #pragma unroll
         for (int i = AXES - 1; i >= 0; --i) at[i] = digits.take(a.axes[i].positions);
@@ -107,7 +107,7 @@ struct Window {
     int at[AXES];
 
     Window() = default;
-    __device__ Window(const Arguments& a, const Phase& phase, const Position& position, int group) {
+    __device__ Window(const Pass& a, const Phase& phase, const Position& position, int group) {
         const Strides& strides = a.source_strides;
         corner = a.source + position.sample * strides.outer +
                  (long long)(group * int(a.inputs.value)) * strides.channel;
@@ -120,7 +120,7 @@ struct Window {
     __device__ const Element* address(const Term& term) const { return corner + term.source_offset; }
 
     // Whether the term reads an input here, rather than padding.
-    __device__ bool holds(const Arguments& a, const Term& term) const {
+    __device__ bool holds(const Pass& a, const Term& term) const {
         bool inside = term.exists;
         UNROLL (i, AXES) inside &= within(at[i] + term.shift[i], a.axes[i].inputs);
         return inside;
@@ -132,15 +132,15 @@ struct Filter {
     const Element* start;
 
     Filter() = default;
-    __device__ Filter(const Arguments& a, int group, int output)
+    __device__ Filter(const Pass& a, int group, int output)
         : start(a.weights + group * a.group_stride + output * a.weight_strides.outer) {}
 
     __device__ const Element* address(const Term& term) const { return start + term.weight_offset; }
-    __device__ bool holds(const Arguments&, const Term& term) const { return term.exists; }
+    __device__ bool holds(const Pass&, const Term& term) const { return term.exists; }
 };
 
 // A channel's bias, or 0 if there is none.
-__device__ inline float bias_of(const Arguments& a, int channel) {
+__device__ inline float bias_of(const Pass& a, int channel) {
     const long long offset = channel * a.bias_stride;
     if (a.bias_kind == kElementBias) return value_of(static_cast<const Element*>(a.bias) + offset);
     return a.bias_kind == kFloatBias ? static_cast<const float*>(a.bias)[offset] : 0;
@@ -148,7 +148,7 @@ __device__ inline float bias_of(const Arguments& a, int channel) {
 
 // Out of line, since a copy for each output would double the time to compile.
 __device__ __noinline__ float activate_any(Activation kind, float x, float alpha, float beta) {
-    return activate(kind, x, alpha, beta);
+    return activate_for<Element>(kind, x, alpha, beta);
 }
 
 // Where one position's outputs go.
@@ -157,7 +157,7 @@ struct Destination {
     bool exists;
 
     Destination() = default;
-    __device__ Destination(const Arguments& a, const Phase& phase, const Position& position)
+    __device__ Destination(const Pass& a, const Phase& phase, const Position& position)
         : target_offset(position.sample * a.target_strides.outer),
           side_offset(position.sample * a.side_strides.outer),
           exists(position.exists) {
@@ -172,7 +172,7 @@ struct Destination {
     // Stores activation(conv_scale * sum + side_scale * side + bias) for `count` channels from `first` on, of
     // at most N. With `vectors`, both tensors hold them as one aligned vector.
     template <int N>
-    __device__ void write(const Arguments& a, int first, int count, bool vectors, const float* sums,
+    __device__ void write(const Pass& a, int first, int count, bool vectors, const float* sums,
                           const float* biases) const {
         if (!exists) return;
         float values[N] = {};

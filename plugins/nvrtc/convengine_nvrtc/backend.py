@@ -19,7 +19,7 @@ from convengine.backend import (
     gpu_for,
     source_digest,
 )
-from convengine_nvrtc import any_size
+from convengine_nvrtc import any_size, pipeline
 from convengine_nvrtc.direct import Direct
 from convengine_nvrtc.geometry import Geometry
 from convengine_nvrtc.launch import LaunchConfiguration, build_kernel
@@ -59,7 +59,7 @@ class NvrtcBackend:
     name = "nvrtc"
     device_type = "cuda"
     api_version = 1
-    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh"})
+    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh", "prelu", "prologue"})
 
     def fingerprint(self, device: str) -> str:
         return f"{gpu_for(device).compiler}, {source_digest(*_SOURCES)}"
@@ -71,18 +71,31 @@ class NvrtcBackend:
             raise UnsupportedError("its kernels sum in float32")
         if any(axis.before < 0 for axis in problem.axes):
             raise UnsupportedError("the padding is out of its kernels' range")
-        own = [candidate for candidate, _ in _offers(problem)]
-        if offered := [*own, *any_size.candidates(problem, gpu_for(problem.device), bool(own))]:
+        gpu, own = gpu_for(problem.device), [candidate for candidate, _ in _offers(problem)]
+        general = pipeline.candidates(problem, gpu) or any_size.candidates(problem, gpu, bool(own))
+        if offered := [*own, *general]:
             return offered
+        if problem.kind.result != "w":
+            raise UnsupportedError(
+                "it fuses a prologue or a PReLU only into dense layers with constant weights"
+            )
         raise UnsupportedError(
             "its backward-filter kernels are for few channels in a group, filters that fit in registers, "
             "and 32-bit offsets"
         )
 
     def estimated_cost(self, problem: Problem) -> float:
-        """Ranks it before cuDNN where it has a kernel for the shape or the problem is tiny, or else last."""
-        leads = problem.dtype is not DType.FLOAT64 and (_offers(problem) or any_size.may_lead(problem))
-        return 1 if leads else math.inf
+        """Ranks it before cuDNN where it has a kernel for the shape, the problem is tiny, or it fuses on
+        Hopper's warpgroups. Otherwise it comes last.
+        """
+        if problem.dtype is DType.FLOAT64:
+            return math.inf
+        fuses = (
+            problem.dtype.itemsize == 2
+            and pipeline.takes(problem)
+            and gpu_for(problem.device).capability == 90
+        )
+        return 1 if fuses or _offers(problem) or any_size.may_lead(problem) else math.inf
 
     def adapt(self, problem: Problem, candidate: Candidate) -> Candidate:
         """The same candidate, since another tile would have to be compiled."""
@@ -90,6 +103,8 @@ class NvrtcBackend:
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
         gpu = gpu_for(problem.device)
+        if candidate.name == pipeline.NAME:
+            return pipeline.build(problem, candidate, gpu)
         if candidate.name in any_size.NAMES:
             return any_size.build(problem, candidate, gpu)
         return build_kernel(
@@ -100,7 +115,7 @@ class NvrtcBackend:
 @functools.lru_cache(256)
 def _offers(problem: Problem) -> list[tuple[Candidate, LaunchConfiguration]]:
     """The tilings that are compiled for this very shape."""
-    if not _fits_32_bits(problem):
+    if not _fits_32_bits(problem) or problem.prologue or problem.epilogue.slope:
         return []
     geometry, gpu = Geometry(problem), gpu_for(problem.device)
     offers: list[tuple[Candidate, LaunchConfiguration]] = []

@@ -95,8 +95,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
     __shared__ Filter filters[kRounds][Depth::taps];
     Digits block{blockIdx.x};
     const int first_unit = block.take(ceil_div(kUnits, UNITS)) * UNITS;
-    await_earlier_kernels();
+    if (!PREPACKED) await_earlier_kernels();
     stage_weights(filters, a, first_unit);
+    if (PREPACKED) await_earlier_kernels();
     __syncthreads();
 
     const unsigned unit = first_unit + unit_in_block();
@@ -108,6 +109,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
     const int patch_left = Columns::patch_origin(left), patch_top = Rows::patch_origin(top);
 
     float sums[ROWS][COLUMNS][kWrites] = {};
+    prefetch_bias(a, unit * kWrites);
 #pragma unroll 1
     for (int step = 0; step < kRounds * Depth::taps; ++step) {
         const int round = step / Depth::taps, z = step % Depth::taps, input_plane = input_plane_of(plane, z);

@@ -13,6 +13,13 @@ __device__ inline float bias_of(const Arguments& a, int channel) {
 #endif
 }
 
+// Asks for a channel's bias, which would otherwise be waited for after the sums.
+__device__ inline void prefetch_bias(const Arguments& a, int channel) {
+#ifdef BIAS
+    prefetch(Tensor<BIAS>::at(a, 0, channel));
+#endif
+}
+
 // Computes activation(conv_scale * sum + side_scale * side + bias).
 __device__ inline float apply_epilogue(const Arguments& a, float sum, float bias, float side) {
     if (SCALED) sum *= a.conv_scale;
@@ -22,5 +29,5 @@ __device__ inline float apply_epilogue(const Arguments& a, float sum, float bias
 #ifdef BIAS
     sum += bias;
 #endif
-    return activate(Activation::ACTIVATION, sum, a.alpha, a.beta);
+    return activate_for<Weights<WEIGHTS>::Element>(Activation::ACTIVATION, sum, a.alpha, a.beta);
 }

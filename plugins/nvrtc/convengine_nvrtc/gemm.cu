@@ -12,6 +12,8 @@
 #include "any_size.cuh"
 #include "words.cuh"
 
+using Arguments = Pass;
+
 constexpr int kThreads = 128, kPerWord = 4 / sizeof(Element);
 constexpr int kPitch = DEPTH + 4;  // So that eight rows fall on different banks.
 constexpr int kStage = (ROWS + COLUMNS) * kPitch;

@@ -84,6 +84,7 @@ class Geometry:
             OUTPUTS=self.outputs,
             TRANSPOSED=self.transposed,
             WEIGHTS=(w.dtype, narrow * (w.shape[0] // self.groups), *channels, *taps),
+            PREPACKED=self.problem.prepacked,
             SCALED=epilogue.conv_scale != 1,
             ACTIVATION=epilogue.activation or "none",
             **defines,

@@ -178,12 +178,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
     Fragment* const fragments = reinterpret_cast<Fragment*>(shared_tile + Staged::words);
     const int number = blockIdx.x % ChannelBlock::count, split = blockIdx.x / ChannelBlock::count;
     const ChannelBlock channels(number);
-    await_earlier_kernels();
-    if constexpr (PACKED) {
+    if constexpr (PREPACKED) {
         const Fragment* packed = static_cast<const Fragment*>(a.operand[5]) + number * kFragments;
         for (int i = 2 * threadIdx.x; i < kFragments; i += 2 * kThreads)
             start_copy(fragments + i, packed + i, true);
+        prefetch_bias(a, channels.first_merged_group * kOutputs);
+        await_earlier_kernels();
     } else {
+        await_earlier_kernels();
         move_in_batches<kThreads, batch_for(kFragments, kThreads, 6)>(
             kFragments, [&](int i) { return fragment_of(a, channels, i); },
             [&](int i, Fragment f) { fragments[i] = f; });

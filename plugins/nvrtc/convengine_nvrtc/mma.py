@@ -71,7 +71,6 @@ class Mma(NamedTuple):
             WORDS=model.words,
             PITCH=model.pitch,
             RESIDENT=model.resident,
-            PACKED=problem.prepacked,
             **side,
         )
         packed_bytes = model.channel_blocks * model.filter_bytes if problem.prepacked else 0

@@ -5,6 +5,8 @@
 
 #include "any_size.cuh"
 
+using Arguments = Pass;
+
 extern "C" __global__ void __launch_bounds__(THREADS) convolve(const Arguments a) {
     const Divisor &channels = a.cuts[0], &parts = a.cuts[1];
     Digits thread{blockIdx.x * THREADS + threadIdx.x};

@@ -36,6 +36,8 @@ struct Tensor {
 // The weights with constant strides, indexed by the channels that the pass writes and reads.
 template <typename T, int Group, int Output, int Input, int Plane, int Row, int Column>
 struct Weights {
+    using Element = T;
+
     __device__ static T* at(const Arguments& a, int group, int output, int input, int z, int y, int x) {
         const int offset = group * Group + output * Output + input * Input + z * Plane + y * Row + x * Column;
         return static_cast<T*>(a.operand[1]) + offset;

@@ -1,0 +1,169 @@
+// How pipeline.cu fills a stage of shared memory: with the tiles of one round, and its prologue's factors.
+#pragma once
+
+#include "any_size.cuh"
+#include "products.cuh"
+
+constexpr int kThreads = 2 * ROWS, kRoundTerms = 8 * kPieceTerms;
+constexpr int kSamples = 4;  // The most that a tile meets, if the prologue differs between them.
+constexpr bool kHasFactors = SCALES || SHIFTS;
+constexpr bool kHasPrologue = kHasFactors || Activation::X_ACTIVATION != Activation::none;
+constexpr bool kRounds = sizeof(Element) == 4 && UNIT != kCores;  // The tensor cores would truncate.
+
+// The one parameter of the kernels, as pipeline.py packs it. The pass's `inputs` count the terms of one
+// filter step, which are whole pieces.
+struct Arguments {
+    Piece* packed;
+    const Element *x_scale, *x_shift, *slope;
+    Pass pass;
+    Divisor phases;
+    int inputs, rounds, packed_columns, split_bits;
+    int scale_stride, shift_stride;  // From one sample to the next.
+    float x_alpha, x_beta;
+};
+
+struct Stage {
+    Piece inputs[ROWS * 8], weights[COLUMNS * 8];
+#if SCALES || SHIFTS
+    Piece factors[2][kSamples][8];
+#endif
+};
+
+// Starts to copy the first `count` channels of a piece, which lie `step` apart, and zeroes the others.
+__device__ inline void copy_piece(Piece* to, const Element* from, long long step, int count) {
+    if constexpr (SOURCE_RUN > 1) {
+        UNROLL (i, kPieceTerms / SOURCE_RUN)
+            start_copy<SOURCE_RUN * sizeof(Element)>(reinterpret_cast<Element*>(to) + i * SOURCE_RUN,
+                                                     from + i * SOURCE_RUN, i * SOURCE_RUN < count);
+    } else {
+        constexpr int kPerWord = kPieceTerms / 4;
+        Piece piece = {};
+        UNROLL (i, kPieceTerms)
+            piece.lane[i / kPerWord] |= bits_of(from + i * step, i < count) << i % kPerWord * 16;
+        *to = piece;
+    }
+}
+
+// One thread's share of the inputs, which is the same piece of four rows.
+struct InputLoader {
+    static constexpr int kOwn = 4, kGap = ROWS / kOwn;
+    const Arguments& a;
+    const Phase& phase;
+    const int piece = threadIdx.x % 8, first_row = threadIdx.x / 8, first_channel, first_sample;
+    Window windows[kOwn];
+    int samples[kOwn];  // From the tile's first.
+
+    __device__ InputLoader(const Arguments& a, const Phase& phase, int group, int top)
+        : a(a), phase(phase), first_channel(group * a.inputs), first_sample(Position(a.pass, top).sample) {
+        UNROLL (i, kOwn) {
+            const Position position(a.pass, top + first_row + i * kGap);
+            windows[i] = Window(a.pass, phase, position, 0);
+            windows[i].corner += (long long)first_channel * a.pass.source_strides.channel;
+            samples[i] = smaller(position.sample - first_sample, kSamples - 1);
+            keep(windows[i].corner);
+            UNROLL (axis, AXES) keep(windows[i].at[axis]);
+            if (kHasFactors) keep(samples[i]);
+        }
+    }
+
+    __device__ Term term_of(int round) const {
+        return Term(a.pass, phase, round * kRoundTerms + piece * kPieceTerms);
+    }
+    __device__ int place(int i) const { return place_of(first_row, piece) + i * kGap * 8; }
+
+    // Starts the copies of one round.
+    __device__ void fill(Stage& stage, int round) const {
+        const Term term = term_of(round);
+        const int count = SOURCE_RUN == kPieceTerms ? kPieceTerms : a.inputs - term.channel;
+        UNROLL (i, kOwn)
+            copy_piece(stage.inputs + place(i), windows[i].address(term), a.pass.source_strides.channel,
+                       windows[i].holds(a.pass, term) ? count : 0);
+#if SCALES || SHIFTS
+        const bool is_shift = threadIdx.x >= 8 * kSamples;
+        if (threadIdx.x < 16 * kSamples && (is_shift ? SHIFTS : SCALES)) {
+            const int last = Position(a.pass, a.pass.positions).sample, slot = first_row % kSamples;
+            const long long sample = smaller(first_sample + slot, last);
+            const Element* const row =
+                is_shift ? a.x_shift + sample * a.shift_stride : a.x_scale + sample * a.scale_stride;
+            copy_piece(&stage.factors[is_shift][slot][piece], row + first_channel + term.channel, 1,
+                       term.exists ? count : 0);
+        }
+#endif
+    }
+
+    // Applies the prologue to the pieces that it has copied, but not to the padding, and rounds them to TF32.
+    __device__ void transform(Stage& stage, int round) const {
+        if constexpr (kHasPrologue || kRounds) {
+            if (kHasFactors) __syncthreads();
+            const Term term = term_of(round);
+            UNROLL (i, kOwn) {
+                if (kHasPrologue && !windows[i].holds(a.pass, term)) continue;
+                Element* const own = reinterpret_cast<Element*>(stage.inputs + place(i));
+                float values[kPieceTerms], factors[2][kPieceTerms];
+                load<kPieceTerms>(values, own);
+#if SCALES || SHIFTS
+                UNROLL (j, 2)
+                    if (j ? SHIFTS : SCALES)
+                        load<kPieceTerms>(factors[j],
+                                          reinterpret_cast<Element*>(&stage.factors[j][samples[i]][piece]));
+#endif
+                UNROLL (e, kPieceTerms) {
+                    if (SCALES) values[e] *= factors[0][e];
+                    if (SHIFTS) values[e] += factors[1][e];
+                    values[e] =
+                        activate_for<Element>(Activation::X_ACTIVATION, values[e], a.x_alpha, a.x_beta);
+#if UNIT != kCores
+                    values[e] = __uint_as_float(rounded<Element>(__float_as_uint(values[e])));
+#endif
+                }
+                store<kPieceTerms>(own, values);
+            }
+        }
+    }
+};
+
+// One thread's share of the packed weights, which lie in memory as they do in a stage.
+struct WeightLoader {
+    const Piece* first;
+    int round_pieces, count;
+
+    __device__ WeightLoader(const Arguments& a, int filter, int left)
+        : first(a.packed + ((long long)filter * a.rounds * a.packed_columns + left) * 8 + threadIdx.x),
+          round_pieces(a.packed_columns * 8),
+          count((a.packed_columns - left) * 8 - threadIdx.x) {
+        keep(first), keep(count);
+    }
+
+    // Starts the copies of one round.
+    __device__ void fill(Stage& stage, int round) const {
+        UNROLL (i, COLUMNS * 8 / kThreads)
+            start_copy(stage.weights + threadIdx.x + i * kThreads,
+                       first + round * round_pieces + i * kThreads, i * kThreads < count);
+    }
+};
+
+// Writes the packed weights: [group, phase, round, column, piece]. Each 32 columns are in the order that
+// leaves a thread with eight neighbouring channels, which it can store as one vector.
+extern "C" __global__ void pack(const Arguments a) {
+    const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
+    Digits digits{index};
+    const int place = digits.take(8), column = digits.take(a.packed_columns), round = digits.take(a.rounds);
+    const Phase phase(a.pass, Digits{unsigned(digits.take(a.phases))});
+    await_earlier_kernels();
+    if (digits.rest >= a.pass.groups.value) return;
+    const int output = column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
+    const bool exists = output < a.pass.outputs.value;
+    const Filter filter(a.pass, digits.rest, exists ? output : 0);
+    const Term term(a.pass, phase, round * kRoundTerms + (place ^ column % 8) * kPieceTerms);
+    constexpr int kPerWord = kPieceTerms / 4;
+    Piece piece = {};
+    UNROLL (i, kPieceTerms)
+        piece.lane[i / kPerWord] |=
+            bits_of(filter.address(term) + (long long)i * a.pass.weight_strides.channel,
+                    exists && term.exists && term.channel + i < a.inputs)
+            << i % kPerWord * 16;
+#if UNIT != kCores
+    UNROLL (i, 4) piece.lane[i] = rounded<Element>(piece.lane[i]);
+#endif
+    a.packed[index] = piece;
+}
