@@ -31,8 +31,8 @@ def network_of(graph):
     return Network(graph._outputs, graph._dtype)
 
 
-def compiled_with(graph, passes):
-    return CompiledGraph(network_of(graph), graph._inputs, untimed(), "cpu", passes)
+def compiled_with(graph, passes, device="cpu", engine=None):
+    return CompiledGraph(network_of(graph), graph._inputs, engine or untimed(), device, passes)
 
 
 class RandomGraph:
@@ -158,6 +158,12 @@ class RandomGraph:
 
     def add_pool(self, g, x, c):
         return g.pool(x, self.pick("max", "mean"), 3, stride=self.pick(1, 2), padding=1)
+
+    def add_upsampled_conv(self, g, x, c):
+        doubled = g.resize(
+            x, scales=(1, 1, *[2] * self.axes), interpolation="floor", coordinates="asymmetric"
+        )
+        return g.pool(g.conv(doubled, self.weights(4, c, *[3] * self.axes), padding=1), "mean", 2)
 
     def add_resize(self, g, x, c):
         shape = *x.shape[:2], *self.pick(*self.nodes).shape[2:]

@@ -16,6 +16,7 @@ from convengine.backend import Kernel
 from convengine.dispatch.workspace import device_context
 from convengine.graph.weights import Weights
 from convengine.ir.notation import parse_problem
+from convengine.ir.tensor import DType
 from convengine.planning.records import flatten
 from convengine.runtimes import runtime_for
 from convengine.testing.graphs import reference_outputs, require_close
@@ -256,7 +257,7 @@ def test_weights_are_held_once_and_come_back_whole_from_every_verbatim_copy(line
         own = engine(pin={str(problem): glob.escape(trial.name)}, selection="heuristic")
         context = device_context(runtime, ForeignAdapter(), None, 0)
         kernel, values = own._planner.program(problem, context).built.kernel, random(*problem.w.shape)
-        weights, plain = Weights(values), weakref.ref(values)
+        weights, plain = Weights(values, DType.FLOAT32, "cpu"), weakref.ref(values)
         del values
         copies = weights.for_kernel(kernel, runtime)
         dropped += plain() is None

@@ -114,21 +114,21 @@ def test_norms_stay_accurate_on_a_large_mean(build, name):
     assert np.abs(run(x.shape, NORMS[name], x) - expected).max() < 5e-6
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda g, x: g.pool(x, "max", 2),
-        lambda g, x: g.reduce(x, "max", (2, 3)),
-        lambda g, x: g.reduce(x, "min", (1,)),
-        lambda g, x: g.softmax(x, 1),
-        lambda g, x: g.group_norm(x, 2),
-        lambda g, x: g.resize(x, scales=(1, 1, 2, 2)),
-        lambda g, x: g.elementwise("maximum", x, 0.5),
-        lambda g, x: g.elementwise("exp", x),
-        lambda g, x: g.elementwise("erf", x),
-        lambda g, x: g.elementwise("softplus", x),
-    ],
-)
+NON_FINITE = [
+    lambda g, x: g.pool(x, "max", 2),
+    lambda g, x: g.reduce(x, "max", (2, 3)),
+    lambda g, x: g.reduce(x, "min", (1,)),
+    lambda g, x: g.softmax(x, 1),
+    lambda g, x: g.group_norm(x, 2),
+    lambda g, x: g.resize(x, scales=(1, 1, 2, 2)),
+    lambda g, x: g.elementwise("maximum", x, 0.5),
+    lambda g, x: g.elementwise("exp", x),
+    lambda g, x: g.elementwise("erf", x),
+    lambda g, x: g.elementwise("softplus", x),
+]
+
+
+@pytest.mark.parametrize("make", NON_FINITE)
 def test_nans_and_infinities_reach_just_the_elements_that_they_should(build, make):
     x = random(3, 20, 6, 6)
     x[0, 3, 2, 2], x[1, 17, 4, 1], x[2, 0, 0, 0] = np.nan, np.inf, -np.inf

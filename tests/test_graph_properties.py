@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from convengine.graph import reference
-from convengine.graph.passes import PASSES, optimised
+from convengine.graph.passes import GPU_PASSES, PASSES, optimised
 from convengine.testing.graphs import reference_outputs, require_close
 from tests.graphs import RandomGraph, compiled_with, network_of
 
@@ -23,7 +23,9 @@ def require_outputs(actual, expected, bound=1e-9):
 
 
 def test_each_pass_keeps_the_meaning_alone_and_when_it_alone_is_left_out(graphs):
-    choices = [[each] for each in PASSES] + [[p for p in PASSES if p is not each] for each in PASSES]
+    choices = [[each] for each in GPU_PASSES] + [
+        [p for p in GPU_PASSES if p is not each] for each in GPU_PASSES
+    ]
     for each in graphs[::3]:
         feeds = each.feeds()
         expected = reference_outputs(each.graph, feeds)

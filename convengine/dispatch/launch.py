@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 from convengine._support.caching import cached
 from convengine.arrays import adapters, fast_readers
-from convengine.arrays.protocols import has_only_cuda_interface, producers_stream
 from convengine.dispatch.fast_path import FastPath, pack_binding
 from convengine.dispatch.packed import PackedForm, PackedWeights
 from convengine.dispatch.realignment import realigning
 from convengine.dispatch.request import Request, require_stream_fits, share_memory
+from convengine.dispatch.streams import are_of_one_library, hold_producers, other_libraries_streams
 from convengine.dispatch.workspace import Allocator, device_context, locate_buffer, scratch_factory
 from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError, OutOfMemoryError
 from convengine.executor import chain
@@ -85,10 +85,7 @@ class Launch:
         # The prepacked weights of the calls that have come this way, and not by the fast path.
         self._served: tuple[weakref.ref[PackedWeights], ...] = ()
         plain = (array for array in arrays if array is not None and not isinstance(array, PackedWeights))
-        # Whether one library, which reuses memory in the order of its streams, owns all the arrays.
-        self._one_library = adapter.orders_reuse and all(
-            adapters[type(array)] is adapter and not has_only_cuda_interface(array) for array in plain
-        )
+        self._one_library = are_of_one_library(adapter, plain)
 
     @property
     def is_one_off(self) -> bool:
@@ -156,7 +153,7 @@ class Launch:
         else:
             scratch, start = None, 0
         if self._on_gpu and not self._one_library:
-            for other in self._other_libraries_streams(arrays):
+            for other in other_libraries_streams(arrays):
                 runtime.order(other, stream)
         try:
             packed = self._pack(arrays[1], stream) if self._prepacked else 0
@@ -255,10 +252,9 @@ class Launch:
         if not self._one_library:
             if arrays[_OUT] is None and not own.orders_reuse:
                 own.mark_written(result, stream)
-            for other in () if stream_given else self._other_libraries_streams(arrays):
+            for other in () if stream_given else other_libraries_streams(arrays):
                 self._runtime.order(stream, other)
-        for producer in set(filter(None, map(producers_stream, (*arrays, result, scratch)))):
-            self._runtime.order(stream, producer)
+        hold_producers(self._runtime, (*arrays, result, scratch), stream)
         lent = None if scratch is None or isinstance(scratch, StreamOrdered) else scratch
         if (
             not self._one_library
@@ -267,17 +263,6 @@ class Launch:
             or (lent is not None and adapters[type(lent)] is not own)
         ):
             self._runtime.keep((owners, result, lent, self._form), stream)
-
-    def _other_libraries_streams(self, arrays: Sequence[Any]) -> set[int]:
-        """The current streams of the operands' libraries, other than the first operand's.
-
-        Libraries that are read through DLPack are left out, since that protocol orders their work itself.
-        """
-        own = adapters[type(arrays[0])]
-        others = ((adapters[type(array)], array) for array in arrays[1:])
-        return {
-            adapter.current_stream(a) for adapter, a in others if adapter is not own and adapter.orders_reuse
-        }
 
     def _locate_workspace(
         self, workspace: Any, addresses: tuple[int, ...], stream: int

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from convengine._support.limits import MAX_RANK, MAX_STEP
-from convengine.errors import ArgumentError, ArgumentTypeError, brief
+from convengine.errors import ArgumentError, brief
 from convengine.graph import checks
 from convengine.graph import operations as ops
 from convengine.graph.extents import Expression, Extent, call, unknown
@@ -37,8 +37,7 @@ class Graph:
 
     def __init__(self, dtype: object = "float32") -> None:
         self._dtype = DType.of(dtype)
-        if self._dtype.accumulator is not self._dtype:
-            raise ArgumentTypeError(f"dtype is {self._dtype}; expected float32 or float64")
+        self._wide = self._dtype.accumulator  # Constants are folded in this type, and then rounded once.
         self._inputs: dict[str, Node] = {}
         self._outputs: dict[str, Node] = {}
         self._symbols: dict[str, Expression] = {}
@@ -64,7 +63,10 @@ class Graph:
         _register(self._outputs, name, checks.node("x", x))
 
     def compile(self, engine: Engine | None = None, *, device: str = "cpu") -> CompiledGraph:
-        """Optimises the graph. Its convolutions get their kernels from `engine`, when it first runs."""
+        """Optimises the graph. Its convolutions get their kernels from `engine`, when it first runs.
+
+        A graph of float16 or bfloat16 needs a GPU.
+        """
         from convengine.graph.compiled import CompiledGraph
 
         network = Network(dict(self._outputs), self._dtype)
@@ -76,7 +78,7 @@ class Graph:
 
     def constant(self, values: ArrayLike) -> Node:
         """A tensor that never changes."""
-        return self._add(ops.Constant(checks.array("values", values, self._dtype)))
+        return self._add(ops.Constant(checks.array("values", values, self._wide)))
 
     def conv(
         self,
@@ -120,7 +122,7 @@ class Graph:
 
     def linear(self, x: Node, w: ArrayLike, bias: ArrayLike | None = None) -> Node:
         """`x @ w.T + bias`, as a pointwise convolution. `w` is [outputs, inputs]."""
-        rank, weights = len(checks.node("x", x, _ANY).shape), checks.array("w", w, self._dtype)
+        rank, weights = len(checks.node("x", x, _ANY).shape), checks.array("w", w, self._wide)
         if weights.ndim != 2 or not weights.size:
             raise ArgumentError(f"w has shape {weights.shape}; expected [outputs, inputs]")
         if not 2 <= rank <= 5:
@@ -216,7 +218,7 @@ class Graph:
         """Layer norm over the last `axes` axes. Scale and shift have the shape of those."""
         count = checks.integer("axes", axes, 1, len(checks.node("x", x, _ANY).shape))
         named = ("scale", scale), ("shift", shift)
-        affine = [None if each is None else checks.array(name, each, self._dtype) for name, each in named]
+        affine = [None if each is None else checks.array(name, each, self._wide) for name, each in named]
         if any(each is not None and each.ndim != count for each in affine):
             raise ArgumentError(f"scale and shift must each have the shape of x's last {count} axes")
         return self._add(ops.LayerNorm(count, checks.real("epsilon", epsilon), *affine), x)
@@ -367,7 +369,7 @@ class Graph:
     def _filter(
         self, x: Node, w: ArrayLike, stride: Any, dilation: Any, groups: int
     ) -> tuple[NDArray[Any], tuple[int, ...], tuple[int, ...]]:
-        rank, weights = len(checks.node("x", x, _SPATIAL).shape), checks.array("w", w, self._dtype)
+        rank, weights = len(checks.node("x", x, _SPATIAL).shape), checks.array("w", w, self._wide)
         if weights.ndim != rank or not weights.size:
             raise ArgumentError(f"w has shape {weights.shape}; expected {rank} axes like x, and none empty")
         if len(weights) % checks.integer("groups", groups, 1):
@@ -375,7 +377,7 @@ class Graph:
         return weights, checks.steps("stride", stride, rank - 2), checks.steps("dilation", dilation, rank - 2)
 
     def _vector(self, name: str, values: ArrayLike | None, length: int) -> NDArray[Any] | None:
-        return None if values is None else checks.array(name, values, self._dtype, (length,))
+        return None if values is None else checks.array(name, values, self._wide, (length,))
 
     def _affine(
         self, x: Node, scale: ArrayLike | None, shift: ArrayLike | None, channels: int
@@ -383,8 +385,8 @@ class Graph:
         if isinstance(found := checks.node("x", x, _CHANNELS).shape[1], int) and found != channels:
             raise ArgumentError(f"x has shape {x.shape}; expected {channels} channels, as its norm has")
         return (
-            checks.array("scale", np.ones(channels) if scale is None else scale, self._dtype, (channels,)),
-            checks.array("shift", np.zeros(channels) if shift is None else shift, self._dtype, (channels,)),
+            checks.array("scale", np.ones(channels) if scale is None else scale, self._wide, (channels,)),
+            checks.array("shift", np.zeros(channels) if shift is None else shift, self._wide, (channels,)),
         )
 
 

@@ -14,7 +14,6 @@ from convengine.ir.roles import WORKSPACE
 from convengine.planning.program import Program, Status
 from convengine.planning.registry import describe_error
 from convengine.runtimes import Runtime
-from convengine.runtimes.graph_steps import workspace_bytes
 
 
 class KernelFailure(BackendError):
@@ -50,7 +49,7 @@ def bind_step(task: Task, runtime: Runtime, scratch_offset: int) -> Bound:
     """A task that is no convolution, with the runtime's kernel. All kernels share one scratch."""
     assert not isinstance(task.work, Problem)
     steps = chain(runtime.build(task.work)).on(_addresses(task, scratch_offset))
-    return Bound(task, steps, workspace_bytes(task.work))
+    return Bound(task, steps, runtime.workspace_bytes(task.work))
 
 
 def bind_convolution(task: Task, program: Program, scratch_offset: int) -> Bound:

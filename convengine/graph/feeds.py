@@ -28,14 +28,15 @@ def require_names(feeds: object, inputs: Mapping[str, Node]) -> None:
         raise ArgumentError(f"{label_of(name)} is missing")
 
 
-def describe(name: str, array: Any, dtype: DType) -> tuple[TensorSpec, bool]:
+def describe(name: str, array: Any, dtype: DType, device: str, stream: int) -> tuple[TensorSpec, bool]:
     """A feed's spec, and whether it is misaligned."""
     with naming(label_of(name)):
-        spec, _, needs_gradient, is_misaligned = adapters[type(array)].inspect(array, 0)
+        spec, _, needs_gradient, is_misaligned = adapters[type(array)].inspect(array, stream)
     if spec.dtype is not dtype:
         raise ArgumentTypeError(f"{label_of(name)} has dtype {spec.dtype}; expected {dtype}")
-    if spec.device != "cpu":
-        raise ArgumentError(f"{label_of(name)} is on {spec.device}; expected the CPU, where the graph runs")
+    if spec.device != device:
+        place = "the CPU" if device == "cpu" else device
+        raise ArgumentError(f"{label_of(name)} is on {spec.device}; expected {place}, where the graph runs")
     if needs_gradient:
         raise ArgumentError(f"{label_of(name)} requires grad, and a graph records none. Pass it detached")
     return spec, is_misaligned

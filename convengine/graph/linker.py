@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Sequence
 
-import numpy as np
-
-from convengine.arrays import adapters
+from convengine.arrays import ArrayAdapter
 from convengine.dispatch.workspace import device_context
 from convengine.engine import Engine
 from convengine.errors import ConvEngineWarning
@@ -15,6 +14,7 @@ from convengine.graph.arena import plan_arena
 from convengine.graph.executable import Bound, Executable, KernelFailure, bind_convolution, bind_step
 from convengine.graph.schedule import Task
 from convengine.ir.problem import Problem
+from convengine.planning.profiler import DeviceContext
 from convengine.runtimes import Runtime
 
 
@@ -29,51 +29,54 @@ class Linker:
         tasks: Sequence[Task],
         engine: Engine,
         runtime: Runtime,
+        adapter: ArrayAdapter,
+        stream: int,
         settle: bool,
     ) -> None:
         self.runtime = runtime
         self._tasks, self._settle = tasks, settle
         self._planner = engine._planner
-        self._context = device_context(runtime, adapters[np.ndarray], engine._allocator, 0)
+        self._context = functools.partial(device_context, runtime, adapter, engine._allocator)
         self._tensor_bytes = plan_arena(tasks)
         runtime.require_free(self._tensor_bytes)
-        self.executable = self._link([None] * len(tasks))
+        self.executable = self._link([None] * len(tasks), stream)
 
-    def next_call(self) -> Executable:
+    def next_call(self, stream: int) -> Executable:
         """Counts a call, which may tune for a moment, and returns what is to serve it."""
         executable, planner = self.executable, self._planner
-        if not all(planner.may_serve(program, 0) for program in executable.interim):
-            executable = self.executable = self._link(executable.bound)
+        if not all(planner.may_serve(program, stream) for program in executable.interim):
+            executable = self.executable = self._link(executable.bound, stream)
         for program in executable.interim:
-            planner.count_call(program, lambda: self._context)
+            planner.count_call(program, lambda: self._context(stream))
         return executable
 
-    def replace(self, failure: KernelFailure) -> None:
+    def replace(self, failure: KernelFailure, stream: int) -> None:
         """Has another kernel take the place of one that has raised."""
         self._retire(failure)
-        self.executable = self._link(self.executable.bound)
+        self.executable = self._link(self.executable.bound, stream)
 
     def _retire(self, failure: KernelFailure) -> None:
         self._planner.retire(failure.program)
         warnings.warn(f"{failure}. Another candidate takes its place", ConvEngineWarning, stacklevel=2)
 
-    def _link(self, earlier: Sequence[Bound | None]) -> Executable:
+    def _link(self, earlier: Sequence[Bound | None], stream: int) -> Executable:
+        context = self._context(stream)
         with self.runtime.activate():
             bound = [
                 old
-                if old and not (old.program and not self._planner.may_serve(old.program, 0))
-                else self._bind(task)
+                if old and not (old.program and not self._planner.may_serve(old.program, stream))
+                else self._bind(task, context)
                 for task, old in zip(self._tasks, earlier, strict=True)
             ]
         self._settle = False
         return Executable(bound, self._tensor_bytes)
 
-    def _bind(self, task: Task) -> Bound:
+    def _bind(self, task: Task, context: DeviceContext) -> Bound:
         if not isinstance(task.work, Problem):
             return bind_step(task, self.runtime, self._tensor_bytes)
         while True:
             tunings = self._planner.counters["tunings"]
-            program = self._planner.program(task.work, self._context, self._settle)
+            program = self._planner.program(task.work, context, self._settle)
             # A call that has waited for one layer's tuning is a warm-up, so the later layers borrow nothing.
             self._settle |= self._planner.counters["tunings"] > tunings
             try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from convengine.graph.taps import taps_of
 from convengine.graph.tensors import Buffer, Tensor
 from convengine.graph.weights import Weights
 from convengine.ir.formula import Formula, Function, Term
-from convengine.ir.tensor import Ints, TensorSpec
+from convengine.ir.tensor import DType, Ints, TensorSpec
 from convengine.runtimes import graph_steps as steps
 
 _RESAMPLED_AXES = 3  # Of one step.
@@ -36,18 +36,19 @@ _NORMALISATION = Term(Function.SUBTRACT, (0, 1)), Term(Function.MULTIPLY, (4, 2)
 class Lowerer:
     """Lowers one network at any size. It keeps what all sizes share."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, device: str) -> None:
+        self.device, self._dtype = device, network.dtype
         self.weights: dict[Node, Weights] = {}
         self.network = network.rewritten(self._take_weights)
         self.layouts = Layouts(self.network)
-        self._constants: dict[tuple[Node, str], Tensor] = {}
+        self._constants: dict[tuple[Node, str, DType], Tensor] = {}
 
     def _take_weights(self, node: Node, is_private: object) -> Node | None:
         """Leaves a convolution only the shape of its weights, so that their memory can be freed."""
         if not isinstance(conv := node.operation, ops.Conv):
             return None
         node = node.changed(weights=np.broadcast_to(np.zeros((), conv.weights.dtype), conv.weights.shape))
-        self.weights[node] = Weights(conv.weights)
+        self.weights[node] = Weights(conv.weights, self._dtype, self.device)
         return node
 
     def lower(self, inputs: Mapping[str, TensorSpec], values: Values) -> tuple[list[Task], list[TensorSpec]]:
@@ -59,7 +60,7 @@ class Lowerer:
             shapes[node] = self._shape(node, operations[node], [shapes[each] for each in node.inputs])
         given = {name: Tensor(Buffer(slot=slot), inputs[name]) for slot, name in enumerate(inputs)}
         outputs = [
-            (node, Tensor.dense(shapes[node], network.dtype, range(len(node.shape)), slot))
+            (node, Tensor.dense(shapes[node], network.dtype, self.device, range(len(node.shape)), slot))
             for slot, node in enumerate(network.outputs.values(), len(inputs))
         ]
         places = {
@@ -67,7 +68,7 @@ class Lowerer:
             for node, output in outputs
             if isinstance(node.operation, ops.Transpose)
         }
-        placement = Placement(network, self.layouts, shapes, places | dict(outputs))
+        placement = Placement(network, self.layouts, shapes, places | dict(outputs), self.device)
         tensors = {node: given[node.name] for node in network.inputs}
         for node in network.nodes:
             if node not in tensors:
@@ -77,11 +78,14 @@ class Lowerer:
             placement.copy(node, tensors[node], output)
         return placement.tasks, [output.spec for _, output in outputs]
 
-    def constant(self, node: Node, role: str, values: NDArray[Any], order: Ints | None = None) -> Tensor:
-        """One of a node's constants, which is laid out once."""
-        if (tensor := self._constants.get((node, role))) is None:
-            tensor = Tensor.of_constant(values, self.network.dtype, order)
-        return self._constants.setdefault((node, role), tensor)
+    def constant(
+        self, node: Node, role: str, values: NDArray[Any], order: Ints | None = None, is_wide: bool = False
+    ) -> Tensor:
+        """One of a node's constants, which is laid out once. A wide one has the accumulator's type."""
+        dtype = self._dtype.accumulator if is_wide else self._dtype
+        if (tensor := self._constants.get(key := (node, role, dtype))) is None:
+            tensor = Tensor.of_constant(values, dtype, self.device, order)
+        return self._constants.setdefault(key, tensor)
 
     def _shape(self, node: Node, operation: ops.Operation, shapes: list[Ints]) -> Ints:
         shape: Any = node.shape_for(operation, shapes)
@@ -105,7 +109,7 @@ class _NodeLowering:
                 return self._conv(operation, dict(zip(operation.roles, inputs, strict=True)))
             case ops.Pointwise(formula):
                 y = self._home(self._wish or max(inputs, key=lambda x: x.spec.size).order)
-                return self._placement.compute(self._node, formula, inputs, y)
+                return self._placement.compute(self._node, formula, self._unrounded(inputs), y)
             case ops.Constant(array):
                 return self._lowerer.constant(self._node, "y", array, self._wish)
             case ops.Transpose(axes):
@@ -136,9 +140,21 @@ class _NodeLowering:
     def _home(self, order: Ints) -> Tensor:
         return self._placement.home(self._node, order)
 
-    def _constants(self, **arrays: NDArray[Any] | None) -> dict[str, Tensor]:
+    def _constants(self, is_wide: bool, **arrays: NDArray[Any] | None) -> dict[str, Tensor]:
         given = ((role, values) for role, values in arrays.items() if values is not None)
-        return {role: self._lowerer.constant(self._node, role, values) for role, values in given}
+        return {
+            role: self._lowerer.constant(self._node, role, values, None, is_wide) for role, values in given
+        }
+
+    def _unrounded(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The node's inputs, with its constants as they were folded."""
+        lowerer = self._lowerer
+        return [
+            x
+            if node.constant is None
+            else lowerer.constant(node, "y", node.constant, lowerer.layouts.wishes.get(node), True)
+            for node, x in zip(self._node.inputs, inputs, strict=True)
+        ]
 
     def _conv(self, conv: ops.Conv, tensors: dict[str, Tensor]) -> Tensor:
         placement, node = self._placement, self._node
@@ -148,7 +164,7 @@ class _NodeLowering:
                 rows = placement.copy(node, rows, placement.temporary(rows.spec.shape, self._axes))
             tensors[role] = placement.reading(node, rows, [(0,), self._axes[1:]])
         y = self._home(channels_last(len(self._shape)))
-        tensors |= self._constants(bias=conv.bias, slope=conv.slope)
+        tensors |= self._constants(False, bias=conv.bias, slope=conv.slope)
         problem, tensors = pose(node, conv, tensors | {"y": y})
         overwritable = ("side_input",) * ("side_input" in tensors)
         placement.add(node, problem, overwritable, self._lowerer.weights[node], **tensors)
@@ -171,21 +187,23 @@ class _NodeLowering:
             x = placement.copy(node, x, placement.temporary(self._shape, order))
         rows = placement.reading(node, x, groups)
         statistics = placement.temporary(
-            (steps.STATISTICS * samples, channels, *(1,) * len(extents)), self._axes
+            (steps.STATISTICS * samples, channels, *(1,) * len(extents)), self._axes, x.spec.dtype.accumulator
         )
         step = steps.GroupStatistics(rows.spec, norm.groups, norm.epsilon)
         placement.add(
-            node, step, (), None, x=rows, y=statistics, **self._constants(w=norm.scale, bias=norm.shift)
+            node, step, (), None, x=rows, y=statistics, **self._constants(True, w=norm.scale, bias=norm.shift)
         )
         terms = _NORMALISATION + ((norm.activation._replace(arguments=(6,)),) if norm.activation else ())
         planes = [statistics.sliced(0, plane * samples, (plane + 1) * samples) for plane in range(3)]
         return placement.compute(node, Formula(4, terms), [x, *planes], self._home(order))
 
     def _layer_norm(self, norm: ops.LayerNorm, x: Tensor) -> Tensor:
-        columns, dtype = math.prod(self._shape[-norm.axes :]), x.spec.dtype
-        affine = self._constants(w=norm.scale, bias=norm.shift)
+        columns = math.prod(self._shape[-norm.axes :])
+        affine = self._constants(True, w=norm.scale, bias=norm.shift)
         for role in {"w", "bias"} - affine.keys():
-            affine[role] = Tensor.of_constant(np.full(columns, role == "w"), dtype)
+            affine[role] = Tensor.of_constant(
+                np.full(columns, role == "w"), x.spec.dtype.accumulator, x.spec.device
+            )
         return self._row_norm(x, self._axes[-norm.axes :], "layer_norm", norm.epsilon, **affine)
 
     def _row_norm(self, x: Tensor, columns: Ints, kind: str, epsilon: float = 0, **affine: Tensor) -> Tensor:

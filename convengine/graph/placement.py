@@ -12,7 +12,7 @@ from convengine.graph.schedule import Task
 from convengine.graph.tensors import Tensor
 from convengine.graph.weights import Weights
 from convengine.ir.formula import Formula
-from convengine.ir.tensor import Ints
+from convengine.ir.tensor import DType, Ints
 from convengine.runtimes.graph_steps import SOURCE_ROLES, Pointwise
 
 Groups = Sequence[Sequence[int]]
@@ -22,15 +22,21 @@ class Placement:
     """The tasks so far of a network at one size. `outputs` has the caller's array for some of its nodes."""
 
     def __init__(
-        self, network: Network, layouts: Layouts, shapes: Mapping[Node, Ints], outputs: Mapping[Node, Tensor]
+        self,
+        network: Network,
+        layouts: Layouts,
+        shapes: Mapping[Node, Ints],
+        outputs: Mapping[Node, Tensor],
+        device: str,
     ) -> None:
+        self._device = device
         self.tasks: list[Task] = []
         self._network, self._layouts, self._shapes, self._outputs = network, layouts, shapes, outputs
         self._homes: dict[Node, Tensor] = {}
 
-    def temporary(self, shape: Ints, order: Sequence[int]) -> Tensor:
-        """A new tensor in the arena."""
-        return Tensor.dense(shape, self._network.dtype, order)
+    def temporary(self, shape: Ints, order: Sequence[int], dtype: DType | None = None) -> Tensor:
+        """A new tensor in the arena, by default of the network's type."""
+        return Tensor.dense(shape, dtype or self._network.dtype, self._device, order)
 
     def home(self, node: Node, order: Ints) -> Tensor:
         """Where a node that would write its axes in `order` is to write them.

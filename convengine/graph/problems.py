@@ -9,6 +9,7 @@ from convengine._support.limits import MAX_STEP
 from convengine.errors import ArgumentError
 from convengine.graph.nodes import Node
 from convengine.graph.tensors import Tensor
+from convengine.graph.weights import layout_on
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.formula import Term
 from convengine.ir.problem import Kind, Problem
@@ -37,7 +38,7 @@ def pose(node: Node, conv: Any, given: dict[str, Tensor]) -> tuple[Problem, dict
     prologue = Prologue(specs.get("x_scale"), specs.get("x_shift"), **_fields(conv.x_activation))
     kind, geometry = Kind.DECONV if conv.transposed else Kind.CONV, (stride, tuple(padding), dilation)
     x, y = specs["x"], specs["y"]
-    w = _weights_spec(conv.weights.shape + (1,) * (not conv.stride), x.dtype)
+    w = _weights_spec(conv.weights.shape + (1,) * (not conv.stride), x.dtype, x.device)
     return Problem(kind, x, w, y, *geometry, conv.groups, epilogue, True, prologue), tensors
 
 
@@ -46,5 +47,5 @@ def _fields(term: Term | None) -> dict[str, Any]:
 
 
 @functools.lru_cache(1024)
-def _weights_spec(shape: Ints, dtype: DType) -> TensorSpec:
-    return TensorSpec(shape, dtype).canonical()
+def _weights_spec(shape: Ints, dtype: DType, device: str) -> TensorSpec:
+    return TensorSpec(shape, dtype, device, layout_on(device).strides(shape)).canonical()

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import time
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from convengine.errors import printable
-from convengine.executor import StepList
+from convengine.executor import StepList, chain
 from convengine.graph.executable import Bound, Executable
 from convengine.planning.report import format_seconds
+from convengine.runtimes import Runtime
 from convengine.runtimes.graph_steps import GroupStatistics, Pointwise
 
 _ROUNDS = 5
+_GPU_CALLS = 8
 
 
 class StepReport(NamedTuple):
@@ -26,13 +28,15 @@ class StepReport(NamedTuple):
     time_s: float
 
 
-def time_steps(executable: Executable, run: Callable[[StepList], None]) -> list[StepReport]:
-    """Times each step in its turn, so that it finds the caches as it does in a whole run."""
-    times_s = np.empty((_ROUNDS, len(executable.bound)))
+def time_steps(executable: Executable, runtime: Runtime, run: Callable[[StepList], None]) -> list[StepReport]:
+    """Times each step in its turn, so that it finds the caches as it does in a whole run.
+
+    A GPU runs it several times in a row, since its clock's own cost is that of a small step.
+    """
+    times_s, calls = np.empty((_ROUNDS, len(executable.bound))), _GPU_CALLS if runtime.call_s else 1
+    issues = [functools.partial(run, chain(*[each.steps] * calls)) for each in executable.bound]
     for index in np.ndindex(times_s.shape):
-        start = time.perf_counter()
-        run(executable.bound[index[1]].steps)
-        times_s[index] = time.perf_counter() - start
+        times_s[index] = runtime.measure(issues[index[1]], calls * runtime.call_s, 0)[1] / calls
     pairs = zip(executable.bound, np.median(times_s, axis=0), strict=True)
     return [StepReport(each.task.node.name, *_described(each), float(time_s)) for each, time_s in pairs]
 

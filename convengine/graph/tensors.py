@@ -9,9 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from convengine.arrays import to_device
 from convengine.executor import Address
 from convengine.ir.roles import WORKSPACE
 from convengine.ir.tensor import MAX_ALIGNMENT, DType, Ints, TensorSpec, dense_strides
+
+
+def placed(values: NDArray[Any], device: str) -> tuple[object, int]:
+    """The owner and address of contiguous values on a device: themselves on a CPU, and otherwise a copy."""
+    if device == "cpu":
+        return values, values.ctypes.data
+    copy = to_device(values.reshape(-1), device)
+    return copy, copy._address
 
 
 class Buffer:
@@ -23,7 +32,7 @@ class Buffer:
         self.nbytes = nbytes
         self.slot = slot
         self.offset = 0
-        self.constant: NDArray[Any] | None = None
+        self.constant: object = None  # The owner of its memory.
 
     @property
     def is_in_arena(self) -> bool:
@@ -39,18 +48,22 @@ class Tensor(NamedTuple):
     start: int = 0
 
     @classmethod
-    def dense(cls, shape: Ints, dtype: DType, order: Sequence[int], slot: str | int = WORKSPACE) -> Tensor:
+    def dense(
+        cls, shape: Ints, dtype: DType, device: str, order: Sequence[int], slot: str | int = WORKSPACE
+    ) -> Tensor:
         """A buffer of its own, with the axes in `order` from the outermost to the innermost."""
-        spec = TensorSpec._of(shape, dtype, "cpu", dense_strides(shape, order), MAX_ALIGNMENT)
+        spec = TensorSpec._of(shape, dtype, device, dense_strides(shape, order), MAX_ALIGNMENT)
         return cls(Buffer(spec.size * dtype.itemsize, slot), spec)
 
     @classmethod
-    def of_constant(cls, values: NDArray[Any], dtype: DType, order: Sequence[int] | None = None) -> Tensor:
-        """The values, which are copied unless they are dense in that order."""
+    def of_constant(
+        cls, values: NDArray[Any], dtype: DType, device: str, order: Sequence[int] | None = None
+    ) -> Tensor:
+        """The values, which a CPU copies only if they are not dense in that order."""
         order = range(values.ndim) if order is None else order
-        tensor = cls.dense(values.shape, dtype, order)
+        tensor = cls.dense(values.shape, dtype, device, order)
         stored = np.require(values.transpose(order), dtype.numpy, ["C", "A"])
-        tensor.buffer.slot, tensor.buffer.offset, tensor.buffer.constant = None, stored.ctypes.data, stored
+        tensor.buffer.slot, (tensor.buffer.constant, tensor.buffer.offset) = None, placed(stored, device)
         return tensor
 
     @property
@@ -102,5 +115,8 @@ class Tensor(NamedTuple):
         return view if steps[-1:] in ([], [1]) else None
 
     def _as(self, shape: Ints, strides: Ints, skipped: int = 0) -> Tensor:
-        spec = TensorSpec._of(shape, self.spec.dtype, "cpu", strides, self.spec.dtype.itemsize)
+        old = self.spec
+        spec = TensorSpec._of(
+            shape, old.dtype, old.device, strides, math.gcd(old.alignment, skipped * old.dtype.itemsize)
+        )
         return Tensor(self.buffer, spec, self.start + skipped)

@@ -9,13 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convengine._support.locks import KeyedLock
+from convengine.graph.tensors import placed
 from convengine.ir.roles import PACKED
-from convengine.ir.tensor import SCRATCH_ALIGNMENT, align_scratch, host_array
+from convengine.ir.tensor import SCRATCH_ALIGNMENT, DType, Layout, align_scratch, host_array
 from convengine.plugin_api.kernel import Kernel, Packing
 from convengine.runtimes import Runtime
 
 _MIN_DROPPED_BYTES = 2**14
 _MAX_DROPPED_SIZE = 2**24  # float32 holds each number up to this.
+
+
+def layout_on(device: str) -> Layout:
+    """That of a graph's plain weights."""
+    return Layout.ROW_MAJOR if device == "cpu" else Layout.CHANNELS_LAST
 
 
 class Copy:
@@ -29,17 +35,19 @@ class Copy:
 class Weights:
     """One convolution's weights. Any number of threads may use it.
 
-    The plain values are dropped once a kernel has packed them all unchanged, and are gathered from that copy
-    if another kernel needs them.
+    On a CPU, the plain values are dropped once a kernel has packed them all unchanged, and are gathered from
+    that copy if another kernel needs them. For a GPU they stay on the host, and are uploaded when needed.
     """
 
-    def __init__(self, values: NDArray[Any]) -> None:
-        values = np.require(values, requirements=["C", "A"])
-        self._size, self._dtype = values.size, values.dtype
+    def __init__(self, values: NDArray[Any], dtype: DType, device: str) -> None:
+        is_moved = layout_on(device) is Layout.CHANNELS_LAST
+        values = np.require(np.moveaxis(values, 1, -1) if is_moved else values, dtype.numpy, ["C", "A"])
+        self._size, self._dtype, self._device = values.size, values.dtype, device
         self._kept = Copy(values, values.ctypes.data)
         self._kept_packing: tuple[Packing, Runtime] | None = None
         self._copies: weakref.WeakValueDictionary[str | None, Copy] = weakref.WeakValueDictionary()
-        self._copies[None] = self._kept
+        if device == "cpu":
+            self._copies[None] = self._kept
         self._lock: KeyedLock[None] = KeyedLock()
 
     def for_kernel(self, kernel: Kernel, runtime: Runtime) -> dict[str, Copy]:
@@ -54,8 +62,9 @@ class Weights:
     def _pack(self, packing: Packing, runtime: Runtime) -> Copy:
         plain, packed = self._plain(), _new(packing.nbytes, runtime)
         packing.run(plain.address, packed.address, 0)
+        runtime.synchronize(0)  # So that any stream may read it.
         self._copies[packing.key] = packed
-        is_worth_it = (
+        is_worth_it = self._device == "cpu" and (
             self._size * self._dtype.itemsize >= _MIN_DROPPED_BYTES and self._size <= _MAX_DROPPED_SIZE
         )
         if packing.is_verbatim and packing.is_all_it_reads and is_worth_it:
@@ -63,8 +72,13 @@ class Weights:
         return packed
 
     def _plain(self) -> Copy:
-        """Packing the numbers from 1 up shows where each weight lies in the kept copy."""
+        """On a CPU, packing the numbers from 1 up shows where each weight lies in the kept copy."""
         if plain := self._copies.get(None):
+            return plain
+        if self._device != "cpu":
+            plain = self._copies[None] = Copy(
+                *placed(host_array(self._kept.address, self._size, self._dtype), self._device)
+            )
             return plain
         assert self._kept_packing
         (packing, runtime), dtype = self._kept_packing, self._dtype

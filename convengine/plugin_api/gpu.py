@@ -37,14 +37,14 @@ class Launcher(ABC):
     def __call__(self, parameter: bytes, stream: int) -> None:
         """Launches the kernel on `stream`, with those bytes for its parameter."""
 
-    def bind(self, roles: Sequence[str], constants: bytes = b"") -> Run:
+    def bind(self, roles: Sequence[str], constants: bytes = b"", *needs: object) -> Run:
         """A Kernel's `run`, which launches it with the addresses of `roles` followed by `constants`.
 
-        A role is a field of Operands, or "workspace".
+        A role is a field of Operands, or "workspace". `needs` are kept alive as long as the result is.
         """
         slots, pack = [SLOTS[role] for role in roles], struct.Struct(f"{len(roles)}Q").pack
 
-        def run(operands: Operands, workspace: int, stream: int) -> None:
+        def run(operands: Operands, workspace: int, stream: int, _needs: object = needs) -> None:
             table = *operands, workspace
             self(pack(*(table[slot] for slot in slots)) + constants, stream)
 

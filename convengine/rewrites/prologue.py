@@ -12,16 +12,13 @@ from convengine.runtimes.graph_steps import SOURCE_ROLES, Pointwise
 
 
 class SeparatePrologue(Rewrite):
-    """Computes the prologue into a dense temporary, and runs the problem on that without one.
-
-    Only a CPU has the step.
-    """
+    """Computes the prologue into a dense temporary, and runs the problem on that without one."""
 
     name = "prologue"
     removes_prologue = True
 
     def candidates(self, problem: Problem) -> list[Candidate]:
-        return [Candidate(self.name)] if problem.prologue and problem.device == "cpu" else []
+        return [Candidate(self.name)] if problem.prologue else []
 
     def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
         return True
@@ -30,7 +27,8 @@ class SeparatePrologue(Rewrite):
         lowering, ones = Lowering(problem), (1,) * len(problem.axes)
         sources = [lowering.operands["x"]]
         sources += (
-            View(role, spec.dense(shape=spec.shape + ones)) for role, spec in problem.prologue.tensors.items()
+            View(role, replace(spec, shape=spec.shape + ones, strides=spec.strides + ones))
+            for role, spec in problem.prologue.tensors.items()
         )
         x = lowering.temporary(problem.x.dense())
         step = Pointwise(x.spec, tuple(source.spec for source in sources), _formula(problem.prologue))

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from convengine.executor import Run, StepList
 from convengine.ir.roles import Operands
 from convengine.ir.tensor import TensorSpec
+from convengine.runtimes.graph_steps import GraphStep
 from convengine.runtimes.steps import Step
 
 
@@ -68,6 +69,10 @@ class Runtime(ABC):
     @abstractmethod
     def gather(self, spec: TensorSpec, address: int, offsets: NDArray[np.int64], stream: int) -> NDArray[Any]:
         """The elements of a tensor at `offsets` from its first, on the host."""
+
+    @abstractmethod
+    def workspace_bytes(self, step: GraphStep) -> int:
+        """The scratch that the kernel of a graph's step needs."""
 
     def helping(self) -> AbstractContextManager[None]:
         """Makes this runtime current on a worker thread, which must not disturb the callers' work."""

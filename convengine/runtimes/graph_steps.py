@@ -1,6 +1,7 @@
 """The steps that stand between a graph's convolutions. Each reads `x` and writes `y`, in one type.
 
-Unless it says otherwise, a step's tensors may have any strides.
+A norm's scale, shift and statistics have that type's accumulator, and so may a Pointwise step's sources. Unless
+it says otherwise, a step's tensors may have any strides.
 """
 
 from __future__ import annotations
@@ -119,7 +120,7 @@ def span_sums_bytes(source: TensorSpec) -> int:
 
 
 def workspace_bytes(step: GraphStep) -> int:
-    """The scratch that a step needs, for the partial sums of its tasks."""
+    """The scratch that a step needs on a CPU, for the partial sums of its tasks."""
     if isinstance(step, GroupStatistics):
         return span_sums_bytes(step.source)
     if not isinstance(step, Reduce) or step.source.shape[2] == 1:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from convengine.api import default_engine
 from convengine.engine import Engine
 from convengine.graph import operations as ops
 from convengine.graph import reference
@@ -109,7 +110,7 @@ def require_close(name: str, actual: Any, expected: NDArray[Any], bound: float) 
         raise AssertionError(f"{name}: its shape is {actual.shape}; expected {expected.shape}")
     finite = expected[np.isfinite(expected)]
     scale = np.sqrt(np.mean(finite**2)) if finite.size else 0
-    np.testing.assert_allclose(actual, expected, bound, bound * scale, err_msg=name)
+    np.testing.assert_allclose(np.asarray(actual, np.float64), expected, bound, bound * scale, err_msg=name)
 
 
 def reference_outputs(graph: Graph, feeds: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
@@ -117,18 +118,22 @@ def reference_outputs(graph: Graph, feeds: Mapping[str, NDArray[Any]]) -> dict[s
     return reference.run(Network(graph._outputs, graph._dtype), feeds)
 
 
-def check_node(case: NodeCase, engine: Engine | None, dtype: DType) -> None:
+def check_node(case: NodeCase, engine: Engine | None, dtype: DType, device: str = "cpu") -> None:
     """Runs a case on row-major and channels-last inputs, and raises AssertionError if it is wrong."""
     graph = Graph(dtype)
     graph.output("y", case.build(graph, graph.input("x", case.shape)))
-    compiled, x = graph.compile(engine), _random(*case.shape).astype(dtype.numpy)
+    compiled, x = graph.compile(engine, device=device), _random(*case.shape).astype(dtype.numpy)
     expected = reference_outputs(graph, {"x": x})["y"]
     channels = min(1, x.ndim - 1)
+    has_tf32 = device != "cpu" and (engine or default_engine()).config.precision == "tf32"
+    bound = tolerance(dtype, "tf32" if has_tf32 else "standard")
     for feed in (x, np.moveaxis(np.moveaxis(x, channels, -1).copy(), -1, channels)):
-        require_close(case.name, compiled.run({"x": feed})["y"], expected, tolerance(dtype, "standard", 1))
+        require_close(case.name, compiled.run({"x": feed})["y"], expected, bound)
 
 
-def assert_nodes_conform(engine: Engine | None = None, dtype: object = "float32") -> None:
-    """Raises AssertionError if any kind of node is wrong in a graph that runs on that engine."""
+def assert_nodes_conform(
+    engine: Engine | None = None, dtype: object = "float32", device: str = "cpu"
+) -> None:
+    """Raises AssertionError if any kind of node is wrong in a graph that runs on that engine and device."""
     for case in node_cases():
-        check_node(case, engine, DType.of(dtype))
+        check_node(case, engine, DType.of(dtype), device)

@@ -10,11 +10,12 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
+import convengine.runtimes
 from convengine.planning.profiler import DeviceContext, Profiler
 from convengine.plugin_api.gpu import Function, Launcher
-from convengine.runtimes import Elementwise, FrameSum
+from convengine.runtimes import Copy, Fourier, SpectralProduct
 from convengine.runtimes.cpu.runtime import CpuRuntime
-from convengine.runtimes.cuda import elementwise, frames
+from convengine.runtimes.cuda import own_steps
 
 HERE = Path(__file__).parent
 FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fno-gnu-unique"
@@ -60,14 +61,35 @@ class _Launcher(Launcher):
 
 
 class EmulatedRuntime(CpuRuntime):
-    """A runtime on host memory that uses the GPU's kernels for copies and overlap-add."""
+    """A runtime on host memory that uses the GPU's own kernels for its steps."""
 
     def __init__(self):
         super().__init__(1)
+        self.gpu = EmulatedGpu()
+
+    def allocate(self, nbytes, stream, private=False):
+        owner, address = super().allocate(nbytes + 256, stream)
+        return owner, -(-address // 256) * 256
 
     def build(self, step):
-        kernels = {Elementwise: elementwise.build, FrameSum: frames.build}
-        return kernels[type(step)](EmulatedGpu(), step) if type(step) in kernels else super().build(step)
+        is_foreign = isinstance(step, Copy | Fourier | SpectralProduct)
+        return super().build(step) if is_foreign else own_steps.build(self, self.gpu, step)
+
+    def workspace_bytes(self, step):
+        return own_steps.workspace_bytes(self.gpu, step)
+
+
+@functools.cache
+def _card():
+    runtime = EmulatedRuntime()
+    runtime.device, runtime.model = "cuda:0", "the emulator"
+    return runtime
+
+
+def install(monkeypatch):
+    """Has the emulator stand for the device cuda:0, on our own arrays."""
+    monkeypatch.setattr(convengine.runtimes, "cuda_runtime", lambda index: _card())
+    monkeypatch.setattr(convengine.runtimes, "cuda_card", lambda index: _card())
 
 
 def verify(kernel, problem, precision):
@@ -76,13 +98,5 @@ def verify(kernel, problem, precision):
     `problem` must be on a GPU device, so that the GPU's alignments apply.
     """
     runtime = EmulatedRuntime()
-
-    def allocate(nbytes):
-        owner, address = runtime.allocate(nbytes + 256, 0)
-        return owner, -(-address // 256) * 256
-
-    return (
-        Profiler(problem, DeviceContext(runtime, allocate, 0), precision, exhaustive=True)
-        .verify(kernel)
-        .error
-    )
+    context = DeviceContext(runtime, lambda nbytes: runtime.allocate(nbytes, 0), 0)
+    return Profiler(problem, context, precision, exhaustive=True).verify(kernel).error

@@ -14,6 +14,7 @@ from convengine.graph.passes.epilogues import fuse_epilogues
 from convengine.graph.passes.norms import recognise_norms
 from convengine.graph.passes.padding import fold_padding
 from convengine.graph.passes.prologues import fuse_prologues
+from convengine.graph.passes.upsampling import fold_upsampling
 from convengine.graph.passes.views import merge_views
 
 Pass = Callable[[Network], Network]
@@ -31,6 +32,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_prologues,
     fuse_chains,
 )
+GPU_PASSES = (*PASSES, fold_upsampling)
 
 
 def optimised(network: Network, passes: Iterable[Pass] = PASSES) -> Network:

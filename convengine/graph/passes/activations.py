@@ -10,16 +10,17 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from convengine.graph.nodes import Network, Node
 from convengine.graph.passes.patterns import activation_of, applied, number_of, operands, term_of
 from convengine.ir.epilogue import Activation
 from convengine.ir.formula import Function, Term
+from convengine.ir.tensor import DType
 
 _Form: TypeAlias = frozenset[tuple[tuple[Any, ...], float]]  # Of monomials, each with its factor.
 
 _MAX_NODES = 10  # Of one activation.
+# How far off a constant may be: four units in the last place, or one in a type of 16 bits.
+_TOLERANCES = {DType.FLOAT64: 2**-50, DType.FLOAT32: 2**-21, DType.FLOAT16: 2**-10, DType.BFLOAT16: 2**-7}
 _ROOT_HALF, _LINEAR = math.sqrt(0.5), math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 _CONSTANTS = 1, 0.5, 1 / 6, _ROOT_HALF, _LINEAR, _CUBIC
@@ -61,7 +62,7 @@ _CLIPS: dict[tuple[float, float], Activation] = {(0, 6): Activation.RELU6, (0, m
 
 def recognise_activations(network: Network) -> Network:
     """Replaces each such group of nodes by one, and small powers by products."""
-    tolerance = 4 * float(np.finfo(network.dtype.numpy).eps)
+    tolerance = _TOLERANCES[network.dtype]
 
     def rule(node: Node, is_private: object) -> Node | None:
         if term := activation_of(node):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from convengine.graph import operations as ops
 from convengine.graph.nodes import Network, Node
-from convengine.graph.passes.patterns import Affine, affine_of, channel_vector
+from convengine.graph.passes.patterns import Affine, affine_of, channel_vector, fits
 
 
 def fold_affines(network: Network) -> Network:
@@ -20,10 +20,9 @@ def fold_affines(network: Network) -> Network:
     def rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
         if not (affine := affine_of(node)) or not is_private(affine.x):
             return None
-        changes = {
-            name: each.astype(network.dtype.numpy, copy=False) for name, each in _changes(affine).items()
-        }
-        is_finite = all(np.isfinite(each).all() for each in changes.values())
+        wide = network.dtype.accumulator.numpy
+        changes = {name: each.astype(wide, copy=False) for name, each in _changes(affine).items()}
+        is_finite = all(fits(each, network.dtype) for each in changes.values())
         return affine.x.changed(None, **changes) if changes and is_finite else None
 
     return network.rewritten(rule)

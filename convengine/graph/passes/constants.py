@@ -27,7 +27,7 @@ def fold_constants(network: Network) -> Network:
             return None
         if math.prod(shape) > sum(each.size for each in arrays) + _MAX_GROWTH:
             return None
-        value = reference.compute(node.operation, *arrays).astype(network.dtype.numpy)
+        value = reference.compute(node.operation, *arrays).astype(network.dtype.accumulator.numpy)
         return Node(ops.Constant(value), name=node.name)
 
     return network.rewritten(rule)

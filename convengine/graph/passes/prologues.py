@@ -8,7 +8,7 @@ import numpy as np
 
 from convengine.graph import operations as ops
 from convengine.graph.nodes import Network, Node
-from convengine.graph.passes.patterns import activation_of, affine_of, channel_vector, either_way
+from convengine.graph.passes.patterns import activation_of, affine_of, channel_vector, either_way, fits
 from convengine.ir.formula import Function
 from convengine.ir.tensor import DType
 
@@ -45,8 +45,8 @@ def _gate(node: Node, is_free: Callable[[Node], bool]) -> tuple[Node, dict[str, 
     samples, channels, *extents = node.shape
     ones = (1,) * len(extents)
     for x, gate in either_way(node, Function.MULTIPLY) if is_free(node) else ():
-        fits = gate.shape in ((1, channels, *ones), (samples, channels, *ones))
-        if fits and gate.constant is None and x.shape == node.shape:
+        is_gate = gate.shape in ((1, channels, *ones), (samples, channels, *ones))
+        if is_gate and gate.constant is None and x.shape == node.shape:
             return x, {"x_scale": gate}
     return None
 
@@ -62,8 +62,10 @@ def _norm(
         if factors is None or offsets is None:
             break
         x, scale, shift = affine.x, scale * factors, scale * offsets + shift
-    if x is node or not (abs(shift).max() <= _MAX_SHIFT and np.isfinite(scale.astype(dtype.numpy)).all()):
+    if x is node or not (abs(shift).max() <= _MAX_SHIFT and fits(scale, dtype)):
         return node, {}
     shape = 1, channels, *(1,) * (len(x.shape) - 2)
     named = ("x_scale", scale), ("x_shift", shift)
-    return x, {role: Node(ops.Constant(each.astype(dtype.numpy).reshape(shape))) for role, each in named}
+    return x, {
+        role: Node(ops.Constant(each.astype(dtype.accumulator.numpy).reshape(shape))) for role, each in named
+    }

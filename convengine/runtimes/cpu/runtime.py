@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from convengine.errors import OutOfMemoryError
 from convengine.executor import Run, StepList, native_run
 from convengine.ir.tensor import TensorSpec, host_array
+from convengine.runtimes import graph_steps
 from convengine.runtimes.base import Runtime
 from convengine.runtimes.cpu import frames, native_steps, numpy_steps
 from convengine.runtimes.cpu.graph import native_steps as native_graph_steps
@@ -124,6 +125,9 @@ class CpuRuntime(Runtime):
 
     def readiness_test(self, stream: int) -> Callable[[], bool]:
         return self.is_current
+
+    def workspace_bytes(self, step: graph_steps.GraphStep) -> int:
+        return graph_steps.workspace_bytes(step)
 
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
         return host_array(address, nbytes, np.dtype(np.uint8)).copy()

@@ -65,14 +65,14 @@ class DriverLauncher(Launcher):
         if code := _driver().cuLaunchKernelEx(config, self._function, parameters, None):
             _check_code(code)
 
-    def bind(self, roles: Sequence[str], constants: bytes = b"") -> Run:
+    def bind(self, roles: Sequence[str], constants: bytes = b"", *needs: object) -> Run:
         if (nbytes := 8 * len(roles) + len(constants)) > _MAX_PARAMETER_BYTES:
             raise UnsupportedError(f"its parameter has {nbytes} bytes; the most is {_MAX_PARAMETER_BYTES}")
         if not extension:
-            return super().bind(roles, constants)
+            return super().bind(roles, constants, *needs)
         table = struct.pack(f"{2 + len(roles)}q", len(roles), len(constants), *(SLOTS[r] for r in roles))
         launch = _addresses("cuLaunchKernelEx") + bytes(self._function) + self._config(0) + table + constants
-        return native_run(extension.RUN_LAUNCH, launch, _check_code)
+        return native_run(extension.RUN_LAUNCH, launch, _check_code, *needs)
 
     def _config(self, stream: int) -> bytes:
         return _pack_config(*self._shape, stream, *self._attributes)

@@ -1,137 +1,148 @@
-"""Builds an elementwise step on the kernels of elementwise.cu."""
+"""Builds an Elementwise or a Pointwise step on the kernels of elementwise.cu."""
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convengine.errors import UnsupportedError
-from convengine.executor import Run
-from convengine.ir.tensor import MAX_ALIGNMENT, Ints, TensorSpec
-from convengine.plugin_api.gpu import Gpu, Source
-from convengine.runtimes.steps import Elementwise, Loop
+import numpy as np
 
-_THREADS = 256
+from convengine.executor import Run
+from convengine.ir.epilogue import Activation, Epilogue
+from convengine.ir.formula import Formula, Function, Term
+from convengine.ir.tensor import DType, Ints, TensorSpec
+from convengine.plugin_api.gpu import Gpu, Source
+from convengine.runtimes.cuda import grid
+from convengine.runtimes.cuda.grid import FIRST_SOURCE, RESULT, SOURCES, THREADS, Lanes
+from convengine.runtimes.graph_steps import SOURCE_ROLES, Pointwise
+from convengine.runtimes.steps import Elementwise, Limit, Loop, loops_over
+
 _TILE = 64
 _MIN_TILED_EXTENT = 16  # Below this, most of a tile's threads would idle.
-_OPERANDS = "RESULT", "SOURCE", "BIAS", "SIDE"
-_RESULT, _SOURCE, _FIRST_LIMIT = 0, 1, len(_OPERANDS)
+_REPEATS = 4
+_FILLING_THREADS = 2**17  # A thread takes several places only if that leaves so many threads.
+_CODES = {function: code for code, function in enumerate((*Function, None, *Activation))}
 
 
-def _coarser(loop: Loop, factor: int) -> Loop:
-    return Loop(loop.extent // factor, tuple(step * factor for step in loop.steps))
+class _Work(NamedTuple):
+    """Either kind of step. It has four sources, with the result's rank, and None for an absent one."""
+
+    result: TensorSpec
+    sources: Sequence[TensorSpec | None]
+    formula: Formula
+    limits: tuple[Limit, ...] = ()
+    clips: bool = False
 
 
-class _Lanes(NamedTuple):
-    """The elements that one thread handles, its lanes, and the loops that are left to spread over threads."""
-
-    steps: list[Ints]  # From the first lane to each.
-    outer: list[Loop]
-
-    def row(self, row: int) -> list[int]:
-        """Each lane's offset from the first, in the operand or limit with the index `row`."""
-        return [steps[row] for steps in self.steps]
-
-    @property
-    def share_limits(self) -> bool:
-        """Whether a thread's lanes are always all inside each limit, or all outside it."""
-        return not any(any(steps[_FIRST_LIMIT:]) for steps in self.steps)
-
-    def are_vector(self, row: int, spec: TensorSpec) -> bool:
-        """Whether the operand of `row` holds every thread's lanes as aligned neighbours."""
-        # A vector that is longer than any alignment is moved in several parts.
-        unit = min(len(self.steps), MAX_ALIGNMENT // spec.dtype.itemsize)
-        starts = spec.alignment // spec.dtype.itemsize, *(axis.steps[row] for axis in self.outer)
-        return self.row(row) == list(range(len(self.steps))) and not any(start % unit for start in starts)
+def build(gpu: Gpu, step: Elementwise | Pointwise) -> Run:
+    """The step's kernel."""
+    source, blocks, constants = prepare(step)
+    roles = SOURCE_ROLES if isinstance(step, Pointwise) else ("x", "bias", "side_input", "slope")
+    return gpu.load(source, "elementwise", THREADS).launcher(blocks).bind(("y", *roles), constants)
 
 
-def build(gpu: Gpu, operation: Elementwise) -> Run:
-    """The kernel of an Elementwise."""
-    source, blocks, constants = prepare(operation)
-    launcher = gpu.load(source, "elementwise", _THREADS).launcher(blocks)
-    return launcher.bind(("y", "x", "bias", "side_input"), constants)
-
-
-def prepare(operation: Elementwise) -> tuple[Source, int, bytes]:
+def prepare(step: Elementwise | Pointwise) -> tuple[Source, int, bytes]:
     """All of a launch that does not depend on addresses: the source, the blocks and the arguments."""
-    operands, limits, epilogue = operation.operands, operation.limits, operation.epilogue
-    if epilogue.slope:
-        raise UnsupportedError("only a CPU's steps apply a PReLU")
-    axes = operation.loops
-    across = 0
-    if operation.source and not limits and (other := _sources_innermost(axes)):
+    result, sources, formula, limits, clips = _work_of(step)
+    rows = [_strides(spec, result) for spec in (result, *sources)] + [limit.steps for limit in limits]
+    axes, across, steady = loops_over(result, rows), 0, 0
+    if sources[0] and not limits and (other := _sources_innermost(axes)):
         axes.insert(1, axes.pop(other))
-        across = len(_widest_lanes([axes[1], axes[0], *axes[2:]], _SOURCE, operation.source, 1).steps)
-        lanes = _widest_lanes(axes, _RESULT, operation.result, 1)
+        across = len(Lanes.widest([axes[1], axes[0], *axes[2:]], FIRST_SOURCE, sources[0], 1).steps)
+        lanes = Lanes.widest(axes, RESULT, result, 1)
         counts = [-(-axis.extent // _TILE) for axis in axes[:2]] + [axis.extent for axis in axes[2:]]
     else:
-        lanes = _widest_lanes(axes, _RESULT, operation.result, len(axes), operation.clips)
-        axes = [axis for axis in lanes.outer if axis.extent > 1] or lanes.outer[:1]
+        lanes = Lanes.widest(axes, RESULT, result, len(axes), clips)
+        axes = lanes.axes
         counts = [axis.extent for axis in axes]
-    count = math.prod(counts)
-    # With room for the threads and tiles that overhang the end.
-    largest = 2 * max(operation.result.size, *(s.span_bytes // s.dtype.itemsize for s in operands if s))
+        if len(axes) > 1 and not limits:
+            steady = sum(
+                1 << i for i, spec in enumerate(sources) if spec and not axes[1].steps[FIRST_SOURCE + i]
+            )
+        if steady:
+            counts[1] = -(-counts[1] // min(max(math.prod(counts) // _FILLING_THREADS, 1), _REPEATS))
+    readings = {
+        f"SOURCE{i}": (
+            spec.dtype,
+            lanes.reading(FIRST_SOURCE + i, spec) if i or lanes.share_coordinates else "kGather",
+        )
+        for i, spec in enumerate(sources)
+        if spec
+    }
+    codes, scalars = _encoded(formula, result.dtype.accumulator)
     source = Source.of(
         __package__,
         "elementwise.cu",
-        THREADS=_THREADS,
-        RANK=len(axes),
-        LANES=len(lanes.steps),
         ACROSS=across,
         TILE=_TILE,
-        LIMITS=len(limits),
-        CLIPS=operation.clips,
-        INDEX="int" if largest < 2**31 else "long long",
-        MATH=operation.result.dtype.accumulator,
-        ACTIVATION=epilogue.activation or "none",
-        **{_OPERANDS[row]: (s.dtype, _reading(lanes, row, s)) for row, s in enumerate(operands) if s},
+        CLIPS=clips,
+        REPEATS=_REPEATS if steady else 1,
+        STEADY=steady,
+        TERMS=len(codes) // 3,
+        FORMULA=codes,
+        **grid.defines(lanes, axes, (result, *sources)),
+        **readings,
     )
-    shifts = [31 + (extent - 1).bit_length() for extent in counts]
-    starts = [0] * _FIRST_LIMIT + [limit.start for limit in limits]
-    integers = (
-        count,
-        *([axis.extent for axis in axes[:2]] if across else (0, 0)),
-        *counts,
-        *(-(-(2**shift) // extent) for shift, extent in zip(shifts, counts, strict=True)),
-        *shifts,
-        *(axis.steps[row] for row in range(len(starts)) for axis in axes),
-        *(start + step for row, start in enumerate(starts) for step in lanes.row(row)),
-        *[0] * _FIRST_LIMIT,
-        *(limit.extent for limit in limits),
+    extents = axes[0].extent, axes[len(axes) > 1].extent, *(limit.extent for limit in limits), 0
+    arguments = grid.packed(lanes, axes, counts, [limit.start for limit in limits])
+    arguments += struct.pack(f"{len(extents)}q", *extents) + scalars
+    return source, math.prod(counts) if across else -(-math.prod(counts) // THREADS), arguments
+
+
+def _work_of(step: Elementwise | Pointwise) -> _Work:
+    if isinstance(step, Pointwise):
+        return _Work(step.result, (*step.sources, *[None] * SOURCES)[:SOURCES], step.formula)
+    return _Work(
+        step.result, (*step.operands, None)[1:][:SOURCES], _formula_of(step.epilogue), step.limits, step.clips
     )
-    arguments = struct.pack(f"4d{len(integers)}q", *epilogue.all_scalars, *integers)
-    return source, count if across else -(-count // _THREADS), arguments
+
+
+def _formula_of(epilogue: Epilogue) -> Formula:
+    """The epilogue, of a value, a bias, a side input and a slope."""
+    terms: list[Term] = []
+
+    def add(function: Function | Activation, *arguments: int, alpha: float = 0, beta: float = 0) -> int:
+        terms.append(Term(function, arguments, alpha, beta))
+        return SOURCES + len(terms) - 1
+
+    value = add(Function.MULTIPLY, 0, add(Function.NUMBER, alpha=epilogue.conv_scale))
+    if epilogue.side_input:
+        side = add(Function.MULTIPLY, 2, add(Function.NUMBER, alpha=epilogue.side_input_scale))
+        value = add(Function.ADD, value, side)
+    if epilogue.bias:
+        value = add(Function.ADD, value, 1)
+    if epilogue.slope:
+        add(Function.SCALE_NEGATIVES, value, 3)
+    elif epilogue.activation:
+        add(epilogue.activation, value, alpha=epilogue.alpha, beta=epilogue.beta)
+    return Formula(SOURCES, tuple(terms))
+
+
+@functools.lru_cache(256)
+def _structure(inputs: int, terms: tuple[tuple[Function | Activation, Ints], ...]) -> Ints:
+    """Three numbers for each term, as formula.cuh takes them. A copy has one term that does nothing."""
+    places = [*range(inputs), *range(SOURCES, SOURCES + len(terms))]
+    triples = ((_CODES[function], *(places[i] for i in arguments), 0, 0)[:3] for function, arguments in terms)
+    return tuple(number for triple in triples for number in triple) or (_CODES[None], 0, 0)
+
+
+def _encoded(formula: Formula, math_type: DType) -> tuple[Ints, bytes]:
+    """What is compiled in of a formula, and its scalars, which are not."""
+    with np.errstate(over="ignore"):
+        scalars = np.array([term[2:] for term in formula.terms] or [(0, 0)], math_type.numpy)
+    return _structure(formula.inputs, tuple([term[:2] for term in formula.terms])), scalars.tobytes()
+
+
+def _strides(spec: TensorSpec | None, result: TensorSpec) -> Ints:
+    if spec is None:
+        return (0,) * len(result.shape)
+    return tuple([stride * (extent > 1) for extent, stride in zip(spec.shape, spec.strides, strict=True)])
 
 
 def _sources_innermost(axes: list[Loop]) -> int:
     """The axis to tile with axis 0, or 0 if tiles would not pay."""
-    other = next((index for index, axis in enumerate(axes) if axis.steps[_SOURCE] == 1), 0)
+    other = next((index for index, axis in enumerate(axes) if axis.steps[FIRST_SOURCE] == 1), 0)
     return other if min(axes[0].extent, axes[other].extent) >= _MIN_TILED_EXTENT else 0
-
-
-def _widest_lanes(
-    axes: Sequence[Loop], row: int, spec: TensorSpec, most_axes: int, share_limits: bool = False
-) -> _Lanes:
-    """The most lanes, out of the first `most_axes`, that are a vector of the operand of `row`."""
-    lanes, index = _Lanes([(0,) * len(axes[0].steps)], list(axes)), 0
-    while len(lanes.steps) * spec.dtype.itemsize < MAX_ALIGNMENT and index < most_axes:
-        axis = lanes.outer[index]
-        if axis.extent == 1:
-            index += 1
-            continue
-        further = [tuple(map(sum, zip(steps, axis.steps, strict=True))) for steps in lanes.steps]
-        wider = _Lanes(
-            lanes.steps + further, [*lanes.outer[:index], _coarser(axis, 2), *lanes.outer[index + 1 :]]
-        )
-        if axis.extent % 2 or not wider.are_vector(row, spec) or (share_limits and not wider.share_limits):
-            break
-        lanes = wider
-    return lanes
-
-
-def _reading(lanes: _Lanes, row: int, spec: TensorSpec) -> str:
-    if row == _SOURCE and not lanes.share_limits:
-        return "kGather"
-    return "kVector" if lanes.are_vector(row, spec) else "kGather" if any(lanes.row(row)) else "kBroadcast"

@@ -25,6 +25,8 @@ struct bfloat16 {
     __device__ static unsigned pair(float low, float high) { return round_to_bfloats(low, high); }
 };
 
+__device__ inline float infinity() { return __uint_as_float(0x7f800000); }
+
 // An aligned vector of N elements, which one instruction moves if it has at most 16 bytes. N is a power of
 // two.
 template <typename T, int N>

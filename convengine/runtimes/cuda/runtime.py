@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convengine.errors import UnsupportedError
 from convengine.executor import Run, StepList
 from convengine.ir.tensor import TensorSpec, align_scratch
 from convengine.plugin_api.gpu import Source
 from convengine.runtimes.base import Runtime
-from convengine.runtimes.cuda import calls, elementwise, frames, memory, spectra
+from convengine.runtimes.cuda import calls, memory, own_steps, spectra
 from convengine.runtimes.cuda.card import Card
 from convengine.runtimes.cuda.driver import check, cu
-from convengine.runtimes.steps import Copy, Elementwise, Fourier, FrameSum, SpectralProduct, Step
+from convengine.runtimes.graph_steps import GraphStep
+from convengine.runtimes.steps import Copy, Fourier, Step
 
 _THREADS = 256
 _MAX_PATTERN_BLOCKS = 2048
@@ -71,15 +71,12 @@ class CudaRuntime(Runtime):
         match step:
             case Copy(nbytes):
                 return calls.copy(nbytes)
-            case Elementwise():
-                return elementwise.build(self.gpu, step)
             case Fourier():
                 return spectra.fourier(self.device, step)
-            case SpectralProduct():
-                return spectra.product(self.gpu, step)
-            case FrameSum():
-                return frames.build(self.gpu, step)
-        raise UnsupportedError(f"a GPU has no kernel for a {type(step).__name__} step")
+        return own_steps.build(self, self.gpu, step)
+
+    def workspace_bytes(self, step: GraphStep) -> int:
+        return own_steps.workspace_bytes(self.gpu, step)
 
     def activating(self, steps: StepList) -> Run:
         if calls.extension and steps.has_native:
