@@ -113,9 +113,11 @@ def test_extents_of_one_name_must_be_equal():
         compiled.run({"a": random(3), "b": random(1)})
 
 
-def test_a_gpu_is_refused():
-    with pytest.raises(ce.UnsupportedError, match="only on the CPU"):
-        BLOCK.compile(device="cuda")
+def test_a_gpu_that_is_missing_and_halves_on_a_cpu_are_refused():
+    with pytest.raises(ce.UnavailableError, match=r"(?i)cuda"):
+        BLOCK.compile(device="cuda:99")
+    with pytest.raises(ce.UnsupportedError, match="float16; on a CPU, expected float32 or float64"):
+        graph_of(lambda g, x: g.activation(x, "relu"), "float16", x=(1,)).compile()
 
 
 def test_threads_run_one_graph_at_once_at_several_sizes():

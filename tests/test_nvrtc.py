@@ -4,12 +4,14 @@ import itertools
 import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.dispatch.workspace import device_context
 from convengine.ir.epilogue import Activation, Epilogue
+from convengine.ir.formula import Formula, Function, Term
 from convengine.ir.notation import parse_problem
 from convengine.ir.tensor import DType, Layout, TensorSpec
 from convengine.planning.profiler import Profiler
@@ -19,9 +21,10 @@ from convengine.reference import ReferenceBackend
 from convengine.rewrites import REWRITES
 from convengine.rewrites.compose import compose
 from convengine.runtimes import Elementwise, gpu_for, runtime_for
-from convengine.runtimes.cuda import compiler, elementwise
+from convengine.runtimes.cuda import compiler, elementwise, reductions, resample
 from convengine.runtimes.cuda.runtime import PATTERNS
-from convengine_nvrtc import any_size
+from convengine.runtimes.graph_steps import GroupStatistics, Pointwise, Reduce, Resample, RowNorm, Taps
+from convengine_nvrtc import any_size, pipeline
 from convengine_nvrtc.backend import KERNELS
 from convengine_nvrtc.geometry import Geometry
 from convengine_nvrtc.launch import build_kernel
@@ -116,6 +119,25 @@ def test_the_copies_of_rewrites_match_float64_in_the_emulator(line, rewrite):
     emulator.verify(compose(lowering, kernels, emulator.EmulatedRuntime()), problem, "standard")
 
 
+def graph_sources(gpu):
+    for dtype in ("bfloat16", "float16", "float32"):
+        layer = f"conv {dtype} x=1x256x7x7 w=32x256x3x3 channels_last x_scale=1x256 activation=gelu prepacked"
+        problem = parse_problem(layer, "cuda")
+        for candidate in pipeline.candidates(problem, gpu)[-1 if dtype == "float32" else 0 :][:1]:
+            yield pipeline.Layer(problem, gpu).source(pipeline.Tiling(**candidate.params))
+    for dtype in ("bfloat16", "float64"):
+        x, rows = TensorSpec((2, 9000, 64), dtype, "cuda"), TensorSpec((9, 64), dtype, "cuda")
+        steps = (
+            GroupStatistics(x, 8, 1e-5),
+            Reduce(x.dense(shape=(2, 1, 64)), x, "max"),
+            RowNorm(rows, rows, "layer_norm"),
+        )
+        yield from (reductions.prepare(gpu, step).launches[0].source for step in steps)
+        yield resample.prepare(Resample(rows, rows, {0: Taps(np.zeros((9, 5), int), np.ones((9, 5)))}))[0]
+    terms = tuple(Term(function, (0, 1)[: function.arity]) for function in Function)
+    yield elementwise.prepare(Pointwise(rows, (rows, rows.dense(shape=(1, 64))), Formula(2, terms)))[0]
+
+
 def sources(capability):
     gpu = emulator.EmulatedGpu(CARDS[capability].processors)
     gpu.capability, gpu.shared_bytes = capability, CARDS[capability].shared_kib * 2**10
@@ -143,6 +165,7 @@ def sources(capability):
         Elementwise(huge, None, Epilogue(bias, activation=Activation.ELU)),
     ):
         yield elementwise.prepare(step)[0]
+    yield from graph_sources(gpu)
     yield PATTERNS
     yield Source.of(PATTERNS.package, "spectra.cu", REAL="float32")
     yield Source.of(PATTERNS.package, "frames.cu", REAL="float32", RANK=4)
@@ -155,7 +178,7 @@ def test_every_kernel_compiles(capability):
     compiled = {
         source.file
         for source in sources(capability)
-        if compiler.compile_cubin(source, f"sm_{capability}")[1:4] == b"ELF"
+        if compiler.compile_cubin(source, compiler.architecture_of(capability))[1:4] == b"ELF"
     }
     files = {name for name in compiler._texts("convengine_nvrtc") if name.endswith(".cu")}
     assert files - compiled == ({"mma.cu", "mma_filter.cu"} if capability < 80 else set())

@@ -225,7 +225,7 @@ def test_bad_arguments_are_named(tmp_path):
         ([tmp_path / "large.onnx"], {}, ce.ConfigError, "limit of 2048 MiB"),
         ([3], {}, ce.ArgumentTypeError, "source is 3"),
         ([plain(), "engine"], {}, ce.ArgumentTypeError, "engine is 'engine'"),
-        ([plain()], {"device": "cuda"}, ce.UnsupportedError, "only on the CPU"),
+        ([plain()], {"device": "cuda:99"}, ce.UnavailableError, "cuda|CUDA"),
     ]:
         with pytest.raises(kind, match=message):
             ceo.load(*arguments, **options)

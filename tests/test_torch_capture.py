@@ -269,8 +269,7 @@ def test_awkward_code_keeps_its_meaning_in_every_call(body, device, dtype):
     assert visits_of(frozen)
 
 
-@pytest.mark.parametrize(("device", "dtype"), WAYS[1:])
-def test_without_graphs_a_layer_is_fused_with_its_norm_sum_and_activation(device, dtype):
+def test_without_graphs_a_layer_is_fused_with_its_norm_sum_and_activation():
     def body(m, x):
         y = F.hardtanh(m.conv(x) * m.norm.weight.view(-1, 1, 1) - 0.25, -0.1, 0.3)
         z = m.norm(m.conv(y))
@@ -280,8 +279,8 @@ def test_without_graphs_a_layer_is_fused_with_its_norm_sum_and_activation(device
     model, x = Block(body), 4 * torch.randn(2, 4, 6, 6)
     model.up = nn.ConvTranspose2d(4, 4, 3, padding=1, groups=2).requires_grad_(False)
     expected = model(x)
-    frozen = cet.freeze(model.to(device, dtype), x := x.to(device, dtype))
-    close(frozen(x).float().cpu(), expected, atol=0.01 if dtype is torch.bfloat16 else 1e-4)
+    frozen = cet.freeze(model.bfloat16(), x := x.bfloat16())
+    close(frozen(x).float(), expected, atol=0.01)
     (visit,) = visits_of(frozen)
     fused = [name.rpartition(" (")[0].split(" + ")[1:] for name in visit.folded.layers]
     assert fused == [

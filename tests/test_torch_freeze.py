@@ -45,7 +45,7 @@ def test_a_frozen_model_has_the_originals_class_and_state_and_leaves_it_alone(de
     for each in (model, frozen):
         assert_close(each.state_dict(), before, rtol=0, atol=0)
     assert_same_network(frozen, model.eval(), torch.randn(3, 3, 9, 9, device=device))
-    assert left_to_pytorch(visits_of(frozen)) <= (set() if device == "cpu" else {"pad"})
+    assert left_to_pytorch(visits_of(frozen)) == set()
     assert len(visits_of(frozen)) == 1
     assert frozen(x[:0]).shape == model(x[:0]).shape
 
@@ -270,7 +270,7 @@ def test_a_frozen_model_can_be_captured_in_a_cuda_graph(is_moved):
     x.neg_()
     graph.replay()
     close(y.cpu(), expected)
-    assert len(visits_of(frozen)[0].folded.layers) == 3
+    assert len(visits_of(frozen)[0].folded.runs) == 1
     frozen[0].weight.data.neg_()
     close(frozen(-x).cpu(), expected)
 

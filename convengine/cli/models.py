@@ -88,7 +88,7 @@ def _feeds(model: Model, shapes: Shapes, batch: int = 0) -> dict[str, Any]:
     return feeds
 
 
-def _load(path: str | Path, engine: Engine, device: str = "cpu") -> Model:
+def _load(path: str | Path, engine: Engine, device: str) -> Model:
     require_onnx()
     from convengine.onnx import load
 
@@ -96,13 +96,13 @@ def _load(path: str | Path, engine: Engine, device: str = "cpu") -> Model:
 
 
 def graph_problems(
-    path: Path, config: Config, shapes: Shapes, batches: Sequence[int] | None
+    path: Path, config: Config, shapes: Shapes, batches: Sequence[int] | None, device: str
 ) -> dict[Problem, str]:
     """The fused problems that the model poses when it runs, each with a name. This tunes nothing."""
     untuned = Config(selection="heuristic", backends=config.backends, cache={"mode": "memory"})
     problems: dict[Problem, str] = {}
     with Engine(untuned) as engine:
-        model = _load(path, engine)
+        model = _load(path, engine, device)
         for batch in batches or [0]:
             model.run(None, _feeds(model, shapes, batch))
             for program in (each for graph in model._graphs() for each in graph._programs()):

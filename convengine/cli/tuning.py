@@ -114,9 +114,9 @@ def tune(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     file.update({})  # Fails now, and not after the work, if the file cannot be written.
 
     fused, skipped = {}, None
-    if is_model and tuner.device == "cpu":
+    if is_model:
         try:
-            fused = models.graph_problems(path, config, arguments.shape, arguments.batch)
+            fused = models.graph_problems(path, config, arguments.shape, arguments.batch, tuner.device)
         except ConvEngineError as error:
             if arguments.shape:
                 raise

@@ -16,6 +16,7 @@ import onnx
 from convengine._support.caching import cached
 from convengine._support.limits import MAX_ONNX_BYTES, MIB
 from convengine.errors import ConfigError, brief, printable
+from convengine.ir.tensor import DType
 from convengine.onnx import inference
 from convengine.onnx.calls import Scope
 from convengine.onnx.source import Source, subgraphs
@@ -60,7 +61,8 @@ def label_of(node: onnx.NodeProto) -> str:
 class Imported:
     """A model's inputs, outputs and values, and the steps that its outputs need, in order."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, device: str = "cpu") -> None:
+        self.device = device
         self._source, self.label, self.model = source, source.label, source.model
         graph = self.model.graph
         self.values: dict[str, Value] = {}
@@ -106,9 +108,8 @@ class Imported:
         dtypes = (
             getattr(each, "dtype", None) for each in (*weights, *self.inputs.values(), *self.values.values())
         )
-        return np.dtype(
-            next((str(each) for each in dtypes if str(each) in ("float32", "float64")), "float32")
-        )
+        known = [each for each in DType if self.device != "cpu" or each.accumulator is each]
+        return DType(next((str(each) for each in dtypes if str(each) in known), "float32")).numpy
 
     def _define(self, name: str, value: Value) -> None:
         if name in self.values or not isinstance(name, str):

@@ -14,7 +14,6 @@ from convengine.errors import (
     ArgumentError,
     ArgumentTypeError,
     OutOfMemoryError,
-    UnsupportedError,
     brief,
     nearest_known,
     printable,
@@ -39,15 +38,14 @@ def load(
     """Reads a model from a path, from bytes or from a ModelProto, which it does not change or keep.
 
     Convolutions get their kernels from `engine`, or from the default one. Nodes that convengine does not
-    compute run in ONNX Runtime.
+    compute run in ONNX Runtime, on the CPU.
     """
     if not isinstance(engine, Engine | None):
         raise ArgumentTypeError(f"engine is {brief(engine)}; expected an Engine, or None")
-    if device_name(device) != "cpu":
-        raise UnsupportedError(f"device is {brief(device)}; ONNX models run only on the CPU")
+    device = device_name(device)
     try:
         with opened(source) as found:
-            imported = Imported(found)
+            imported = Imported(found, device)
         return Model(imported, engine)
     except MemoryError as error:
         raise OutOfMemoryError(f"the model does not fit in memory: {error}") from error
@@ -59,6 +57,7 @@ class Model:
     def __init__(self, imported: Imported, engine: Engine | None) -> None:
         graph, values = imported.model.graph, imported.values
         self._inputs, self._outputs = imported.inputs, imported.outputs
+        self._device = imported.device
         self._input_ports = [port_of(each) for each in graph.input if each.name in self._inputs]
         self._output_ports = [port_of(each) for each in graph.output]
         self._computed = {name: values[name] for name in self._outputs if follows_from_shapes(values[name])}
@@ -110,7 +109,10 @@ class Model:
     def _run_stages(self, names: Sequence[str], feeds: Mapping[str, Any]) -> dict[str, Any]:
         checks.require_names(feeds, self._inputs)  # type: ignore[arg-type]
         symbols: Values = {}
-        arrays = {name: accept(name, feeds[name], given, symbols) for name, given in self._inputs.items()}
+        arrays = {
+            name: accept(name, feeds[name], given, symbols, self._device)
+            for name, given in self._inputs.items()
+        }
         for stage, spent in zip(self._stages, self._spent, strict=True):
             stage.run(arrays, symbols)
             for name in spent:
@@ -121,4 +123,4 @@ class Model:
             elif name in self._inputs and isinstance(arrays[name], np.ndarray):
                 arrays[name] = arrays[name].copy()
         first = next((feeds[name] for name in self._inputs), None)
-        return {name: in_library_of(first, arrays[name]) for name in names}
+        return {name: in_library_of(first, arrays[name], self._device) for name in names}

@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from convengine.arrays import adapters
+from convengine.arrays import adapters, dlpack
 from convengine.errors import ArgumentError, ArgumentTypeError, brief, printable
 from convengine.graph.extents import Values, symbol_of
-from convengine.ir.tensor import DType, TensorSpec, host_array
+from convengine.ir.tensor import DType, TensorSpec
 from convengine.onnx.values import Given
+from convengine.runtimes import runtime_for
 
 _FLOATS = frozenset(each.value for each in DType)
 
@@ -52,13 +53,13 @@ def _type_name(declared: onnx.TypeProto) -> str:
     return f"tensor({element(declared.tensor_type.elem_type)})"
 
 
-def accept(name: str, feed: Any, expected: Given, symbols: Values) -> Any:
+def accept(name: str, feed: Any, expected: Given, symbols: Values, device: str) -> Any:
     """A feed as a NumPy array, once it is checked. Its open extents go into `symbols`."""
     if expected.dtype is None:
         return feed  # It is no tensor, and only ONNX Runtime reads it.
     if getattr(feed, "requires_grad", False):
         raise ArgumentError(f"input {brief(name)} requires grad, and a model records none. Pass it detached")
-    array = _as_numpy(name, feed)
+    array = _as_numpy(name, feed, device)
     if array.dtype != expected.dtype and not (expected.dtype.kind == "O" and array.dtype.kind == "U"):
         raise ArgumentTypeError(f"input {brief(name)} is {array.dtype}; expected {expected.dtype}")
     if (shape := expected.shape) is not None:
@@ -69,14 +70,14 @@ def accept(name: str, feed: Any, expected: Given, symbols: Values) -> Any:
     return array
 
 
-def _as_numpy(name: str, feed: Any) -> NDArray[Any]:
+def _as_numpy(name: str, feed: Any, device: str) -> NDArray[Any]:
     try:
         if "numpy.ma" in sys.modules and isinstance(feed, np.ma.MaskedArray):
             raise TypeError("its mask would be lost")
         if isinstance(feed, np.ndarray | np.generic | memoryview):
             array = np.asarray(feed)
         elif hasattr(feed, "__dlpack__"):
-            array = np.from_dlpack(feed)
+            array = np.from_dlpack(feed, device="cpu" if device != "cpu" and _is_on_gpu(feed) else None)
         elif hasattr(feed, "__array_interface__"):
             array = np.asarray(feed)
         else:
@@ -84,14 +85,19 @@ def _as_numpy(name: str, feed: Any) -> NDArray[Any]:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentTypeError(
             f"input {brief(name)}: {printable(error)}; expected an array on the CPU"
+            + f" or on {device}" * (device != "cpu")
         ) from error
     return (
         array if array.dtype.isnative and array.flags.aligned else array.astype(array.dtype.newbyteorder("="))
     )
 
 
-def in_library_of(feed: Any, result: Any) -> Any:
-    """A result as an array of a feed's library, where that has an adapter for its type."""
+def _is_on_gpu(feed: Any) -> bool:
+    return hasattr(feed, "__dlpack_device__") and feed.__dlpack_device__()[0] == dlpack.CUDA
+
+
+def in_library_of(feed: Any, result: Any, device: str) -> Any:
+    """A result as an array of a feed's library and device, where that has an adapter for its type."""
     if isinstance(feed, np.ndarray | np.generic | list | dict | None) or not isinstance(result, np.ndarray):
         return result
     if (
@@ -99,10 +105,16 @@ def in_library_of(feed: Any, result: Any) -> Any:
         and isinstance(feed, torch.Tensor)
         and result.dtype.kind in "biufc"
     ):
-        return torch.from_numpy(result)
+        return torch.from_numpy(result).to(feed.device)
     if str(result.dtype) not in _FLOATS:
         return result
-    array, address = adapters[type(feed)].factory(TensorSpec(result.shape, result.dtype))(0)
-    if result.size:
-        host_array(address, result.size, result.dtype)[:] = result.reshape(-1)
+    adapter, spec = (
+        adapters[type(feed)],
+        TensorSpec(result.shape, result.dtype, device if _is_on_gpu(feed) else "cpu"),
+    )
+    runtime, stream = runtime_for(spec.device), adapter.current_stream(feed)
+    with runtime.activate():
+        array, address = adapter.factory(spec)(stream)
+        if result.size:
+            runtime.upload(address, np.ascontiguousarray(result), stream)
     return array

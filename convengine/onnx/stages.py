@@ -37,13 +37,13 @@ class GraphStage:
     """A stage that is one of our graphs."""
 
     def __init__(
-        self, scope: Scope, outputs: Iterable[str], symbols: set[Symbol], engine: Engine | None
+        self, scope: Scope, outputs: Iterable[str], symbols: set[Symbol], engine: Engine | None, device: str
     ) -> None:
         self.outputs = list(outputs)
         for name in self.outputs:
             scope.graph.output(name, scope.node(name))
         self.inputs = list(scope.inputs)
-        self.graph = scope.graph.compile(engine)
+        self.graph = scope.graph.compile(engine, device=device)
         self.symbols = symbols - {symbol_of(n) for node in scope.inputs.values() for n in node.shape}
 
     def run(self, arrays: dict[str, Any], symbols: Values) -> None:
@@ -69,7 +69,7 @@ def is_one_graph(model: Imported) -> bool:
 def stages_of(model: Imported, engine: Engine | None) -> list[Stage]:
     """The model's stages, in order. Outputs that follow from shapes are left to the caller."""
     if is_one_graph(model):
-        return [GraphStage(model.scope, dict.fromkeys(model.outputs), set(), engine)]
+        return [GraphStage(model.scope, dict.fromkeys(model.outputs), set(), engine, model.device)]
     _require_runtime(model)
     # From the last to the first, since a stage gives only what those after it need.
     names = set(model.outputs)
@@ -108,7 +108,7 @@ def _graph_stage(model: Imported, part: Part, outputs: Sequence[str], engine: En
     for step in part.steps:
         scope.values.update(zip(step.node.output, translate(step.node, scope, set()), strict=False))
     used = (value for name, value in outer.items() if name in scope.inputs or follows_from_shapes(value))
-    return GraphStage(scope, outputs, _symbols(used), engine)
+    return GraphStage(scope, outputs, _symbols(used), engine, model.device)
 
 
 def _require_runtime(model: Imported) -> None:

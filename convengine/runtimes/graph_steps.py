@@ -1,7 +1,7 @@
 """The steps that stand between a graph's convolutions. Each reads `x` and writes `y`, in one type.
 
-A norm's scale, shift and statistics have that type's accumulator, and so may a Pointwise step's sources. Unless
-it says otherwise, a step's tensors may have any strides.
+A norm's scale, shift and statistics have that type's accumulator, and so may a Pointwise step's sources.
+Unless it says otherwise, a step's tensors may have any strides.
 """
 
 from __future__ import annotations

@@ -45,6 +45,8 @@ def _case(method: str, shape: Ints, *arguments: Any, **options: Any) -> NodeCase
 def _function(function: Function) -> NodeCase:
     def build(graph: Graph, x: Node) -> Node:
         first = graph.elementwise("abs", x) if function in _POSITIVE else x
+        if function is Function.POWER:  # So that float16 holds the result.
+            first = graph.elementwise("maximum", first, 0.1)
         return graph.elementwise(function, *[first, graph.slice(x, 2, 0, 1)][: function.arity])
 
     return NodeCase(function, _IMAGE, build)

@@ -25,6 +25,12 @@ def engine_numbered(number: int) -> Engine | None:
     return engine
 
 
+def gpu_switches() -> tuple[object, ...]:
+    """The switches of PyTorch's that decide how a GPU computes a graph."""
+    precision = torch._C._get_fp32_precision_getter
+    return precision("cuda", "conv"), precision("cuda", "matmul"), torch._C._get_cudnn_deterministic()
+
+
 def engine_for(tensor: torch.Tensor, is_filter: bool = False) -> Engine:
     """The default engine, or its variant for PyTorch's TF32 and determinism switches and signal filters.
 

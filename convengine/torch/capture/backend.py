@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import Tensor, fx
 from torch._subclasses import FakeTensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,9 +22,10 @@ from convengine.errors import ArgumentError, brief
 from convengine.torch.capture import canonical
 from convengine.torch.capture.calls import ancestors, example, is_plain, name_of
 from convengine.torch.capture.folded import Folded
+from convengine.torch.capture.replays import Samples
 from convengine.torch.capture.watch import Watch
 from convengine.torch.eager import is_intercepted
-from convengine.torch.engines import engine_numbered, require_engine
+from convengine.torch.engines import engine_numbered, gpu_switches, require_engine
 from convengine.torch.functional import convolution
 from convengine.torch.handbacks import count_unfused
 from convengine.torch.visits import Visit, is_inferring, visits
@@ -31,25 +33,33 @@ from convengine.torch.visits import Visit, is_inferring, visits
 torch.compiler.allow_in_graph(convolution)
 
 _MAX_WASTED_FOLDS = 2  # For one weight, in a row.
+_SAMPLING = (
+    "a CUDA graph may change its weights, so each call waits for the GPU to compare them. "
+    "options={'freezing': True} says that none does"
+)
 _FIRST_REVIEW = 8  # Restless weights are watched for one call after this many, and after each doubling.
 
 
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """Compiles a graph that Dynamo has captured. The one option is `engine`."""
+    """Compiles a graph that Dynamo has captured. The options are `engine` and `freezing`.
+
+    `freezing` promises that no CUDA graph writes the weights, or is replayed after they have changed.
+    """
     options = dict(options or {})
     require_engine(engine := options.pop("engine", None))
+    is_frozen = options.pop("freezing", torch._inductor.config.freezing)
     if options:
-        raise ArgumentError(f"options has {brief(list(options))}; expected only 'engine'")
-    return Captured(module, inputs, engine, folds_on_gpus=False).run
+        raise ArgumentError(f"options has {brief(list(options))}; expected only 'engine' and 'freezing'")
+    return Captured(module, inputs, engine, is_frozen).run
 
 
 def frozen_backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
     """The backend for frozen models."""
-    run = Captured(module, inputs, options["engine"], folds_on_gpus=True).run
+    run = Captured(module, inputs, options["engine"], is_frozen=True).run
 
     def in_callers_mode(*inputs: Any) -> Any:
         with torch.inference_mode() if is_inferring.get() else contextlib.nullcontext():
@@ -66,9 +76,12 @@ class _Instance:
 
     def __init__(self) -> None:
         self.folded: Folded | None = None
-        self.default: Engine | None = None  # The default engine, if that is what it was folded for.
+        self.samples: Samples | None = None  # Of the folded weights that a CUDA graph could change.
+        self.settings: object = None  # What chose its engine.
         self.calls = 0  # Since it was folded.
         self.restless: set[int] = set()  # The weights that change in every call, and so are not folded.
+        self.replayed: set[int] = set()  # Likewise, for those that a CUDA graph changes.
+        self._was_replayed = False
         self._wasted: Counter[int] = Counter()
         self._review: Watch | None = None
 
@@ -78,6 +91,13 @@ class _Instance:
             self._wasted = Counter({index: self._wasted[index] + 1 for index in changed if self.calls == 1})
             self.restless |= {index for index, count in self._wasted.items() if count >= _MAX_WASTED_FOLDS}
             return True
+        if self.samples and self.folded:
+            self.samples.may_be_replayed |= self.folded.watch.has_seen_access
+            if self.samples.have_changed():
+                # No mark will show when these rest either, so a review would find them still.
+                self.replayed |= {*self.folded.used} if self.calls == 1 and self._was_replayed else set()
+                self._was_replayed = self.calls == 1
+                return True
         review, self._review = self._review, None
         if review and (resting := self.restless - review.changed(inputs)):
             self.restless -= resting
@@ -88,14 +108,10 @@ class _Instance:
 
 
 class Captured:
-    """One captured graph.
-
-    A CUDA graph that holds an optimiser's step changes weights unseen, so on a GPU only a frozen model's are
-    folded.
-    """
+    """One captured graph. Unless it `is_frozen`, it looks out for CUDA graphs that change its weights."""
 
     def __init__(
-        self, module: fx.GraphModule, inputs: Sequence[Any], engine: Engine | None, folds_on_gpus: bool
+        self, module: fx.GraphModule, inputs: Sequence[Any], engine: Engine | None, is_frozen: bool
     ) -> None:
         canonical.convert(module, engine._number if engine else 0)
         convs: list[Any] = [node for node in module.graph.nodes if name_of(node) == "convolution"]
@@ -108,10 +124,9 @@ class Captured:
         # DistributedDataParallel splits a graph, and gives the parts fake inputs, which hide their classes.
         self._awaits_inputs = any(type(each) is FakeTensor for each in inputs)
         self._refuse_subclasses([each for each in inputs if type(each) is not FakeTensor])
-        if not folds_on_gpus and any(example(node).is_cuda for node in convs):
-            self._obstacle = "on a GPU, only a frozen model's weights are folded"
-        self._has_convs = bool(convs)
-        if not convs:
+        self._is_frozen, self._has_convs = is_frozen, bool(convs)
+        self._on_gpu = any(each.is_cuda for each in inputs if isinstance(each, Tensor))
+        if not convs and not self._on_gpu:
             self._obstacle = "it has no convolution"
         self._graph = module.graph if self._obstacle else canonical.canonical(module.graph)
         placeholders = list(module.graph.find_nodes(op="placeholder"))
@@ -158,12 +173,16 @@ class Captured:
         owner = self._module if self._owner is None else inputs[self._owner]
         if (instance := self._instances.get(owner)) is None:
             instance = self._instances[owner] = _Instance()
-        default = None if self._engine else default_engine()
-        if instance.is_stale(inputs) or instance.default is not default or not instance.folded:
-            instance.folded = None
-            weights = self._weights - instance.restless
+        settings = None if self._engine else (default_engine(), self._on_gpu and gpu_switches())
+        if instance.is_stale(inputs) or instance.settings != settings or not instance.folded:
+            instance.folded = instance.samples = None
+            weights = self._weights - instance.restless - instance.replayed
             instance.folded = folded = Folded(self._module, self._graph, inputs, weights, self._engine)
-            instance.default, instance.calls = default, 0
+            instance.settings, instance.calls = settings, 0
+            if not self._is_frozen and (sampled := [inputs[i] for i in folded.used if inputs[i].is_cuda]):
+                instance.samples = Samples(sampled)
+                if instance.samples.may_be_replayed:
+                    count_unfused(self._engine, _SAMPLING)
             for reason in {reason for operation, reason in folded.left if operation == "convolution"}:
                 count_unfused(self._engine, f"a convolution is not fused, since {reason}")
             if folded.watch.compares_memory:

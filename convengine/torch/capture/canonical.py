@@ -74,6 +74,7 @@ def canonical(graph: fx.Graph) -> fx.Graph:
     _note_grad_mode(graph)
     _name_inplace(graph)
     _detach_sizes(graph)
+    _spell_out_casts(graph)
     for node in list(graph.nodes):
         if _is_idle(node):
             node.replace_all_uses_with(node.all_input_nodes[0])
@@ -113,6 +114,27 @@ def _detach_sizes(graph: fx.Graph) -> None:
                 sizes = Sizes(inputs)
                 node.target = sizes.evaluator(example(node))
                 node.op, node.args, node.kwargs = "call_function", tuple(sizes.needed), {}
+
+
+def _spell_out_casts(graph: fx.Graph) -> None:
+    """Under a GPU's autocast, gives a convolution or a Linear its input in the type that it computes in."""
+    for node in list(graph.nodes):
+        index = {"convolution": 2, "linear": 0}.get(name_of(node), len(node.args))
+        if (
+            index >= len(node.args)
+            or not isinstance(x := node.args[index], fx.Node)
+            or records_gradient(node)
+        ):
+            continue
+        if (
+            is_plain(example(x))
+            and example(x).is_cuda
+            and example(x).dtype is not (dtype := example(node).dtype)
+        ):
+            with graph.inserting_before(node):
+                cast = graph.call_method("to", (x, dtype))
+            cast.meta = node.meta | {"example_value": example(x).to(dtype)}
+            node.update_arg(index, cast)
 
 
 def _number_or_node(node: fx.Node) -> Any:

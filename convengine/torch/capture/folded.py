@@ -13,6 +13,7 @@ from convengine.torch.capture.calls import bases_of, example, is_pure, label_of,
 from convengine.torch.capture.canonical import copy_of
 from convengine.torch.capture.constants import Constants
 from convengine.torch.capture.layers import replace_layers
+from convengine.torch.capture.leftovers import compile_leftovers
 from convengine.torch.capture.runs import replace_runs
 from convengine.torch.capture.strides import restore_strides
 from convengine.torch.capture.trained import replace_trained
@@ -65,7 +66,9 @@ class Folded:
             for each in (constants.used, constants.suspects)
         )
         self.watch = Watch(inputs, used, suspects)
+        self.used = used
         restore_strides(graph)
+        self.compiled_stretches = compile_leftovers(graph, engine)
         self.forward = fx.GraphModule(root, graph).forward
 
 

@@ -1,4 +1,4 @@
-"""Fuses single convolutions of a captured graph, where graphs do not have their device or type."""
+"""Fuses single convolutions that no graph can hold: signal filters, and those of 16 bits on a CPU."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _is_layer(node: fx.Node, constants: Constants, engine: Engine | None) -> boo
         return False
     # Without an engine, a signal filter has one of its own, which a graph could not use.
     is_filter = engine is None and is_signal_filter(example(x).shape, geometry.groups)
-    return bool(is_filter) or ((example(x).is_cuda or example(x).is_cpu) and not has_graphs(example(x)))
+    return bool(is_filter) or (example(x).is_cpu and not has_graphs(example(x)))
 
 
 def _replace(

@@ -20,13 +20,14 @@ from convengine.torch.capture.constants import Constants
 from convengine.torch.capture.sizes import symbol_inputs
 from convengine.torch.capture.translations import VIEWS
 from convengine.torch.capture.translator import Translator, require_translatable
+from convengine.torch.functional import DTYPES
 
-_WORTHWHILE = {"convolution", "linear", "matmul", "mm"}  # A run without one of these would gain nothing.
+_PRODUCTS = {"linear", "matmul", "mm"}
 
 
 def has_graphs(value: Tensor) -> bool:
     """Whether graphs have the tensor's device and type."""
-    return value.device.type == "cpu" and value.dtype in (torch.float32, torch.float64)
+    return value.dtype in (DTYPES if value.is_cuda else (torch.float32, torch.float64) * value.is_cpu)
 
 
 class Run:
@@ -40,7 +41,9 @@ class Run:
             for node, order in zip(results, orders, strict=True)
         }
         network = Network(outputs, graph._dtype)
-        self.graph = CompiledGraph(network, {each.name: each for each in network.inputs}, engine, "cpu")
+        self.graph = CompiledGraph(
+            network, {each.name: each for each in network.inputs}, engine, str(example(results[0]).device)
+        )
         self.time_s = 0.0  # Of the latest call.
         self.names = [each.name for each in network.inputs]
         self._axes = [None if order == tuple(sorted(order)) else inverse(order) for order in orders]
@@ -65,7 +68,7 @@ class _Partitioner:
         self._graph, self._constants, self._engine_of = graph, constants, engine_of
         self._symbols = symbol_inputs(graph)
         self._open: Translator | None = None
-        self._dtype: torch.dtype | None = None
+        self._kind: tuple[torch.dtype, torch.device] | None = None
 
     def visit(self, node: fx.Node) -> None:
         """Takes the node into the open run, or notes why it stays with PyTorch."""
@@ -84,26 +87,35 @@ class _Partitioner:
             self._close(node)
 
     def _take(self, node: fx.Node) -> None:
-        require_translatable(node)
+        require_translatable(node, self._constants)
         value = tensors_in(example(node))[0]
         if not has_graphs(value):
             raise UnsupportedError(f"graphs have no {value.dtype} on {value.device.type}")
         if all(each in self._constants or not tensors_in(example(each)) for each in node.all_input_nodes):
             raise UnsupportedError("it resizes a constant")
-        if value.dtype is not self._dtype:
+        if name_of(node) in _PRODUCTS and self._rounds_too_much(value):
+            raise UnsupportedError("PyTorch's switches allow TF32 for convolutions, but not for this product")
+        if (kind := (value.dtype, value.device)) != self._kind:
             self._close(node)
-        self._open, self._dtype = (
-            self._open or Translator(value.dtype, self._constants, self._symbols),
-            value.dtype,
-        )
+        self._open, self._kind = self._open or Translator(value.dtype, self._constants, self._symbols), kind
         self._open.add(node)
+
+    def _rounds_too_much(self, value: Tensor) -> bool:
+        has_tf32 = (
+            value.is_cuda
+            and value.dtype is torch.float32
+            and self._engine_of(value).config.precision == "tf32"
+        )
+        return has_tf32 and torch._C._get_fp32_precision_getter("cuda", "matmul") != "tf32"
 
     def _close(self, before: fx.Node) -> None:
         translator, self._open = self._open, None
         if translator is None:
             return
         members = translator.values
-        if not any(name_of(node) in _WORTHWHILE for node in members):
+        # Without one of these a run would gain nothing. On a GPU, products alone are best left to Inductor.
+        gains = {"convolution", *(_PRODUCTS if self._kind and self._kind[1].type == "cpu" else ())}
+        if gains.isdisjoint(map(name_of, members)):
             for node in members:
                 node.meta["reason"] = "no convolution is next to it"
             return

@@ -31,10 +31,15 @@ def restore_strides(graph: fx.Graph) -> None:
                 node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
         else:
             with graph.inserting_after(node):
-                copy = graph.call_function(_in_order, (node, order_of(example(node))))
+                copy = graph.call_function(in_order, (node, order_of(example(node))))
+            copy.meta = {
+                "example_value": example(node),
+                "has_grad_mode": node.meta.get("has_grad_mode", True),
+            }
             node.replace_all_uses_with(copy)
             copy.update_arg(0, node)
 
 
-def _in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+def in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    """The tensor, or a copy of it, that is dense with its axes in that order."""
     return x.permute(order).contiguous().permute(inverse(order))

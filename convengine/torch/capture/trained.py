@@ -64,7 +64,7 @@ def _require_kernels(node: fx.Node) -> None:
         is_plain(each) and (each.dtype, each.device) == (value.dtype, value.device) for each in tensors
     ):
         raise UnsupportedError("its tensors are empty, or differ in type or device")
-    if not has_graphs(value):
+    if not (value.is_cpu and has_graphs(value)):
         raise UnsupportedError(f"no norm is fused for training in {value.dtype} on {value.device.type}")
     kernels_for(Norm(1, True), torch.Size((1, 1, 1)), value.dtype)
 

@@ -353,7 +353,7 @@ def _interpolate(
     )
     _require(all(float(each).is_integer() for each in factors), "its scale is a fraction")
     if mode == "nearest":
-        _require(at.graph._dtype == "float32", "PyTorch rounds its places in float64 by the tensor's layout")
+        _require(at.graph._dtype != "float64", "PyTorch rounds its places in float64 by the tensor's layout")
         return at.graph.resize(input, at.shape, interpolation="floor", coordinates="pytorch_nearest")
     return at.graph.resize(input, at.shape, coordinates="align_corners" if align_corners else "half_pixel")
 

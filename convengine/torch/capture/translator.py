@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import sympy
@@ -31,17 +32,17 @@ class Translator:
     def __init__(
         self, dtype: torch.dtype, constants: Constants, symbols: dict[sympy.Symbol, fx.Node]
     ) -> None:
-        self.graph = Graph("float32" if dtype is torch.float32 else "float64")
+        self.graph = Graph(dtype)
         self.sizes = Sizes(symbols)
         self.values: dict[fx.Node, Any] = {}
         self.feeds: dict[Node, fx.Node] = {}
-        self._dtype = torch.float32 if dtype is torch.float32 else torch.float64
+        self._wide = torch.promote_types(dtype, torch.float32)
         self._constants = constants
         self._inputs: dict[fx.Node, Node] = {}
 
     def add(self, node: fx.Node) -> None:
         """Translates a node, or raises UnsupportedError with the reason."""
-        require_translatable(node)
+        require_translatable(node, self._constants)
         value, translation = example(node), TRANSLATIONS[name_of(node)]
         shape = value.shape if isinstance(value, Tensor) else [each.shape for each in value]
         self.graph._scope = label_of(node)
@@ -68,7 +69,7 @@ class Translator:
         if isinstance(value, Tensor):
             if node not in self._constants:
                 return self.feed(node)
-            array = self._constants.take(node).to("cpu", self._dtype).numpy()
+            array = self._constants.take(node).to("cpu", self._wide).numpy()
             array.flags.writeable = False  # So that the graph does not copy it again.
             return array
         if isinstance(value, torch.SymInt | torch.Size | int):
@@ -76,8 +77,11 @@ class Translator:
         raise UnsupportedError("one of its arguments is known only when it runs")
 
 
-def require_translatable(node: fx.Node) -> None:
-    """Raises UnsupportedError if no graph holds the node, whatever its arguments' values."""
+def require_translatable(node: fx.Node, constants: Container[fx.Node] = ()) -> None:
+    """Raises UnsupportedError if no graph holds the node, whatever its arguments' values.
+
+    `constants` may have another floating-point type than the result, as weights do under autocast.
+    """
     if name_of(node) not in TRANSLATIONS:
         raise UnsupportedError("a graph has no such node")
     if not is_pure(node):
@@ -87,5 +91,10 @@ def require_translatable(node: fx.Node) -> None:
     tensors = tensors_in([example(each) for each in (node, *node.all_input_nodes)])
     if not all(map(is_plain, tensors)):
         raise UnsupportedError("one of its tensors is empty or not dense")
-    if len({(each.dtype, each.device) for each in tensors}) != 1:
+    typed = tensors_in([example(each) for each in (node, *node.all_input_nodes) if each not in constants])
+    is_real = all(each.is_floating_point() for each in tensors)
+    if (
+        len({each.device for each in tensors}) != 1
+        or len({each.dtype for each in (typed if is_real else tensors)}) != 1
+    ):
         raise UnsupportedError("its tensors differ in type or device")

@@ -19,6 +19,7 @@ from torch import Tensor
 
 _is_marked, _address = torch._C._is_cow_tensor, torch._C._data_address  # type: ignore[attr-defined]
 _checksums: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_marking_numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 _markings = itertools.count(1)
 _latest_marking = 0
@@ -45,6 +46,7 @@ def _checksum(tensor: Tensor) -> int | None:
         except RuntimeError:  # Such as memory that processes share.
             return None
         _checksums[storage], _latest_marking = checksum, next(_markings)
+        _marking_numbers[storage] = _latest_marking
         return checksum
 
 
@@ -73,6 +75,7 @@ class Watch:
         states = (_state(inputs[index]) for index in indices)
         self._states = [each if isinstance(each, tuple) else bytearray(each) for each in states]
         self._seen: object = None
+        self._markings, self.has_seen_access = self._markings_now(inputs), False
         # A vector that fills its storage has only one view of it.
         self._viewed = [
             i
@@ -91,10 +94,17 @@ class Watch:
         # The latest marking counts, since another Watch may have seen a write and marked the storage again.
         if self._seen == (_latest_marking, addresses, views) and all(map(_is_marked, tensors)):
             return set()
+        # Whether anything may have taken a pointer that writes.
+        self.has_seen_access |= not all(map(_is_marked, tensors)) or self._markings != self._markings_now(
+            inputs
+        )
         items = zip(self._indices, self._states, tensors, strict=True)
         changed = {index for index, state, tensor in items if state != _state(tensor)}
         self._seen = None if changed else (_latest_marking, addresses, views)
         return changed
+
+    def _markings_now(self, inputs: Sequence[Any]) -> list[int | None]:
+        return [_marking_numbers.get(inputs[index].untyped_storage()) for index in self._indices]
 
 
 def _view(tensor: Tensor) -> object:
