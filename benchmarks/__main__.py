@@ -11,6 +11,7 @@ from benchmarks import (
     calls,
     flax_steps,
     frozen,
+    gpu_frozen,
     graphs,
     hard,
     heuristic,
@@ -37,6 +38,7 @@ PARTS = (
     "calls",
     "hard",
     "networks",
+    "gpu_frozen",
     "steps",
     "flax",
     "graphs",
@@ -75,8 +77,11 @@ def main() -> None:
     )
     parser.add_argument("--no-peers", action="store_true", help="compare with eager PyTorch alone")
     parser.add_argument(
-        "--no-inductor", action="store_true", help="in `frozen` and `steps`, where it compiles for long"
+        "--no-inductor",
+        action="store_true",
+        help="in the parts for whole networks, where it compiles for long",
     )
+    parser.add_argument("--max-autotune", action="store_true", help="in `gpu_frozen`, on three networks")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     chosen = [layer for layer in _read(arguments.workload) if fnmatch.fnmatch(layer.name, arguments.layers)]
@@ -109,6 +114,11 @@ def main() -> None:
     names = [name for name in arguments.networks if name in NETWORKS]
     if "networks" in arguments.parts and names and device != "cpu":
         results["networks"] = models.run(names, device, bool(peers), output)
+    if "gpu_frozen" in arguments.parts and device != "cpu":
+        has_inductor = not (arguments.no_inductor or arguments.no_peers)
+        results["gpu_frozen"] = gpu_frozen.run(
+            arguments.networks, has_inductor, arguments.max_autotune, output
+        )
     names = [name for name in training.NETWORKS if name in arguments.networks]
     if "steps" in arguments.parts and names:
         results["steps"] = training.run(names, not (arguments.no_inductor or arguments.no_peers), output)

@@ -1,15 +1,14 @@
-"""Networks on a GPU, on channels-last 224x224 images: frozen for inference, and converted for training."""
+"""Training steps of converted networks on a GPU, on channels-last 224x224 images."""
 
 from __future__ import annotations
 
 import copy
-import functools
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -22,6 +21,7 @@ from benchmarks.timing import in_new_process, median_seconds, seconds
 from convengine.cli.output import Output
 from convengine.planning.report import format_seconds
 
+T = TypeVar("T")
 Work = Callable[[], torch.Tensor]
 EXTENT = 224
 _CALIBRATION_BATCH = 4  # On the CPU, so that a first step finds the GPU's libraries unloaded.
@@ -37,9 +37,6 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("inference", 1),
-    Case("inference in a graph", 1),
-    Case("inference in a graph", 64),
     Case("training", 8),
     Case("training in a graph", 128),
     Case("first training step", 128),  # From the selections that the case before has stored.
@@ -55,29 +52,9 @@ def _in_float32() -> AbstractContextManager[None]:
 
 
 def _compiled(model: nn.Module) -> nn.Module:
-    """The strongest peer on a GPU. In inference, Inductor folds the constant weights."""
-    compiled: nn.Module = torch.compile(model, dynamic=False, options={"freezing": not model.training})  # type: ignore[assignment]
+    """The strongest peer on a GPU."""
+    compiled: nn.Module = torch.compile(model, dynamic=False)  # type: ignore[assignment]
     return compiled
-
-
-def _inference(
-    name: str, model: nn.Module, x: torch.Tensor, engine: ce.Engine, has_peers: bool, in_graphs: bool
-) -> list[Work]:
-    model.requires_grad_(False)
-    with _in_float32():
-        exact, other_exact = model(x), model(images(len(x), x.shape[2], str(x.device)))
-    if x.is_cuda:
-        model, x = model.bfloat16(), x.bfloat16()
-    frozen = cet.freeze(model, x, engine)
-    works: list[Work] = [functools.partial(frozen, x), functools.partial(model, x)]
-    if has_peers:
-        works.append(functools.partial(_compiled(model), x))
-    with torch.inference_mode():
-        works = [_in_a_graph(work) for work in works] if in_graphs else works
-        ours, theirs, *others = (work() for work in works)
-    for result in (ours, *others):
-        checks.require_same_output(name, result, theirs, exact, other_exact)
-    return works
 
 
 def _loss(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
@@ -108,14 +85,15 @@ def _training(
         _loss(exact, x).backward()
     peers = [_compiled(copy.deepcopy(model).train())] if has_peers and x.is_cuda else []
     works = [training_step(side, x) for side in (*sides, *peers)]
-    works = [_in_a_graph(work) for work in works] if in_graphs else works
+    works = [in_a_graph(work) for work in works] if in_graphs else works
     for work in works:
         work()
     checks.require_same_gradients(name, *map(checks.filter_gradients, (*sides, exact)))
     return works
 
 
-def _in_a_graph(step: Work) -> Work:
+def in_a_graph(step: Callable[[], T]) -> Callable[[], T]:
+    """What replays the step as a CUDA graph."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -124,7 +102,7 @@ def _in_a_graph(step: Work) -> Work:
     with torch.cuda.graph(graph, stream=stream):
         loss = step()
 
-    def replay(_kept: Work = step) -> torch.Tensor:
+    def replay(_kept: object = step) -> T:
         graph.replay()
         return loss
 
@@ -153,15 +131,11 @@ def _measure(name: str, case: Case, device: str, engine: ce.Engine, has_peers: b
         return [in_new_process(_first_step, name, case.batch, device, *side) for side in sides]
     model, x = _network(name, case.batch, device)
     label = f"{name}, {case.mode}"
-    is_inference = case.mode.startswith("inference")
     torch.compiler.reset()
-    works = (_inference if is_inference else _training)(
-        label, model, x, engine, has_peers, "graph" in case.mode
-    )
-    with torch.inference_mode(is_inference):
-        for work in works:
-            work()
-        return median_seconds(works, device, budget_s=2)
+    works = _training(label, model, x, engine, has_peers, "graph" in case.mode)
+    for work in works:
+        work()
+    return median_seconds(works, device, budget_s=2)
 
 
 def run(names: Sequence[str], device: str, has_peers: bool, output: Output) -> list[dict[str, object]]:

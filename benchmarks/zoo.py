@@ -108,7 +108,11 @@ ZOO: dict[str, Network] = {
 
 
 def samples(name: str, batch: int) -> Tensor:
-    """Noise for a network. Each channel of each sample has a mean and a contrast, which outlast pooling."""
-    noise = torch.randn(batch, *ZOO[name].sample_shape)
-    shape = *noise.shape[:2], *[1] * (noise.dim() - 2)
-    return noise * (torch.rand(shape) + 0.5) + torch.randn(shape) / 2
+    """Noise for a network."""
+    return noise(batch, *ZOO[name].sample_shape)
+
+
+def noise(*shape: int) -> Tensor:
+    """Each channel of each sample has a mean and a contrast, which outlast pooling."""
+    values, own = torch.randn(shape), (*shape[:2], *[1] * (len(shape) - 2))
+    return values * (torch.rand(own) + 0.5) + torch.randn(own) / 2

@@ -1,6 +1,5 @@
 """The examples and the benchmark run, and are right."""
 
-import copy
 import json
 import shutil
 import subprocess
@@ -164,20 +163,16 @@ def test_the_benchmark_refuses_a_network_with_a_fault_in_its_first_layer(name, m
     monkeypatch.setattr(models, "EXTENT", 32)
     monkeypatch.setattr(models, "median_seconds", lambda works, *_, **__: [1.0] * len(works))
     own = engine(selection="heuristic", backends=["simd"])
-    cases = [models.Case("inference", 2), models.Case("training", 8)]
-    monkeypatch.setattr(
-        models.cet, "freeze", lambda model, x, own: models.cet.convert(copy.deepcopy(model), own)
-    )
-    assert [models._measure(name, case, "cpu", own, False) for case in cases] == [[1.0, 1.0]] * 2
+    case, wrong = models.Case("training", 8), "conv_backward_filter"
+    assert models._measure(name, case, "cpu", own, False) == [1.0, 1.0]
 
     def spoilt(kind, arrays, stream, options, call=own._call):
         result = call(kind, arrays, stream, options)
         return result + 0.05 * result.roll(1, 1) if kind == wrong and arrays[0].shape[1] == 3 else result
 
     monkeypatch.setattr(own, "_call", spoilt)
-    for case, wrong in zip(cases, ("conv", "conv_backward_filter"), strict=True):  # noqa: B007 - `spoilt` reads it
-        with pytest.raises(AssertionError, match="the results differ"):
-            models._measure(name, case, "cpu", own, False)
+    with pytest.raises(AssertionError, match="the results differ"):
+        models._measure(name, case, "cpu", own, False)
 
 
 def test_the_benchmark_refuses_to_judge_by_an_output_that_ignores_the_input():

@@ -33,6 +33,11 @@ LAYERS = {
         32,
         2,
     ),
+    "conv bfloat16 x={n}x72x{h}x{w} w=8x72x1x1 channels_last x_scale=1x72 x_shift={n}x72 x_activation=relu": (
+        64,
+        32,
+        1,
+    ),
     "deconv bfloat16 x={n}x40x{h}x{w} w=40x20x3x4 stride=2x3 padding=1 output_padding=1 channels_last": (
         64,
         32,
@@ -40,7 +45,7 @@ LAYERS = {
     ),
     "conv float16 x={n}x16x{w} w=200x16x23 padding=22 dilation=2 channels_last x_shift=1x16 side_input": (
         128,
-        256,
+        128,
         1,
     ),
     "conv bfloat16 x={n}x8x2x{h}x{w} w=8x8x3x3x3 padding=1 channels_last activation=mish": (64, 32, 1),

@@ -81,8 +81,8 @@ def _visit_lines(visit: Visit) -> Iterator[str]:
                 len(set(places)) > _NAMED_PLACES
             )
             yield printable(f"  {len(places)} x {operation}: {reason} ({named})")
-        if folded.compiled_stretches:
-            yield f"Inductor compiles {folded.compiled_stretches} stretches of those."
+        if count := folded.compiled_stretches:
+            yield f"Inductor compiles {count} stretch{'es' * (count > 1)} of those."
     else:
         yield f"Nothing in it is fused, because {visit.obstacle}."
     if visit.end:

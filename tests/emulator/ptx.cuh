@@ -18,6 +18,30 @@ inline unsigned round_to_bfloats(float low, float high) {
     return round(low) | round(high) << 16;
 }
 
+template <bool Clamps>
+float affine_of(float x, float scale, float shift) {
+    x = fmaf(x, scale, shift);
+    return Clamps && x < 0 ? 0 : x;
+}
+
+template <bool Clamps>
+unsigned affine_of_halves(unsigned x, unsigned scale, unsigned shift) {
+    const auto half = [&](int bit) {
+        return affine_of<Clamps>(half_to_float(x >> bit), half_to_float(scale >> bit),
+                                 half_to_float(shift >> bit));
+    };
+    return round_to_halves(half(0), half(16));
+}
+
+template <bool Clamps>
+unsigned affine_of_bfloats(unsigned x, unsigned scale, unsigned shift) {
+    const auto half = [&](int bit) {
+        const auto value = [&](unsigned word) { return __uint_as_float(word >> bit << 16); };
+        return affine_of<Clamps>(value(x), value(scale), value(shift));
+    };
+    return round_to_bfloats(half(0), half(16));
+}
+
 inline unsigned round_to_tf32(float value) {
     return value != value ? 0x7fffe000 : (__float_as_uint(value) + 0x1000) & 0xffffe000;
 }
@@ -51,7 +75,7 @@ struct Copies {
 };
 static Copies all_copies[emulator::kMaxThreads];
 
-template <int Bytes = 16>
+template <int Bytes = 16, bool Cached = false>
 void start_copy(void* to, const void* from, bool inside) {
     Copies& own = all_copies[emulator::current];
     if ((size_t(to) | size_t(from)) % Bytes) __builtin_trap();

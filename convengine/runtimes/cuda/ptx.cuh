@@ -90,11 +90,24 @@ __device__ inline unsigned round_to_tf32(float value) {
     return word;
 }
 
+// Defines x * scale + shift for pairs of 16-bit numbers, rounded once, and then a ReLU if `Clamps`.
+#define DEFINE_AFFINE(name, type)                                                           \
+    template <bool Clamps>                                                                  \
+    __device__ inline unsigned name(unsigned x, unsigned scale, unsigned shift) {           \
+        if constexpr (Clamps)                                                               \
+            asm("fma.rn.relu." type " %0, %0, %1, %2;" : "+r"(x) : "r"(scale), "r"(shift)); \
+        else asm("fma.rn." type " %0, %0, %1, %2;" : "+r"(x) : "r"(scale), "r"(shift));     \
+        return x;                                                                           \
+    }
+DEFINE_AFFINE(affine_of_halves, "f16x2")
+DEFINE_AFFINE(affine_of_bfloats, "bf16x2")
+
 // Starts to copy 4, 8 or 16 bytes from global to shared memory, or to zero them if not `inside`.
-template <int Bytes = 16>
+// Copies of 16 bypass the L1 cache, unless `Cached`.
+template <int Bytes = 16, bool Cached = false>
 __device__ inline void start_copy(void* to, const void* from, bool inside) {
     const unsigned target = __cvta_generic_to_shared(to), count = inside ? Bytes : 0;
-    if constexpr (Bytes == 16)
+    if constexpr (Bytes == 16 && !Cached)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(from), "r"(count)
                      : "memory");
     else
@@ -152,7 +165,7 @@ __device__ inline void load_transposed(unsigned (&words)[4], const void* row) {
 #else
 
 // Older cards copy at once.
-template <int Bytes = 16>
+template <int Bytes = 16, bool Cached = false>
 __device__ inline void start_copy(void* to, const void* from, bool inside) {
     struct alignas(Bytes) Run {
         unsigned word[Bytes / 4];

@@ -52,6 +52,21 @@ struct Share {
     }
 };
 
+// Writes a function of each of the share's values to its row, which a layer norm then scales and shifts.
+template <typename Function>
+__device__ inline void write(const Arguments& a, Share& share, ELEMENT* row, Function function) {
+    share.each([&](const MATH(&values)[LANES], long long column) {
+        MATH results[LANES];
+        UNROLL (i, LANES) results[i] = function(values[i]);
+        if constexpr (Kind::KIND == Kind::layer_norm) {
+            MATH scales[LANES], shifts[LANES];
+            load<LANES>(scales, a.scale + column), load<LANES>(shifts, a.shift + column);
+            UNROLL (i, LANES) results[i] = results[i] * scales[i] + shifts[i];
+        }
+        store<LANES>(row + column, results);
+    });
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) normalise(const Arguments a) {
     // A team past the end repeats the last row, since its warp needs all its lanes.
     const long long number = (long long)blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM;
@@ -64,18 +79,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(const Arguments 
     await_earlier_kernels();
     if (FITS) share.read(0);
 
-    const auto write = [&](auto function) {
-        if (!exists) return;
-        share.each([&](const MATH(&values)[LANES], long long column) {
-            MATH results[LANES], scales[LANES], shifts[LANES];
-            if (kind == Kind::layer_norm)
-                load<LANES>(scales, a.scale + column), load<LANES>(shifts, a.shift + column);
-            UNROLL (i, LANES)
-                results[i] = kind == Kind::layer_norm ? function(values[i]) * scales[i] + shifts[i]
-                                                      : function(values[i]);
-            store<LANES>(result + column, results);
-        });
-    };
     if constexpr (kind == Kind::layer_norm) {
         // About the first element, so that a large mean costs no digits.
         MATH pivot;
@@ -85,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(const Arguments 
         const auto centred = [&](MATH x) { return x - pivot - mean; };
         const MATH variance = share.fold<Sum>([&](MATH x) { return centred(x) * centred(x); }) * share_of_one;
         const MATH factor = 1 / sqrt(variance + MATH(a.epsilon));
-        write([&](MATH x) { return centred(x) * factor; });
+        if (exists) write(a, share, result, [&](MATH x) { return centred(x) * factor; });
     } else if constexpr (kind == Kind::reduce) {
         using F = Fold<FOLD>;
         const MATH total = a.finish(share.fold<F>([](MATH x) { return F::term(x); }));
@@ -94,6 +97,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(const Arguments 
         const MATH top = share.fold<Fold<Map::none, Combine::max>>([](MATH x) { return x; });
         const MATH total = share.fold<Sum>([&](MATH x) { return exp(x - top); });
         const MATH last = kind == Kind::softmax ? 1 / total : log(total);
-        write([&](MATH x) { return kind == Kind::softmax ? exp(x - top) * last : x - top - last; });
+        if (exists)
+            write(a, share, result,
+                  [&](MATH x) { return kind == Kind::softmax ? exp(x - top) * last : x - top - last; });
     }
 }

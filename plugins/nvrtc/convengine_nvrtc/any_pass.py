@@ -58,12 +58,13 @@ class Pass:
         self.positions, self.terms, self.phases = target.shape[0], self._step_terms, 1
         specs = self._source, target, problem.epilogue.side_input
         axes, strides = problem.axes, [_strides(spec) if spec else _NO_STRIDES for spec in specs]
+        self.is_flat = False  # Each position reads just its own, and all lie on one axis.
         if not piece:
             axes = (*axes, UNIT_AXIS)[: max(len(axes), 2)]
         elif all((a.taps, a.stride, a.before, a.wide) == (1, 1, 0, a.narrow) for a in axes):
             flat = [_flat_strides(spec) if spec else _NO_STRIDES for spec in specs]
             if all(flat):
-                count = math.prod(target.shape[2:])
+                count, self.is_flat = math.prod(target.shape[2:]), True
                 axes, strides = (Axis(count, count, 1, 1, 1, 0, 0),), list(filter(None, flat))
         self._strides, self.rank = strides, len(axes)
         self._reach = max(axis.wide + axis.reach + axis.before + axis.stride + axis.dilation for axis in axes)

@@ -68,6 +68,12 @@ struct Term {
     int channel, weight_offset, shift[AXES];
     bool exists;
 
+    // That of a filter with one tap.
+    __device__ Term(const Pass& a, int channel)
+        : source_offset((long long)channel * a.source_strides.channel),
+          channel(channel),
+          exists(channel < a.terms) {}
+
     __device__ Term(const Pass& a, const Phase& phase, unsigned number) : exists(number < a.terms) {
         Digits digits{exists ? number : 0};
         channel = CHANNELS_INNERMOST ? digits.take(a.inputs) : 0;

@@ -149,6 +149,9 @@ struct Writer {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const Arguments a) {
+#ifdef EARLY
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
     Header& header = *reinterpret_cast<Header*>(aligned_shared());
     Stage* const stages = reinterpret_cast<Stage*>(&header + 1);
     const int split_bits = SPLITS ? a.split_bits : 0, rank = blockIdx.x & ((1 << split_bits) - 1);
@@ -177,7 +180,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
 #endif
     await_earlier_kernels();
 
-#pragma unroll 1
+    constexpr int kUnrolled = FLAT && SOURCE_RUN > 1 ? STAGES : 1;
+#pragma unroll kUnrolled
     for (int round = 0; round < STAGES - 1; ++round) {
         if (round < rounds) inputs.fill(stages[round], first + round);
         group_copies();

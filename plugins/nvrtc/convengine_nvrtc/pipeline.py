@@ -26,13 +26,14 @@ from convengine_nvrtc.any_pass import Pass, divisor
 from convengine_nvrtc.geometry import VECTOR_BYTES, ceil_div, round_up
 
 NAME = "pipeline"
-TILES = (64, 32), (64, 64), (64, 128), (128, 32), (128, 64), (128, 96), (128, 128), (128, 192), (128, 256)
+TILES = (64, 32), (64, 64), (64, 128), (128, 32), (128, 64), (128, 96), (128, 128)
 CORES, WARPS, WARPGROUPS = range(3)  # What multiplies, as in products.cuh.
 
+CACHED = False
 _SPLITS = 2, 4, 8
 _MAX_SPLIT_TILE = 64, 64
-_OFFERED = 4
-_COMPILE_S = 0.6
+_OFFERED = 3  # The best of these averaged within 1% of the best of all.
+_COMPILE_S = 0.4
 _MIN_CHANNELS = 8  # In a group, on its wider side.
 _ROUND_BYTES = 128
 _SAMPLES = 4  # As in stages.cuh.
@@ -97,21 +98,25 @@ class Layer:
         tilings = (
             Tiling(rows, columns, splits, unit)
             for rows, columns in TILES
-            if columns < max(2 * outputs, 33) and (unit == WARPGROUPS or columns <= 128)
+            if columns < max(2 * outputs, 33)
             for splits in (1, *_SPLITS * (has_clusters and (rows, columns) <= _MAX_SPLIT_TILE))
             if splits <= self._rounds
         )
         return [each for each in tilings if self._has_factors_for(each) and self._stages(each) >= _STAGES[0]]
 
     def estimate_s(self, tiling: Tiling) -> float:
-        """An estimate of the kernel's time, which serves to rank tilings."""
+        """An estimate of the time that depends on the tiling, fitted to those of 419 layers on an H100."""
         rows, columns, splits, _ = tiling
-        rounds = ceil_div(self._rounds, splits)
+        rounds, has_prologue = ceil_div(self._rounds, splits), bool(self._problem.prologue)
         each = ceil_div(self._pass.blocks(rows, columns) * splits, self._gpu.processors)
         resident = min(_resident(tiling), self._gpu.shared_bytes // self._shared_bytes(tiling))
-        busy = rounds * max(rows * columns / 32, 2.5 * (rows + columns)) + rows * columns / 10 + 3 * rows
-        alone = 2000 + 1200 * (splits > 1) + rounds * (250 + rows * columns / 32) + 8 * columns
-        return math.hypot(each * busy, ceil_div(each, resident) * alone) / 1.7e9
+        # A block's nanoseconds in the busiest unit of its multiprocessor, and when nothing runs beside it.
+        busy = rounds * (rows * (0.012 * columns + 1.4 + 2.6 * has_prologue) + 0.35 * columns)
+        busy += rows * (0.06 * columns + 2) + 320 * (splits > 1)
+        alone = (
+            1020 + 1090 * (splits > 1) + rounds * (110 + 1.6 * columns + 550 * has_prologue) + 1.5 * columns
+        )
+        return math.hypot(each * busy, ceil_div(each, resident) * alone) / 1e9
 
     def source(self, tiling: Tiling) -> Source:
         """The kernel's source."""
@@ -121,6 +126,8 @@ class Layer:
         return _source(
             ELEMENT=problem.dtype,
             AXES=pass_.rank,
+            FLAT=pass_.is_flat,
+            CACHED=CACHED and not pass_.is_flat,
             TRANSPOSED=pass_.transposed,
             CHANNELS_INNERMOST=True,
             ROWS=tiling.rows,

@@ -33,8 +33,8 @@ struct Stage {
 __device__ inline void copy_piece(Piece* to, const Element* from, long long step, int count) {
     if constexpr (SOURCE_RUN > 1) {
         UNROLL (i, kPieceTerms / SOURCE_RUN)
-            start_copy<SOURCE_RUN * sizeof(Element)>(reinterpret_cast<Element*>(to) + i * SOURCE_RUN,
-                                                     from + i * SOURCE_RUN, i * SOURCE_RUN < count);
+            start_copy<SOURCE_RUN * sizeof(Element), CACHED>(reinterpret_cast<Element*>(to) + i * SOURCE_RUN,
+                                                             from + i * SOURCE_RUN, i * SOURCE_RUN < count);
     } else {
         constexpr int kPerWord = kPieceTerms / 4;
         Piece piece = {};
@@ -44,6 +44,34 @@ __device__ inline void copy_piece(Piece* to, const Element* from, long long step
     }
 }
 
+// Transforms one piece. The commonest prologues take one instruction for two elements of 16 bits.
+template <typename T>
+__device__ inline void apply_prologue(const Arguments& a, Piece& piece, const Piece& scale,
+                                      const Piece& shift) {
+    constexpr Activation kind = Activation::X_ACTIVATION;
+#if UNIT != kCores
+    if constexpr (sizeof(T) == 2 && SCALES && (kind == Activation::none || kind == Activation::relu)) {
+        UNROLL (i, 4)
+            piece.lane[i] = affine<kind == Activation::relu>(static_cast<T*>(nullptr), piece.lane[i],
+                                                             scale.lane[i], shift.lane[i]);
+        return;
+    }
+#endif
+    float values[kPieceTerms], scales[kPieceTerms], shifts[kPieceTerms];
+    load<kPieceTerms>(values, reinterpret_cast<const T*>(&piece));
+    load<kPieceTerms>(scales, reinterpret_cast<const T*>(&scale));
+    load<kPieceTerms>(shifts, reinterpret_cast<const T*>(&shift));
+    UNROLL (e, kPieceTerms) {
+        if (SCALES) values[e] *= scales[e];
+        if (SHIFTS) values[e] += shifts[e];
+        values[e] = activate_for<T>(kind, values[e], a.x_alpha, a.x_beta);
+#if UNIT != kCores
+        values[e] = __uint_as_float(rounded<T>(__float_as_uint(values[e])));
+#endif
+    }
+    store<kPieceTerms>(reinterpret_cast<T*>(&piece), values);
+}
+
 // One thread's share of the inputs, which is the same piece of four rows.
 struct InputLoader {
     static constexpr int kOwn = 4, kGap = ROWS / kOwn;
@@ -51,7 +79,8 @@ struct InputLoader {
     const Phase& phase;
     const int piece = threadIdx.x % 8, first_row = threadIdx.x / 8, first_channel, first_sample;
     Window windows[kOwn];
-    int samples[kOwn];  // From the tile's first.
+    int samples[kOwn];       // From the tile's first.
+    const Element* factors;  // The row of scales or shifts that it copies a piece of, if it does.
 
     __device__ InputLoader(const Arguments& a, const Phase& phase, int group, int top)
         : a(a), phase(phase), first_channel(group * a.inputs), first_sample(Position(a.pass, top).sample) {
@@ -61,13 +90,23 @@ struct InputLoader {
             windows[i].corner += (long long)first_channel * a.pass.source_strides.channel;
             samples[i] = smaller(position.sample - first_sample, kSamples - 1);
             keep(windows[i].corner);
-            UNROLL (axis, AXES) keep(windows[i].at[axis]);
+            UNROLL (axis, FLAT ? 0 : AXES) keep(windows[i].at[axis]);
             if (kHasFactors) keep(samples[i]);
         }
+        const long long sample =
+            smaller(first_sample + first_row % kSamples, Position(a.pass, a.pass.positions).sample);
+        factors =
+            first_row < kSamples ? a.x_scale + sample * a.scale_stride : a.x_shift + sample * a.shift_stride;
+        factors += first_channel;
+        if (kHasFactors) keep(factors);
     }
 
     __device__ Term term_of(int round) const {
-        return Term(a.pass, phase, round * kRoundTerms + piece * kPieceTerms);
+        const int number = round * kRoundTerms + piece * kPieceTerms;
+        return FLAT ? Term(a.pass, number) : Term(a.pass, phase, number);
+    }
+    __device__ bool holds(int i, const Term& term) const {
+        return FLAT ? term.exists : windows[i].holds(a.pass, term);
     }
     __device__ int place(int i) const { return place_of(first_row, piece) + i * kGap * 8; }
 
@@ -77,15 +116,12 @@ struct InputLoader {
         const int count = SOURCE_RUN == kPieceTerms ? kPieceTerms : a.inputs - term.channel;
         UNROLL (i, kOwn)
             copy_piece(stage.inputs + place(i), windows[i].address(term), a.pass.source_strides.channel,
-                       windows[i].holds(a.pass, term) ? count : 0);
+                       holds(i, term) ? count : 0);
 #if SCALES || SHIFTS
         const bool is_shift = threadIdx.x >= 8 * kSamples;
         if (threadIdx.x < 16 * kSamples && (is_shift ? SHIFTS : SCALES)) {
-            const int last = Position(a.pass, a.pass.positions).sample, slot = first_row % kSamples;
-            const long long sample = smaller(first_sample + slot, last);
-            const Element* const row =
-                is_shift ? a.x_shift + sample * a.shift_stride : a.x_scale + sample * a.scale_stride;
-            copy_piece(&stage.factors[is_shift][slot][piece], row + first_channel + term.channel, 1,
+            const int slot = first_row % kSamples;
+            copy_piece(&stage.factors[is_shift][slot][piece], factors + term.channel, 1,
                        term.exists ? count : 0);
         }
 #endif
@@ -96,27 +132,19 @@ struct InputLoader {
         if constexpr (kHasPrologue || kRounds) {
             if (kHasFactors) __syncthreads();
             const Term term = term_of(round);
+            Piece pieces[kOwn], scales[kOwn] = {}, shifts[kOwn] = {};
             UNROLL (i, kOwn) {
-                if (kHasPrologue && !windows[i].holds(a.pass, term)) continue;
-                Element* const own = reinterpret_cast<Element*>(stage.inputs + place(i));
-                float values[kPieceTerms], factors[2][kPieceTerms];
-                load<kPieceTerms>(values, own);
-#if SCALES || SHIFTS
-                UNROLL (j, 2)
-                    if (j ? SHIFTS : SCALES)
-                        load<kPieceTerms>(factors[j],
-                                          reinterpret_cast<Element*>(&stage.factors[j][samples[i]][piece]));
+                pieces[i] = stage.inputs[place(i)];
+#if SCALES
+                scales[i] = stage.factors[0][samples[i]][piece];
 #endif
-                UNROLL (e, kPieceTerms) {
-                    if (SCALES) values[e] *= factors[0][e];
-                    if (SHIFTS) values[e] += factors[1][e];
-                    values[e] =
-                        activate_for<Element>(Activation::X_ACTIVATION, values[e], a.x_alpha, a.x_beta);
-#if UNIT != kCores
-                    values[e] = __uint_as_float(rounded<Element>(__float_as_uint(values[e])));
+#if SHIFTS
+                shifts[i] = stage.factors[1][samples[i]][piece];
 #endif
-                }
-                store<kPieceTerms>(own, values);
+            }
+            UNROLL (i, kOwn) {
+                apply_prologue<Element>(a, pieces[i], scales[i], shifts[i]);
+                if (FLAT || holds(i, term)) stage.inputs[place(i)] = pieces[i];
             }
         }
     }

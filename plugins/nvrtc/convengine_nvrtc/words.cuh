@@ -24,6 +24,16 @@ __device__ inline void multiply(float32*, float (&sums)[4], const unsigned (&a)[
     mma_tf32(sums, a, b);
 }
 
+// x * scale + shift for two 16-bit elements, and then a ReLU if `Clamps`.
+template <bool Clamps>
+__device__ inline unsigned affine(float16*, unsigned x, unsigned scale, unsigned shift) {
+    return affine_of_halves<Clamps>(x, scale, shift);
+}
+template <bool Clamps>
+__device__ inline unsigned affine(bfloat16*, unsigned x, unsigned scale, unsigned shift) {
+    return affine_of_bfloats<Clamps>(x, scale, shift);
+}
+
 // Rounds a float32 word to TF32, since the tensor cores would truncate it. 16-bit pairs are unchanged.
 template <typename T>
 __device__ inline unsigned rounded(unsigned word) {

@@ -1,0 +1,97 @@
+"""What no graph takes goes to Inductor on a GPU. The CPU stands in for one here, to check the cutting."""
+
+import pytest
+import torch
+import torch._inductor.compile_fx
+import torch.nn.functional as F
+
+import convengine.torch as cet
+from convengine.torch.capture import leftovers
+from tests.support import engine
+from tests.test_torch_capture import BODIES
+from tests.torch_models import Block, close, visits_of
+
+pytestmark = pytest.mark.usefixtures("quick_torch")
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The graphs that Inductor is given, with their inputs. They run as they are."""
+    seen = []
+
+    def compile_fx(module, inputs, config_patches):
+        seen.append(
+            (module, [each.meta["example_value"] for each in module.graph.find_nodes(op="placeholder")])
+        )
+        return module.forward
+
+    monkeypatch.setattr(leftovers, "_suits_inductor", lambda value: True)
+    monkeypatch.setattr(leftovers, "has_triton", lambda: True)
+    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", compile_fx)
+    return seen
+
+
+def attending(m, x):
+    y = m.conv(x)
+    rows = y.flatten(2).transpose(1, 2)[:, None]
+    mixed = F.scaled_dot_product_attention(rows, rows, rows).cumsum(2).erfc()
+    return m.conv(mixed[:, 0].transpose(1, 2).reshape(y.shape)).cumsum(1)
+
+
+@torch.no_grad()
+def test_a_stretch_is_compiled_once_for_all_sizes_with_its_channels_fixed(compiled):
+    model = Block(attending)
+    frozen = cet.freeze(model, torch.randn(2, 4, 5, 7))
+    for shape in ((2, 4, 5, 7), (3, 4, 9, 6)):
+        close(frozen(x := torch.randn(shape)), model(x), check_stride=True)
+    ((_, inputs),) = compiled
+    (y,) = (each for each in inputs if isinstance(each, torch.Tensor))
+    assert [str(extent).isdigit() for extent in y.shape] == [False, True, False, False]
+    assert "Inductor compiles 1 stretch" in cet.explain(frozen)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("body", BODIES)
+def test_awkward_code_keeps_its_meaning_in_stretches(compiled, body, monkeypatch):
+    monkeypatch.setattr(leftovers, "_MIN_OPERATIONS", 1)
+    model = Block(body)
+    frozen = cet.freeze(model, torch.randn(2, 4, 5, 7))
+    for seed, shape in enumerate([(2, 4, 5, 7), (2, 4, 5, 7), (3, 4, 6, 9)]):
+        x, results = torch.randn(shape), []
+        for each in (frozen, model):
+            torch.manual_seed(seed)
+            results.append((each(given := x.clone()), given, each.kept, each.state_dict()))
+        close(*results, check_stride=True)
+    assert visits_of(frozen)
+
+
+@pytest.mark.parametrize("trouble", ["Triton is not installed", "Inductor raised ZeroDivisionError"])
+@torch.no_grad()
+def test_a_stretch_that_cannot_be_compiled_runs_as_it_is_and_is_counted(
+    compiled, trouble, monkeypatch, caplog
+):
+    monkeypatch.setattr(leftovers, "has_triton", lambda: "Triton" not in trouble)
+    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", lambda *_, **__: 1 / 0)
+    model, x, own = Block(attending), torch.randn(2, 4, 5, 7), engine(selection="heuristic")
+    close(cet.freeze(model, x, own)(x), model(x))
+    assert own.stats().unfused == 1
+    assert trouble in caplog.text
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_inductor_itself_compiles_them_and_a_cuda_graph_can_hold_them():
+    model, x, own = (
+        Block(attending).cuda(),
+        torch.randn(2, 4, 5, 7, device="cuda"),
+        engine(selection="heuristic"),
+    )
+    frozen = cet.freeze(model, x, own)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = frozen(x)
+    x.normal_()
+    graph.replay()
+    close(y, model(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        close(frozen(x := torch.randn(3, 4, 9, 6, device="cuda")), model(x))
+    assert (visits_of(frozen)[0].folded.compiled_stretches, own.stats().unfused) == (1, 0)
