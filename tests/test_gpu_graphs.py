@@ -6,6 +6,7 @@ import pytest
 import convengine as ce
 from convengine.graph.passes import GPU_PASSES
 from convengine.ir.tensor import DType
+from convengine.runtimes.cuda import group_norm
 from convengine.testing.graphs import check_node, node_cases, reference_outputs, require_close
 from tests import emulator
 from tests.graphs import RandomGraph, compiled_with, graph_of, random
@@ -61,13 +62,31 @@ def test_random_graphs_run_right_with_all_passes_and_some(own, seed, index):
             require_close(name, outputs[name], expected, bound)
 
 
+@pytest.fixture(params=["in one kernel", "in three"])
+def way(request, monkeypatch):
+    """How a group norm runs."""
+    if request.param == "in three":
+        monkeypatch.setattr(group_norm, "prepare", lambda gpu, step: None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [((2, 40, 1, 1), 4), ((3, 80, 13, 11), 8), ((1, 32, 50, 41), 32), ((2, 6, 70, 70), 1)],
+)
+def test_a_group_norm_with_its_activation(own, way, shape, groups):
+    def make(g, x):
+        return g.activation(g.group_norm(x, groups, random(shape[1]), -random(shape[1])), "leaky_relu", 0.3)
+
+    compare(own, make, last(random(*shape) + 3, "float16"), 1e-3)
+
+
 @pytest.mark.parametrize("name", NORMS)
-def test_norms_stay_accurate_on_a_large_mean(own, name):
+def test_norms_stay_accurate_on_a_large_mean(own, way, name):
     compare(own, NORMS[name], last(random(2, 32, 20, 48) + np.float32(1e4)), 2.5e-6)
 
 
-def test_a_stray_first_element_costs_a_norm_no_digits(own):
-    x = last(random(1, 8, 120, 120))
+def test_a_stray_first_element_costs_a_norm_no_digits(own, way):
+    x = last(random(1, 8, 90, 90))
     x[:, :, 0, 0] = 100
     compare(own, NORMS["instance"], x, 2e-6)
 

@@ -14,9 +14,9 @@ from convengine import reference
 from convengine.arrays.foreign import ForeignAdapter
 from convengine.backend import Kernel
 from convengine.dispatch.workspace import device_context
+from convengine.graph.arena import plan_arena
 from convengine.graph.weights import Weights
 from convengine.ir.notation import parse_problem
-from convengine.ir.tensor import DType
 from convengine.planning.records import flatten
 from convengine.runtimes import runtime_for
 from convengine.testing.graphs import reference_outputs, require_close
@@ -165,7 +165,7 @@ def test_the_arena_of_a_long_network_holds_two_tensors():
 
     compiled, x = graph_of(deep, x=OPEN).compile(untimed()), random(1, 8, 16, 16)
     compiled.run({"x": x})
-    assert compiled._latest.linker._tensor_bytes == 2 * x.nbytes
+    assert compiled._latest.linker._arena.tensor_bytes == 2 * x.nbytes
 
 
 def test_a_new_size_borrows_and_is_tuned_in_a_warm_up():
@@ -259,7 +259,7 @@ def test_weights_are_held_once_and_come_back_whole_from_every_verbatim_copy(line
         own = engine(pin={str(problem): glob.escape(trial.name)}, selection="heuristic")
         context = device_context(runtime, ForeignAdapter(), None, 0)
         kernel, values = own._planner.program(problem, context).built.kernel, random(*problem.w.shape)
-        weights, plain = Weights(values, DType.FLOAT32, "cpu"), weakref.ref(values)
+        weights, plain = Weights(values, "cpu"), weakref.ref(values)
         del values
         copies = weights.for_kernel(kernel, runtime)
         dropped += plain() is None
@@ -275,3 +275,31 @@ def test_a_dropped_graph_frees_its_memory_without_a_collection():
     weights = weakref.ref(next(iter(compiled._lowerer.weights.values())))
     del compiled
     assert weights() is None
+
+
+def planned(make, shape):
+    """The tasks of a graph that is never run, and their arena."""
+    compiled = graph_of(make, x=shape).compile(untimed())
+    tasks, _ = compiled._lowerer.lower({"x": ce.TensorSpec(shape)}, {})
+    return tasks, plan_arena(tasks)
+
+
+def test_a_block_that_narrows_needs_twice_its_input_and_scratch_goes_into_the_gaps():
+    def make(g, x):
+        x = g.deconv(g.conv(x, random(16, 8, 1, 1)), random(16, 16, 2, 2), stride=2)
+        branch = g.conv(g.group_norm(g.conv(g.group_norm(x, 2), random(8, 16, 1, 1)), 2), random(8, 8, 1, 1))
+        return g.reduce(g.elementwise("add", g.conv(x, random(8, 16, 1, 1)), branch), "mean", (2, 3))
+
+    tasks, arena = planned(make, (1, 8, 1024, 1024))
+    widest = 4 * 16 * 2048**2
+    assert 2 * widest <= arena.tensor_bytes < 2.001 * widest
+    assert arena.scratch_offset(len(tasks) - 1, widest) + widest <= arena.tensor_bytes
+
+
+def test_a_sum_with_a_transposed_shortcut_is_fused_into_the_layer_before_it():
+    def make(g, x):
+        x = g.transpose(g.layer_norm(g.transpose(x, (0, 2, 3, 1))), (0, 3, 1, 2))
+        return g.elementwise("add", g.conv(x, random(8, 8, 1, 1)), x)
+
+    tasks, _ = planned(make, (1, 8, 4, 4))
+    assert "side_input" in tasks[-1].tensors

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from convengine.graph import reference
+from convengine.graph import arena, reference
 from convengine.graph.passes import GPU_PASSES, PASSES, optimised
 from convengine.testing.graphs import reference_outputs, require_close
 from tests.graphs import RandomGraph, compiled_with, network_of
@@ -52,8 +52,10 @@ def test_graphs_run_right_in_float32(seed):
         )
 
 
-def test_a_task_reads_only_bytes_that_hold_its_own_buffer(graphs):
+@pytest.mark.parametrize("cached_bytes", [2**25, 0], ids=["by first fit", "by size"])
+def test_a_task_reads_only_bytes_that_hold_its_own_buffer(graphs, cached_bytes, monkeypatch):
     """It marks each element of the arena with the buffer that was last written there."""
+    monkeypatch.setattr(arena, "_MAX_CACHED_BYTES", cached_bytes)
     for each in graphs:
         compiled = compiled_with(each.graph, PASSES)
         compiled.run(each.feeds())
@@ -65,7 +67,9 @@ def test_a_task_reads_only_bytes_that_hold_its_own_buffer(graphs):
             assert 0 <= tensor.address[1] + low < tensor.address[1] + high <= owners.nbytes
             return tensor.spec.as_numpy(owners.ctypes.data + tensor.address[1])
 
-        for task, *_ in executable.bound:
+        for index, (task, *_) in enumerate(executable.bound):
+            scratch = compiled._latest.linker._arena.scratch_offset(index, 512)
+            owners[scratch // 8 :][:64] = 0
             own = {role: t for role, t in task.tensors.items() if t.buffer.is_in_arena and t.spec.size}
             y = own.pop("y", None)
             assert all((marks(tensor) == id(tensor.buffer)).all() for tensor in own.values())

@@ -21,9 +21,17 @@ from convengine.reference import ReferenceBackend
 from convengine.rewrites import REWRITES
 from convengine.rewrites.compose import compose
 from convengine.runtimes import Elementwise, gpu_for, runtime_for
-from convengine.runtimes.cuda import compiler, elementwise, reductions, resample
+from convengine.runtimes.cuda import compiler, elementwise, group_norm, reductions, resample
 from convengine.runtimes.cuda.runtime import PATTERNS
-from convengine.runtimes.graph_steps import GroupStatistics, Pointwise, Reduce, Resample, RowNorm, Taps
+from convengine.runtimes.graph_steps import (
+    GroupNorm,
+    GroupStatistics,
+    Pointwise,
+    Reduce,
+    Resample,
+    RowNorm,
+    Taps,
+)
 from convengine_nvrtc import any_size, pipeline
 from convengine_nvrtc.backend import KERNELS
 from convengine_nvrtc.geometry import Geometry
@@ -134,6 +142,8 @@ def graph_sources(gpu):
         )
         yield from (reductions.prepare(gpu, step).launches[0].source for step in steps)
         yield resample.prepare(Resample(rows, rows, {0: Taps(np.zeros((9, 5), int), np.ones((9, 5)))}))[0]
+    small = TensorSpec((1, 900, 64), "float16", "cuda")
+    yield group_norm.prepare(gpu, GroupNorm(small, small, 8, 1e-5, Term(Activation.SILU))).source
     terms = tuple(Term(function, (0, 1)[: function.arity]) for function in Function)
     yield elementwise.prepare(Pointwise(rows, (rows, rows.dense(shape=(1, 64))), Formula(2, terms)))[0]
 

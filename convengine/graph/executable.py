@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from convengine.errors import BackendError, DeviceError
@@ -29,7 +29,7 @@ class Bound(NamedTuple):
 
     task: Task
     steps: StepList
-    workspace_bytes: int
+    scratch_end: int  # In the arena.
     program: Program | None = None
     copies: object = None  # Of the weights, which it keeps alive.
 
@@ -45,21 +45,22 @@ def blaming(program: Program | None) -> Iterator[None]:
         raise KernelFailure(program, error) from error
 
 
-def bind_step(task: Task, runtime: Runtime, scratch_offset: int) -> Bound:
-    """A task that is no convolution, with the runtime's kernel. All kernels share one scratch."""
+def bind_step(task: Task, runtime: Runtime, scratch_offset: Callable[[int], int]) -> Bound:
+    """A task that is no convolution, with the runtime's kernel. `scratch_offset` finds it room."""
     assert not isinstance(task.work, Problem)
-    steps = chain(runtime.build(task.work)).on(_addresses(task, scratch_offset))
-    return Bound(task, steps, runtime.workspace_bytes(task.work))
+    offset = scratch_offset(nbytes := runtime.workspace_bytes(task.work))
+    return Bound(task, chain(runtime.build(task.work)).on(_addresses(task, offset)), offset + nbytes)
 
 
-def bind_convolution(task: Task, program: Program, scratch_offset: int) -> Bound:
+def bind_convolution(task: Task, program: Program, scratch_offset: Callable[[int], int]) -> Bound:
     """A convolution with its program's kernel, for which its weights are packed now."""
     assert task.weights
-    kernel, addresses = program.built.kernel, _addresses(task, scratch_offset)
+    kernel = program.built.kernel
+    addresses = _addresses(task, offset := scratch_offset(kernel.workspace_bytes))
     with blaming(program):
         copies = task.weights.for_kernel(kernel, program.runtime)
     addresses |= {role: (None, copy.address) for role, copy in copies.items()}
-    return Bound(task, chain(kernel.run).on(addresses), kernel.workspace_bytes, program, copies)
+    return Bound(task, chain(kernel.run).on(addresses), offset + kernel.workspace_bytes, program, copies)
 
 
 def _addresses(task: Task, scratch_offset: int) -> dict[str, Address]:
@@ -73,7 +74,7 @@ class Executable:
     def __init__(self, bound: Sequence[Bound], tensor_bytes: int) -> None:
         self.bound = bound
         self.steps = chain(*(each.steps for each in bound))
-        self.arena_bytes = tensor_bytes + max((each.workspace_bytes for each in bound), default=0)
+        self.arena_bytes = max([tensor_bytes, *(each.scratch_end for each in bound)])
         self.programs = [each.program for each in bound if each.program]
         # Those that may be replaced, and so have their calls counted.
         self.interim = [

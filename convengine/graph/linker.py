@@ -37,8 +37,8 @@ class Linker:
         self._tasks, self._settle = tasks, settle
         self._planner = engine._planner
         self._context = functools.partial(device_context, runtime, adapter, engine._allocator)
-        self._tensor_bytes = plan_arena(tasks)
-        runtime.require_free(self._tensor_bytes)
+        self._arena = plan_arena(tasks)
+        runtime.require_free(self._arena.tensor_bytes)
         self.executable = self._link([None] * len(tasks), stream)
 
     def next_call(self, stream: int) -> Executable:
@@ -65,21 +65,22 @@ class Linker:
             bound = [
                 old
                 if old and not (old.program and not self._planner.may_serve(old.program, stream))
-                else self._bind(task, context)
-                for task, old in zip(self._tasks, earlier, strict=True)
+                else self._bind(index, context)
+                for index, old in enumerate(earlier)
             ]
         self._settle = False
-        return Executable(bound, self._tensor_bytes)
+        return Executable(bound, self._arena.tensor_bytes)
 
-    def _bind(self, task: Task, context: DeviceContext) -> Bound:
+    def _bind(self, index: int, context: DeviceContext) -> Bound:
+        task, scratch_offset = self._tasks[index], functools.partial(self._arena.scratch_offset, index)
         if not isinstance(task.work, Problem):
-            return bind_step(task, self.runtime, self._tensor_bytes)
+            return bind_step(task, self.runtime, scratch_offset)
         while True:
             tunings = self._planner.counters["tunings"]
             program = self._planner.program(task.work, context, self._settle)
             # A call that has waited for one layer's tuning is a warm-up, so the later layers borrow nothing.
             self._settle |= self._planner.counters["tunings"] > tunings
             try:
-                return bind_convolution(task, program, self._tensor_bytes)
+                return bind_convolution(task, program, scratch_offset)
             except KernelFailure as failure:
                 self._retire(failure)

@@ -19,6 +19,7 @@ from convengine.graph.nodes import Network, Node
 from convengine.graph.passes.views import inverse
 from convengine.graph.placement import Placement
 from convengine.graph.problems import pose
+from convengine.graph.rounding import balanced, is_exact
 from convengine.graph.schedule import Task
 from convengine.graph.taps import taps_of
 from convengine.graph.tensors import Buffer, Tensor
@@ -26,6 +27,7 @@ from convengine.graph.weights import Weights
 from convengine.ir.formula import Formula, Function, Term
 from convengine.ir.tensor import DType, Ints, TensorSpec
 from convengine.runtimes import graph_steps as steps
+from convengine.runtimes import runtime_for
 
 _RESAMPLED_AXES = 3  # Of one step.
 _MIN_LANES = 4  # With fewer channels, vectors of them are not worth a copy.
@@ -39,6 +41,7 @@ class Lowerer:
     def __init__(self, network: Network, device: str) -> None:
         self.device, self._dtype = device, network.dtype
         self.weights: dict[Node, Weights] = {}
+        self.wide_biases: set[Node] = set()  # Those that the network's type would round.
         self.network = network.rewritten(self._take_weights)
         self.layouts = Layouts(self.network)
         self._constants: dict[tuple[Node, str, DType], Tensor] = {}
@@ -48,7 +51,11 @@ class Lowerer:
         if not isinstance(conv := node.operation, ops.Conv):
             return None
         node = node.changed(weights=np.broadcast_to(np.zeros((), conv.weights.dtype), conv.weights.shape))
-        self.weights[node] = Weights(conv.weights, self._dtype, self.device)
+        self.weights[node] = Weights(
+            balanced(conv.weights, conv.groups, conv.transposed, self._dtype), self.device
+        )
+        if conv.bias is not None and not is_exact(conv.bias, self._dtype):
+            self.wide_biases.add(node)
         return node
 
     def lower(self, inputs: Mapping[str, TensorSpec], values: Values) -> tuple[list[Task], list[TensorSpec]]:
@@ -164,7 +171,8 @@ class _NodeLowering:
                 rows = placement.copy(node, rows, placement.temporary(rows.spec.shape, self._axes))
             tensors[role] = placement.reading(node, rows, [(0,), self._axes[1:]])
         y = self._home(channels_last(len(self._shape)))
-        tensors |= self._constants(False, bias=conv.bias, slope=conv.slope)
+        tensors |= self._constants(False, slope=conv.slope)
+        tensors |= self._constants(node in self._lowerer.wide_biases, bias=conv.bias)
         problem, tensors = pose(node, conv, tensors | {"y": y})
         overwritable = ("side_input",) * ("side_input" in tensors)
         placement.add(node, problem, overwritable, self._lowerer.weights[node], **tensors)
@@ -185,17 +193,20 @@ class _NodeLowering:
         order = channels_last(len(self._shape))
         if not x.merged(groups := [(0,), self._axes[2:], (1,)]):
             x = placement.copy(node, x, placement.temporary(self._shape, order))
-        rows = placement.reading(node, x, groups)
-        statistics = placement.temporary(
-            (steps.STATISTICS * samples, channels, *(1,) * len(extents)), self._axes, x.spec.dtype.accumulator
-        )
+        rows, y = placement.reading(node, x, groups), self._home(order)
+        affine = self._constants(True, w=norm.scale, bias=norm.shift)
+        if to := y.merged(groups):
+            whole = steps.GroupNorm(to.spec, rows.spec, norm.groups, norm.epsilon, norm.activation)
+            if runtime_for(x.spec.device).fuses(whole):
+                placement.add(node, whole, ("x",), None, x=rows, y=to, **affine)
+                return y
+        shape = steps.STATISTICS * samples, channels, *(1,) * len(extents)
+        statistics = placement.temporary(shape, self._axes, x.spec.dtype.accumulator)
         step = steps.GroupStatistics(rows.spec, norm.groups, norm.epsilon)
-        placement.add(
-            node, step, (), None, x=rows, y=statistics, **self._constants(True, w=norm.scale, bias=norm.shift)
-        )
+        placement.add(node, step, (), None, x=rows, y=statistics, **affine)
         terms = _NORMALISATION + ((norm.activation._replace(arguments=(6,)),) if norm.activation else ())
         planes = [statistics.sliced(0, plane * samples, (plane + 1) * samples) for plane in range(3)]
-        return placement.compute(node, Formula(4, terms), [x, *planes], self._home(order))
+        return placement.compute(node, Formula(4, terms), [x, *planes], y)
 
     def _layer_norm(self, norm: ops.LayerNorm, x: Tensor) -> Tensor:
         columns = math.prod(self._shape[-norm.axes :])

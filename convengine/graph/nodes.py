@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from convengine._support.caching import cached
 from convengine.errors import ArgumentError, printable
 from convengine.graph.extents import Shape
-from convengine.graph.operations import Constant, Input, Operation
+from convengine.graph.operations import Constant, Conv, Input, Operation
 from convengine.ir.tensor import DType
 
 
@@ -79,7 +80,7 @@ class Network:
             if is_ready:
                 done[node] = None
             elif node not in done:
-                pending += [(node, True), *((each, False) for each in reversed(node.inputs))]
+                pending += [(node, True), *((each, False) for each in reversed(_in_turn(node)))]
         return list(done)
 
     @cached
@@ -114,6 +115,22 @@ class Network:
         if all(successors[node] is node for node in self.outputs.values()):
             return self
         return Network({name: successors[node] for name, node in self.outputs.items()}, self.dtype)
+
+
+def _in_turn(node: Node) -> tuple[Node, ...]:
+    """The inputs in the order to compute them.
+
+    A shortcut that narrows its input comes first, so that the other branch can then overwrite that input.
+    """
+    if isinstance(conv := node.operation, Conv) and "side_input" in conv.roles:
+        side = node.inputs[conv.roles.index("side_input")]
+        if (
+            isinstance(side.operation, Conv)
+            and operator.gt(*side.operation.channels)
+            and len(side.inputs) == 1
+        ):
+            return side, *node.inputs
+    return node.inputs
 
 
 def _move_readers(old: Node, new: Node, readers: Counter[Node]) -> None:

@@ -8,14 +8,14 @@ from convengine.graph.nodes import Node
 from convengine.graph.tensors import Tensor
 from convengine.graph.weights import Weights
 from convengine.ir.problem import Problem
-from convengine.runtimes.graph_steps import GraphStep
+from convengine.runtimes.graph_steps import GraphStep, GroupNorm
 
 
 class Task(NamedTuple):
     """One convolution or other step of a node, with its tensors by role. It writes `y`."""
 
     node: Node
-    work: Problem | GraphStep
+    work: Problem | GraphStep | GroupNorm
     tensors: dict[str, Tensor]
     overwritable: tuple[str, ...] = ()  # The roles that may be `y` itself.
     weights: Weights | None = None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from convengine._support.locks import KeyedLock
 from convengine.graph.tensors import placed
 from convengine.ir.roles import PACKED
-from convengine.ir.tensor import SCRATCH_ALIGNMENT, DType, Layout, align_scratch, host_array
+from convengine.ir.tensor import SCRATCH_ALIGNMENT, Layout, align_scratch, host_array
 from convengine.plugin_api.kernel import Kernel, Packing
 from convengine.runtimes import Runtime
 
@@ -39,9 +39,9 @@ class Weights:
     that copy if another kernel needs them. For a GPU they stay on the host, and are uploaded when needed.
     """
 
-    def __init__(self, values: NDArray[Any], dtype: DType, device: str) -> None:
+    def __init__(self, values: NDArray[Any], device: str) -> None:
         is_moved = layout_on(device) is Layout.CHANNELS_LAST
-        values = np.require(np.moveaxis(values, 1, -1) if is_moved else values, dtype.numpy, ["C", "A"])
+        values = np.require(np.moveaxis(values, 1, -1) if is_moved else values, requirements=["C", "A"])
         self._size, self._dtype, self._device = values.size, values.dtype, device
         self._kept = Copy(values, values.ctypes.data)
         self._kept_packing: tuple[Packing, Runtime] | None = None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-from convengine.ir.formula import Formula
+from convengine.ir.formula import Formula, Term
 from convengine.ir.tensor import TensorSpec
 
 SOURCE_ROLES = "x", "w", "bias", "side_input"  # Those that a Pointwise step reads, in order.
@@ -59,6 +59,20 @@ class GroupStatistics:
     source: TensorSpec
     groups: int
     epsilon: float
+
+
+@dataclass(frozen=True)
+class GroupNorm:
+    """A whole group norm with its activation, for the same sources and with the same operands.
+
+    Only a runtime that `fuses` it has a kernel for it.
+    """
+
+    result: TensorSpec
+    source: TensorSpec
+    groups: int
+    epsilon: float
+    activation: Term | None
 
 
 @dataclass(frozen=True)
@@ -119,7 +133,7 @@ def span_sums_bytes(source: TensorSpec) -> int:
     return 2 * 8 * samples * -(-rows // span_rows(source)) * (channels + -channels % _SUMS_ALIGNMENT)
 
 
-def workspace_bytes(step: GraphStep) -> int:
+def workspace_bytes(step: GraphStep | GroupNorm) -> int:
     """The scratch that a step needs on a CPU, for the partial sums of its tasks."""
     if isinstance(step, GroupStatistics):
         return span_sums_bytes(step.source)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.tensor import DType, Ints, TensorSpec
-from convengine.runtimes.graph_steps import GraphStep
+from convengine.runtimes.graph_steps import GraphStep, GroupNorm
 from convengine.runtimes.training_steps import NormStep
 
 
@@ -135,4 +135,4 @@ class FrameSum:
     hops: Ints
 
 
-Step: TypeAlias = Copy | Elementwise | Fourier | SpectralProduct | FrameSum | GraphStep | NormStep
+Step: TypeAlias = Copy | Elementwise | Fourier | SpectralProduct | FrameSum | GraphStep | GroupNorm | NormStep

@@ -15,7 +15,7 @@ from convengine.planning.profiler import DeviceContext, Profiler
 from convengine.plugin_api.gpu import Function, Launcher
 from convengine.runtimes import Copy, Fourier, SpectralProduct
 from convengine.runtimes.cpu.runtime import CpuRuntime
-from convengine.runtimes.cuda import own_steps
+from convengine.runtimes.cuda import group_norm, own_steps
 
 HERE = Path(__file__).parent
 FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fno-gnu-unique"
@@ -74,6 +74,9 @@ class EmulatedRuntime(CpuRuntime):
     def build(self, step):
         is_foreign = isinstance(step, Copy | Fourier | SpectralProduct)
         return super().build(step) if is_foreign else own_steps.build(self, self.gpu, step)
+
+    def fuses(self, norm):
+        return group_norm.prepare(self.gpu, norm) is not None
 
     def workspace_bytes(self, step):
         return own_steps.workspace_bytes(self.gpu, step)

@@ -20,6 +20,7 @@ static struct {
     unsigned x;
 } threadIdx, blockIdx, blockDim;
 
+inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 

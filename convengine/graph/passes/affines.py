@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from convengine.graph import operations as ops
 from convengine.graph.nodes import Network, Node
-from convengine.graph.passes.patterns import Affine, affine_of, channel_vector, fits
+from convengine.graph.passes.patterns import Affine, affine_of, channel_vector, fits, scaled_weights
 
 
 def fold_affines(network: Network) -> Network:
@@ -55,7 +55,4 @@ def _conv_changes(conv: ops.Conv, factors: NDArray[Any], offsets: NDArray[Any]) 
         return changes
     if "side_input" in conv.roles:
         return {}
-    weights = conv.weights
-    rows = weights.reshape(conv.groups, len(weights) // conv.groups, weights.shape[1], -1)
-    by_output = factors.reshape((conv.groups, 1, -1, 1) if conv.transposed else (conv.groups, -1, 1, 1))
-    return changes | {"weights": (rows * by_output.astype(weights.dtype)).reshape(weights.shape)}
+    return changes | {"weights": scaled_weights(conv, factors)}

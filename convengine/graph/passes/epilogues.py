@@ -13,10 +13,17 @@ from convengine.ir.formula import Function, Term
 
 def fuse_epilogues(network: Network) -> Network:
     """Fuses where nothing else reads the value in between."""
-    return network.rewritten(_rule)
+    depths: dict[Node, int] = {}
+
+    def rule(node: Node, is_private: Callable[[Node], bool]) -> Node:
+        fused = _fused(node, is_private, depths) or node
+        depths[fused] = 1 + max((depths[each] for each in fused.inputs), default=0)
+        return fused
+
+    return network.rewritten(rule)
 
 
-def _rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
+def _fused(node: Node, is_private: Callable[[Node], bool], depths: dict[Node, int]) -> Node | None:
     def is_open(x: Node) -> bool:
         is_linear = isinstance(x.operation, ops.Conv | ops.GroupNorm) and not x.operation.activation
         return is_linear and is_private(x) and x.shape == node.shape
@@ -28,7 +35,8 @@ def _rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
         if isinstance(conv, ops.Conv) and slopes is not None:
             slope = channel_vector(slopes, conv.channels[1])
             return None if slope is None else x.changed(activation=Term(Activation.PRELU), slope=slope)
-    for x, other in either_way(node, Function.ADD):
+    # The longer branch takes the sum, so that a shortcut need not wait for it.
+    for x, other in sorted(either_way(node, Function.ADD), key=lambda pair: -depths[pair[0]]):
         conv, fits = x.operation, other is not x and other.shape == x.shape
         if isinstance(conv, ops.Conv) and is_open(x) and fits and "side_input" not in conv.roles:
             return x.changed([*x.inputs, other], roles=(*conv.roles, "side_input"))

@@ -61,6 +61,15 @@ def fits(values: NDArray[Any], dtype: DType) -> bool:
         return bool(np.isfinite(np.array([values.min(), values.max()]).astype(dtype.numpy)).all())
 
 
+def scaled_weights(conv: ops.Conv, factors: NDArray[Any], of_inputs: bool = False) -> NDArray[Any]:
+    """The weights, times a factor for each output channel or for each input channel."""
+    weights = conv.weights
+    rows = weights.reshape(conv.groups, len(weights) // conv.groups, weights.shape[1], -1)
+    shape = (conv.groups, 1, -1, 1) if conv.transposed != of_inputs else (conv.groups, -1, 1, 1)
+    scaled: NDArray[Any] = (rows * factors.reshape(shape).astype(weights.dtype)).reshape(weights.shape)
+    return scaled
+
+
 class Affine(NamedTuple):
     """`scale * x + shift`, in x's shape. The constants are finite, in float64, and have one shape."""
 

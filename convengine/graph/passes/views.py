@@ -8,7 +8,7 @@ from convengine.ir.tensor import Ints
 
 
 def merge_views(network: Network) -> Network:
-    """Leaves no transpose that a transpose or a formula reads, and no reshape that a reshape reads."""
+    """Removes transposes that a transpose reads or that hinder fusion, and reshapes that a reshape reads."""
     return network.rewritten(_rule)
 
 
@@ -35,7 +35,16 @@ def _rule(node: Node, is_private: object) -> Node | None:
         case ops.Reshape(), ops.Reshape():
             (x,) = node.inputs[0].inputs
             return x if x.shape == node.shape else node.changed([x])
-        case ops.Pointwise(), *sources:
-            for axes in (each.axes for each in sources if isinstance(each, ops.Transpose)):
+        case ops.Pointwise(), *_:
+            # It follows an operand that it may be fused with, be that transposed or not.
+            fusable = [x for x in node.inputs if _may_fuse(x)]
+            for axes in (
+                x.operation.axes for x in fusable or node.inputs if isinstance(x.operation, ops.Transpose)
+            ):
                 return transposed(node.changed(transposed(x, inverse(axes)) for x in node.inputs), axes)
     return None
+
+
+def _may_fuse(x: Node) -> bool:
+    base = x.inputs[0] if isinstance(x.operation, ops.Transpose) else x
+    return isinstance(base.operation, ops.Conv | ops.Pointwise)

@@ -112,6 +112,7 @@ class CpuRuntime(Runtime):
             return native_graph_steps.build_norm(step)
         if isinstance(step, GraphStep):
             return native_graph_steps.build(step) or numpy_graph_steps.build(step)
+        assert not isinstance(step, graph_steps.GroupNorm)
         return native_steps.build(step) or numpy_steps.build(step, self._threads)
 
     def activating(self, steps: StepList) -> Run:
@@ -126,7 +127,7 @@ class CpuRuntime(Runtime):
     def readiness_test(self, stream: int) -> Callable[[], bool]:
         return self.is_current
 
-    def workspace_bytes(self, step: graph_steps.GraphStep) -> int:
+    def workspace_bytes(self, step: graph_steps.GraphStep | graph_steps.GroupNorm) -> int:
         return graph_steps.workspace_bytes(step)
 
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:

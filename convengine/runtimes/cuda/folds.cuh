@@ -15,7 +15,8 @@ struct Fold {
     __device__ static MATH term(MATH x) { return map == Map::abs ? fabs(x) : map == Map::square ? x * x : x; }
     template <typename T>
     __device__ static T join(T x, T y) {
-        return combine == Combine::sum ? x + y : combine == Combine::max ? larger(x, y) : lesser(x, y);
+        if constexpr (combine == Combine::sum) return x + y;
+        else return combine == Combine::max ? larger(x, y) : lesser(x, y);
     }
 };
 
@@ -29,12 +30,18 @@ struct Finish {
     __device__ MATH operator()(MATH total) const { return takes_root ? sqrt(total) : total * MATH(factor); }
 };
 
+// The value of the lane whose number differs from this one's in the bit `gap`.
+template <typename T>
+__device__ inline T of_lane_across(T own, int gap) {
+    return __shfl_xor_sync(~0u, own, gap);
+}
+
 // Gives each of `Team` neighbouring threads the fold of their values. A team is within a warp, or the block.
 template <int Team, typename F, typename T>
 __device__ inline T fold_team(T value) {
 #pragma unroll
     for (int gap = (Team < 32 ? Team : 32) / 2; gap; gap /= 2)
-        value = F::join(value, __shfl_xor_sync(~0u, value, gap));
+        value = F::join(value, of_lane_across(value, gap));
     if constexpr (Team > 32) {
         __shared__ T totals[Team / 32];
         __syncthreads();

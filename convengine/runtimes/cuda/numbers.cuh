@@ -27,6 +27,11 @@ struct bfloat16 {
 
 __device__ inline float infinity() { return __uint_as_float(0x7f800000); }
 
+// Has the first blocks ask for a constant that many will read. If all did, they would queue at its line.
+__device__ inline void prefetch_constant(const void* address) {
+    if (blockIdx.x < 128) prefetch(address);
+}
+
 // An aligned vector of N elements, which one instruction moves if it has at most 16 bytes. N is a power of
 // two.
 template <typename T, int N>

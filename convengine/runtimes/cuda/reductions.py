@@ -16,7 +16,7 @@ _THREADS = 256
 _ROW_THREADS = 128  # Unless a whole block shares a row.
 _HELD = 4  # The most vectors of a row that a thread holds.
 _LINE_BYTES = 128
-_BLOCK_BYTES = 2**15  # A block with less to read is not worth a span of its own.
+_BLOCK_BYTES = 2**14  # A block with less to read is not worth a span of its own.
 _MAX_LONE_BYTES = 2**17  # With less for each block, a second launch would cost more than more spans gain.
 _BLOCKS_EACH = 4  # For each multiprocessor.
 _MOMENTS_BYTES = 16
@@ -34,6 +34,13 @@ class Launch(NamedTuple):
     blocks: int
     roles: tuple[str, ...]
     constants: bytes
+    shared_bytes: int = 0
+    cluster: int = 1
+
+    def load(self, gpu: Gpu) -> Run:
+        """The kernel, which is compiled now if it has to be."""
+        function = gpu.load(self.source, self.name, self.threads, self.shared_bytes)
+        return function.launcher(self.blocks, self.cluster).bind(self.roles, self.constants)
 
 
 class Prepared(NamedTuple):
@@ -45,10 +52,7 @@ class Prepared(NamedTuple):
 
 def build(gpu: Gpu, step: Reduce | GroupStatistics | RowNorm) -> Run:
     """The step's kernels as one."""
-    launches = prepare(gpu, step).launches
-    return chain(
-        *(gpu.load(*each[:3]).launcher(each.blocks).bind(each.roles, each.constants) for each in launches)
-    )
+    return chain(*(each.load(gpu) for each in prepare(gpu, step).launches))
 
 
 def prepare(gpu: Gpu, step: Reduce | GroupStatistics | RowNorm) -> Prepared:
@@ -71,7 +75,7 @@ def _finish(reduction: str, count: int) -> tuple[float, bool]:
     return (1 / count if count else math.nan) if reduction == "mean" else 1, reduction == "l2"
 
 
-def _lanes(spec: TensorSpec, dense_axis: int) -> int:
+def lanes_of(spec: TensorSpec, dense_axis: int) -> int:
     """The elements of the widest aligned vector that the dense axis is made of."""
     steps = (step for axis, step in enumerate(spec.strides) if axis != dense_axis and spec.shape[axis] > 1)
     return math.gcd(min(spec.alignment, MAX_ALIGNMENT) // spec.dtype.itemsize, spec.shape[dense_axis], *steps)
@@ -79,7 +83,7 @@ def _lanes(spec: TensorSpec, dense_axis: int) -> int:
 
 def _rows(result: TensorSpec, x: TensorSpec, kind: str, reduction: str, epsilon: float = 0) -> Launch:
     rows, columns = x.shape[:2]
-    lanes = _lanes(x, 1) if kind == "reduce" else min(_lanes(x, 1), _lanes(result, 1))
+    lanes = lanes_of(x, 1) if kind == "reduce" else min(lanes_of(x, 1), lanes_of(result, 1))
     vectors = max(columns // lanes, 1)
     team = 1 << (-(-vectors // _HELD) - 1).bit_length()
     team = team if team <= 32 else _THREADS
@@ -109,7 +113,7 @@ class _Columns:
     """How the blocks of columns.cu divide a source. With `is_lone`, each takes all rows."""
 
     def __init__(self, gpu: Gpu, x: TensorSpec, is_lone: bool = False, needs_second: bool = False) -> None:
-        self._x, self._lanes, (outers, rows, columns) = x, _lanes(x, 2), x.shape
+        self._x, self._lanes, (outers, rows, columns) = x, lanes_of(x, 2), x.shape
         vectors, vector_bytes = columns // self._lanes, self._lanes * x.dtype.itemsize
 
         def cut(most_bytes: int) -> tuple[int, int]:

@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) resample(const Arguments a
     const Tap* rows[3];
     UNROLL (axis, 3) {
         rows[axis] = a.tables[axis] + position.sum(a.grid, kFirstCoordinate + axis) * a.taps[axis];
-        if (threadIdx.x % 32 == 0) prefetch(rows[axis]);
+        if (threadIdx.x % 32 == 0) prefetch_constant(rows[axis]);
     }
     await_earlier_kernels();
     if (!is_inside) return;

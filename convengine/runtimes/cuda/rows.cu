@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(const Arguments 
     ELEMENT* const result = a.result + number * a.result_stride;
     constexpr Kind kind = Kind::KIND;
     if (const int column = 32 * threadIdx.x; kind == Kind::layer_norm && column < a.columns)
-        prefetch(a.scale + column), prefetch(a.shift + column);
+        prefetch_constant(a.scale + column), prefetch_constant(a.shift + column);
     await_earlier_kernels();
     if (FITS) share.read(0);
 

@@ -15,10 +15,10 @@ from convengine.executor import Run, StepList
 from convengine.ir.tensor import TensorSpec, align_scratch
 from convengine.plugin_api.gpu import Source
 from convengine.runtimes.base import Runtime
-from convengine.runtimes.cuda import calls, memory, own_steps, spectra
+from convengine.runtimes.cuda import calls, group_norm, memory, own_steps, spectra
 from convengine.runtimes.cuda.card import Card
 from convengine.runtimes.cuda.driver import check, cu
-from convengine.runtimes.graph_steps import GraphStep
+from convengine.runtimes.graph_steps import GraphStep, GroupNorm
 from convengine.runtimes.steps import Copy, Fourier, Step
 
 _THREADS = 256
@@ -75,7 +75,10 @@ class CudaRuntime(Runtime):
                 return spectra.fourier(self.device, step)
         return own_steps.build(self, self.gpu, step)
 
-    def workspace_bytes(self, step: GraphStep) -> int:
+    def fuses(self, norm: GroupNorm) -> bool:
+        return group_norm.prepare(self.gpu, norm) is not None
+
+    def workspace_bytes(self, step: GraphStep | GroupNorm) -> int:
         return own_steps.workspace_bytes(self.gpu, step)
 
     def activating(self, steps: StepList) -> Run:

@@ -93,9 +93,6 @@ __device__ int input_plane_of(int plane, int tap) {
 
 extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments a) {
     __shared__ Filter filters[kRounds][Depth::taps];
-#ifdef EARLY
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
     Digits block{blockIdx.x};
     const int first_unit = block.take(ceil_div(kUnits, UNITS)) * UNITS;
     if (!PREPACKED) await_earlier_kernels();

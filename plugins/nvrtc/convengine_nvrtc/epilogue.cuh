@@ -16,7 +16,7 @@ __device__ inline float bias_of(const Arguments& a, int channel) {
 // Asks for a channel's bias, which would otherwise be waited for after the sums.
 __device__ inline void prefetch_bias(const Arguments& a, int channel) {
 #ifdef BIAS
-    prefetch(Tensor<BIAS>::at(a, 0, channel));
+    prefetch_constant(Tensor<BIAS>::at(a, 0, channel));
 #endif
 }
 

@@ -8,6 +8,7 @@
 // With SPLITS, a cluster of 2 ** split_bits blocks shares a tile, so that a small layer fills the card. Each
 // takes some of the rounds, and then sends its sums to the block that stores them, which adds them in order.
 //
+// FLAT says that the filter has one tap and no padding, and CACHED that taps are to share the L1 cache.
 // One access takes SOURCE_RUN channels of the source, and RESULT_RUN of the result. Runs of 1 may have any
 // stride. SCALES, SHIFTS and X_ACTIVATION are the prologue. ACTIVATION takes a slope for each channel if
 // SLOPES.
@@ -149,9 +150,6 @@ struct Writer {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const Arguments a) {
-#ifdef EARLY
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
     Header& header = *reinterpret_cast<Header*>(aligned_shared());
     Stage* const stages = reinterpret_cast<Stage*>(&header + 1);
     const int split_bits = SPLITS ? a.split_bits : 0, rank = blockIdx.x & ((1 << split_bits) - 1);
@@ -173,8 +171,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
               channel = group * outputs + smaller(left + threadIdx.x, outputs - 1);
     const bool has_channel = threadIdx.x < COLUMNS;
     if (has_channel && a.pass.bias_kind)
-        prefetch(static_cast<const char*>(a.pass.bias) +
-                 channel * a.pass.bias_stride * (a.pass.bias_kind == kFloatBias ? 4 : sizeof(Element)));
+        prefetch_constant(static_cast<const char*>(a.pass.bias) +
+                          channel * a.pass.bias_stride *
+                              (a.pass.bias_kind == kFloatBias ? 4 : sizeof(Element)));
 #if SPLITS
     header.mailbox.await_others();
 #endif

@@ -29,7 +29,6 @@ NAME = "pipeline"
 TILES = (64, 32), (64, 64), (64, 128), (128, 32), (128, 64), (128, 96), (128, 128)
 CORES, WARPS, WARPGROUPS = range(3)  # What multiplies, as in products.cuh.
 
-CACHED = False
 _SPLITS = 2, 4, 8
 _MAX_SPLIT_TILE = 64, 64
 _OFFERED = 3  # The best of these averaged within 1% of the best of all.
@@ -123,11 +122,12 @@ class Layer:
         problem, pass_ = self._problem, self._pass
         prologue, epilogue = problem.prologue, problem.epilogue
         runs = (spec.alignment // spec.dtype.itemsize for spec in self._factors)
+        overlaps = any(axis.taps > axis.stride for axis in problem.axes)
         return _source(
             ELEMENT=problem.dtype,
             AXES=pass_.rank,
             FLAT=pass_.is_flat,
-            CACHED=CACHED and not pass_.is_flat,
+            CACHED=overlaps and pass_.inputs * problem.dtype.itemsize <= _ROUND_BYTES,
             TRANSPOSED=pass_.transposed,
             CHANNELS_INNERMOST=True,
             ROWS=tiling.rows,
