@@ -136,6 +136,17 @@ def test_a_norm_is_folded_before_its_weights_are_rounded(own):
     compare(own, make, last(np.zeros((1, 8, 4)), "bfloat16"), 0)
 
 
+def test_dense_blocks_keep_their_accuracy_in_16_bits(own):
+    """With a large mean, the nearest scales and shifts would be off by ten times as much."""
+    ones = np.ones(64)
+
+    def make(g, x):
+        y = g.activation(g.batch_norm(x, 20.3 * ones, 0.9 * ones, shift=0.7 * ones), "relu")
+        return g.reduce(g.conv(y, np.full((8, 64, 1), 0.0123)), "mean", (2,))
+
+    compare(own, make, last(random(1, 64, 200) + 20, "bfloat16"), 2e-3)
+
+
 def test_our_own_arrays_stay_on_the_device_and_explain_names_the_kernels(own):
     graph = graph_of(
         lambda g, x: g.pool(g.conv(x, random(8, 8, 1, 1)), "max", 2), "float16", x=("n", 8, 4, 4)

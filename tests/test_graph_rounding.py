@@ -4,13 +4,20 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from convengine.graph import operations as ops
 from convengine.graph import reference
 from convengine.graph.passes import optimised
 from convengine.graph.rounding import balanced
+from convengine.ir.precision import tolerance
 from convengine.ir.tensor import DType
+from convengine.testing.graphs import require_close
 from tests.graphs import graph_of, network_of, random
 
 HALVES = DType.BFLOAT16, DType.FLOAT16
+
+
+def conv_of(weights, groups=1, is_transposed=False):
+    return ops.Conv(weights, None, (), (), (), groups, is_transposed)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -19,7 +26,7 @@ def test_the_errors_of_a_sum_cancel_and_each_stays_small(dtype, is_transposed, s
     weights = random(256, 32, 3, 3)
     ours, nearest = (
         (each.astype(np.float32) - weights).reshape(2, 128, 32, 3, 3)
-        for each in (balanced(weights, 2, is_transposed, dtype), weights.astype(dtype.numpy))
+        for each in (balanced(conv_of(weights, 2, is_transposed), dtype), weights.astype(dtype.numpy))
     )
     unit = float(ml_dtypes.finfo(dtype.numpy).eps)  # In the last place of one weight.
     assert ours.sum(summed).std() < unit < nearest.sum(summed).std() / 2
@@ -29,7 +36,7 @@ def test_the_errors_of_a_sum_cancel_and_each_stays_small(dtype, is_transposed, s
 def test_weights_that_are_exact_stay_as_they_are():
     weights = random(8, 64, 1)
     weights[:, ::2], weights[:, 1] = 0, 2**-20
-    rounded = balanced(weights, 1, False, DType.BFLOAT16)
+    rounded = balanced(conv_of(weights), DType.BFLOAT16)
     assert not rounded[:, ::2].any()
     assert (rounded[:, 1] == 2**-20).all()
 
@@ -45,9 +52,8 @@ def test_a_norm_before_a_convolution_is_fused_only_with_factors_that_are_almost_
 
     network, feeds = network_of(graph_of(make, dtype, x=(2, 64, 5))), {"x": random(2, 64, 5)}
     fused = optimised(network)
-    np.testing.assert_allclose(
-        reference.run(fused, feeds)["y"], reference.run(network, feeds)["y"], atol=1e-4
-    )
+    found, expected = (reference.run(each, feeds)["y"] for each in (fused, network))
+    require_close("y", found, expected, tolerance(dtype))
     factors = np.array([each.constant for each in fused.outputs["y"].inputs[1:]])
     assert len(factors) == 2 * is_fused
     errors = abs(factors.astype(dtype.numpy).astype(np.float32) - factors)

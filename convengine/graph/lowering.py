@@ -51,9 +51,7 @@ class Lowerer:
         if not isinstance(conv := node.operation, ops.Conv):
             return None
         node = node.changed(weights=np.broadcast_to(np.zeros((), conv.weights.dtype), conv.weights.shape))
-        self.weights[node] = Weights(
-            balanced(conv.weights, conv.groups, conv.transposed, self._dtype), self.device
-        )
+        self.weights[node] = Weights(balanced(conv, self._dtype), self.device)
         if conv.bias is not None and not is_exact(conv.bias, self._dtype):
             self.wide_biases.add(node)
         return node

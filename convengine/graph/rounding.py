@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convengine.graph import operations as ops
 from convengine.ir.tensor import DType
 
-_ROUNDS = 3
+_MOVED_SIZES = 8, 1, 0.3  # In each round, the weights below so many times their mean size move.
 _MANTISSAS = 1 + np.arange(128) / 128
 
 
@@ -27,28 +28,34 @@ def _nearest(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
         return values.astype(dtype.numpy).astype(values.dtype)
 
 
-def balanced(weights: NDArray[Any], groups: int, is_transposed: bool, dtype: DType) -> NDArray[Any]:
+def balanced(conv: ops.Conv, dtype: DType, means: NDArray[Any] | None = None) -> NDArray[Any]:
     """The weights in that type, with errors that nearly cancel in each sum, and so ignore its inputs' mean.
 
-    A sum's weights are all moved a little before they are rounded, but for those that are exact.
+    `means` says how those of the input channels compare, if they differ. A sum's weights are all moved a
+    little before they are rounded, but for those that are exact. Its smaller ones then make up the rest.
     """
+    weights, groups = conv.weights, conv.groups
     if is_exact(weights, dtype):
         return weights.astype(dtype.numpy, copy=False)
-    # Axis 1 runs over one sum. A deconvolution's taps meet in many ways, so each is balanced by itself.
-    count = groups if is_transposed else len(weights)
-    exact = weights.reshape(count, len(weights) // groups if is_transposed else weights[0].size, -1)
-    best = trial = _nearest(exact, dtype)
-    movable = (best != exact).astype(exact.dtype)
-    shares = 1 / np.maximum(movable.sum(1, keepdims=True), 1)
-    least = missing = (exact - best).sum(1, keepdims=True)
-    shift = np.zeros_like(missing)
-    for _ in range(_ROUNDS):
-        shift += missing * shares
-        trial = _nearest(exact + shift * movable, dtype)
-        missing = (exact - trial).sum(1, keepdims=True)
-        is_better = abs(missing) < abs(least)
-        best, least = np.where(is_better, trial, best), np.where(is_better, missing, least)
-    return best.reshape(weights.shape).astype(dtype.numpy)
+    # Axis 2 runs over one sum. A deconvolution's taps meet in many ways, so each is balanced by itself.
+    inputs, taps = conv.channels[0] // groups, 1 if conv.transposed else weights[0, 0].size
+    exact = weights.reshape(groups, 1 if conv.transposed else len(weights) // groups, inputs * taps, -1)
+    pulls = np.ones(conv.channels[0]) if means is None else means
+    pulls = pulls.astype(exact.dtype).repeat(taps).reshape(groups, 1, -1, 1)
+
+    def total(values: NDArray[Any]) -> Any:
+        return np.einsum("gokt,gokt->got", values, np.broadcast_to(pulls, values.shape))[:, :, None]
+
+    nearest = trial = _nearest(exact, dtype)
+    moved, sizes = exact.copy(), np.where(nearest == exact, np.inf, abs(exact))
+    usual, missing = abs(exact).mean(2, keepdims=True), total(exact - nearest)
+    at_first = missing
+    for limit in _MOVED_SIZES:
+        shares = (sizes < limit * usual) * pulls
+        moved += shares * (missing / np.maximum(total(shares), 1))
+        trial = _nearest(moved, dtype)
+        missing = total(exact - trial)
+    return np.where(abs(missing) < abs(at_first), trial, nearest).reshape(weights.shape).astype(dtype.numpy)
 
 
 def exact_gains(scales: NDArray[Any], shifts: NDArray[Any], dtype: DType) -> NDArray[Any]:

@@ -65,7 +65,7 @@ class EmulatedRuntime(CpuRuntime):
 
     def __init__(self):
         super().__init__(1)
-        self.gpu = EmulatedGpu()
+        self.gpu = EmulatedGpu(processors=24)
 
     def allocate(self, nbytes, stream, private=False):
         owner, address = super().allocate(nbytes + 256, stream)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from convengine.graph.passes.patterns import (
     fits,
     scaled_weights,
 )
-from convengine.graph.rounding import exact_gains
+from convengine.graph.rounding import balanced, exact_gains, is_exact
 from convengine.ir.epilogue import Activation
 from convengine.ir.formula import Function
 from convengine.ir.tensor import DType
@@ -42,27 +43,14 @@ def fuse_prologues(network: Network) -> Network:
 
         activation = activation_of(x) if is_free(x) else None
         x = x.inputs[0] if activation else x
-        gate, weights = _gate(x, is_free), conv.weights
-        x, extras = gate or (x, {})
-        # In 16 bits, a norm needs an activation that a positive factor can pass through.
-        is_narrow = network.dtype.accumulator is not network.dtype
-        if not gate and not (is_narrow and activation and activation.function not in _HOMOGENEOUS):
-            x, affine = _norm(x, conv.channels[0], network.dtype, is_free)
-            if affine and is_narrow:
-                gains = exact_gains(affine[0], affine[1], network.dtype)
-                affine, weights = (
-                    [each * gains for each in affine],
-                    scaled_weights(conv, 1 / gains, of_inputs=True),
-                )
-            shape, wide = (1, -1, *(1,) * (len(x.shape) - 2)), network.dtype.accumulator.numpy
-            constants = (Node(ops.Constant(each.astype(wide).reshape(shape))) for each in affine)
-            extras = dict(zip(("x_scale", "x_shift"), constants, strict=False))
+        fused = replace(conv, x_activation=activation)
+        if gate := _gate(x, is_free):
+            x, extras = gate
+        else:
+            x, extras, fused = _with_norm(fused, x, network.dtype, is_free)
         if x is node.inputs[0] or (isinstance(x.operation, ops.Pointwise) and is_free(x)):
             return None
-        if weights is not conv.weights and not fits(weights, network.dtype):
-            return None
-        changes = {"roles": (*conv.roles, *extras), "x_activation": activation, "weights": weights}
-        return node.changed([x, *others, *extras.values()], **changes)
+        return Node(replace(fused, roles=(*conv.roles, *extras)), [x, *others, *extras.values()], node.name)
 
     return network.rewritten(rule)
 
@@ -76,6 +64,28 @@ def _gate(node: Node, is_free: Callable[[Node], bool]) -> tuple[Node, dict[str, 
         if is_gate and gate.constant is None and x.shape == node.shape:
             return x, {"x_scale": gate}
     return None
+
+
+def _with_norm(
+    conv: ops.Conv, node: Node, dtype: DType, is_free: Callable[[Node], bool]
+) -> tuple[Node, dict[str, Node], ops.Conv]:
+    """The input of the norm that ends in `node`, its factors, and the convolution to take them."""
+    x, affine = _norm(node, conv.channels[0], dtype, is_free)
+    if dtype.accumulator is not dtype and not all(is_exact(each, dtype) for each in affine):
+        # Rounded factors would cost several times a network's error. Exact ones leave a gain to the weights,
+        # so it must pass through the activation, and the weights must have needed rounding anyway.
+        term = conv.x_activation
+        if (term and term.function not in _HOMOGENEOUS) or is_exact(conv.weights, dtype):
+            return node, {}, conv
+        gains = exact_gains(affine[0], affine[1], dtype)
+        scaled = replace(conv, weights=scaled_weights(conv, 1 / gains, of_inputs=True))
+        if not fits(scaled.weights, dtype):
+            return node, {}, conv
+        affine = [each * gains for each in affine]
+        conv = replace(conv, weights=balanced(scaled, dtype, gains).astype(conv.weights.dtype))
+    shape = 1, -1, *(1,) * (len(x.shape) - 2)
+    constants = (Node(ops.Constant(each.astype(dtype.accumulator.numpy).reshape(shape))) for each in affine)
+    return x, dict(zip(("x_scale", "x_shift"), constants, strict=False)), conv
 
 
 @np.errstate(over="ignore", invalid="ignore")

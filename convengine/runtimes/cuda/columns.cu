@@ -29,14 +29,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) fold(const Arguments a) {
     const bool writes = threadIdx.x < a.across * LANES && left + threadIdx.x < a.columns;
     await_earlier_kernels();
 #if MOMENTS
-    __shared__ Moments all[THREADS * LANES];
+    __shared__ Moments all[kBlockTotals];
     MATH pivots[LANES];  // The columns' first elements, so that a large mean costs no digits.
     load<LANES>(pivots, corner, rows.count > 0);
     const Moments total = moments_of_block(rows, pivots, all, a.across);
     if (writes) a.partials[(outer * a.spans + span) * a.columns + left + threadIdx.x] = total;
 #else
     using F = Fold<FOLD>;
-    __shared__ MATH all[THREADS * LANES];
+    __shared__ MATH all[kBlockTotals];
     MATH totals[LANES];
     UNROLL (i, LANES) totals[i] = F::start();
     rows.each([&](const MATH(&values)[LANES], int) {

@@ -3,6 +3,8 @@
 
 #include <folds.cuh>
 
+constexpr int kBlockTotals = THREADS * (LANES + 1);
+
 // The sums of x - pivot and of its square.
 struct alignas(16) Moments {
     double first, second;
@@ -43,22 +45,23 @@ struct Rows {
 };
 
 // Joins the totals of the threads that have the same columns, and gives thread t that of the block's column
-// t. `all` is shared memory for every thread's totals.
+// t. `all` is shared memory for kBlockTotals of them.
 template <typename T, typename Join>
 __device__ inline T fold_block(const T (&totals)[LANES], T* all, int across, Join join) {
     const int width = across * LANES, parts = THREADS / width, count = THREADS / across * width;
-    UNROLL (i, LANES) all[threadIdx.x * LANES + i] = totals[i];
+    const auto at = [&](unsigned i) -> T& { return all[i + i / LANES]; };  // The gaps spread the banks.
+    UNROLL (i, LANES) at(threadIdx.x * LANES + i) = totals[i];
     __syncthreads();
-    T total = all[threadIdx.x];
+    T total = at(threadIdx.x);
     if (threadIdx.x < parts * width) {
 #pragma unroll 4
-        for (int i = threadIdx.x + parts * width; i < count; i += parts * width) total = join(total, all[i]);
-        all[threadIdx.x] = total;
+        for (int i = threadIdx.x + parts * width; i < count; i += parts * width) total = join(total, at(i));
+        at(threadIdx.x) = total;
     }
     __syncthreads();
     if (threadIdx.x < width)
 #pragma unroll 4
-        for (int part = 1; part < parts; ++part) total = join(total, all[threadIdx.x + part * width]);
+        for (int part = 1; part < parts; ++part) total = join(total, at(threadIdx.x + part * width));
     return total;
 }
 

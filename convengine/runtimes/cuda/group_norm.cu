@@ -21,7 +21,7 @@ struct Arguments {
 
 // The start of shared memory. Each block's moments of each of the tile's channels follow it.
 struct Header {
-    Moments all[THREADS * LANES];
+    Moments all[kBlockTotals];
     float centres[THREADS], factors[THREADS], offsets[THREADS];
 #if CLUSTERS
     Mailbox mailbox;
