@@ -108,15 +108,13 @@ def _compiled(model: nn.Module, x: Tensor, mode: str | None) -> Callable[[], obj
 
 
 def prepare(name: str, model: nn.Module, batch: int, engine: ce.Engine, peers: Sequence[str]) -> Case:
-    """Tunes and compiles each side, and checks ours against float64."""
+    """Tunes and compiles each side, and measures our error against float64."""
     x = noise(batch, *_SIZES.get(name, ((3, 224, 224),))[0]).to("cuda", torch.bfloat16)
     x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
     frozen = cet.freeze(model, x, engine)
     result = frozen(x)
     exact = _flat(copy.deepcopy(model).double()(x[:_CHECKED_SAMPLES].double()))
     error = float((_flat(result) - exact).norm() / (_flat(model(x)) - exact).norm())
-    if not error <= _MAX_ERROR:
-        raise AssertionError(f"{name}, batch {batch}: the error is {error:.1f} times stock PyTorch's")
     with FlopCounterMode(display=False) as counter:
         model(x)
     sides: dict[str, Callable[[], object]] = {OURS: functools.partial(frozen, x)}
@@ -149,9 +147,11 @@ def measure(case: Case, replays: Sequence[Callable[[], object]], rates: Rates) -
 
 
 @torch.no_grad()
-def _network(name: str, peers: Sequence[str], rates: Rates, all_ready: Any, alone: Any) -> list[Result]:
+def _network(
+    name: str, peers: Sequence[str], cores: int, rates: Rates, all_ready: Any, alone: Any
+) -> list[Result]:
     find_torchvision()
-    torch.backends.cudnn.benchmark, torch._inductor.config.compile_threads = True, 1
+    torch.backends.cudnn.benchmark, torch._inductor.config.compile_threads = True, cores
     with tempfile.TemporaryDirectory() as folder:
         try:
             try:
@@ -205,12 +205,13 @@ def run(
     rates, context = in_new_process(measure_rates, "cuda:0", "bfloat16"), multiprocessing.get_context("spawn")
     output.line(f"\nThe floor is the larger of a network's flops and its unavoidable bytes, at {rates}")
     results: list[Result] = []
+    failures: list[BaseException] = []
     width = len(os.sched_getaffinity(0)) + 1
     for group in output.track(
         [names[i : i + width] for i in range(0, len(names), width)], "networks", ", ".join
     ):
         with context.Manager() as manager, ProcessPoolExecutor(len(group), context) as pool:
-            turns = rates, manager.Barrier(len(group)), manager.Lock()
+            turns = max(width // len(group), 1), rates, manager.Barrier(len(group)), manager.Lock()
             futures = []
             for name in group:
                 peers = [
@@ -218,7 +219,8 @@ def run(
                     *[AUTOTUNED] * (has_autotuning and name in _AUTOTUNED_NETWORKS),
                 ] * has_inductor
                 futures.append(pool.submit(_network, name, peers, *turns))
-            results += (each for future in futures for each in future.result())
+            failures += filter(None, (future.exception() for future in futures))
+            results += (each for future in futures if not future.exception() for each in future.result())
     zoo = [each for each in results if each.name != FULL_VAE]
     for title, chosen, field in (
         ("in CUDA graphs, batch 1", [each for each in zoo if each.batch == 1], "in_graphs_s"),
@@ -233,4 +235,8 @@ def run(
             "A call's peak memory: "
             + ", ".join(f"{side} {n / 2**20:,.0f} MiB" for side, n in each.peak_bytes.items())
         )
+    for each in (each for each in results if not each.error <= _MAX_ERROR):
+        failures.append(AssertionError(f"{each.name}: the error is {each.error:.1f} times stock PyTorch's"))
+    if failures:  # Only now, since the other networks have taken minutes.
+        raise failures[0]
     return [each._asdict() for each in results]

@@ -153,7 +153,8 @@ def test_a_linear_layer_follows_its_own_switch_for_tf32_and_autocast_is_fused(mo
     assert left_to_pytorch(visits_of(frozen)) == {"linear"}
     with torch.autocast("cuda", torch.bfloat16):
         close(frozen(x), model(x), atol=0.03)
-    assert left_to_pytorch(visits_of(frozen)) == {"to"}
+    assert left_to_pytorch(visits_of(frozen)) == set()
+    assert all("bfloat16" in step for step in steps_of(visits_of(frozen)) if "conv" in step)
 
 
 @gpu

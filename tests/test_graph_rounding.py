@@ -33,6 +33,15 @@ def test_the_errors_of_a_sum_cancel_and_each_stays_small(dtype, is_transposed, s
     assert ours.std() < 1.05 * nearest.std()
 
 
+def test_dense_weights_are_balanced_for_tf32_too():
+    weights = random(64, 128, 3, 3)
+    rounded = balanced(conv_of(weights), DType.FLOAT32, has_tf32=True)
+    assert not (rounded.view(np.uint32) % 2**13).any()
+    assert (rounded - weights).sum((1, 2, 3)).std() < 2**-10
+    depthwise = conv_of(random(64, 1, 3, 3), 64)
+    assert balanced(depthwise, DType.FLOAT32, has_tf32=True) is depthwise.weights
+
+
 def test_weights_that_are_exact_stay_as_they_are():
     weights = random(8, 64, 1)
     weights[:, ::2], weights[:, 1] = 0, 2**-20

@@ -186,7 +186,7 @@ def test_the_profiler_shows_each_pass_with_its_shapes_and_time(device):
         ("deconv_backward_data", [2, 4, 15, 15]),
         ("deconv_backward_filter", [2, 8, 14, 14]),
         ("conv_backward_filter", [2, 3, 16, 16]),
-        ("graph" if device == "cpu" else "conv", [2, 3, 16, 16]),
+        ("graph", [2, 3, 16, 16]),
     ]
     assert all(event.cpu_time_total if device == "cpu" else event.device_time_total for event in events)
 

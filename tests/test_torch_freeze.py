@@ -64,7 +64,7 @@ def test_a_copy_is_as_fused_and_has_its_own_weights(duplicate):
 
 def test_no_new_size_or_mode_compiles_again(device):
     model = nn.Sequential(
-        nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 16, 1), nn.AdaptiveAvgPool2d(1)
+        nn.Conv2d(3, 16, 3, 2), nn.MaxPool2d(3, 2, 1), nn.Conv2d(16, 16, 1), nn.AdaptiveAvgPool2d(1)
     ).to(device)
     with torch.inference_mode():
         frozen = cet.freeze(model, torch.randn(1, 3, 100, 100, device=device))

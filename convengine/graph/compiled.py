@@ -67,8 +67,9 @@ class CompiledGraph:
         runtime_for(device)  # It says what a GPU lacks.
         self._engine = engine or default_engine()
         self._inputs = dict(inputs)
+        has_tf32 = device != "cpu" and self._engine.config.precision == "tf32"
         usual = PASSES if device == "cpu" else GPU_PASSES
-        self._lowerer = Lowerer(optimised(network, usual if passes is None else passes), device)
+        self._lowerer = Lowerer(optimised(network, usual if passes is None else passes), device, has_tf32)
         self._sizes: SelectionCache[Hashable, _Size] = SelectionCache(_MAX_SIZES)
         self._latest: _Size | None = None
         self._arenas = ArenaPool(self._engine._allocator)

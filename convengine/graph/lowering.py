@@ -38,8 +38,8 @@ _NORMALISATION = Term(Function.SUBTRACT, (0, 1)), Term(Function.MULTIPLY, (4, 2)
 class Lowerer:
     """Lowers one network at any size. It keeps what all sizes share."""
 
-    def __init__(self, network: Network, device: str) -> None:
-        self.device, self._dtype = device, network.dtype
+    def __init__(self, network: Network, device: str, has_tf32: bool = False) -> None:
+        self.device, self._dtype, self._has_tf32 = device, network.dtype, has_tf32
         self.weights: dict[Node, Weights] = {}
         self.wide_biases: set[Node] = set()  # Those that the network's type would round.
         self.network = network.rewritten(self._take_weights)
@@ -51,7 +51,7 @@ class Lowerer:
         if not isinstance(conv := node.operation, ops.Conv):
             return None
         node = node.changed(weights=np.broadcast_to(np.zeros((), conv.weights.dtype), conv.weights.shape))
-        self.weights[node] = Weights(balanced(conv, self._dtype), self.device)
+        self.weights[node] = Weights(balanced(conv, self._dtype, has_tf32=self._has_tf32), self.device)
         if conv.bias is not None and not is_exact(conv.bias, self._dtype):
             self.wide_biases.add(node)
         return node

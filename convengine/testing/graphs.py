@@ -39,7 +39,15 @@ def _random(*shape: int) -> NDArray[Any]:
 def _case(method: str, shape: Ints, *arguments: Any, **options: Any) -> NodeCase:
     words = [each for each in (*arguments, *options.items()) if not isinstance(each, np.ndarray)]
     name = " ".join(map(str, (method, shape, *words)))
-    return NodeCase(name, shape, lambda graph, x: getattr(graph, method)(x, *arguments, **options))
+
+    def build(graph: Graph, x: Node) -> Node:
+        typed = (
+            each.astype(graph._dtype.numpy) if isinstance(each, np.ndarray) else each for each in arguments
+        )
+        node: Node = getattr(graph, method)(x, *typed, **options)
+        return node
+
+    return NodeCase(name, shape, build)
 
 
 def _function(function: Function) -> NodeCase:

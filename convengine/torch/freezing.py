@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import gc
 import random
 import warnings
 from collections.abc import Iterator, Mapping
@@ -77,6 +78,8 @@ def freeze(
         if converted := trouble():
             raise ConvEngineError(f"the model cannot be frozen: {converted}")
         warnings.warn(f"nothing is folded or fused, because then {captured}", ConvEngineWarning, stacklevel=3)
+    # This frees the copies. Tracing has also made a full collection due, which would stall a request.
+    gc.collect()
     return frozen
 
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from convengine.graph import operations as ops
 from convengine.graph.nodes import Network, Node
-from convengine.graph.passes.patterns import Affine, affine_of, channel_vector, fits, scaled_weights
+from convengine.graph.passes.patterns import Affine, affine_of, channel_vector, scaled_weights
+from convengine.graph.rounding import fits
 
 
 def fold_affines(network: Network) -> Network:

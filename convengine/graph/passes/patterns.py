@@ -11,7 +11,6 @@ from convengine.graph import operations as ops
 from convengine.graph.nodes import Node
 from convengine.ir.epilogue import Activation
 from convengine.ir.formula import Formula, Function, Term
-from convengine.ir.tensor import DType
 
 
 def applied(term: Term, *inputs: Node, name: str) -> Node:
@@ -53,12 +52,6 @@ def channel_vector(values: NDArray[Any], channels: int) -> NDArray[Any] | None:
     """A value for each channel, if the array varies along no axis but axis 1."""
     is_by_channel = values.ndim > 1 and values.size == values.shape[1] and values.size in (1, channels)
     return np.broadcast_to(values.reshape(-1), channels) if is_by_channel else None
-
-
-def fits(values: NDArray[Any], dtype: DType) -> bool:
-    """Whether the values are finite, and stay so in that type."""
-    with np.errstate(over="ignore"):
-        return bool(np.isfinite(np.array([values.min(), values.max()]).astype(dtype.numpy)).all())
 
 
 def scaled_weights(conv: ops.Conv, factors: NDArray[Any], of_inputs: bool = False) -> NDArray[Any]:

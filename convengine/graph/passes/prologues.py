@@ -16,10 +16,9 @@ from convengine.graph.passes.patterns import (
     affine_of,
     channel_vector,
     either_way,
-    fits,
     scaled_weights,
 )
-from convengine.graph.rounding import balanced, exact_gains, is_exact
+from convengine.graph.rounding import balanced, exact_gains, fits, is_exact
 from convengine.ir.epilogue import Activation
 from convengine.ir.formula import Function
 from convengine.ir.tensor import DType

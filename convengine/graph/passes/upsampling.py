@@ -8,7 +8,7 @@ import numpy as np
 
 from convengine.graph import operations as ops
 from convengine.graph.nodes import Network, Node
-from convengine.graph.passes.patterns import fits
+from convengine.graph.rounding import fits
 
 _REPEATING = ops.Coordinates.ASYMMETRIC, ops.Coordinates.PYTORCH_NEAREST
 

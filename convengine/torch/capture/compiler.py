@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
+import torch._meta_registrations
 import torch.fx.experimental._config
 from torch import nn
 
@@ -30,6 +32,8 @@ _PATCHERS = (
     torch._dynamo.config._make_closure_patcher(**_DYNAMO_CONFIG),
     torch.fx.experimental._config._make_closure_patcher(use_duck_shape=False),  # type: ignore[attr-defined]
 )
+# PyTorch 2.11's version tests the remainder to no effect, and so guards on the parity of what is pooled.
+torch._meta_registrations.div_rtn = operator.floordiv
 
 
 class Compiler:
