@@ -179,6 +179,7 @@ import torch
 model, x = torch.nn.Conv2d(8, 8, 1).cuda().requires_grad_(False), torch.randn(1, 8, 4, 4, device="cuda")
 compiled = torch.compile(model, backend="convengine")
 compiled(x)
+model.weight.data_ptr()  # As a Triton kernel would ask. It clears the mark.
 with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
     y = compiled(x)
 graph.replay()

@@ -87,6 +87,9 @@ class _Instance:
 
     def is_stale(self, inputs: Sequence[Any]) -> bool:
         """Whether a folded weight has changed, or a restless one has come to rest."""
+        if self.samples and self.folded and torch.cuda.is_current_stream_capturing():
+            self.samples.assert_in_replays()
+            return self.folded.watch.have_moved(inputs)
         if self.folded and (changed := self.folded.watch.changed(inputs)):
             self._wasted = Counter({index: self._wasted[index] + 1 for index in changed if self.calls == 1})
             self.restless |= {index for index, count in self._wasted.items() if count >= _MAX_WASTED_FOLDS}

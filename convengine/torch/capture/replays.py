@@ -7,7 +7,7 @@ does, and it can run our kernels after the weights have changed.
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -29,16 +29,16 @@ class Samples:
         self.may_be_replayed = any(issubclass(type(each), torch.cuda.CUDAGraph) for each in gc.get_objects())
 
     def have_changed(self) -> bool:
-        """Whether the weights differ now. It waits for the GPU.
+        """Whether a replay has changed the weights. If there may have been one, it waits for the GPU."""
+        return self.may_be_replayed and not all(torch.equal(*pair) for pair in self._pairs())
 
-        During a capture it says no, and has each replay assert that instead.
-        """
-        pairs = zip(map(torch.cat, self._views), self._expected, strict=True)
-        if not torch.cuda.is_current_stream_capturing():
-            return self.may_be_replayed and not all(torch.equal(*pair) for pair in pairs)
-        for found, expected in pairs:
+    def assert_in_replays(self) -> None:
+        """Has the CUDA graph that is being captured fail if the weights differ when it runs."""
+        for found, expected in self._pairs():
             torch._assert_async((found == expected).all(), _STALE)
-        return False
+
+    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(map(torch.cat, self._views), self._expected, strict=True)
 
 
 def _sample(weight: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convengine.errors import CaptureError
+
 _is_marked, _address = torch._C._is_cow_tensor, torch._C._data_address  # type: ignore[attr-defined]
 _checksums: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 _marking_numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -37,6 +39,11 @@ def _checksum(tensor: Tensor) -> int | None:
         if _is_marked(tensor) and storage in _checksums:
             return _checksums[storage]
         _checksums.pop(storage, None)
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise CaptureError(
+                "a weight may have changed since the model's latest call, which cannot be checked while a CUDA "
+                "graph is being captured. Call the model once just before the capture"
+            )
         if not storage.resizable():  # NumPy or a file has this memory too.
             return None
         checksum = zlib.crc32(_memory(host := storage.cpu()))
@@ -75,6 +82,7 @@ class Watch:
         states = (_state(inputs[index]) for index in indices)
         self._states = [each if isinstance(each, tuple) else bytearray(each) for each in states]
         self._seen: object = None
+        self._places = [(_address(inputs[index]), _view(inputs[index])) for index in indices]
         self._markings, self.has_seen_access = self._markings_now(inputs), False
         # A vector that fills its storage has only one view of it.
         self._viewed = [
@@ -102,6 +110,10 @@ class Watch:
         changed = {index for index, state, tensor in items if state != _state(tensor)}
         self._seen = None if changed else (_latest_marking, addresses, views)
         return changed
+
+    def have_moved(self, inputs: Sequence[Any]) -> bool:
+        """Whether any of the inputs lies elsewhere now, whatever its values are."""
+        return self._places != [(_address(inputs[index]), _view(inputs[index])) for index in self._indices]
 
     def _markings_now(self, inputs: Sequence[Any]) -> list[int | None]:
         return [_marking_numbers.get(inputs[index].untyped_storage()) for index in self._indices]
