@@ -11,12 +11,14 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case import node as node_tests
 
+import convengine.onnx as ceo
 from convengine.onnx import stages
 from convengine.onnx.folding import FOLDS
 from convengine.onnx.importer import Imported, Kind
 from convengine.onnx.source import opened
 from convengine.onnx.translation import TRANSLATIONS
 from tests.onnx_models import IR_VERSION, assert_agrees, load
+from tests.test_gpu_graphs import own  # noqa: F401
 
 # Those whose every float input may be a tensor. The others' inputs after the first become constants.
 TENSORS_ONLY = {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Concat", "PRelu", "Clip"}
@@ -87,7 +89,7 @@ def reason_of(proto):
         return next((step.reason for step in Imported(source).steps if step.kind is Kind.FOREIGN), None)
 
 
-def check(case, proto, feeds, expected):
+def check(case, proto, feeds, expected, load=load):
     for found, wanted in zip(load(proto).run(None, feeds), expected, strict=True):
         assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape), case.name
         # The cases' own results were computed in float32.
@@ -102,6 +104,16 @@ def no_onnx_runtime(monkeypatch):
 @pytest.mark.parametrize("is_dynamic", [False, True], ids=["fixed", "dynamic"])
 @pytest.mark.parametrize("operator", sorted(TRANSLATIONS))
 def test_an_operator_passes_its_node_tests_in_our_graph(operator, is_dynamic):
+    check_operator(operator, is_dynamic, load)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("operator", sorted(TRANSLATIONS))
+def test_an_operator_passes_its_node_tests_on_a_gpu(operator, own):  # noqa: F811
+    check_operator(operator, False, functools.partial(ceo.load, engine=own, device="cuda"))
+
+
+def check_operator(operator, is_dynamic, load):
     def is_fed(first, index, array):
         return not index or (operator in TENSORS_ONLY and array.dtype == first.dtype)
 
@@ -120,7 +132,7 @@ def test_an_operator_passes_its_node_tests_in_our_graph(operator, is_dynamic):
             proto.ir_version = IR_VERSION
             assert_agrees(proto, feeds)
         else:
-            check(case, proto, feeds, expected)
+            check(case, proto, feeds, expected, load)
         passed += 1
     assert passed or operator in ("Cast", "CastLike")  # We take only the casts that change nothing.
 

@@ -41,8 +41,8 @@ def _checksum(tensor: Tensor) -> int | None:
         _checksums.pop(storage, None)
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             raise CaptureError(
-                "a weight may have changed since the model's latest call, which cannot be checked while a CUDA "
-                "graph is being captured. Call the model once just before the capture"
+                "a weight may have changed since the model's latest call, which cannot be checked while a "
+                "CUDA graph is being captured. Call the model once just before the capture"
             )
         if not storage.resizable():  # NumPy or a file has this memory too.
             return None
