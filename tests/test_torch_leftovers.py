@@ -95,3 +95,56 @@ def test_inductor_itself_compiles_them_and_a_cuda_graph_can_hold_them():
     with torch.compiler.set_stance("fail_on_recompile"):
         close(frozen(x := torch.randn(3, 4, 9, 6, device="cuda")), model(x))
     assert (visits_of(frozen)[0].folded.compiled_stretches, own.stats().unfused) == (1, 0)
+
+
+def attending_alone(m, x):
+    y = m.conv(x)
+    rows = y.permute(0, 2, 3, 1).contiguous()
+    return F.scaled_dot_product_attention(rows, rows, rows).contiguous().float()
+
+
+@torch.no_grad()
+def test_a_stretch_with_nothing_to_fuse_is_not_compiled(compiled):
+    model, x = Block(attending_alone), torch.randn(2, 4, 5, 7)
+    close(cet.freeze(model, x)(x), model(x))
+    assert not compiled
+
+
+def scaling_apart(m, x):
+    return (m.conv(x).cumsum(1) * m.norm.weight[:, None, None]).cumsum(2)
+
+
+def scaling_by_a_folded_weight(m, x):
+    return (m.conv(x).cumsum(1) * m.conv.bias[:, None, None]).cumsum(2)
+
+
+@pytest.mark.parametrize("body", [scaling_apart, scaling_by_a_folded_weight])
+@torch.no_grad()
+def test_a_stretch_gets_no_weight_that_is_watched(compiled, body, monkeypatch):
+    """Inductor's kernels take pointers that may write, so each call would have to read the weight again."""
+
+    def compile_fx(module, inputs, config_patches):
+        def run(*values):
+            assert all(each.data_ptr() for each in values if isinstance(each, torch.Tensor))
+            return module.forward(*values)
+
+        return run
+
+    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", compile_fx)
+    model, x = Block(body), torch.randn(2, 4, 5, 7)
+    frozen = cet.freeze(model, x)
+    for _ in range(2):
+        close(frozen(x), model(x))
+    (visit,) = visits_of(frozen)
+    assert (visit.folded.compiled_stretches, len(visit.folded.used)) == (1, 2)
+    assert not visit.folded.watch.has_seen_access
+    for each in (frozen, model):
+        each.conv.bias.data += 1
+        each.norm.weight.data += 1
+    close(frozen(x), model(x))
+
+
+@torch.no_grad()
+def test_a_view_of_a_folded_weight_is_still_that_weights():
+    frozen = cet.freeze(Block(lambda m, x: (m.conv(x), m.conv.bias[None])), x := torch.randn(2, 4, 5, 7))
+    assert frozen(x)[1].data_ptr() == frozen.conv.bias.data_ptr()

@@ -108,6 +108,11 @@ def bases_of(node: fx.Node) -> list[fx.Node]:
     return [each for each in node.all_input_nodes if own & _storages(each)]
 
 
+def is_alias(node: fx.Node) -> bool:
+    """Whether the node is a view that does not have to copy, for the strides that it was traced with."""
+    return name_of(node) in VIEWS and not _storages(node).isdisjoint(_storages(node.all_input_nodes[0]))
+
+
 def _storages(node: fx.Node) -> set[int]:
     """Tensors that show no storage are all taken to share one."""
     return {each.untyped_storage()._cdata if is_plain(each) else 0 for each in tensors_in(example(node))}

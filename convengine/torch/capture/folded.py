@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from convengine.engine import Engine
-from convengine.torch.capture.calls import bases_of, example, is_pure, label_of, name_of
+from convengine.torch.capture.calls import bases_of, example, is_pure, label_of, name_of, records_gradient
 from convengine.torch.capture.canonical import copy_of
 from convengine.torch.capture.constants import Constants
 from convengine.torch.capture.layers import replace_layers
@@ -50,6 +50,7 @@ class Folded:
         for node in reversed(graph.nodes):
             if not node.users and node.op != "placeholder" and (node in constants or is_pure(node)):
                 graph.erase_node(node)
+        _read_copies_of_folded_weights(graph, constants)
         self.layers += replace_trained(graph, engine)
         left = [
             node
@@ -83,6 +84,28 @@ def _keep_constant_outputs(graph: fx.Graph, constants: Constants) -> None:
         ):
             kept = torch._lazy_clone(constants.take(node))
             node.op, node.target, node.args, node.kwargs = "call_function", _copier(kept), (), {}
+
+
+def _read_copies_of_folded_weights(graph: fx.Graph, constants: Constants) -> None:
+    """A kernel that read one of these itself could clear its mark, and each call would check its values."""
+    returned = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        returned.update(bases_of(node) if node in returned else ())
+    for node in constants.used - returned:
+        if node.users and not any(map(records_gradient, node.users)):
+            copy = constants.take(node)
+            if copy.stride() == example(node).stride():
+                with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+                    twin = graph.call_function(_giver(copy))
+                twin.meta["example_value"] = example(node)
+                node.replace_all_uses_with(twin)
+
+
+def _giver(kept: torch.Tensor) -> Any:
+    def weight() -> torch.Tensor:
+        return kept
+
+    return weight
 
 
 def _copier(kept: torch.Tensor) -> Any:

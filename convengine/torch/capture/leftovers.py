@@ -14,6 +14,7 @@ from torch.utils._triton import has_triton
 from convengine.engine import Engine
 from convengine.torch.capture.calls import (
     example,
+    is_alias,
     is_pure,
     name_of,
     reads_tensors,
@@ -21,10 +22,10 @@ from convengine.torch.capture.calls import (
     tensors_in,
 )
 from convengine.torch.capture.strides import in_order
-from convengine.torch.capture.translations import VIEWS
 from convengine.torch.handbacks import count_unfused
 
 _MIN_OPERATIONS = 2  # A single one has nothing to be fused with.
+_LIBRARY_CALLS = {"linear", "matmul", "mm", "bmm", "scaled_dot_product_attention"}  # For Inductor too.
 _INDUCTOR_CONFIG = {"fallback_random": True, "freezing": False, "triton.cudagraphs": False}
 
 
@@ -39,7 +40,7 @@ def compile_leftovers(graph: fx.Graph, engine: Engine | None) -> int:
             stretches[-1][node] = None
         elif stretches[-1]:
             stretches.append({})
-    chosen = [list(each) for each in stretches if sum(map(_is_work, each)) >= _MIN_OPERATIONS]
+    chosen = [list(each) for each in stretches if sum(map(_can_be_fused, each)) >= _MIN_OPERATIONS]
     if chosen and (reason := _obstacle(engine)):
         count_unfused(engine, f"what stays with PyTorch is not compiled, since {reason}")
         return 0
@@ -67,9 +68,9 @@ def _is_compilable(node: fx.Node) -> bool:
     )
 
 
-def _is_work(node: fx.Node) -> bool:
-    is_view = name_of(node) in VIEWS and name_of(node) not in ("to", "contiguous", "float")
-    return not is_view and any(map(_suits_inductor, tensors_in(example(node))))
+def _can_be_fused(node: fx.Node) -> bool:
+    is_work = not is_alias(node) and name_of(node) not in _LIBRARY_CALLS
+    return is_work and any(map(_suits_inductor, tensors_in(example(node))))
 
 
 def _suits_inductor(value: Tensor) -> bool:

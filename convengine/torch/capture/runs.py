@@ -69,6 +69,7 @@ class _Partitioner:
         self._symbols = symbol_inputs(graph)
         self._open: Translator | None = None
         self._kind: tuple[torch.dtype, torch.device] | None = None
+        self._used = set(constants.used)  # Without the weights that only the open run has taken.
 
     def visit(self, node: fx.Node) -> None:
         """Takes the node into the open run, or notes why it stays with PyTorch."""
@@ -118,7 +119,9 @@ class _Partitioner:
         if gains.isdisjoint(map(name_of, members)):
             for node in members:
                 node.meta["reason"] = "no convolution is next to it"
+            self._constants.used &= self._used
             return
+        self._used |= self._constants.used
         # PyTorch makes the views that it reads, so that they alias their bases.
         kept: set[fx.Node] = set()
         for node in reversed(members):
