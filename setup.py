@@ -26,9 +26,12 @@ STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")  # Free-threaded Py
 ABI_MACROS = [("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else []
 
 HEADER = Path("convengine/include/convengine.h")
+DISPATCH = Path("convengine/dispatch")
 PLAIN_MODULES = {
     "convengine.executor._executor": "convengine/executor/_executor.c",
     "convengine.dispatch._fast_path": "convengine/dispatch/_fast_path.c",
+    "convengine.arrays._torch_label": "convengine/arrays/_torch_label.c",
+    "convengine.dispatch._shortcuts": "convengine/dispatch/_shortcuts.c",
     "convengine.runtimes.cuda._calls": "convengine/runtimes/cuda/_calls.c",
     "convengine_cudnn._execute": "plugins/cudnn/convengine_cudnn/_execute.c",
     "convengine_onednn._execute": "plugins/onednn/convengine_onednn/_execute.c",
@@ -128,7 +131,7 @@ class BuildNative(build_ext):
 
 setup(
     ext_modules=[
-        *(module(name, [source]) for name, source in PLAIN_MODULES.items()),
+        *(module(name, [source], [DISPATCH]) for name, source in PLAIN_MODULES.items()),
         # Copies wait for memory, so they have no build for AVX-512.
         *vector_modules("convengine.runtimes.cpu", STEPS, [s for s in INSTRUCTION_SETS if s != "avx512"]),
         *vector_modules("convengine.runtimes.cpu.graph", GRAPH_STEPS, INSTRUCTION_SETS),

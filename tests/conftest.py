@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import sys
 import time
 
 import pytest
@@ -61,6 +62,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(CpuRuntime, "waited_s", lambda self, stream: 0.0)
     monkeypatch.setattr(CudaRuntime, "waited_s", lambda self, stream: 0.0)
     convengine.api._default.clear()
+    if shortcuts := sys.modules.get("convengine.torch.shortcuts"):
+        shortcuts.forget_shortcuts()  # They lead to the earlier default engine.
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

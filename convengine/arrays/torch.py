@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from convengine._support.extensions import optional_extension
 from convengine.arrays.adapter import ArrayAdapter, Factory, FastReader, Inspected, Located
 from convengine.arrays.recycling import MIN_BYTES, BufferSource, one_off_allocator, recycler, shared_size
 from convengine.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
@@ -45,6 +46,10 @@ def _label(tensor: torch.Tensor) -> int | None:
     ):
         return None
     return 0
+
+
+if _extension := optional_extension("convengine.arrays._torch_label"):
+    _label = functools.partial(_extension.label, _adopt_thread_count, torch.is_grad_enabled, vars(forward_ad))
 
 
 def _public_empty(spec: TensorSpec) -> Callable[[], torch.Tensor]:

@@ -34,6 +34,7 @@ _PACKAGES = (
 )
 _C_MODULES = {
     "warm path in C": ("convengine.dispatch._fast_path", "convengine.executor._executor"),
+    "PyTorch's warm calls in C": ("convengine.dispatch._shortcuts", "convengine.arrays._torch_label"),
     "CPU steps in C": tuple(
         f"convengine.runtimes.cpu{part}._portable_{bits}" for part in ("", ".graph") for bits in (32, 64)
     ),

@@ -6,12 +6,13 @@ A host-bound training step pays for every line here in each layer, so all else i
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
@@ -19,28 +20,29 @@ from convengine.ir.arguments import Options
 from convengine.ir.problem import is_signal_filter
 from convengine.torch.autograd import gradients
 from convengine.torch.engines import engine_for
+from convengine.torch.observers import is_intercepted
 from convengine.torch.operator import dispatch
-from convengine.torch.passes import Pass, sum_by_channel
+from convengine.torch.passes import Pass, is_recorded, sum_by_channel
 from convengine.torch.profiling import call
+from convengine.torch.shortcuts import (
+    NOTHING,
+    Expression,
+    applied,
+    as_function,
+    constant,
+    extension,
+    gradients_of,
+    item,
+    readers,
+    runner,
+    together,
+    with_shortcuts,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SHAPE = Options._fields.index("result_shape")
-_are_transforms_active = torch._C._are_functorch_transforms_active
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_pre_dispatch_mode = functools.partial(
-    torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
-)
-
-
-def has_dispatch_mode() -> bool:
-    """Whether a dispatch mode is at work, such as a tracer's, before autograd or after it."""
-    return _count_dispatch_modes() > 0 or _has_pre_dispatch_mode()
-
-
-def is_intercepted() -> bool:
-    """Whether forward-mode AD, `torch.func` or a dispatch mode must see the call."""
-    return forward_ad._current_level >= 0 or _are_transforms_active() or has_dispatch_mode()
+_numbers = itertools.count()
 
 
 def outside_dynamo(function: F) -> F:
@@ -52,7 +54,7 @@ class Prepared:
     """A layer's forward pass on inputs of one layout, with the engine's arguments for all three passes."""
 
     def __init__(self, pass_: Pass, x: Tensor, w: Tensor) -> None:
-        self.pass_ = pass_
+        self.pass_, self.number = pass_, next(_numbers)
         self.is_filter = is_signal_filter(x.shape, pass_.geometry.groups)
         self.forward, (kind, options), self.backward_filter = (
             (each.kind, each.options())
@@ -64,15 +66,55 @@ class Prepared:
         """Runs the forward pass: straight on the engine if it can, else through PyTorch's dispatcher."""
         if not is_intercepted():
             try:
-                if torch.is_grad_enabled() and (
-                    x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
-                ):
-                    return _recorded((self, engine), x, w, bias)
-                kind, options = self.forward
-                return call(engine or engine_for(x, self.is_filter), kind, options, x, w, bias)
+                own, (kind, options) = engine or engine_for(x, self.is_filter), self.forward
+                if is_recorded(x, w, bias):
+                    return _recorded((self, engine), functools.partial(call, own, kind, options), x, w, bias)
+                return call(own, kind, options, x, w, bias)
             except (ArgumentError, ArgumentTypeError):
                 pass  # The dispatcher gives data to tensors that have none, such as a batch of gradients.
         return dispatch(self.pass_._replace(engine=engine), x, w, bias)
+
+    def shortcut(
+        self, engine: Engine | None, tensors: Sequence[Any], given_engine: Expression, *operands: Expression
+    ) -> Expression:
+        """That of `run` for the tensors x, w and bias, given the expressions for the engine and for them."""
+        run = runner(self.pass_._replace(engine=engine), tensors[0])
+        if not is_recorded(*tensors):
+            return applied(run, *operands)
+        return applied(_recorded, together(constant(self), given_engine), constant(run), *operands)
+
+
+readers[Prepared] = operator.attrgetter("number")
+Held: TypeAlias = tuple[Prepared, Engine | None]
+
+
+def _backward(held: Held, saved: Sequence[Tensor], needed: Sequence[bool], dy: Tensor) -> tuple[Any, ...]:
+    """Runs the backward passes that are needed, through the dispatcher if they must be recorded."""
+    (prepared, engine), (x, w), needed = held, saved, needed[2:]
+    if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_intercepted()):
+        own, dx, dw = engine or engine_for(x, prepared.is_filter), None, None
+        try:
+            if needed[0]:
+                kind, before, after = prepared.backward_data
+                dx = call(own, kind, (*before, tuple(x.shape), *after), dy, w)
+            if needed[1]:
+                kind, options = prepared.backward_filter
+                dw = call(own, kind, options, x, dy)
+            return None, None, dx, dw, sum_by_channel(dy) if needed[2] else None
+        except (ArgumentError, ArgumentTypeError):
+            pass  # As in `Prepared.run`.
+    return None, None, *gradients(prepared.pass_._replace(engine=engine), (x, w), dy, needed)
+
+
+def _plan_backward(
+    held: Held, saved: Sequence[Tensor], needed: Sequence[bool], _: Tensor
+) -> Expression | None:
+    if torch.is_grad_enabled():
+        return None
+    (prepared, engine), (x, w) = held, saved
+    pass_ = prepared.pass_._replace(engine=engine)
+    passes = pass_.derivative("x", x), pass_.derivative("w", w)
+    return together(NOTHING, NOTHING, *gradients_of(passes, x, needed[2:], 3, item(1, 0), item(1, 1)))
 
 
 class EagerConvolution(torch.autograd.Function):
@@ -82,31 +124,31 @@ class EagerConvolution(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, held: tuple[Prepared, Engine | None], x: Tensor, w: Tensor, bias: Any) -> Any:
+    def forward(ctx: Any, held: Held, run: Callable[..., Tensor], x: Tensor, w: Tensor, bias: Any) -> Tensor:
         """Runs the forward pass on the engine, and saves its inputs."""
-        prepared, engine = ctx.held = held
-        ctx.save_for_backward(x, w)
-        kind, options = prepared.forward
-        return call(engine or engine_for(x, prepared.is_filter), kind, options, x, w, bias)
+        ctx.held, ctx.to_save = held, (x, w)
+        return run(x, w, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        """Runs the backward passes that are needed, through the dispatcher if they must be recorded."""
-        (prepared, engine), (x, w), needed = ctx.held, ctx.saved_tensors, ctx.needs_input_grad
-        if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_intercepted()):
-            own, dx, dw = engine or engine_for(x, prepared.is_filter), None, None
-            try:
-                if needed[1]:
-                    kind, before, after = prepared.backward_data
-                    dx = call(own, kind, (*before, tuple(x.shape), *after), dy, w)
-                if needed[2]:
-                    kind, options = prepared.backward_filter
-                    dw = call(own, kind, options, x, dy)
-                return None, dx, dw, sum_by_channel(dy) if needed[3] else None
-            except (ArgumentError, ArgumentTypeError):
-                pass  # As in `Prepared.run`.
-        return None, *gradients(prepared.pass_._replace(engine=engine), (x, w), dy, needed[1:])
+        """The gradients. Compiled autograd traces this."""
+        return _backward(ctx.held, ctx.saved_tensors, ctx.needs_input_grad, dy)
 
+
+def _put_in_c(function: Any) -> None:
+    """Gives autograd the two methods as expressions. Each has the context for its first argument."""
+    saving = (
+        applied(setattr, 0, constant(name), each) for name, each in (("held", 1), ("to_save", together(3, 4)))
+    )
+    function.forward = as_function(item(together(*saving, applied(operator.call, 2, 3, 4, 5)), -1))
+    held = (applied(operator.attrgetter(name), 0) for name in ("held", "saved_tensors", "needs_input_grad"))
+    backward = as_function(applied(with_shortcuts(_backward, _plan_backward), *held, 1))
+    # Autograd calls the context's `apply`. A function in C does not bind as a method does, so this binds it.
+    function._backward_cls.apply = property(functools.partial(functools.partial, backward))
+
+
+if extension:
+    _put_in_c(EagerConvolution)
 
 # Skips the Python part of Function.apply, which only `torch.func`'s transforms need.
 _recorded: Callable[..., Tensor] = super(torch.autograd.Function, EagerConvolution).apply

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from convengine.api import default_engine
 from convengine.engine import Engine, numbered_engines
 from convengine.errors import ArgumentTypeError, ConvEngineError
+
+# All that `engine_for` reads of PyTorch's.
+SWITCHES = (
+    torch._C._get_deterministic_algorithms,
+    torch._C._get_cudnn_deterministic,
+    functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
+)
 
 
 def require_engine(engine: object) -> None:

@@ -15,9 +15,9 @@ from torch.utils import _pytree
 
 from convengine.engine import Engine
 from convengine.torch.conversion import CONVS, DECONVS, Redirection, wrapper_of
-from convengine.torch.eager import is_intercepted
 from convengine.torch.handbacks import count_unfused
 from convengine.torch.methods import Computation, Maker, method_in
+from convengine.torch.observers import is_intercepted
 from convengine.torch.visits import Trip, is_inferring, is_recording, recording
 
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ A call that the engine cannot plainly take goes to PyTorch, which so also writes
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -15,11 +16,13 @@ from torch._subclasses.fake_tensor import is_fake
 from convengine.arrays.torch import PLAIN_TYPES
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
-from convengine.torch.eager import Prepared, is_intercepted
+from convengine.torch.eager import Prepared
 from convengine.torch.engines import engine_numbered, require_engine
 from convengine.torch.handbacks import hand_back, reason_for
+from convengine.torch.observers import is_intercepted
 from convengine.torch.operator import dispatch
 from convengine.torch.passes import Geometry, Pass, is_channels_last
+from convengine.torch.shortcuts import Expression, applied, constant, with_shortcuts
 from convengine.torch.visits import is_recording
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -114,9 +117,12 @@ def _prepare(is_deconv: bool, axes: int, x: Tensor, w: Tensor, steps: tuple[Any,
     return pass_ if isinstance(pass_, str) else Prepared(pass_, x, w)
 
 
+def _is_cast(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point()
+
+
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    stays = tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point()
-    return tensor if stays else tensor.to(dtype=dtype)
+    return tensor.to(dtype=dtype) if _is_cast(tensor, dtype) else tensor
 
 
 def _ours(
@@ -180,16 +186,54 @@ def convolve(
 
     `steps` are stride, padding, output padding, dilation and groups.
     """
+    if not torch.compiler.is_dynamo_compiling():
+        return convolve_eagerly(is_deconv, axes, x, w, bias, steps, engine)
+    if is_recording():
+        require_engine(engine)
+        return convolution(is_deconv, axes, x, w, bias, steps, 0 if engine is None else engine._number)
+    return _convolve(is_deconv, axes, x, w, bias, steps, engine)
+
+
+def _convolve(
+    is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
+) -> Tensor:
     if engine is not None:
         require_engine(engine)
-    if torch.compiler.is_dynamo_compiling() and is_recording():
-        return convolution(is_deconv, axes, x, w, bias, steps, 0 if engine is None else engine._number)
     y = _ours(is_deconv, axes, x, w, bias, steps, engine)
     if not isinstance(y, str):
         return y
     theirs = _theirs(is_deconv, axes, x, w, bias, steps)
     hand_back(engine, y)  # Only now, since a call that PyTorch refuses too is just an error.
     return theirs
+
+
+def _plan(
+    is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
+) -> Expression | None:
+    """The shortcut of `_convolve`. One that changes a tensor first goes on with that of the changed call."""
+    tensors = {place: each for place, each in ((2, x), (3, w), (4, bias)) if each is not None}
+    if x.dim() == axes + 1:
+        y = applied(convolve_eagerly, 0, 1, applied(Tensor.unsqueeze, 2, constant(0)), 3, 4, 5, 6)
+        return applied(Tensor.squeeze, y, constant(0))
+    if any(each.dtype not in DTYPES for each in tensors.values()):
+        return None
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        if cast := {place for place, each in tensors.items() if _is_cast(each, dtype)}:
+            given = (applied(Tensor.to, i, constant(dtype)) if i in cast else i for i in range(7))
+            return applied(convolve_eagerly, *given)
+    prepared = _recall(is_deconv, axes, x, w, steps)
+    if isinstance(prepared, str) or any(each.dtype != x.dtype for each in tensors.values()):
+        return None
+    return prepared.shortcut(engine, (x, w, bias), 6, 2, 3, 4)
+
+
+_AUTOCAST = [
+    functools.partial(read, device)
+    for read in (torch.is_autocast_enabled, torch.get_autocast_dtype)
+    for device in ("cpu", "cuda")
+]
+convolve_eagerly: Callable[..., Tensor] = with_shortcuts(_convolve, _plan, *_AUTOCAST)
 
 
 def convolution(

@@ -13,7 +13,8 @@ from torch.autograd import forward_ad
 from torch.utils import flop_counter
 
 from convengine.torch.engines import engine_numbered
-from convengine.torch.passes import Geometry, Pass, compute
+from convengine.torch.passes import Geometry, Pass, compute, is_recorded
+from convengine.torch.shortcuts import Expression, applied, runner, with_shortcuts
 
 library = torch.library.Library("convengine", "DEF")  # The operator lives as long as this does.
 library.define(
@@ -23,6 +24,17 @@ library.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 OPERATOR = torch.ops.convengine.convolution.default
+
+
+def _plan(first: Tensor, second: Tensor, bias: Tensor | None, *arguments: Any) -> Expression | None:
+    if is_recorded(first, second, bias) or torch._C._is_torch_function_mode_enabled():
+        return None
+    return applied(runner(read_pass(*arguments), first), 0, 1, 2)
+
+
+# Inductor calls it from Python. Going into the dispatcher and out again would cost more than the launch.
+# This changes the operator's hash, so it comes before all that is registered for it.
+OPERATOR._op = with_shortcuts(OPERATOR._op, _plan, torch._C._is_torch_function_mode_enabled)
 
 
 def dispatch(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:

@@ -21,11 +21,20 @@ from convengine.torch.eager import outside_dynamo
 from convengine.torch.engines import require_engine
 from convengine.torch.functional import DTYPES, find_pass
 from convengine.torch.handbacks import hand_back, reason_for
+from convengine.torch.observers import global_of
 from convengine.torch.passes import Pass, compute, sum_by_channel
+from convengine.torch.shortcuts import Expression, applied, gradients_of, runner, together, with_shortcuts
 
 _lock = threading.Lock()
 _library: Any = None  # Our kernels are registered for as long as it is there.
 _engine: Engine | None = None
+# What PyTorch's choice of a kernel, and so of a layout, reads.
+_LAYOUT_SWITCHES = (
+    torch._C._get_cudnn_enabled,
+    torch._C._get_mkldnn_enabled,
+    torch._C._get_nnpack_enabled,
+    torch.get_num_threads,
+)
 
 
 class override:
@@ -55,15 +64,15 @@ def _switch(enabled: bool, engine: Engine | None) -> tuple[bool, Engine | None]:
         if enabled and _library is None:
             _library = torch.library.Library("aten", "IMPL")
             for device in ("CPU", "CUDA"):
-                _register("convolution", _forward, device)
-                _register("convolution_backward", _backward, device)
+                _register("convolution", _forward, _plan_forward, device)
+                _register("convolution_backward", _backward, _plan_backward, device)
         elif not enabled and _library is not None:
             _library._destroy()
             _library = None
     return earlier
 
 
-def _register(name: str, ours: Callable[..., Any], device: str) -> None:
+def _register(name: str, ours: Callable[..., Any], plan: Callable[..., Any], device: str) -> None:
     stock: Any = torch.library.get_kernel(f"aten::{name}", device)
 
     @outside_dynamo
@@ -79,8 +88,9 @@ def _register(name: str, ours: Callable[..., Any], device: str) -> None:
         hand_back(_engine, result)  # Only now, since a call that PyTorch refuses too is just an error.
         return theirs
 
+    quick = with_shortcuts(kernel, plan, global_of(globals(), "_engine"), *_LAYOUT_SWITCHES)
     with warnings.catch_warnings(action="ignore"):  # That a kernel of PyTorch's is overridden.
-        _library.impl(name, kernel, device, with_keyset=True, allow_override=True)
+        _library.impl(name, quick, device, with_keyset=True, allow_override=True)
 
 
 def _pass_of(x: Tensor, w: Tensor, third: Tensor | None, steps: Sequence[Any]) -> Pass | str:
@@ -108,15 +118,33 @@ def _forward(x: Tensor, w: Tensor, bias: Tensor | None, *steps: Any) -> Tensor |
     return pass_ if isinstance(pass_, str) else compute(pass_, x, w, bias)
 
 
+def _plan_forward(_keys: Any, x: Tensor, w: Tensor, bias: Tensor | None, *steps: Any) -> Expression | None:
+    pass_ = _pass_of(x, w, bias, steps)
+    return None if isinstance(pass_, str) else applied(runner(pass_, x), 1, 2, 3)
+
+
+def _backward_passes(dy: Tensor, x: Tensor, w: Tensor, steps: Sequence[Any]) -> list[Pass] | str:
+    if isinstance(pass_ := _pass_of(x, w, dy, steps), str):
+        return pass_
+    return [pass_._replace(result=role, shape=tuple(each.shape)) for role, each in (("x", x), ("w", w))]
+
+
 def _backward(
     dy: Tensor, x: Tensor, w: Tensor, _bias_shape: Any, *rest: Any
 ) -> tuple[Tensor | None, ...] | str:
     *steps, needed = rest
-    pass_ = _pass_of(x, w, dy, steps)
-    if isinstance(pass_, str):
-        return pass_
+    if isinstance(passes := _backward_passes(dy, x, w, steps), str):
+        return passes
     return (
-        compute(pass_._replace(result="x", shape=tuple(x.shape)), dy, w, None) if needed[0] else None,
-        compute(pass_._replace(result="w", shape=tuple(w.shape)), x, dy, None) if needed[1] else None,
+        compute(passes[0], dy, w, None) if needed[0] else None,
+        compute(passes[1], x, dy, None) if needed[1] else None,
         sum_by_channel(dy) if needed[2] else None,
     )
+
+
+def _plan_backward(
+    _keys: Any, dy: Tensor, x: Tensor, w: Tensor, _bias_shape: Any, *rest: Any
+) -> Expression | None:
+    *steps, needed = rest
+    passes = _backward_passes(dy, x, w, steps)
+    return None if isinstance(passes, str) else together(*gradients_of(passes, x, needed, 1, 2, 3))

@@ -86,11 +86,22 @@ def is_channels_last(tensor: Tensor) -> bool:
     return len(strides) > 3 and strides[1] == 1 and strides[2] > 1
 
 
-def compute(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-    """Runs a pass on its own engine, or else on the one that follows PyTorch's switches."""
+def is_recorded(first: Tensor, second: Tensor, bias: Tensor | None) -> bool:
+    """Whether autograd records a pass on those tensors."""
+    return torch.is_grad_enabled() and (
+        first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
+    )
+
+
+def engine_of(pass_: Pass, first: Tensor) -> Engine:
+    """The pass's own engine, or else the one that follows PyTorch's switches."""
     x_shape = pass_.shape if pass_.shape and pass_.result == "x" else first.shape
-    engine = pass_.engine or engine_for(first, is_signal_filter(x_shape, pass_.geometry.groups))
-    return call(engine, pass_.kind, pass_.options(), first, second, bias)
+    return pass_.engine or engine_for(first, is_signal_filter(x_shape, pass_.geometry.groups))
+
+
+def compute(pass_: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+    """Runs a pass on its engine."""
+    return call(engine_of(pass_, first), pass_.kind, pass_.options(), first, second, bias)
 
 
 def sum_by_channel(gradient: Tensor) -> Tensor:

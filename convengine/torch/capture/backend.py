@@ -24,10 +24,10 @@ from convengine.torch.capture.calls import ancestors, example, is_plain, name_of
 from convengine.torch.capture.folded import Folded
 from convengine.torch.capture.replays import Samples
 from convengine.torch.capture.watch import Watch
-from convengine.torch.eager import is_intercepted
 from convengine.torch.engines import engine_numbered, gpu_switches, require_engine
 from convengine.torch.functional import convolution
 from convengine.torch.handbacks import count_unfused
+from convengine.torch.observers import is_intercepted
 from convengine.torch.visits import Visit, is_inferring, visits
 
 torch.compiler.allow_in_graph(convolution)

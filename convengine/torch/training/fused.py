@@ -10,8 +10,9 @@ from torch import Tensor
 
 from convengine.arrays.torch import PLAIN_TYPES
 from convengine.engine import Engine
-from convengine.torch.eager import is_intercepted, outside_dynamo
+from convengine.torch.eager import outside_dynamo
 from convengine.torch.handbacks import count_unfused
+from convengine.torch.observers import is_intercepted
 from convengine.torch.training.kernels import Norm, dense, empty_like, kernels_for
 
 _relu_backward = torch.ops.aten.threshold_backward
