@@ -1,15 +1,18 @@
 """What no graph takes goes to Inductor on a GPU. The CPU stands in for one here, to check the cutting."""
 
+import copy
+
 import pytest
 import torch
 import torch._inductor.compile_fx
 import torch.nn.functional as F
 
 import convengine.torch as cet
-from convengine.torch.capture import leftovers
+from convengine.torch.capture import leftovers, trained
+from convengine.torch.visits import recording
 from tests.support import engine
 from tests.test_torch_capture import BODIES
-from tests.torch_models import Block, close, visits_of
+from tests.torch_models import Block, close, mixed_model, step, visits_of
 
 pytestmark = pytest.mark.usefixtures("quick_torch")
 
@@ -76,6 +79,25 @@ def test_a_stretch_that_cannot_be_compiled_runs_as_it_is_and_is_counted(
     close(cet.freeze(model, x, own)(x), model(x))
     assert own.stats().unfused == 1
     assert trouble in caplog.text
+
+
+@pytest.mark.parametrize(
+    "where", [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_inductor_compiles_the_norms_that_train_round_our_convolutions(where, monkeypatch):
+    if where == "cpu":
+        monkeypatch.setattr(leftovers, "_suits_inductor", lambda value: True)
+        monkeypatch.setattr(leftovers, "has_triton", lambda: True)
+        monkeypatch.setattr(trained, "has_graphs", lambda value: False)
+    model, own = mixed_model().to(where), engine(selection="heuristic")
+    stock = copy.deepcopy(model).double()
+    compiled = torch.compile(model, backend="convengine", options={"engine": own})
+    for _ in range(2):
+        with recording() as visits:
+            found = step(compiled, x := torch.randn(2, 3, 7, 6, device=where))
+        close((found, model.state_dict()), (step(stock, x.double()), stock.state_dict()), check_dtype=False)
+    assert [each.folded.compiled_stretches for each in visits] == [1]
+    assert (own.stats().rankings, own.stats().handbacks) == (8, 0)
 
 
 @pytest.mark.gpu

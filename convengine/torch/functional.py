@@ -191,12 +191,13 @@ def convolve(
     if is_recording():
         require_engine(engine)
         return convolution(is_deconv, axes, x, w, bias, steps, 0 if engine is None else engine._number)
-    return _convolve(is_deconv, axes, x, w, bias, steps, engine)
+    return convolve_in_python(is_deconv, axes, x, w, bias, steps, engine)
 
 
-def _convolve(
+def convolve_in_python(
     is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
 ) -> Tensor:
+    """`convolve` without its shortcuts, which Dynamo traces into calls of our operator."""
     if engine is not None:
         require_engine(engine)
     y = _ours(is_deconv, axes, x, w, bias, steps, engine)
@@ -210,7 +211,7 @@ def _convolve(
 def _plan(
     is_deconv: bool, axes: int, x: Any, w: Any, bias: Any, steps: tuple[Any, ...], engine: Engine | None
 ) -> Expression | None:
-    """The shortcut of `_convolve`. One that changes a tensor first goes on with that of the changed call."""
+    """A call's shortcut. One that first changes a tensor goes on with the shortcut of the changed call."""
     tensors = {place: each for place, each in ((2, x), (3, w), (4, bias)) if each is not None}
     if x.dim() == axes + 1:
         y = applied(convolve_eagerly, 0, 1, applied(Tensor.unsqueeze, 2, constant(0)), 3, 4, 5, 6)
@@ -233,7 +234,7 @@ _AUTOCAST = [
     for read in (torch.is_autocast_enabled, torch.get_autocast_dtype)
     for device in ("cpu", "cuda")
 ]
-convolve_eagerly: Callable[..., Tensor] = with_shortcuts(_convolve, _plan, *_AUTOCAST)
+convolve_eagerly: Callable[..., Tensor] = with_shortcuts(convolve_in_python, _plan, *_AUTOCAST)
 
 
 def convolution(

@@ -22,10 +22,11 @@ from convengine.torch.capture.calls import (
     tensors_in,
 )
 from convengine.torch.capture.strides import in_order
+from convengine.torch.functional import convolve_in_python
 from convengine.torch.handbacks import count_unfused
 
 _MIN_OPERATIONS = 2  # A single one has nothing to be fused with.
-_LIBRARY_CALLS = {"linear", "matmul", "mm", "bmm", "scaled_dot_product_attention"}  # For Inductor too.
+_LIBRARY_CALLS = {"convolution", "linear", "matmul", "mm", "bmm", "scaled_dot_product_attention"}
 _INDUCTOR_CONFIG = {"fallback_random": True, "freezing": False, "triton.cudagraphs": False}
 
 
@@ -58,14 +59,10 @@ def _obstacle(engine: Engine | None) -> str:
 def _is_compilable(node: fx.Node) -> bool:
     if "kind" in node.meta or any(each.meta.get("kind") == "run" for each in node.all_input_nodes):
         return False
-    is_known = bool(name_of(node)) or node.target in (getattr, in_order)
-    # Inductor has no kernel for a convolution of ours, and would only make the call dearer.
-    return (
-        is_known
-        and name_of(node) != "convolution"
-        and "has_grad_mode" in node.meta
-        and not records_gradient(node)
-    )
+    if name_of(node) == "convolution":
+        # Inductor has no kernel for one of ours. But each stretch that trains costs a node of autograd.
+        return records_gradient(node)
+    return (bool(name_of(node)) or node.target in (getattr, in_order)) and "has_grad_mode" in node.meta
 
 
 def _can_be_fused(node: fx.Node) -> bool:
@@ -83,6 +80,11 @@ def _replace(graph: fx.Graph, stretch: Sequence[fx.Node], engine: Engine | None)
         dict.fromkeys(each for node in stretch for each in node.all_input_nodes if each not in inside)
     )
     outputs = [node for node in stretch if not inside.issuperset(node.users)]
+
+    def traceable_convolution(*arguments: Any) -> Tensor:
+        is_deconv, axes, x, w, bias, steps, _ = arguments
+        return convolve_in_python(is_deconv, axes, x, w, bias, steps, engine)
+
     twins = {node: own.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
     # Dynamo traces it again, with open extents. Those that are fixed here are to be constants of its kernels.
     for node in inputs:
@@ -92,6 +94,8 @@ def _replace(graph: fx.Graph, stretch: Sequence[fx.Node], engine: Engine | None)
     for node in stretch:
         twins[node] = own.node_copy(node, twins.__getitem__)
         twins[node].meta = {}
+        if name_of(node) == "convolution":
+            twins[node].target = traceable_convolution
     own.output(tuple(twins[node] for node in outputs))
     is_dynamic = any(isinstance(example(each), torch.SymInt) for each in graph.find_nodes(op="placeholder"))
     forward = fx.GraphModule({}, own).forward
