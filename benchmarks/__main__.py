@@ -15,6 +15,7 @@ from benchmarks import (
     graphs,
     hard,
     heuristic,
+    host_steps,
     layers,
     models,
     sizes,
@@ -109,6 +110,7 @@ def main() -> None:
         results["variants"] = variants.run(chosen, arguments.layouts[0], output)
     if "calls" in arguments.parts:
         results["calls"] = calls.run(device, dtype, output)
+        results["host_steps"] = host_steps.run(device, dtype, output)
     if "hard" in arguments.parts:
         results["hard"] = hard.run(device, output)
     names = [name for name in arguments.networks if name in NETWORKS]
