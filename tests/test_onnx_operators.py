@@ -34,9 +34,13 @@ DECLINED = {
     "MaxPool": ("further outputs",),
     "Resize": ("'cubic'", "antialiasing", "'tf_crop_and_resize'", "'not_larger'", "'not_smaller'"),
 }
-# This case's result counts the part of a last window that overhangs the input, though there is no padding.
-# ONNX Runtime and PyTorch do not count it, and exported models must agree with those.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# ONNX Runtime and PyTorch disagree with these cases' results, and exported models must agree with those two.
+DISPUTED = {
+    # It counts the part of a last window that overhangs the input, though there is no padding.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    # Before ONNX 1.24, it aligns the corners of an extent that is not rounded.
+    "test_resize_downsample_scales_linear_align_corners",
+}
 MODULES = {
     "Range": "rangeop",
     "BatchNormalization": "batchnorm",
@@ -128,7 +132,7 @@ def check_operator(operator, is_dynamic, load):
         if reason := reason_of(proto):
             assert any(part in reason for part in DECLINED.get(operator, ())), (case.name, reason)
             continue
-        if case.name == DISPUTED:
+        if case.name in DISPUTED:
             proto.ir_version = IR_VERSION
             assert_agrees(proto, feeds)
         else:
