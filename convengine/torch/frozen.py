@@ -12,8 +12,9 @@ from convengine.dispatch.packed import PackedWeights
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.ir.problem import Kind, is_signal_filter
+from convengine.torch.arguments import find_geometry
 from convengine.torch.engines import engine_for
-from convengine.torch.functional import convolve, find_geometry
+from convengine.torch.functional import convolve
 from convengine.torch.observers import has_dispatch_mode
 from convengine.torch.passes import Pass, is_channels_last
 from convengine.torch.profiling import call

@@ -17,9 +17,10 @@ from torch.autograd import forward_ad
 from convengine.arrays.torch import PLAIN_TYPES
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.torch.arguments import find_pass
 from convengine.torch.eager import outside_dynamo
 from convengine.torch.engines import require_engine
-from convengine.torch.functional import DTYPES, find_pass
+from convengine.torch.functional import DTYPES
 from convengine.torch.handbacks import hand_back, reason_for
 from convengine.torch.observers import global_of
 from convengine.torch.passes import Pass, compute, sum_by_channel

@@ -20,13 +20,14 @@ from convengine.graph.passes.constants import fold_constants
 from convengine.graph.passes.epilogues import fuse_epilogues
 from convengine.ir.epilogue import Activation
 from convengine.ir.problem import is_signal_filter
+from convengine.torch.arguments import find_geometry
 from convengine.torch.capture.calls import bases_of, example, is_pure, label_of, name_of
 from convengine.torch.capture.constants import Constants
 from convengine.torch.capture.runs import has_graphs
 from convengine.torch.capture.sizes import symbol_inputs
 from convengine.torch.capture.translator import Translator, require_translatable
 from convengine.torch.frozen import FrozenConv
-from convengine.torch.functional import DTYPES, find_geometry
+from convengine.torch.functional import DTYPES
 
 _PASSES = fold_constants, fold_affines, fuse_epilogues
 _SCALAR_COUNTS = {Activation.LEAKY_RELU: 1, Activation.ELU: 1, Activation.CLIP: 2}  # As PyTorch takes them.

@@ -16,6 +16,7 @@ from convengine.graph.builder import Graph
 from convengine.graph.passes.patterns import activation_of
 from convengine.ir.epilogue import Activation
 from convengine.ir.formula import Term
+from convengine.torch.arguments import find_geometry
 from convengine.torch.capture.calls import (
     argument,
     example,
@@ -28,7 +29,6 @@ from convengine.torch.capture.calls import (
 )
 from convengine.torch.capture.runs import has_graphs
 from convengine.torch.capture.translations import TRANSLATIONS, Site
-from convengine.torch.functional import find_geometry
 from convengine.torch.handbacks import count_unfused
 from convengine.torch.training.kernels import Norm, kernels_for
 from convengine.torch.training.layers import ChannelsLastConv, FusedLayer, global_mean
@@ -60,12 +60,12 @@ def replace_trained(graph: fx.Graph, engine: Engine | None) -> list[str]:
 def _require_kernels(node: fx.Node) -> None:
     tensors = tensors_in([example(each) for each in (node, *node.all_input_nodes)])
     value = tensors[0]
+    if not (value.is_cpu and has_graphs(value)):
+        raise UnsupportedError(f"no norm is fused for training in {value.dtype} on {value.device.type}")
     if not all(
         is_plain(each) and (each.dtype, each.device) == (value.dtype, value.device) for each in tensors
     ):
         raise UnsupportedError("its tensors are empty, or differ in type or device")
-    if not (value.is_cpu and has_graphs(value)):
-        raise UnsupportedError(f"no norm is fused for training in {value.dtype} on {value.device.type}")
     kernels_for(Norm(1, True), torch.Size((1, 1, 1)), value.dtype)
 
 

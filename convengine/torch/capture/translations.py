@@ -17,7 +17,7 @@ from convengine.errors import UnsupportedError
 from convengine.graph.builder import Graph
 from convengine.graph.extents import Extent
 from convengine.graph.nodes import Node
-from convengine.torch.functional import find_geometry
+from convengine.torch.arguments import find_geometry
 
 T = TypeVar("T", bound=Callable[..., Any])
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from convengine.engine import Engine
 from convengine.ir.formula import Term
+from convengine.torch.arguments import find_geometry
 from convengine.torch.eager import Prepared
-from convengine.torch.functional import find_geometry
 from convengine.torch.passes import Pass
 from convengine.torch.training.fused import fused_norm
 from convengine.torch.training.kernels import Norm
