@@ -50,7 +50,7 @@ test-asan: $(VENV)/dev.stamp
 		$(BIN)/python setup.py --quiet build --build-base $(ASAN) --build-lib $(ASAN)/lib
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(ASAN)/lib $(PYTEST) -o pythonpath="$(ASAN)/lib ." \
-		-m "not gpu" tests/test_sanitized.py tests/test_warm_path.py tests/test_launch_modules.py \
+		-m "not gpu" tests/test_sanitized.py tests/test_warm_path.py tests/test_torch_shortcuts.py tests/test_launch_modules.py \
 		tests/test_executor.py tests/test_native_plans.py tests/test_cpu_steps.py tests/test_training_steps.py $(ARGS)
 
 bench: $(VENV)/bench.stamp $(VENV)/exporters
