@@ -273,4 +273,4 @@ def test_all_works_without_any_c_module_and_says_so():
             assert "run in Python" in case.plan(own).explain()
         main(["doctor", "--json"])
     """
-    assert run_python(code).count("not built, so calls cost more") == 3
+    assert run_python(code).count("not built, so calls cost more") == 4
