@@ -171,6 +171,7 @@ def test_the_benchmark_refuses_a_network_with_a_fault_in_its_first_layer(name, m
         return result + 0.05 * result.roll(1, 1) if kind == wrong and arrays[0].shape[1] == 3 else result
 
     monkeypatch.setattr(own, "_call", spoilt)
+    monkeypatch.setattr(own, "_call_fast", lambda *_: None)  # Or a warm call would go round the fault.
     with pytest.raises(AssertionError, match="the results differ"):
         models._measure(name, case, "cpu", own, False)
 
