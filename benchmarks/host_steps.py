@@ -40,9 +40,8 @@ def run(device: str, dtype: str, output: Output) -> dict[str, float]:
     sides = {name: _warm_step(each, x) for name, each in models.items()}
     sides |= {f"{name}, compiled": _warm_step(torch.compile(each), x) for name, each in models.items()}
     times_s = dict(zip(sides, median_seconds([*sides.values()], device, budget_s=2), strict=True))
-    with cet.override(
-        engine=engine
-    ):  # It acts on the whole process, so it cannot take turns with the others.
+    # It acts on the whole process, so it cannot take turns with the others.
+    with cet.override(engine=engine):
         (times_s["override"],) = median_seconds([_warm_step(stock, x)], device, budget_s=1)
     times_s = {name: each / _LAYERS for name, each in times_s.items()}
     output.line(f"\na 1x1 layer of a training step on {'x'.join(map(str, shape))}, {dtype}")

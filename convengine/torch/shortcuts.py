@@ -54,6 +54,9 @@ class _Host(NamedTuple):
     capacity: int = 4096  # Of a table, which is emptied when it is full.
 
 
+_HOST = _Host()
+
+
 def with_shortcuts(
     function: Callable[..., Any], plan: Callable[..., Expression | None], *switches: Callable[[], object]
 ) -> Callable[..., Any]:
@@ -109,7 +112,7 @@ def runner(pass_: Pass, first: Tensor) -> Callable[..., Tensor]:
     """`compute` for the pass under the present switches, as a function in C of two inputs and a bias."""
     assert extension
     engine = weakref.proxy(engine_of(pass_, first))
-    return functools.partial(extension.run_pass, _Host(), engine, pass_.kind, pass_.options())
+    return functools.partial(extension.run_pass, _HOST, engine, pass_.kind, pass_.options())
 
 
 def gradients_of(

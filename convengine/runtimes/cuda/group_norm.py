@@ -7,14 +7,13 @@ import struct
 
 from convengine.ir.tensor import DType
 from convengine.plugin_api.gpu import Gpu, Source
-from convengine.runtimes.cuda.reductions import Launch, lanes_of
+from convengine.runtimes.cuda.reductions import MOMENTS_BYTES, Launch, lanes_of
 from convengine.runtimes.graph_steps import GroupNorm
 
 _THREADS = 256
 _MAX_CLUSTER = 8
 _BLOCK_BYTES = 2**12, 2**15  # The least that is worth a block, and the most that one may read.
 _TILE_BYTES = 32  # The least of each position.
-_MOMENTS_BYTES = 16
 _pack = struct.Struct("4q6i2d2f").pack
 
 
@@ -49,7 +48,7 @@ def prepare(gpu: Gpu, step: GroupNorm) -> Launch | None:
     cuts = rows, span_rows, spans, channels // width, width // lanes, each
     scalars = step.epsilon, 1 / (rows * each), *(term[2:] if term else (0, 0))
     constants = _pack(*step.result.strides[:2], *x.strides[:2], *cuts, *scalars)
-    shared_bytes = _MOMENTS_BYTES * (_THREADS * (lanes + 1) + spans * width + 1) + 3 * 4 * _THREADS
+    shared_bytes = MOMENTS_BYTES * (_THREADS * (lanes + 1) + spans * width + 1) + 3 * 4 * _THREADS
     blocks = samples * channels // width * spans
     return Launch(
         source, "normalise", _THREADS, blocks, ("y", "x", "w", "bias"), constants, shared_bytes, spans

@@ -19,7 +19,7 @@ _LINE_BYTES = 128
 _BLOCK_BYTES = 2**15  # A block with less to read is not worth a span of its own.
 _MAX_LONE_BYTES = 2**17  # With less for each block, a second launch would cost more than more spans gain.
 _BLOCKS_EACH = 4  # For each multiprocessor.
-_MOMENTS_BYTES = 16
+MOMENTS_BYTES = 16  # Of a Moments in columns.cuh.
 _MAPS = {"l1": "abs", "l2": "square", "sum_of_squares": "square"}
 _pack_rows = struct.Struct("4q2dq").pack
 _pack_columns = struct.Struct("7q4I2dq").pack
@@ -177,4 +177,4 @@ def _statistics(gpu: Gpu, step: GroupStatistics) -> Prepared:
     defines = {"MOMENTS": True, "RESULT": x.dtype.accumulator}
     fold = columns.launch(("y", "x"), defines, 0, _finish("mean", rows * each), (each, step.epsilon))
     conclude = fold._replace(name="conclude", blocks=samples * step.groups)
-    return Prepared([fold, conclude], samples * columns.spans * channels * _MOMENTS_BYTES)
+    return Prepared([fold, conclude], samples * columns.spans * channels * MOMENTS_BYTES)

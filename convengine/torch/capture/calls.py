@@ -6,6 +6,7 @@ Dynamo gives each node an example of its value. A tensor's is a fake one, with s
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -106,6 +107,14 @@ def bases_of(node: fx.Node) -> list[fx.Node]:
     # A write in place that has become a new tensor still has the example of what it wrote.
     own = set() if node.meta.get("is_new") else _storages(node)
     return [each for each in node.all_input_nodes if own & _storages(each)]
+
+
+def with_bases(graph: fx.Graph, nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes, and all the earlier ones whose memory they may share."""
+    found = set(nodes)
+    for node in reversed(graph.nodes):
+        found.update(bases_of(node) if node in found else ())
+    return found
 
 
 def is_alias(node: fx.Node) -> bool:

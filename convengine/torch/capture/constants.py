@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from convengine.errors import UnsupportedError
 from convengine.torch.capture.calls import (
     ancestors,
-    bases_of,
     example,
     is_plain,
     is_pure,
     name_of,
     records_gradient,
     tensors_in,
+    with_bases,
 )
 
 
@@ -49,8 +49,7 @@ class Constants:
         for node in graph.nodes:
             if node.op not in ("placeholder", "output") and not self._evaluate(node) and not is_pure(node):
                 suspects.update(node.all_input_nodes)
-        for node in reversed(graph.nodes):
-            suspects.update(bases_of(node) if node in suspects else ())
+        suspects = with_bases(graph, suspects)
         # The inputs that may be written.
         self.suspects = {node for node in suspects & inputs.keys() if is_plain(example(node))}
         values = [*(inputs[node] for node in self.suspects), *(self._values.get(node) for node in suspects)]

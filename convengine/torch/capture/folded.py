@@ -9,7 +9,15 @@ import torch
 from torch import fx
 
 from convengine.engine import Engine
-from convengine.torch.capture.calls import bases_of, example, is_pure, label_of, name_of, records_gradient
+from convengine.torch.capture.calls import (
+    bases_of,
+    example,
+    is_pure,
+    label_of,
+    name_of,
+    records_gradient,
+    with_bases,
+)
 from convengine.torch.capture.canonical import copy_of
 from convengine.torch.capture.constants import Constants
 from convengine.torch.capture.layers import replace_layers
@@ -88,9 +96,7 @@ def _keep_constant_outputs(graph: fx.Graph, constants: Constants) -> None:
 
 def _read_copies_of_folded_weights(graph: fx.Graph, constants: Constants) -> None:
     """A kernel that read one of these itself could clear its mark, and each call would check its values."""
-    returned = set(graph.output_node().all_input_nodes)
-    for node in reversed(graph.nodes):
-        returned.update(bases_of(node) if node in returned else ())
+    returned = with_bases(graph, graph.output_node().all_input_nodes)
     for node in constants.used - returned:
         if node.users and not any(map(records_gradient, node.users)):
             copy = constants.take(node)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from convengine.backend import (
@@ -178,7 +179,7 @@ class Layer:
         packing = Packing.of(key, pieces * VECTOR_BYTES, pack.bind(_ROLES, arguments))
         return Kernel(
             convolve.launcher(blocks, tiling.splits).bind(_ROLES, arguments),
-            packing=Packing(packing.key, packing.nbytes, packing.run, is_all_it_reads=True),
+            packing=replace(packing, is_all_it_reads=True),
             resident_bytes=2 * len(arguments),
         )
 
