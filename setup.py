@@ -41,6 +41,7 @@ VECTOR = Path("convengine/runtimes/cpu/vector")
 STEPS = Path("convengine/runtimes/cpu/kernels")
 GRAPH_STEPS = Path("convengine/runtimes/cpu/graph/kernels")
 KERNELS = Path("plugins/simd/convengine_simd/kernels")
+INTEGER_KERNELS = Path("plugins/simd/convengine_simd/integer/kernels")
 FLAGS = [
     "-O2",
     "-g0",
@@ -57,6 +58,12 @@ if platform.machine() == "x86_64":
         *INSTRUCTION_SETS["avx2"],
         *(f"-mavx512{s}" for s in ("f", "bw", "dq", "vl")),
     ]
+# Only the integer kernels have builds for these.
+DOT_PRODUCT_SETS = {}
+if platform.machine() == "x86_64":
+    DOT_PRODUCT_SETS["avx2_vnni"] = [*INSTRUCTION_SETS["avx2"], "-mavxvnni"]
+    DOT_PRODUCT_SETS["avx512_vnni"] = [*INSTRUCTION_SETS["avx512"], "-mavx512vnni"]
+    DOT_PRODUCT_SETS["amx"] = [*DOT_PRODUCT_SETS["avx512_vnni"], "-mamx-tile", "-mamx-int8"]
 
 
 def module(
@@ -74,16 +81,22 @@ def module(
     )
 
 
-def vector_modules(package: str, folder: Path, instruction_sets: Iterable[str]) -> Iterator[Extension]:
-    sources = sorted(str(path) for each in (folder, VECTOR) for path in each.glob("*.c"))
-    for instruction_set, precision in itertools.product(instruction_sets, (32, 64)):
+def vector_modules(
+    package: str,
+    folder: Path,
+    instruction_sets: Iterable[str],
+    bits: Sequence[int] = (32, 64),
+    shared: str = "*.c",
+) -> Iterator[Extension]:
+    sources = sorted(map(str, (*folder.glob("*.c"), *VECTOR.glob(shared))))
+    for instruction_set, precision in itertools.product(instruction_sets, bits):
         name = f"_{instruction_set}_{precision}"
         yield module(
             f"{package}.{name}",
             sources,
             (folder, VECTOR),
             [("PRECISION", str(precision)), ("MODULE_INIT", f"PyInit_{name}")],
-            extra_compile_args=FLAGS + INSTRUCTION_SETS[instruction_set],
+            extra_compile_args=FLAGS + (INSTRUCTION_SETS | DOT_PRODUCT_SETS)[instruction_set],
             extra_link_args=["-fopenmp"],
             libraries=["m"],
         )
@@ -136,6 +149,13 @@ setup(
         *vector_modules("convengine.runtimes.cpu", STEPS, [s for s in INSTRUCTION_SETS if s != "avx512"]),
         *vector_modules("convengine.runtimes.cpu.graph", GRAPH_STEPS, INSTRUCTION_SETS),
         *vector_modules("convengine_simd", KERNELS, INSTRUCTION_SETS),
+        *vector_modules(
+            "convengine_simd.integer",
+            INTEGER_KERNELS,
+            INSTRUCTION_SETS | DOT_PRODUCT_SETS,
+            [32],
+            "activations.c",
+        ),
     ],
     cmdclass={"build_ext": BuildNative},
     setup_requires=[f"{ONEDNN}==2023.2.0"] if ONEDNN_RUNS_HERE else [],

@@ -27,9 +27,10 @@ from benchmarks import (
 from benchmarks.networks import NETWORKS
 from benchmarks.peers import PEERS
 from benchmarks.zoo import ZOO
-from convengine.backend import DType, Layout, device_model
+from convengine.backend import Layout, device_model
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer, read_workload
+from convengine.ir.tensor import FLOATS
 
 ROOT = Path(__file__).parent.parent
 WORKLOADS = ROOT / "configs" / "workloads"
@@ -63,7 +64,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--layouts", nargs="+", type=Layout, default=[Layout.CHANNELS_LAST, Layout.ROW_MAJOR])
     parser.add_argument(
-        "--dtypes", nargs="+", choices=list(DType), help="by default float32, and bfloat16 on a GPU"
+        "--dtypes", nargs="+", choices=FLOATS, help="by default float32, and bfloat16 on a GPU"
     )
     parser.add_argument(
         "--networks",

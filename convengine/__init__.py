@@ -31,6 +31,7 @@ from convengine.errors import (
     UnsupportedError,
 )
 from convengine.graph.builder import Graph
+from convengine.ir.quantization import Quantization
 from convengine.ir.tensor import TensorSpec
 from convengine.plan import Plan
 
@@ -56,6 +57,7 @@ __all__ = [
     "OutOfMemoryError",
     "PackedWeights",
     "Plan",
+    "Quantization",
     "TensorSpec",
     "UnavailableError",
     "UnsupportedError",

@@ -3,6 +3,7 @@
 from convengine._support.extensions import address_of, optional_extension
 from convengine.errors import BackendError, OutOfMemoryError, UnavailableError, UnsupportedError
 from convengine.executor import Run, chain, native_run
+from convengine.ir.encoding import Encoding, Encodings
 from convengine.ir.epilogue import Activation, Epilogue
 from convengine.ir.problem import Axis, Kind, Problem
 from convengine.ir.prologue import Prologue
@@ -32,6 +33,8 @@ __all__ = [
     "BackendError",
     "Candidate",
     "DType",
+    "Encoding",
+    "Encodings",
     "Epilogue",
     "Gpu",
     "Handle",

@@ -9,6 +9,7 @@ from typing import Any
 from convengine.errors import ArgumentTypeError
 from convengine.ir.arguments import DimensionNumbers, Options, Padding, PerAxis
 from convengine.ir.problem import Kind
+from convengine.ir.quantization import Quantization
 
 # Looking a member up in its enum would cost each call as much as a dictionary lookup does.
 _CONV, _CONV_DATA, _CONV_FILTER, _DECONV, _DECONV_DATA, _DECONV_FILTER = Kind
@@ -39,6 +40,7 @@ class Passes(ABC):
         activation: str | None = None,
         alpha: float | None = None,
         beta: float | None = None,
+        quantization: Quantization | None = None,
         dimension_numbers: DimensionNumbers = None,
         out: Any = None,
         stream: Any = None,
@@ -50,11 +52,12 @@ class Passes(ABC):
         `x` is [N, C, *spatial] with 1 to 3 spatial axes, `w` is [K, C/groups, *filter] and `bias` is [K]. All
         have one device and one of the four float types, but `bias` may be float32. The result is of `x`'s
         library, and channels-last if `x` is. Bad arguments raise ArgumentError or ArgumentTypeError.
-        docs/operations.md describes each argument.
+        docs/operations.md describes each argument. With `quantization`, `x` and `w` hold 8-bit integers.
         """
         options = stride, padding, 0, dilation, groups, dimension_numbers, None
         scalars = conv_scale, side_input_scale, activation, alpha, beta
-        return self._call(_CONV, (x, w, bias, side_input, out), stream, options + scalars)
+        rest = scalars if quantization is None else (*scalars, None, quantization)
+        return self._call(_CONV, (x, w, bias, side_input, out), stream, options + rest)
 
     def deconv(
         self,
@@ -73,6 +76,7 @@ class Passes(ABC):
         activation: str | None = None,
         alpha: float | None = None,
         beta: float | None = None,
+        quantization: Quantization | None = None,
         dimension_numbers: DimensionNumbers = None,
         out: Any = None,
         stream: Any = None,
@@ -80,7 +84,8 @@ class Passes(ABC):
         """The transpose of `conv`, with the same epilogue. `w` is [C, K/groups, *filter]."""
         options = stride, padding, output_padding, dilation, groups, dimension_numbers, None
         scalars = conv_scale, side_input_scale, activation, alpha, beta
-        return self._call(_DECONV, (x, w, bias, side_input, out), stream, options + scalars)
+        rest = scalars if quantization is None else (*scalars, None, quantization)
+        return self._call(_DECONV, (x, w, bias, side_input, out), stream, options + rest)
 
     def conv_backward_data(
         self,

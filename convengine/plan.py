@@ -11,10 +11,11 @@ from convengine.dispatch.dispatcher import Dispatcher
 from convengine.dispatch.export import native_capsule
 from convengine.dispatch.launch import Launch
 from convengine.dispatch.packed import PackedForm, PackedWeights
-from convengine.dispatch.realignment import count_realignment, realigning
+from convengine.dispatch.realignment import count_realignment
 from convengine.dispatch.relayout import with_layout_conversions
 from convengine.dispatch.request import Request, examine
 from convengine.dispatch.workspace import Allocator
+from convengine.dispatch.wrapping import for_request
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.ir.arguments import Options, argument_names
 from convengine.ir.problem import Kind
@@ -100,7 +101,7 @@ class Plan(Dispatcher):
 
     @functools.cached_property
     def _whole_kernel(self) -> Kernel:
-        return realigning(self._kernel, self._request.misaligned, self._program.runtime)
+        return for_request(self._kernel, self._request, self._program.runtime)
 
     @property
     def trials(self) -> tuple[Trial, ...]:
@@ -157,6 +158,9 @@ class Plan(Dispatcher):
             raise ArgumentTypeError(
                 "w is a plain array; expected prepacked weights, as when the plan was made"
             )
+        ours, theirs = planned.problem.encodings, request.problem.encodings
+        if ours and theirs and theirs.w_bits > ours.w_bits:
+            raise ArgumentError("w has values beyond -64 to 64; expected none, as when the plan was made")
         kernel = self._kernel
         if request.problem != planned.problem:
             kernel = with_layout_conversions(self._program, request.problem, self._limit_bytes, stream)

@@ -73,8 +73,10 @@ def _matrices(array: NDArray[Any], block: _Block, groups: int) -> NDArray[np.flo
 def _source_matrices(
     problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _Block
 ) -> NDArray[np.float64]:
-    """`_matrices` of the activations that the pass reads, after any prologue."""
+    """`_matrices` of the activations that the pass reads, after any prologue or less their zero point."""
     source = arrays[problem.kind.inputs[0]]
+    if problem.encodings:
+        return _matrices(source, block, problem.groups) - problem.encodings.x.zero_point
     if not problem.prologue:
         return _matrices(source, block, problem.groups)
 
@@ -112,15 +114,17 @@ def _result_block(problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _
         target += multiply(weights, _source_matrices(problem, arrays, read)).reshape(target.shape)
 
     values = sums.swapaxes(0, 1)
-    bias, slope = (
+    bias, slope, w_scale = (
         arrays[role].astype(np.float64).reshape(-1, *[1] * len(problem.axes)) if role in arrays else None
-        for role in ("bias", "slope")
+        for role in ("bias", "slope", "w_scale")
     )
-    side_input = arrays.get("side_input")
-    problem.epilogue.accumulate(
-        values, bias, None if side_input is None else side_input[_index(block)].astype(np.float64)
-    )
-    problem.epilogue.activate(values, slope)
+    side_input = arrays["side_input"][_index(block)].astype(np.float64) if "side_input" in arrays else None
+    if encodings := problem.encodings:
+        values = encodings.finish(values * w_scale, problem.epilogue, bias, side_input, slope)
+        values = encodings.y.encode(values) if encodings.y else values
+    else:
+        problem.epilogue.accumulate(values, bias, side_input)
+        problem.epilogue.activate(values, slope)
     arrays[kind.result][_index(block)] = values
 
 
@@ -140,7 +144,9 @@ class ReferenceBackend:
     name = "reference"
     device_type = "any"
     api_version = 1
-    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh", "prelu", "prologue"})
+    features = frozenset(
+        {"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh", "prelu", "prologue", "int8", "rounded_sums"}
+    )
     is_last_resort = True
 
     def fingerprint(self, device: str) -> str:

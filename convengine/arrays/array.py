@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from convengine.arrays import dlpack
 from convengine.errors import ArgumentError, ArgumentTypeError
 from convengine.ir.roles import Operands
-from convengine.ir.tensor import Described, DType, TensorSpec, dense_strides
+from convengine.ir.tensor import Described, TensorSpec, dense_strides
 from convengine.runtimes import Copy, runtime_for
 
 
@@ -83,7 +83,7 @@ class Array(Described):
         capsule = np.asarray(_Memory(self)).__dlpack__(max_version=max_version)
         tensor, _ = dlpack.open_capsule(capsule)
         tensor.device_type, tensor.device_index = self.__dlpack_device__()
-        tensor.type_code = dlpack.BFLOAT if self.dtype is DType.BFLOAT16 else dlpack.FLOAT
+        tensor.type_code = dlpack.TYPE_CODES[self.dtype.rstrip("0123456789")]
         return capsule
 
 

@@ -8,8 +8,8 @@ from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uin
 from convengine.errors import ArgumentTypeError
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
-FLOAT, BFLOAT = 2, 4
-TYPE_NAMES = {0: "int", 1: "uint", FLOAT: "float", BFLOAT: "bfloat", 5: "complex", 6: "bool"}
+TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+TYPE_CODES = {name: code for code, name in TYPE_NAMES.items()}
 _READ_ONLY, _COPIED = 1, 2
 
 

@@ -40,7 +40,9 @@ class Layer(Fields):
     bias: bool = False
     side_input: bool = False
     activation: Annotated[str, Field(pattern=r"^\w+$"), AnyCase] | None = None
-    dtype: Annotated[Literal["float64", "float32", "float16", "bfloat16"], AnyCase] = "float32"
+    dtype: Annotated[Literal["float64", "float32", "float16", "bfloat16", "int8", "uint8"], AnyCase] = (
+        "float32"
+    )
     cpu_batches: _Batches = (1,)
     gpu_batches: _Batches = (1,)
 
@@ -69,12 +71,15 @@ class Layer(Fields):
         if self.op == "deconv" or _spell(self.output_padding).strip("0x"):
             values["output_padding"] = self.output_padding
         words += [f"{name}={_spell(value)}" for name, value in values.items()]
+        is_quantized = words[1].endswith("int8")
         flags = {
             "channels_last": layout is Layout.CHANNELS_LAST,
             "bias": forward and self.bias,
             "side_input": forward and self.side_input,
             f"activation={self.activation}": forward and self.activation,
             "prepacked": forward and prepacked,
+            "y_encoding": is_quantized,
+            "side_input_encoding": is_quantized and self.side_input,
         }
         return parse_problem(" ".join(words + [flag for flag, given in flags.items() if given]), device)
 

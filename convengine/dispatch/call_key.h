@@ -71,7 +71,12 @@ static bool put_value(Key* key, PyObject* value) {
         return text && put_tagged(key, 's', length) && put(key, text, length);
     }
     const bool is_tuple = PyTuple_CheckExact(value);
-    if (!is_tuple && !PyList_CheckExact(value)) return false;
+    if (!is_tuple && !PyList_CheckExact(value)) {
+        PyObject* text = PyObject_GetAttrString(value, "_call_key");  // A Quantization has one.
+        const bool ok = text && PyUnicode_CheckExact(text) && put(key, "q", 1) && put_value(key, text);
+        Py_XDECREF(text);
+        return ok;
+    }
     const Py_ssize_t count = is_tuple ? PyTuple_Size(value) : PyList_Size(value);
     bool ok = put_tagged(key, 't', count);
     for (Py_ssize_t i = 0; ok && i < count; ++i)

@@ -77,11 +77,10 @@ def _requirements(request: Request) -> dict[str, _Requirement]:
         role: _Requirement(
             alignment=1 if role in request.misaligned else spec.alignment,
             dense_bytes=spec.span_bytes if spec.bounds == (0, spec.size * spec.dtype.itemsize) else 0,
-            may_be_result=role == problem.kind.result
-            or (role == "side_input" and spec.strides == problem.y.strides),
+            may_be_result=role == problem.kind.result or (role == "side_input" and problem.may_be_in_place),
         )
         for role, spec in problem.tensors.items()
-        if spec.size
+        if spec.size and role != "w_scale"
     }
 
 

@@ -12,10 +12,10 @@ from convengine._support.caching import cached
 from convengine.arrays import adapters, fast_readers
 from convengine.dispatch.fast_path import FastPath, pack_binding
 from convengine.dispatch.packed import PackedForm, PackedWeights
-from convengine.dispatch.realignment import realigning
 from convengine.dispatch.request import Request, require_stream_fits, share_memory
 from convengine.dispatch.streams import are_of_one_library, hold_producers, other_libraries_streams
 from convengine.dispatch.workspace import Allocator, device_context, locate_buffer, scratch_factory
+from convengine.dispatch.wrapping import for_request
 from convengine.errors import ArgumentError, BackendError, CaptureError, DeviceError, OutOfMemoryError
 from convengine.executor import chain
 from convengine.ir.arguments import argument_names
@@ -64,7 +64,7 @@ class Launch:
         allocator: Allocator | None,
     ) -> None:
         problem, adapter = request.problem, adapters[type(arrays[0])]
-        kernel = realigning(kernel, request.misaligned, program.runtime)
+        kernel = for_request(kernel, request, program.runtime)
         self.program = program
         self._runtime = program.runtime
         self._kernel = kernel
@@ -77,8 +77,7 @@ class Launch:
         self._one_off_calls = _ONE_OFF_CALLS * is_borrowed
         self._make_factories()
         self._order, self._by_role = _ORDERS[problem.kind]
-        side_input = problem.epilogue.side_input
-        self._may_be_in_place = side_input is not None and side_input.strides == problem.y.strides
+        self._may_be_in_place = problem.may_be_in_place
         self._on_gpu = problem.device != "cpu"
         self._prepacked = problem.prepacked
         self._form = PackedForm.of(kernel.packing)

@@ -11,7 +11,8 @@ from convengine.arrays import ArrayAdapter, register_array_adapter
 from convengine.arrays.adapter import FastReader, Inspected, Located
 from convengine.dispatch.realignment import realigning
 from convengine.errors import ArgumentTypeError, CaptureError
-from convengine.ir.tensor import Described, TensorSpec, align_scratch, dense_strides, scratch_spec
+from convengine.ir.encoding import weight_bits
+from convengine.ir.tensor import Described, DType, TensorSpec, align_scratch, dense_strides, scratch_spec
 from convengine.plugin_api.kernel import Kernel, Operands, Packing
 from convengine.runtimes import Elementwise, Runtime, runtime_for
 
@@ -45,9 +46,9 @@ class PackedWeights(Described):
         strides = dense_strides(source.shape, source.axis_order)
         self._spec = TensorSpec(source.shape, source.dtype, source.device, strides)
         self._key = repr(self._spec)  # Strings remember their hash.
+        self._bits = 8
         # The stream whose order guards the reuse of all its memory, if there is one.
         self._home_stream = stream if adapter.orders_reuse else None
-        self._label = self._key, self._home_stream
         self._copies: dict[int, tuple[object, int]] = {}
         runtime = runtime_for(source.device)
         with runtime.activate():
@@ -60,6 +61,10 @@ class PackedWeights(Described):
                 )
                 copy.run(Operands(address, 0, self._address), start, stream)
             runtime.synchronize(stream)  # So that any stream may read it.
+            if source.dtype is DType.INT8 and source.size:
+                self._bits = weight_bits(runtime.download(self._address, source.size, stream).view("int8"))
+                self._key += f" {self._bits}"
+        self._label = self._key, self._home_stream
 
     def __deepcopy__(self, memo: object) -> PackedWeights:
         return self  # It never changes.

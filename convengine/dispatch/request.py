@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convengine.arrays import adapters
 from convengine.dispatch.packed import PackedWeights
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     result: TensorSpec  # In the caller's order of axes, as are `specs`.
     specs: dict[str, TensorSpec]  # Of the arrays that were given, by role.
     misaligned: dict[str, TensorSpec]  # The inputs that no kernel can read where they are, by role.
+    w_scale: NDArray[np.float32] | None = None  # That operand's values, if the problem is quantized.
 
 
 def examine(
@@ -71,14 +73,16 @@ def examine(
         specs[role] = spec
         misaligned += [role] * is_misaligned
 
-    problem, result = describe(kind, specs, options, prepacked=isinstance(arrays[1], PackedWeights))
+    prepacked = isinstance(arrays[1], PackedWeights)
+    problem, result = describe(kind, specs, options, prepacked, arrays[1]._bits if prepacked else 8)
     require_stream_fits(stream, problem.device)
     if result.size and not result.layout and _overlaps_itself(result):
         raise ArgumentError(
             f"out has shape {result.shape} and strides {result.strides}, so that its elements overlap; "
             "expected each to have memory of its own"
         )
-    return Request(problem, result, specs, {role: problem.tensors[role] for role in misaligned})
+    w_scale = options.quantization._w_scales(problem.y.shape[1]) if problem.encodings else None
+    return Request(problem, result, specs, {role: problem.tensors[role] for role in misaligned}, w_scale)
 
 
 def require_stream_fits(stream: int, device: str) -> None:

@@ -89,6 +89,7 @@ class _Step(NamedTuple):
 
     run: Run  # A Native, or a function in Python. Never a list.
     addresses: tuple[Address, ...]  # Of its operands and its workspace, in the list's table.
+    needs: tuple[object, ...] = ()  # The owners of any that are fixed.
 
 
 class StepList:
@@ -97,14 +98,21 @@ class StepList:
     def __init__(self, steps: Iterable[_Step]) -> None:
         self._steps = tuple(steps)
 
-    def on(self, addresses: Mapping[str, Address]) -> StepList:
-        """The same steps as part of a larger list, in whose table their operands and workspace lie there."""
+    def on(self, addresses: Mapping[str, Address], *needs: object) -> StepList:
+        """The same steps as part of a larger list, in whose table their operands and workspace lie there.
+
+        `needs` are kept alive with them.
+        """
 
         def moved(name: Any, offset: int) -> Address:
+            if name is None:
+                return name, offset
             outer, start = address = addresses.get(name, _NULL)
             return _NULL if address == _NULL else (outer, start + offset)
 
-        return StepList(_Step(run, tuple(itertools.starmap(moved, own))) for run, own in self._steps)
+        return StepList(
+            _Step(run, tuple(itertools.starmap(moved, own)), held + needs) for run, own, held in self._steps
+        )
 
     @property
     def has_native(self) -> bool:
@@ -120,12 +128,12 @@ class StepList:
     def native(self) -> Native:
         """The whole list as one native function. It is there if `has_native`."""
         assert extension
-        leaves = [run if isinstance(run, Native) else _trampoline(run) for run, _ in self._steps]
+        leaves = [run if isinstance(run, Native) else _trampoline(run) for run, *_ in self._steps]
         table = [struct.pack("q", len(leaves))]
         for leaf, step in zip(leaves, self._steps, strict=True):
             numbers = (number for name, offset in step.addresses for number in (_number(name), offset))
             table.append(_pack_step(leaf.function, leaf.context, id(leaf.raise_for), *numbers))
-        return Native(extension.RUN_STEPS, b"".join(table), None, *leaves)
+        return Native(extension.RUN_STEPS, b"".join(table), None, leaves, self._steps)
 
     def __call__(self, operands: Operands, workspace: int, stream: int, *numbered: int) -> None:
         """Runs the steps. `numbered` are the addresses of a graph's own tensors."""
@@ -134,7 +142,7 @@ class StepList:
             native = self.native  # Another thread may be making one too, which would replace this.
             extension.run(native.context, table, stream)
             return
-        for run, addresses in self._steps:
+        for run, addresses, _ in self._steps:
             *own, own_workspace = (table[_number(name)] + offset for name, offset in addresses)
             run(Operands(*own), own_workspace, stream)
 

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from convengine._support.limits import MAX_RANK, MAX_STEP
-from convengine.errors import ArgumentError, brief
-from convengine.graph import checks
+from convengine.errors import ArgumentError, ArgumentTypeError, brief
+from convengine.graph import checks, integers
 from convengine.graph import operations as ops
 from convengine.graph.extents import Expression, Extent, call, unknown
 from convengine.graph.nodes import Network, Node
+from convengine.ir.encoding import Encoding
 from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS, Activation
 from convengine.ir.formula import Formula, Function, Term
 from convengine.ir.tensor import DType
@@ -37,16 +38,21 @@ class Graph:
 
     def __init__(self, dtype: object = "float32") -> None:
         self._dtype = DType.of(dtype)
+        if self._dtype.is_integer:
+            raise ArgumentTypeError(
+                f"dtype is {self._dtype}; expected a floating-point type. See Graph.quantize"
+            )
         self._wide = self._dtype.accumulator  # Constants are folded in this type, and then rounded once.
         self._inputs: dict[str, Node] = {}
         self._outputs: dict[str, Node] = {}
+        self._integers: dict[str, DType] = {}
         self._symbols: dict[str, Expression] = {}
         self._scope = ""  # The name that new nodes get.
 
-    def input(self, name: str, shape: Sequence[int | str | None]) -> Node:
+    def input(self, name: str, shape: Sequence[int | str | None], dtype: object = None) -> Node:
         """A tensor that each run is given. An extent that is a name or None may differ between runs.
 
-        Extents with the same name must be equal.
+        Extents with the same name must be equal. `dtype` may be "int8" or "uint8", in place of the graph's.
         """
         extents = tuple(
             unknown("?")
@@ -56,11 +62,18 @@ class Graph:
             else checks.extent("shape", each)
             for each in checks.items("shape", shape)
         )
-        return _register(self._inputs, name, checks.node(name, Node(ops.Input(extents), name=name)))
+        encoding = self._own_integers(name, dtype)
+        x = _register(
+            self._inputs, name, checks.node(name, Node(ops.Input(extents, encoding=encoding), name=name))
+        )
+        return integers.quantized(x, encoding, name) if encoding else x
 
-    def output(self, name: str, x: Node) -> None:
-        """Has each run return `x` under that name."""
+    def output(self, name: str, x: Node, dtype: object = None) -> None:
+        """Has each run return `x` under that name. As "int8" or "uint8", it is rounded and saturated."""
+        encoding = self._own_integers(name, dtype)
         _register(self._outputs, name, checks.node("x", x))
+        if encoding:
+            self._integers[name] = encoding.dtype
 
     def compile(self, engine: Engine | None = None, *, device: str = "cpu") -> CompiledGraph:
         """Optimises the graph. Its convolutions get their kernels from `engine`, when it first runs.
@@ -69,7 +82,7 @@ class Graph:
         """
         from convengine.graph.compiled import CompiledGraph
 
-        network = Network(dict(self._outputs), self._dtype)
+        network = Network(dict(self._outputs), self._dtype, dict(self._integers))
         if not network.outputs:
             raise ArgumentError("the graph has no output; expected a call of output(name, node)")
         if strangers := [node for node in network.inputs if self._inputs.get(node.name) is not node]:
@@ -79,6 +92,17 @@ class Graph:
     def constant(self, values: ArrayLike) -> Node:
         """A tensor that never changes."""
         return self._add(ops.Constant(checks.array("values", values, self._wide)))
+
+    def quantize(self, x: Node, scale: float, zero_point: int = 0, dtype: object = "uint8") -> Node:
+        """ONNX's QuantizeLinear, for the whole tensor. Its result's values are the integers."""
+        encoding = self._encoding("the result", scale, zero_point, dtype)
+        return integers.integers_of(checks.node("x", x), encoding, self._scope)
+
+    def dequantize(self, x: Node, scale: float, zero_point: int = 0, dtype: object = "uint8") -> Node:
+        """ONNX's DequantizeLinear, of integers of that type. Later nodes read the integers where they can."""
+        return integers.reals_of(
+            checks.node("x", x), self._encoding("x", scale, zero_point, dtype), self._scope
+        )
 
     def conv(
         self,
@@ -90,12 +114,18 @@ class Graph:
         padding: Any = 0,
         dilation: Any = 1,
         groups: int = 1,
+        w_scale: ArrayLike | None = None,
     ) -> Node:
-        """A convolution in 1 to 3 axes. `w` is [K, C/groups, *filter]. `padding` may be "same"."""
-        weights, strides, gaps = self._filter(x, w, stride, dilation, groups)
+        """A convolution in 1 to 3 axes. `w` is [K, C/groups, *filter]. `padding` may be "same".
+
+        With `w_scale`, which may have an item for each output channel, `w` holds integers.
+        """
+        weights, strides, gaps = self._filter(x, self._weights(w, w_scale), stride, dilation, groups)
         pads = checks.window_pads(padding, x.shape[2:], weights.shape[2:], strides, gaps)
         biases = self._vector("bias", bias, len(weights))
-        return self._add(ops.Conv(weights, biases, strides, pads, gaps, int(groups)), x)
+        return self._add(
+            integers.scaled(ops.Conv(weights, biases, strides, pads, gaps, int(groups)), w_scale), x
+        )
 
     def deconv(
         self,
@@ -108,9 +138,10 @@ class Graph:
         output_padding: Any = 0,
         dilation: Any = 1,
         groups: int = 1,
+        w_scale: ArrayLike | None = None,
     ) -> Node:
         """A transposed convolution in 1 to 3 axes. `w` is [C, K/groups, *filter]."""
-        weights, strides, gaps = self._filter(x, w, stride, dilation, groups)
+        weights, strides, gaps = self._filter(x, self._weights(w, w_scale), stride, dilation, groups)
         extra = [
             checks.extent("output_padding", n)
             for n in checks.items("output_padding", output_padding, len(gaps))
@@ -118,26 +149,31 @@ class Graph:
         pairs = zip(checks.pads(padding, len(gaps), least=0), extra, strict=True)
         pads = tuple((before, after - more) for (before, after), more in pairs)
         biases = self._vector("bias", bias, weights.shape[1] * groups)
-        return self._add(ops.Conv(weights, biases, strides, pads, gaps, int(groups), transposed=True), x)
+        conv = ops.Conv(weights, biases, strides, pads, gaps, int(groups), transposed=True)
+        return self._add(integers.scaled(conv, w_scale), x)
 
-    def linear(self, x: Node, w: ArrayLike, bias: ArrayLike | None = None) -> Node:
+    def linear(
+        self, x: Node, w: ArrayLike, bias: ArrayLike | None = None, *, w_scale: ArrayLike | None = None
+    ) -> Node:
         """`x @ w.T + bias`, as a pointwise convolution. `w` is [outputs, inputs]."""
-        rank, weights = len(checks.node("x", x, _ANY).shape), checks.array("w", w, self._wide)
+        rank, weights = len(checks.node("x", x, _ANY).shape), self._weights(w, w_scale)
         if weights.ndim != 2 or not weights.size:
             raise ArgumentError(f"w has shape {weights.shape}; expected [outputs, inputs]")
         if not 2 <= rank <= 5:
-            rows = self.linear(self.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])), weights, bias)
+            rows = self.linear(
+                self.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])), weights, bias, w_scale=w_scale
+            )
             return self.reshape(rows, (*x.shape[:-1], len(weights)))
         ones, biases = (1,) * (rank - 2), self._vector("bias", bias, len(weights))
         conv = ops.Conv(weights.reshape(weights.shape + ones), biases, ones, ((0, 0),) * len(ones), ones)
-        y = self._add(conv, self.transpose(x, (0, rank - 1, *range(1, rank - 1))))
+        y = self._add(integers.scaled(conv, w_scale), self.transpose(x, (0, rank - 1, *range(1, rank - 1))))
         return self.transpose(y, (0, *range(2, rank), 1))
 
     def elementwise(self, function: str, *operands: Node | ArrayLike) -> Node:
         """Arithmetic with NumPy's names and broadcasting, on nodes, arrays and numbers.
 
         It has add, subtract, multiply, divide, power, maximum, minimum, negative, abs, sqrt, exp, log, erf,
-        softplus, sin and cos.
+        softplus, sin, cos and round.
         """
         chosen = checks.choice("function", function, _FUNCTIONS)
         if len(operands) != chosen.arity:
@@ -366,10 +402,25 @@ class Graph:
     def _add(self, operation: ops.Operation, *inputs: Node) -> Node:
         return checks.node("the result", Node(operation, inputs, self._scope))
 
+    def _encoding(self, name: str, scale: object, zero_point: object, dtype: object) -> Encoding:
+        if self._dtype is not DType.FLOAT32:
+            raise ArgumentTypeError(f"the graph is of {self._dtype}; expected float32 beside integers")
+        return Encoding.checked(name, scale, zero_point, dtype)
+
+    def _own_integers(self, name: str, dtype: object) -> Encoding | None:
+        return (
+            None
+            if dtype is None or DType.of(dtype) is self._dtype
+            else self._encoding(brief(name), 1, 0, dtype)
+        )
+
+    def _weights(self, w: ArrayLike, w_scale: object) -> NDArray[Any]:
+        return checks.array("w", w, self._wide) if w_scale is None else integers.checked_weights(w)
+
     def _filter(
-        self, x: Node, w: ArrayLike, stride: Any, dilation: Any, groups: int
+        self, x: Node, weights: NDArray[Any], stride: Any, dilation: Any, groups: int
     ) -> tuple[NDArray[Any], tuple[int, ...], tuple[int, ...]]:
-        rank, weights = len(checks.node("x", x, _SPATIAL).shape), checks.array("w", w, self._wide)
+        rank = len(checks.node("x", x, _SPATIAL).shape)
         if weights.ndim != rank or not weights.size:
             raise ArgumentError(f"w has shape {weights.shape}; expected {rank} axes like x, and none empty")
         if len(weights) % checks.integer("groups", groups, 1):

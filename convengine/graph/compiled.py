@@ -25,7 +25,7 @@ from convengine.graph.lowering import Lowerer
 from convengine.graph.memory import ArenaPool
 from convengine.graph.nodes import Network, Node
 from convengine.graph.passes import GPU_PASSES, PASSES, Pass, optimised
-from convengine.graph.report import StepReport, table, time_steps
+from convengine.graph.report import StepReport, layers_in_floats, table, time_steps
 from convengine.ir.roles import Operands
 from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec, align_scratch, device_name
 from convengine.planning.program import Program
@@ -33,6 +33,7 @@ from convengine.runtimes import Copy, Runtime, runtime_for
 from convengine.selection import SelectionCache
 
 _MAX_SIZES = 32
+_DEQUANTIZED = "a layer of a quantized network runs in floats. explain() says which, and why"
 _NO_OPERANDS = Operands(0, 0, 0)
 
 
@@ -67,9 +68,15 @@ class CompiledGraph:
         runtime_for(device)  # It says what a GPU lacks.
         self._engine = engine or default_engine()
         self._inputs = dict(inputs)
+        self._dtypes = {
+            name: node.encoding.dtype if node.encoding else network.dtype for name, node in inputs.items()
+        }
         has_tf32 = device != "cpu" and self._engine.config.precision == "tf32"
         usual = PASSES if device == "cpu" else GPU_PASSES
         self._lowerer = Lowerer(optimised(network, usual if passes is None else passes), device, has_tf32)
+        self._in_floats = layers_in_floats(self._lowerer.network)
+        for _ in self._in_floats:
+            self._engine._planner.counters.count_fallback("dequantized", _DEQUANTIZED)
         self._sizes: SelectionCache[Hashable, _Size] = SelectionCache(_MAX_SIZES)
         self._latest: _Size | None = None
         self._arenas = ArenaPool(self._engine._allocator)
@@ -83,7 +90,8 @@ class CompiledGraph:
 
     def explain(self) -> str:
         """Each step of the size that ran last, with its kernel and its time, which is measured now."""
-        return table(self._report()) if self._latest else "The graph has no kernels until it has run."
+        steps = table(self._report()) if self._latest else "The graph has no kernels until it has run."
+        return "\n".join((steps, *self._in_floats))
 
     def _run(self, feeds: Mapping[str, Any], values: Values) -> dict[str, Any]:
         """`values` are those of the symbols that no input gives."""
@@ -101,7 +109,7 @@ class CompiledGraph:
     def _uploaded(self, name: str, array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             return array
-        checks.describe(name, array, self._lowerer.network.dtype, "cpu", 0)
+        checks.describe(name, array, self._dtypes[name], "cpu", 0)
         return to_device(array, self._device)
 
     def _run_on_device(self, arrays: list[Any], values: Values) -> list[Any]:
@@ -147,9 +155,11 @@ class CompiledGraph:
                         raise
 
     def _prepare(self, arrays: list[Any], known: Values, runtime: Runtime, stream: int) -> _Size:
-        engine, dtype, on_gpu = self._engine, self._lowerer.network.dtype, self._device != "cpu"
+        engine, dtypes, on_gpu = self._engine, self._dtypes, self._device != "cpu"
         feeds = zip(self._inputs, arrays, strict=True)
-        described = {name: checks.describe(name, array, dtype, self._device, stream) for name, array in feeds}
+        described = {
+            name: checks.describe(name, array, dtypes[name], self._device, stream) for name, array in feeds
+        }
         specs = {name: spec for name, (spec, _) in described.items()}
         values = checks.bind_symbols(self._inputs, specs, known)
         if runtime.is_capturing(stream):
@@ -178,12 +188,16 @@ class CompiledGraph:
         """The steps of the size that ran last, timed on inputs of ones."""
         if not (size := self._latest):
             return []
-        executable, runtime, dtype = size.linker.executable, size.linker.runtime, self._lowerer.network.dtype
-        specs, one = (*size.inputs, *size.outputs), np.ones(1, dtype.numpy).view(f"u{dtype.itemsize}")
+        executable, runtime, specs = (
+            size.linker.executable,
+            size.linker.runtime,
+            (*size.inputs, *size.outputs),
+        )
         with runtime.activate(), self._arenas.lend(executable.arena_bytes, runtime, size.adapter, 0) as arena:
             copies = [_room_for(spec, size.adapter, 0) for spec in specs]
             for (_, address), spec in zip(copies, specs, strict=True):
-                runtime.fill(address + spec.bounds[0], spec.span_bytes // dtype.itemsize, one, 0)
+                one = np.ones(1, spec.dtype.numpy).view(f"u{spec.dtype.itemsize}")
+                runtime.fill(address + spec.bounds[0], spec.span_bytes // one.itemsize, one, 0)
             addresses = [address for _, address in copies]
             return time_steps(executable, runtime, lambda steps: steps(_NO_OPERANDS, arena, 0, *addresses))
 

@@ -24,6 +24,7 @@ from convengine.graph.schedule import Task
 from convengine.graph.taps import taps_of
 from convengine.graph.tensors import Buffer, Tensor
 from convengine.graph.weights import Weights
+from convengine.ir.encoding import Encoding
 from convengine.ir.formula import Formula, Function, Term
 from convengine.ir.tensor import DType, Ints, TensorSpec
 from convengine.runtimes import graph_steps as steps
@@ -64,17 +65,19 @@ class Lowerer:
             operations[node] = node.operation.at(values)
             shapes[node] = self._shape(node, operations[node], [shapes[each] for each in node.inputs])
         given = {name: Tensor(Buffer(slot=slot), inputs[name]) for slot, name in enumerate(inputs)}
-        outputs = [
-            (node, Tensor.dense(shapes[node], network.dtype, self.device, range(len(node.shape)), slot))
-            for slot, node in enumerate(network.outputs.values(), len(inputs))
-        ]
+        outputs = []
+        for slot, (name, node) in enumerate(network.outputs.items(), len(inputs)):
+            held = Encoding(dtype=network.integers[name]) if name in network.integers else network.dtype
+            outputs.append(
+                (node, Tensor.dense(shapes[node], held, self.device, range(len(node.shape)), slot))
+            )
         places = {
             node.inputs[0]: output.transposed(inverse(node.operation.axes))
             for node, output in outputs
             if isinstance(node.operation, ops.Transpose)
         }
         placement = Placement(network, self.layouts, shapes, places | dict(outputs), self.device)
-        tensors = {node: given[node.name] for node in network.inputs}
+        tensors = {node: given[node.name]._replace(encoding=node.encoding) for node in network.inputs}
         for node in network.nodes:
             if node not in tensors:
                 lowering = _NodeLowering(self, placement, node, shapes[node])
@@ -115,6 +118,10 @@ class _NodeLowering:
             case ops.Pointwise(formula):
                 y = self._home(self._wish or max(inputs, key=lambda x: x.spec.size).order)
                 return self._placement.compute(self._node, formula, self._unrounded(inputs), y)
+            case ops.Quantize():
+                return self._placement.copy(self._node, inputs[0], self._home(self._wish or inputs[0].order))
+            case ops.Reinterpret(source, target):
+                return self._placement.held_as(self._node, inputs[0], source)._replace(encoding=target)
             case ops.Constant(array):
                 return self._lowerer.constant(self._node, "y", array, self._wish)
             case ops.Transpose(axes):
@@ -132,18 +139,40 @@ class _NodeLowering:
         if not math.prod(self._shape):
             return self._home(self._axes)
         match operation:
+            case ops.Lookup():
+                return self._look_up(operation, *inputs)
+            case ops.Resampling():
+                return self._resample(operation, *inputs)
+            case ops.Reduce("mean" | "max", axes) if (
+                inputs[0].encoding and axes == self._axes[2:5] == self._axes[2:]
+            ):
+                return self._resample(
+                    ops.AdaptivePool(operation.reduction == "max", self._shape[2:]), *inputs
+                )
+        x = self._placement.held_as(self._node, inputs[0], None)
+        match operation:
             case ops.GroupNorm():
-                return self._group_norm(operation, *inputs)
+                return self._group_norm(operation, x)
             case ops.LayerNorm():
-                return self._layer_norm(operation, *inputs)
+                return self._layer_norm(operation, x)
             case ops.Softmax(axis, is_log):
-                return self._row_norm(inputs[0], (axis,), "log_softmax" if is_log else "softmax")
-            case ops.Reduce():
-                return self._reduce(operation, *inputs)
-        return self._resample(operation, *inputs)
+                return self._row_norm(x, (axis,), "log_softmax" if is_log else "softmax")
+        return self._reduce(operation, x)
 
     def _home(self, order: Ints) -> Tensor:
         return self._placement.home(self._node, order)
+
+    def _look_up(self, lookup: ops.Lookup, x: Tensor) -> Tensor:
+        placement, node = self._placement, self._node
+        x = placement.held_as(node, x, lookup.source)
+        y = self._home(self._wish or x.order)
+        order = tuple(sorted(y.order, key=lambda axis: self._shape[axis] > 1))
+        splits = [[order[:cut], order[cut:]] for cut in range(max(len(order), 1))]
+        groups = next((each for each in splits if x.merged(each) and y.merged(each)), splits[0])
+        rows = placement.reading(node, x, groups)
+        with placement.writing(node, y, groups) as to:
+            placement.add(node, steps.Lookup(to.spec, rows.spec, lookup.table), ("x",), None, x=rows, y=to)
+        return y
 
     def _constants(self, is_wide: bool, **arrays: NDArray[Any] | None) -> dict[str, Tensor]:
         given = ((role, values) for role, values in arrays.items() if values is not None)
@@ -163,24 +192,36 @@ class _NodeLowering:
 
     def _conv(self, conv: ops.Conv, tensors: dict[str, Tensor]) -> Tensor:
         placement, node = self._placement, self._node
+        if conv.w_scale is None:
+            tensors = {role: placement.held_as(node, each, None) for role, each in tensors.items()}
+        else:
+            tensors = {role: self._with_dense_channels(each) for role, each in tensors.items()}
         for role in tensors.keys() & {"x_scale", "x_shift"}:
             rows = tensors[role]
             if not rows.spec.has_layout(rows.spec.likely_layout):
                 rows = placement.copy(node, rows, placement.temporary(rows.spec.shape, self._axes))
             tensors[role] = placement.reading(node, rows, [(0,), self._axes[1:]])
         y = self._home(channels_last(len(self._shape)))
-        tensors |= self._constants(False, slope=conv.slope)
+        tensors |= self._constants(False, slope=conv.slope, w_scale=conv.w_scale)
         tensors |= self._constants(node in self._lowerer.wide_biases, bias=conv.bias)
-        problem, tensors = pose(node, conv, tensors | {"y": y})
+        weights = self._lowerer.weights[node]
+        problem, tensors = pose(node, conv, tensors | {"y": y}, weights.bits)
         overwritable = ("side_input",) * ("side_input" in tensors)
-        placement.add(node, problem, overwritable, self._lowerer.weights[node], **tensors)
+        placement.add(node, problem, overwritable, weights, **tensors)
         return y
+
+    def _with_dense_channels(self, x: Tensor) -> Tensor:
+        """The kernels for integers need that."""
+        if x.spec.shape[1] == 1 or x.spec.strides[1] == 1:
+            return x
+        room = self._placement.temporary(x.spec.shape, channels_last(len(x.spec.shape)), x.encoding)
+        return self._placement.copy(self._node, x, room)
 
     def _reshaping_copy(self, x: Tensor) -> Tensor:
         """The copy has the wished order if that can be seen in x's shape, as when axes are only merged."""
         y = self._home(self._wish or self._axes)
         if not (view := y.reshaped(x.spec.shape)):
-            y = self._placement.temporary(self._shape, self._axes)
+            y = self._placement.temporary(self._shape, self._axes, x.encoding)
             view = y.reshaped(x.spec.shape)
         assert view
         self._placement.copy(self._node, x, view)
@@ -229,10 +270,11 @@ class _NodeLowering:
         inner = tuple(itertools.takewhile(lambda axis: axis not in reduce.axes, reversed(order)))[::-1]
         reduced = tuple(axis for axis in order if axis in reduce.axes)
         groups = [tuple(axis for axis in order if axis not in reduced + inner), reduced, inner]
-        rows, y = self._placement.reading(self._node, x, groups), self._home(x.order)
+        rows, home = self._placement.reading(self._node, x, groups), self._home(x.order)
+        y = self._placement.temporary(self._shape, x.order) if home.encoding else home
         with self._placement.writing(self._node, y, groups) as to:
             self._placement.add(self._node, steps.Reduce(to.spec, rows.spec, reduce.reduction), x=rows, y=to)
-        return y
+        return self._placement.copy(self._node, y, home)
 
     def _resample(self, operation: Any, x: Tensor) -> Tensor:
         placement, node = self._placement, self._node
@@ -248,14 +290,22 @@ class _NodeLowering:
             )
         tables = list(taps_of(operation, x.spec.shape, self._shape).items())
         has_lanes = order[-1] not in dict(tables) and self._shape[order[-1]] >= _MIN_LANES
+        takes_integers = self._lowerer.device == "cpu"
+        x = x if takes_integers else placement.held_as(node, x, None)
         if has_lanes and not x.has_order(order):
-            x = placement.copy(node, x, placement.temporary(x.spec.shape, order))
+            x = placement.copy(node, x, placement.temporary(x.spec.shape, order, x.encoding))
         home = self._home(order)
         while tables:
             taps, tables = dict(tables[:_RESAMPLED_AXES]), tables[_RESAMPLED_AXES:]
             shape = tuple(self._shape[axis] if axis in taps else n for axis, n in enumerate(x.spec.shape))
             is_direct = not tables and (home.has_order(order) or not has_lanes)
-            y = home if is_direct else placement.temporary(shape, order)
-            placement.add(node, steps.Resample(y.spec, x.spec, taps, is_max, blank), x=x, y=y)
+            y = (
+                home
+                if is_direct and (takes_integers or not home.encoding)
+                else placement.temporary(shape, order)
+            )
+            placement.add(
+                node, steps.Resample(y.spec, x.spec, taps, is_max, blank, (y.encoding, x.encoding)), x=x, y=y
+            )
             x = y
         return placement.copy(node, x, home)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -14,16 +14,18 @@ from convengine._support.caching import cached
 from convengine.errors import ArgumentError, printable
 from convengine.graph.extents import Shape
 from convengine.graph.operations import Constant, Conv, Input, Operation
+from convengine.ir.encoding import Encoding
 from convengine.ir.tensor import DType
 
 
 class Node:
     """One tensor of a graph, with the operation that computes it from other nodes.
 
-    `shape` holds an integer for each extent that is fixed, and an expression for each other.
+    `shape` holds an integer for each extent that is fixed, and an expression for each other. `encoding` says
+    which integers hold it, if any do. Its values are always the real numbers that those stand for.
     """
 
-    __slots__ = "__weakref__", "inputs", "name", "operation", "shape"
+    __slots__ = "__weakref__", "encoding", "inputs", "name", "operation", "shape"
 
     def __init__(
         self, operation: Operation, inputs: Iterable[Node] = (), name: str = "", shape: Shape | None = None
@@ -32,6 +34,7 @@ class Node:
         self.inputs = tuple(inputs)
         self.name = name
         self.shape: Shape = shape or self.shape_for(operation, [each.shape for each in self.inputs])
+        self.encoding: Encoding | None = operation.encoding_for(*[each.encoding for each in self.inputs])
 
     def shape_for(self, operation: Operation, shapes: Iterable[Shape]) -> Shape:
         """The shape that the operation gives, or an error that names this node."""
@@ -69,6 +72,7 @@ class Network:
 
     outputs: Mapping[str, Node]
     dtype: DType
+    integers: Mapping[str, DType] = field(default_factory=dict)  # The types of the outputs that are such.
 
     @cached
     def nodes(self) -> list[Node]:
@@ -114,7 +118,7 @@ class Network:
             readers[new] += self.readers[old]
         if all(successors[node] is node for node in self.outputs.values()):
             return self
-        return Network({name: successors[node] for name, node in self.outputs.items()}, self.dtype)
+        return replace(self, outputs={name: successors[node] for name, node in self.outputs.items()})
 
 
 def _in_turn(node: Node) -> tuple[Node, ...]:

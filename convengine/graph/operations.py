@@ -6,7 +6,7 @@ A shape's rule takes unknown extents too, and checks as much as is known. It run
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from convengine.errors import ArgumentError
 from convengine.graph.extents import Expression, Extent, Shape, Values, broadcast, call, evaluate, is_known
+from convengine.ir.encoding import Encoding
 from convengine.ir.formula import Formula, Term
 from convengine.ir.tensor import Ints
 
@@ -28,14 +29,49 @@ class Operation:
         """The result's shape, for inputs of those shapes. It raises ArgumentError if they do not fit."""
         return shapes[0]
 
+    def encoding_for(self, *encodings: Encoding | None) -> Encoding | None:
+        """The integers that hold the result exactly, if any do, for inputs that are held so."""
+        return None
+
     def at(self, values: Values) -> Self:
         """The operation with numbers in place of its expressions."""
-        attributes = ((field.name, getattr(self, field.name)) for field in fields(self))
+        attributes = ((each.name, getattr(self, each.name)) for each in fields(self))
         changes = {name: evaluate(value, values) for name, value in attributes if not is_known(value)}
         return replace(self, **changes) if changes else self
 
     def __str__(self) -> str:
         return type(self).__name__.lower()
+
+
+@dataclass(frozen=True, eq=False)
+class Encodable(Operation):
+    """An operation whose result is rounded to `encoding`, if it has one, and is then held as integers."""
+
+    encoding: Encoding | None = field(default=None, kw_only=True)
+
+    def encoding_for(self, *encodings: Encoding | None) -> Encoding | None:
+        return self.encoding
+
+
+@dataclass(frozen=True, eq=False)
+class View(Operation):
+    """An operation that only shows its input's elements in other places."""
+
+    def encoding_for(self, *encodings: Encoding | None) -> Encoding | None:
+        return encodings[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Resampling(Encodable):
+    """An operation whose every element combines a few of its input's, near one place."""
+
+    @property
+    def only_picks(self) -> bool:
+        """Whether each element is one of the input's, or zero."""
+        return False
+
+    def encoding_for(self, *encodings: Encoding | None) -> Encoding | None:
+        return self.encoding or (encodings[0] if self.only_picks else None)
 
 
 def _require(condition: object, *extents: Extent, message: str) -> None:
@@ -49,8 +85,8 @@ def _is_below(extent: Extent, least: int) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Input(Operation):
-    """A tensor that the caller provides."""
+class Input(Encodable):
+    """A tensor that the caller provides. If it holds integers, they stand for themselves."""
 
     extents: Shape
 
@@ -69,11 +105,13 @@ class Constant(Operation):
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(Operation):
+class Conv(Encodable):
     """A conv or deconv with constant weights, and with all that is fused into it.
 
     It may have no spatial axis. `roles` names the node's inputs as a Problem does: `x`, and any of
     `side_input`, `x_scale` and `x_shift`. Padding may be negative.
+
+    With `w_scale`, the weights are int8 times that, and the sums are exact. `sums` is as in Encodings.
     """
 
     weights: NDArray[Any]
@@ -87,6 +125,9 @@ class Conv(Operation):
     x_activation: Term | None = None
     activation: Term | None = None
     slope: NDArray[Any] | None = None  # A PReLU's, for each output channel.
+    w_scale: NDArray[Any] | None = None  # Likewise.
+    sums: Encoding | None = None
+    why_floats: str = ""  # If the model had it in integers.
 
     @property
     def channels(self) -> tuple[int, int]:
@@ -131,7 +172,7 @@ def _require_broadcasts(shape: Shape, to: Shape) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Pointwise(Operation):
+class Pointwise(Encodable):
     """A formula of inputs that have one rank, and that broadcast together."""
 
     formula: Formula
@@ -146,6 +187,34 @@ class Pointwise(Operation):
 
     def __str__(self) -> str:
         return str(self.formula)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize(Encodable):
+    """Only rounds: a quantization, and the dequantization that follows it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Encodable):
+    """Rounds its input to `source`, and gives what the table's entry for each integer stands for."""
+
+    source: Encoding
+    table: bytes
+    summary: str  # What the table computes.
+
+    def __str__(self) -> str:
+        return f"table of {self.summary}"
+
+
+@dataclass(frozen=True, eq=False)
+class Reinterpret(Operation):
+    """Rounds its input to `source`, and gives what those integers stand for in `target`."""
+
+    source: Encoding
+    target: Encoding
+
+    def encoding_for(self, *encodings: Encoding | None) -> Encoding | None:
+        return self.target
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,7 +279,7 @@ class Reduction(StrEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce(Operation):
+class Reduce(Encodable):
     """A reduction over some axes, which keep a length of 1."""
 
     reduction: Reduction
@@ -224,7 +293,7 @@ class Reduce(Operation):
 
 
 @dataclass(frozen=True, eq=False)
-class Pool(Operation):
+class Pool(Resampling):
     """The maximum or the mean of each window, on the axes after the first two.
 
     With `ceil_mode`, a last window may overhang the padding, if it starts before that. `counts_padding` is
@@ -238,6 +307,14 @@ class Pool(Operation):
     dilation: Ints
     ceil_mode: bool = False
     counts_padding: bool = False
+
+    @property
+    def only_picks(self) -> bool:
+        # A window that meets only padding gives minus infinity.
+        ends = zip(self.padding, self.window, self.dilation, strict=True)
+        return self.is_max and all(
+            gap == 1 and all(_is_below(n, taps) for n in pair) for pair, taps, gap in ends
+        )
 
     def shape(self, *shapes: Shape) -> Shape:
         x, extents = shapes[0], []
@@ -255,11 +332,15 @@ class Pool(Operation):
 
 
 @dataclass(frozen=True, eq=False)
-class AdaptivePool(Operation):
+class AdaptivePool(Resampling):
     """Pools the axes after the first two to given extents, with windows that divide them evenly."""
 
     is_max: bool
     extents: Shape
+
+    @property
+    def only_picks(self) -> bool:
+        return self.is_max
 
     def shape(self, *shapes: Shape) -> Shape:
         return _resampled(shapes[0], (*shapes[0][:2], *self.extents))
@@ -297,13 +378,17 @@ class Interpolation(StrEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Resize(Operation):
+class Resize(Resampling):
     """Resamples every axis to `extents`. An axis's scale, if it has one, places the samples."""
 
     extents: Shape
     scales: tuple[float | None, ...]
     interpolation: Interpolation
     coordinates: Coordinates
+
+    @property
+    def only_picks(self) -> bool:
+        return self.interpolation is not Interpolation.LINEAR
 
     def shape(self, *shapes: Shape) -> Shape:
         return _resampled(shapes[0], self.extents)
@@ -319,12 +404,16 @@ class Border(StrEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Pad(Operation):
+class Pad(Resampling):
     """Pads every axis. Negative padding crops, before the other end is padded."""
 
     padding: Pads
     border: Border = Border.CONSTANT
     value: float = 0.0
+
+    @property
+    def only_picks(self) -> bool:
+        return self.border is not Border.CONSTANT or self.value == 0
 
     def shape(self, *shapes: Shape) -> Shape:
         x = shapes[0]
@@ -341,6 +430,9 @@ class Concat(Operation):
     """Joins its inputs along one axis."""
 
     axis: int
+
+    def encoding_for(self, *encodings: Encoding | None) -> Encoding | None:
+        return encodings[0] if len(set(encodings)) == 1 else None
 
     def shape(self, *shapes: Shape) -> Shape:
         result: list[Extent] = []
@@ -361,7 +453,7 @@ def slice_length(extent: int, start: int | None, stop: int | None, step: int) ->
 
 
 @dataclass(frozen=True, eq=False)
-class Slice(Operation):
+class Slice(View):
     """Python's slice of one axis."""
 
     axis: int
@@ -376,7 +468,7 @@ class Slice(Operation):
 
 
 @dataclass(frozen=True, eq=False)
-class Transpose(Operation):
+class Transpose(View):
     """Reorders the axes, as `numpy.transpose` does."""
 
     axes: Ints
@@ -386,7 +478,7 @@ class Transpose(Operation):
 
 
 @dataclass(frozen=True, eq=False)
-class Reshape(Operation):
+class Reshape(View):
     """Gives the elements, in row-major order, another shape."""
 
     extents: Shape

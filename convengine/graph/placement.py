@@ -11,6 +11,7 @@ from convengine.graph.nodes import Network, Node
 from convengine.graph.schedule import Task
 from convengine.graph.tensors import Tensor
 from convengine.graph.weights import Weights
+from convengine.ir.encoding import Encoding
 from convengine.ir.formula import Formula
 from convengine.ir.tensor import DType, Ints
 from convengine.runtimes.graph_steps import SOURCE_ROLES, Pointwise
@@ -34,9 +35,9 @@ class Placement:
         self._network, self._layouts, self._shapes, self._outputs = network, layouts, shapes, outputs
         self._homes: dict[Node, Tensor] = {}
 
-    def temporary(self, shape: Ints, order: Sequence[int], dtype: DType | None = None) -> Tensor:
+    def temporary(self, shape: Ints, order: Sequence[int], held: DType | Encoding | None = None) -> Tensor:
         """A new tensor in the arena, by default of the network's type."""
-        return Tensor.dense(shape, dtype or self._network.dtype, self._device, order)
+        return Tensor.dense(shape, held or self._network.dtype, self._device, order)
 
     def home(self, node: Node, order: Ints) -> Tensor:
         """Where a node that would write its axes in `order` is to write them.
@@ -49,7 +50,9 @@ class Placement:
                 whole = self.home(concat, self._layouts.wishes.get(concat, order))
                 place = self.parts(concat, whole)[concat.inputs.index(node)]
             fits = place and (self._network.readers[node] == 1 or place.has_order(order))
-            self._homes[node] = place if place and fits else self.temporary(self._shapes[node], order)
+            if not (place and fits and place.encoding == node.encoding):
+                place = self.temporary(self._shapes[node], order, node.encoding)
+            self._homes[node] = place
         return self._homes[node]
 
     def parts(self, concat: Node, whole: Tensor) -> list[Tensor]:
@@ -77,13 +80,22 @@ class Placement:
     def compute(self, node: Node, formula: Formula, sources: Sequence[Tensor], y: Tensor) -> Tensor:
         """Appends the task that writes a formula of the sources to `y`."""
         roles = SOURCE_ROLES[: len(sources)]
-        step = Pointwise(y.spec, tuple(source.spec for source in sources), formula)
+        encodings = tuple([each.encoding for each in (y, *sources)])
+        step = Pointwise(y.spec, tuple([each.spec for each in sources]), formula, encodings)
         self.add(node, step, roles, None, y=y, **dict(zip(roles, sources, strict=True)))
         return y
 
     def copy(self, node: Node, x: Tensor, y: Tensor) -> Tensor:
         """Appends a copy, unless the tensor has been written in that place."""
         return y if x == y else self.compute(node, Formula(), [x], y)
+
+    def held_as(self, node: Node, x: Tensor, encoding: Encoding | None) -> Tensor:
+        """The tensor itself, or a copy of it, in those integers or in floats."""
+        return (
+            x
+            if x.encoding == encoding
+            else self.copy(node, x, self.temporary(x.spec.shape, x.order, encoding))
+        )
 
     def reading(self, node: Node, x: Tensor, groups: Groups) -> Tensor:
         """`x.merged(groups)`, of a copy if x itself has no such view."""
@@ -99,4 +111,4 @@ class Placement:
         self.copy(node, target, y)
 
     def _mergeable(self, like: Tensor, groups: Groups) -> Tensor:
-        return self.temporary(like.spec.shape, [axis for group in groups for axis in group])
+        return self.temporary(like.spec.shape, [axis for group in groups for axis in group], like.encoding)

@@ -10,6 +10,7 @@ from convengine.errors import ArgumentError
 from convengine.graph.nodes import Node
 from convengine.graph.tensors import Tensor
 from convengine.graph.weights import layout_on
+from convengine.ir.encoding import Encodings
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.formula import Term
 from convengine.ir.problem import Kind, Problem
@@ -17,7 +18,7 @@ from convengine.ir.prologue import Prologue
 from convengine.ir.tensor import DType, Ints, TensorSpec
 
 
-def pose(node: Node, conv: Any, given: dict[str, Tensor]) -> tuple[Problem, dict[str, Tensor]]:
+def pose(node: Node, conv: Any, given: dict[str, Tensor], w_bits: int) -> tuple[Problem, dict[str, Tensor]]:
     """The problem of a Conv without expressions on those tensors, and the views that its kernel takes."""
     tensors, (stride, dilation, padding) = dict(given), (conv.stride, conv.dilation, list(conv.padding))
     if not stride:
@@ -38,8 +39,14 @@ def pose(node: Node, conv: Any, given: dict[str, Tensor]) -> tuple[Problem, dict
     prologue = Prologue(specs.get("x_scale"), specs.get("x_shift"), **_fields(conv.x_activation))
     kind, geometry = Kind.DECONV if conv.transposed else Kind.CONV, (stride, tuple(padding), dilation)
     x, y = specs["x"], specs["y"]
-    w = _weights_spec(conv.weights.shape + (1,) * (not conv.stride), x.dtype, x.device)
-    return Problem(kind, x, w, y, *geometry, conv.groups, epilogue, True, prologue), tensors
+    encodings = None
+    if "w_scale" in specs:
+        held: dict[str, Any] = {role: each.encoding for role, each in tensors.items() if each.encoding}
+        encodings = Encodings(specs["w_scale"], sums=conv.sums, w_bits=w_bits, **held)
+    w = _weights_spec(
+        conv.weights.shape + (1,) * (not conv.stride), DType.INT8 if encodings else x.dtype, x.device
+    )
+    return Problem(kind, x, w, y, *geometry, conv.groups, epilogue, True, prologue, encodings), tensors
 
 
 def _fields(term: Term | None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from convengine import reference
 from convengine.graph import operations as ops
 from convengine.graph.extents import Values, symbol_of
 from convengine.graph.nodes import Network, Node
+from convengine.ir.encoding import Encoding
 from convengine.ir.formula import Formula, Term
 from convengine.ir.problem import Kind, Problem
 from convengine.ir.tensor import Ints, TensorSpec
@@ -31,12 +32,20 @@ def run(network: Network, feeds: Mapping[str, Array], values: Values | None = No
     for node in network.nodes:
         if node not in arrays:
             arrays[node] = compute(node.operation.at(values), *(arrays[each] for each in node.inputs))
-    return {name: arrays[node] for name, node in network.outputs.items()}
+    outputs = {name: arrays[node] for name, node in network.outputs.items()}
+    return outputs | {
+        name: Encoding(dtype=dtype).encode(outputs[name]) for name, dtype in network.integers.items()
+    }
 
 
 @np.errstate(all="ignore")
 def compute(operation: Any, *inputs: Array) -> Array:
     """The result of an operation that holds no expression."""
+    values = _unrounded(operation, *inputs)
+    return operation.encoding.rounded(values) if getattr(operation, "encoding", None) else values  # type: ignore[no-any-return]
+
+
+def _unrounded(operation: Any, *inputs: Array) -> Array:
     shape: Any = operation.shape(*(each.shape for each in inputs))
     x = np.asarray(inputs[0], np.float64) if inputs else np.zeros(())
     match operation:
@@ -46,6 +55,10 @@ def compute(operation: Any, *inputs: Array) -> Array:
             return _conv(operation, dict(zip(operation.roles, inputs, strict=True)))
         case ops.Pointwise(formula):
             return np.broadcast_to(formula.evaluate(inputs, np.float64), shape)
+        case ops.Lookup(source, table):
+            return operation.encoding.decode(np.frombuffer(table, np.uint8)[source.encode(x).astype(int)])  # type: ignore[no-any-return]
+        case ops.Reinterpret(source, target):
+            return target.decode(source.encode(x))
         case ops.GroupNorm(groups, epsilon, scale, shift, activation):
             normal = _normalised(x.reshape(len(x), groups, math.prod(shape[1:]) // groups), (2,), epsilon)
             return _activated(
@@ -113,7 +126,9 @@ def _conv(conv: Any, given: Mapping[str, Array]) -> Array:
         specs = (TensorSpec(array.shape, "float64") for array in arrays.values())
         geometry: Any = *specs, (*conv.stride, 1), (*conv.padding, (0, 0)), (*conv.dilation, 1), conv.groups
         reference.compute(Problem(Kind.DECONV if conv.transposed else Kind.CONV, *geometry), arrays)
-    y = y + given.get("side_input", 0.0) + (0 if conv.bias is None else _by_channel(conv.bias, y))
+    y = y if conv.w_scale is None else y * _by_channel(conv.w_scale, y)
+    y = y if conv.bias is None else y + _by_channel(conv.bias, y)
+    y = (conv.sums.rounded(y) if conv.sums else y) + given.get("side_input", 0.0)
     return (
         _activated(y, conv.activation)
         if conv.slope is None

@@ -10,7 +10,9 @@ import numpy as np
 
 from convengine.errors import printable
 from convengine.executor import StepList, chain
+from convengine.graph import operations as ops
 from convengine.graph.executable import Bound, Executable
+from convengine.graph.nodes import Network
 from convengine.planning.report import format_seconds
 from convengine.runtimes import Runtime
 from convengine.runtimes.graph_steps import GroupStatistics, Pointwise
@@ -49,9 +51,21 @@ def _described(bound: Bound) -> tuple[str, str]:
     if isinstance(task.work, GroupStatistics):
         what = "group norm's statistics"
     elif isinstance(task.work, Pointwise) and not task.work.formula.terms:
-        what = f"copy for {what}"
+        what = what if isinstance(task.node.operation, ops.Quantize) else f"copy for {what}"
     kernel = "NumPy" if bound.steps.python_steps else "built-in"
-    return f"{what} y={'x'.join(map(str, task.tensors['y'].spec.shape))}", kernel
+    y = task.tensors["y"].spec
+    return f"{what} {f'{y.dtype} ' * y.dtype.is_integer}y={'x'.join(map(str, y.shape))}", kernel
+
+
+def layers_in_floats(network: Network) -> list[str]:
+    """A line for each layer that a quantized network has in floats, with the reason."""
+    lines = []
+    for node in network.nodes:
+        if isinstance(conv := node.operation, ops.Conv) and conv.why_floats:
+            lines.append(f"{node.label} runs in floats, since {conv.why_floats}.")
+        elif isinstance(conv, ops.GroupNorm | ops.LayerNorm | ops.Softmax) and node.inputs[0].encoding:
+            lines.append(f"{node.label} runs in floats, since it has no kernel for integers.")
+    return lines
 
 
 def table(steps: Sequence[StepReport]) -> str:

@@ -50,6 +50,8 @@ def balanced(
     With `has_tf32`, float32 weights that the tensor cores would round are rounded here.
     """
     weights, groups = conv.weights, conv.groups
+    if conv.w_scale is not None:
+        return weights
     has_tf32 &= dtype is DType.FLOAT32 and conv.channels[0] >= _MIN_TF32_CHANNELS * groups
     rounded = _nearest_tf32 if has_tf32 else functools.partial(_nearest, dtype=dtype)
     if (not has_tf32 and is_exact(weights, dtype)) or not fits(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from convengine.arrays import to_device
 from convengine.executor import Address
+from convengine.ir.encoding import Encoding
 from convengine.ir.roles import WORKSPACE
 from convengine.ir.tensor import MAX_ALIGNMENT, DType, Ints, TensorSpec, dense_strides
 
@@ -41,19 +42,26 @@ class Buffer:
 
 
 class Tensor(NamedTuple):
-    """A view of a buffer. `start` counts elements."""
+    """A view of a buffer. `start` counts elements. Just those that hold integers have an `encoding`."""
 
     buffer: Buffer
     spec: TensorSpec
     start: int = 0
+    encoding: Encoding | None = None
 
     @classmethod
     def dense(
-        cls, shape: Ints, dtype: DType, device: str, order: Sequence[int], slot: str | int = WORKSPACE
+        cls,
+        shape: Ints,
+        held: DType | Encoding,
+        device: str,
+        order: Sequence[int],
+        slot: str | int = WORKSPACE,
     ) -> Tensor:
         """A buffer of its own, with the axes in `order` from the outermost to the innermost."""
+        dtype, encoding = (held.dtype, held) if isinstance(held, Encoding) else (held, None)
         spec = TensorSpec._of(shape, dtype, device, dense_strides(shape, order), MAX_ALIGNMENT)
-        return cls(Buffer(spec.size * dtype.itemsize, slot), spec)
+        return cls(Buffer(spec.size * dtype.itemsize, slot), spec, 0, encoding)
 
     @classmethod
     def of_constant(
@@ -83,7 +91,7 @@ class Tensor(NamedTuple):
 
     def transposed(self, axes: Sequence[int]) -> Tensor:
         """The view that `numpy.transpose` gives."""
-        return Tensor(self.buffer, self.spec.permuted(axes), self.start)
+        return Tensor(self.buffer, self.spec.permuted(axes), self.start, self.encoding)
 
     def sliced(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
         """The view that Python's slice of one axis gives."""
@@ -119,4 +127,4 @@ class Tensor(NamedTuple):
         spec = TensorSpec._of(
             shape, old.dtype, old.device, strides, math.gcd(old.alignment, skipped * old.dtype.itemsize)
         )
-        return Tensor(self.buffer, spec, self.start + skipped)
+        return Tensor(self.buffer, spec, self.start + skipped, self.encoding)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from convengine._support.locks import KeyedLock
 from convengine.graph.tensors import placed
+from convengine.ir.encoding import weight_bits
 from convengine.ir.roles import PACKED
 from convengine.ir.tensor import SCRATCH_ALIGNMENT, Layout, align_scratch, host_array
 from convengine.plugin_api.kernel import Kernel, Packing
@@ -43,6 +44,7 @@ class Weights:
         is_moved = layout_on(device) is Layout.CHANNELS_LAST
         values = np.require(np.moveaxis(values, 1, -1) if is_moved else values, requirements=["C", "A"])
         self._size, self._dtype, self._device = values.size, values.dtype, device
+        self.bits = weight_bits(values) if values.dtype == np.int8 else 8
         self._kept = Copy(values, values.ctypes.data)
         self._kept_packing: tuple[Packing, Runtime] | None = None
         self._copies: weakref.WeakValueDictionary[str | None, Copy] = weakref.WeakValueDictionary()
@@ -67,7 +69,7 @@ class Weights:
         is_worth_it = self._device == "cpu" and (
             self._size * self._dtype.itemsize >= _MIN_DROPPED_BYTES and self._size <= _MAX_DROPPED_SIZE
         )
-        if packing.is_verbatim and packing.is_all_it_reads and is_worth_it:
+        if packing.is_verbatim and packing.is_all_it_reads and is_worth_it and self._dtype != np.int8:
             self._kept, self._kept_packing = packed, (packing, runtime)
         return packed
 

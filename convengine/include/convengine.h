@@ -26,7 +26,8 @@ typedef struct convengine_operands {
     void *x, *w, *y, *bias, *side_input;
     void* packed; /* Transformed weights, which the engine provides. Callers of a plan leave it NULL. */
     void *x_scale, *x_shift,
-        *slope; /* Of a prologue and a PReLU. A plan has neither, and never reads these. */
+        *slope;    /* Of a prologue and a PReLU. A plan has neither, and never reads these. */
+    void* w_scale; /* Of quantized weights. A plan has its own, and never reads this. */
 } convengine_operands;
 #define CONVENGINE_ROLE_COUNT (sizeof(convengine_operands) / sizeof(void*))
 

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from convengine._support.limits import MAX_STEP, MAX_TENSOR_BYTES
-from convengine.errors import ArgumentError, ArgumentTypeError, nearest_known
+from convengine.errors import ArgumentError, ArgumentTypeError, brief, nearest_known
+from convengine.ir.encoding import MAX_TERMS
 from convengine.ir.epilogue import DEFAULT_ALPHAS, DEFAULT_BETAS, Activation, Epilogue
 from convengine.ir.problem import Kind, Problem
+from convengine.ir.quantization import Quantization
 from convengine.ir.tensor import DType, Ints, Layout, TensorSpec
 
 T = TypeVar("T")
@@ -41,6 +43,7 @@ class Options(NamedTuple):
     alpha: Any = None
     beta: Any = None
     layout: str | None = None  # The result's, for frameworks that have a rule of their own.
+    quantization: Any = None
 
 
 @functools.cache
@@ -50,7 +53,11 @@ def argument_names(kind: Kind) -> tuple[str, ...]:
 
 
 def describe(
-    kind: Kind, specs: Mapping[str, TensorSpec | None], options: Options, prepacked: bool = False
+    kind: Kind,
+    specs: Mapping[str, TensorSpec | None],
+    options: Options,
+    prepacked: bool = False,
+    w_bits: int = 8,
 ) -> tuple[Problem, TensorSpec]:
     """The problem that a call poses, and its result in the caller's order of axes.
 
@@ -61,7 +68,8 @@ def describe(
     first, second, bias, side_input, out = map(by_name.get, (*names[:2], "bias", "side_input", "out"))
     if first is None or second is None:
         raise ArgumentTypeError(f"{names[first is not None]} is None; expected an array")
-    _check_types(names, first, by_name)
+    quantization = options.quantization
+    _check_types(kind, first, by_name, quantization)
 
     shapes = dict(zip(kind.inputs, (first.shape, second.shape), strict=True))
     labels = _Labels(shapes, dict(zip(kind.inputs, names, strict=False)))
@@ -88,7 +96,11 @@ def describe(
     layout = options.layout or (
         first.likely_layout if options.dimension_numbers is None else Layout.ROW_MAJOR
     )
-    result = first.dense(Layout(layout), shape=shapes[kind.result])
+    encodings = quantization and quantization._encodings(first, side_input, geometry.y_shape[1], w_bits)
+    dtype = first.dtype if not encodings else encodings.y.dtype if encodings.y else DType.FLOAT32
+    if out and out.dtype is not dtype:
+        raise ArgumentTypeError(f"out has dtype {out.dtype}; expected {dtype}, as quantization says")
+    result = first.dense(Layout(layout), shape=shapes[kind.result], dtype=dtype)
     if _is_too_large(result):
         raise ArgumentError(f"the result would have shape {result.shape}, which no memory holds")
     for name, spec in (("side_input", side_input), ("out", out)):
@@ -106,7 +118,15 @@ def describe(
         options, bias and bias.canonical(), side_input and side_input.permuted(orders["y"]).canonical()
     )
     steps = geometry.stride, geometry.padding, geometry.dilation
-    return Problem(kind, x, _shared(w), y, *steps, geometry.groups, epilogue, prepacked), result
+    problem = Problem(
+        kind, x, _shared(w), y, *steps, geometry.groups, epilogue, prepacked, encodings=encodings
+    )
+    if encodings and problem.terms > MAX_TERMS:
+        raise ArgumentError(
+            f"{labels.of('w')} gives sums of {problem.terms:,} products, which could overflow int32; "
+            f"expected at most {MAX_TERMS:,}"
+        )
+    return problem, result
 
 
 @functools.lru_cache(1024)
@@ -136,13 +156,36 @@ def _is_too_large(spec: TensorSpec) -> bool:
     return max(dense_bytes, spec.span_bytes) > MAX_TENSOR_BYTES
 
 
-def _check_types(names: Sequence[str], first: TensorSpec, by_name: Mapping[str, TensorSpec | None]) -> None:
+# Those that a quantized call's arrays may have.
+_QUANTIZED_TYPES = {
+    "x": (DType.INT8, DType.UINT8),
+    "w": (DType.INT8,),
+    "bias": (DType.FLOAT32,),
+    **dict.fromkeys(("side_input", "out"), (DType.INT8, DType.UINT8, DType.FLOAT32)),
+}
+
+
+def _check_types(
+    kind: Kind, first: TensorSpec, by_name: Mapping[str, TensorSpec | None], quantization: object
+) -> None:
+    names = argument_names(kind)
+    if not isinstance(quantization, Quantization | None):
+        raise ArgumentTypeError(f"quantization is {brief(quantization)}; expected a Quantization, or None")
+    if first.dtype.is_integer and not quantization:
+        other = ", or a Quantization as convengine.conv and convengine.deconv take it" * (kind.result == "y")
+        raise ArgumentTypeError(f"{names[0]} has dtype {first.dtype}; expected a floating-point type{other}")
     for name, spec in by_name.items():
         if spec is None:
             continue
         if spec.device != first.device:
             raise ArgumentError(f"{name} is on {spec.device}; expected {first.device}, where {names[0]} is")
-        if spec.dtype != first.dtype and not (name == "bias" and spec.dtype is DType.FLOAT32):
+        if quantization:
+            if spec.dtype not in _QUANTIZED_TYPES[name]:
+                expected = " or ".join(_QUANTIZED_TYPES[name])
+                raise ArgumentTypeError(
+                    f"{name} has dtype {spec.dtype}; expected {expected} in a quantized call"
+                )
+        elif spec.dtype != first.dtype and not (name == "bias" and spec.dtype is DType.FLOAT32):
             alternative = ", or float32" if name == "bias" and first.dtype is not DType.FLOAT32 else ""
             raise ArgumentTypeError(
                 f"{name} has dtype {spec.dtype}; expected {first.dtype}, as {names[0]} has{alternative}"

@@ -26,6 +26,7 @@ class Function(StrEnum):
     SOFTPLUS = "softplus"
     SIN = "sin"
     COS = "cos"
+    ROUND = "round"  # Ties go to the even integer.
     ADD = "add"
     SUBTRACT = "subtract"
     MULTIPLY = "multiply"
@@ -76,6 +77,39 @@ class Formula:
 
     def __str__(self) -> str:
         return ", ".join(term.function for term in self.terms if term.arguments) or "copy"
+
+
+class FormulaWriter:
+    """Builds a Formula term by term. A value is its place among the inputs and the terms."""
+
+    def __init__(self, inputs: int) -> None:
+        self._inputs = inputs
+        self._terms: list[Term] = []
+
+    @property
+    def formula(self) -> Formula:
+        """The terms so far."""
+        return Formula(self._inputs, tuple(self._terms))
+
+    def add(self, function: Function | Activation, *arguments: int, alpha: float = 0, beta: float = 0) -> int:
+        """A term of those values."""
+        self._terms.append(Term(function, arguments, alpha, beta))
+        return self._inputs + len(self._terms) - 1
+
+    def with_number(self, function: Function, value: int, number: float) -> int:
+        """A term of a value and a number."""
+        return self.add(function, value, self.add(Function.NUMBER, alpha=number))
+
+    def times(self, value: int, number: float) -> int:
+        """A value times a number."""
+        return self.with_number(Function.MULTIPLY, value, number)
+
+    def activate(self, value: int, epilogue: Epilogue, slope: int) -> None:
+        """The epilogue's activation of a value, if it has one."""
+        if epilogue.slope:
+            self.add(Function.SCALE_NEGATIVES, value, slope)
+        elif epilogue.activation:
+            self.add(epilogue.activation, value, alpha=epilogue.alpha, beta=epilogue.beta)
 
 
 def _erf(values: NDArray[Any]) -> Any:

@@ -7,9 +7,11 @@ from typing import Any
 from convengine._support.limits import MAX_LINE_LENGTH
 from convengine.errors import ArgumentError, brief, nearest_known
 from convengine.ir.arguments import Options, checked_activation, describe
+from convengine.ir.encoding import Encoding
 from convengine.ir.epilogue import Activation
 from convengine.ir.problem import Kind, Problem
 from convengine.ir.prologue import Prologue
+from convengine.ir.quantization import Quantization
 from convengine.ir.tensor import MAX_ALIGNMENT, DType, Ints, Layout, TensorSpec
 
 EXAMPLE = "conv x=1x64x56x56 w=64x64x3x3 padding=1 bias activation=relu"
@@ -17,8 +19,19 @@ EXAMPLE = "conv x=1x64x56x56 w=64x64x3x3 padding=1 bias activation=relu"
 _PER_AXIS = ("stride", "padding", "output_padding", "dilation")
 _NUMBERS = {"groups": int, "conv_scale": float, "side_input_scale": float, "alpha": float, "beta": float}
 _PROLOGUE = ("x_scale", "x_shift", "x_activation", "x_alpha", "x_beta")
-_FIELDS = ("x", "w", "y", "bias", "side_input", "activation", *_PER_AXIS, *_NUMBERS, *_PROLOGUE)
-_FLAGS = ("bias", "side_input", "x_scale", "x_shift", "prepacked", "channels_last", *map(str, DType))
+_ENCODINGS = ("x_encoding", "y_encoding", "side_input_encoding", "sums_encoding")
+_QUANTIZED = (*_ENCODINGS, "w_bits")
+_FIELDS = ("x", "w", "y", "bias", "side_input", "activation", *_PER_AXIS, *_NUMBERS, *_PROLOGUE, *_QUANTIZED)
+_FLAGS = (
+    "bias",
+    "side_input",
+    "x_scale",
+    "x_shift",
+    "prepacked",
+    "channels_last",
+    *_ENCODINGS,
+    *map(str, DType),
+)
 _TENSOR = re.compile(r"(?P<head>[^/@]*)(/(?P<layout>cl|-?\d+(,-?\d+)*))?(@(?P<alignment>\d+))?")
 
 
@@ -49,12 +62,20 @@ def parse_problem(line: str, device: str = "cpu") -> Problem:
         if role not in fields:
             raise ArgumentError(f"the problem {line!r} has no {role}; expected a line such as {EXAMPLE!r}")
 
+    encodings = _encodings(fields, kind, dtypes[0])
+    real = DType.FLOAT32 if encodings else dtypes[0]
+    types = {"w": DType.INT8, **{role: each.dtype for role, each in encodings.items()}} if encodings else {}
+
     def tensor(role: str) -> TensorSpec:
         match = _match(role, fields[role])
         shape = tuple(_number(role, fields[role], extent, int) for extent in match["head"].split("x"))
-        return _stored(match, shape, dtypes[0], device, layout)
+        return _stored(match, shape, types.get(role, real), device, layout)
 
     x, w, options = tensor("x"), tensor("w"), _options(fields)
+    if encodings:
+        side = encodings.get("side_input")
+        quantization = Quantization(encodings["x"][:2], 1, encodings.get("y"), side and side[:2])
+        options = options._replace(quantization=quantization)
     forward = Kind.DECONV if kind.is_deconv else Kind.CONV
     if not kind.is_deconv and "output_padding" in fields:
         raise ArgumentError(f"output_padding is given for {kind}; expected it for a deconv pass only")
@@ -62,23 +83,49 @@ def parse_problem(line: str, device: str = "cpu") -> Problem:
     bias = side_input = None
     if "bias" in fields:
         match = _match("bias", fields["bias"])
-        bias = _stored(match, y.shape[1:2], DType.of(match["head"] or dtypes[0]), device, layout)
+        bias = _stored(match, y.shape[1:2], DType.of(match["head"] or real), device, layout)
     if "side_input" in fields:
-        side_input = tensor("side_input") if fields["side_input"] else y
+        like_y = TensorSpec(y.shape, types.get("side_input", real), device, y.strides, MAX_ALIGNMENT)
+        side_input = tensor("side_input") if fields["side_input"] else like_y if encodings else y
     specs = {"x": x, "w": w, "y": y, "bias": bias, "side_input": side_input}
-    problem = describe(forward, specs, options, "prepacked" in fields)[0]
+    problem = describe(forward, specs, options, "prepacked" in fields, int(fields.get("w_bits", 8)))[0]
+    if problem.encodings:
+        problem = replace(problem, encodings=replace(problem.encodings, sums=encodings.get("sums")))
     if fields.get("activation") == Activation.PRELU:
-        slope = problem.y.dense(shape=y.shape[1:2]).canonical()
+        slope = problem.y.dense(shape=y.shape[1:2], dtype=real).canonical()
         problem = replace(
             problem, epilogue=replace(problem.epilogue, activation=Activation.PRELU, slope=slope)
         )
     if any(name in fields for name in _PROLOGUE):
-        if kind != forward:
-            raise ArgumentError(f"{kind} cannot take the prologue of {line!r}")
+        if kind != forward or encodings:
+            raise ArgumentError(f"{kind} in {problem.dtype} cannot take the prologue of {line!r}")
         problem = replace(problem, prologue=_prologue(fields, problem.x))
     if (kind != forward and problem.epilogue) or (kind.result == "w" and problem.prepacked):
         raise ArgumentError(f"{kind} cannot take the epilogue or the prepacked weights of {line!r}")
     return replace(problem, kind=kind)
+
+
+def _encodings(fields: dict[str, str], kind: Kind, dtype: DType) -> dict[str, Encoding]:
+    """Those of a quantized problem, by role."""
+    if not dtype.is_integer:
+        for name in filter(fields.__contains__, _QUANTIZED):
+            raise ArgumentError(f"{name} is given for {dtype}; expected it with int8 or uint8 only")
+        return {}
+    if kind.result != "y":
+        raise ArgumentError(f"{kind} cannot be in {dtype}; only conv and deconv are quantized")
+    if fields.get("w_bits", "8") not in ("7", "8"):
+        raise ArgumentError(f"w_bits is {fields['w_bits']!r}; expected 7 or 8")
+    encodings = {"x": Encoding(dtype=dtype)}
+    for name in filter(fields.__contains__, _ENCODINGS):
+        role, parts = name.removesuffix("_encoding"), (fields[name] or "1:0").split(":")
+        if len(parts) not in (2, 3) or (role == "x" and parts[:-2] not in ([], [dtype])):
+            raise ArgumentError(
+                f"{name} is {fields[name]!r}; expected a form such as {dtype}:0.02:5 or 0.02:5"
+            )
+        *_, element, scale, point = dtype, *parts
+        numbers = _number(name, fields[name], scale, float), _number(name, fields[name], point, int)
+        encodings[role] = Encoding.checked(role, *numbers, element)
+    return encodings
 
 
 def _prologue(fields: dict[str, str], x: TensorSpec) -> Prologue:

@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from convengine._support.caching import cached
+from convengine.ir.encoding import Encodings
 from convengine.ir.epilogue import BASIC_ACTIVATIONS, Epilogue
 from convengine.ir.prologue import Prologue
 from convengine.ir.roles import EPILOGUE_ROLES
@@ -113,7 +114,7 @@ class Problem:
     and `w` is dw in backward-filter. In every kind, `w` is [narrow channels, wide channels / groups,
     *filter]. A deconv's output padding is subtracted from its padding at the end, which can so be
     negative. `prepacked` says that `w` is constant, so that a kernel may keep a transformed copy. Only
-    a forward pass has an epilogue or a prologue.
+    a forward pass has an epilogue or a prologue, or is quantized, which `encodings` says.
     """
 
     kind: Kind
@@ -127,13 +128,14 @@ class Problem:
     epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
     prepacked: bool = False
     prologue: Prologue = Prologue()  # noqa: RUF009 - frozen
+    encodings: Encodings | None = None
 
     def __hash__(self) -> int:
         return hash((self.kind, self.x.shape, self.w.shape, self.y.shape))
 
     @property
     def dtype(self) -> DType:
-        """The element type of x, w and y."""
+        """The element type of x, which w and y have too unless the problem is quantized."""
         return self.x.dtype
 
     @property
@@ -143,20 +145,23 @@ class Problem:
 
     @cached
     def tensors(self) -> dict[str, TensorSpec]:
-        """Every tensor of the pass by role: x, w and y, and then the epilogue's and the prologue's."""
-        return {"x": self.x, "w": self.w, "y": self.y, **self.epilogue.tensors, **self.prologue.tensors}
+        """Every tensor of the pass by role: x, w and y, and then any others."""
+        tensors = {"x": self.x, "w": self.w, "y": self.y, **self.epilogue.tensors, **self.prologue.tensors}
+        return tensors | {"w_scale": self.encodings.w_scale} if self.encodings else tensors
 
     @property
     def scalars(self) -> tuple[float, ...]:
         """The numbers that its kernel is built with, and that are no part of its selection's key."""
-        return *self.epilogue.all_scalars, self.prologue.alpha, self.prologue.beta
+        others = self.encodings.scalars if self.encodings else ()
+        return *self.epilogue.all_scalars, self.prologue.alpha, self.prologue.beta, *others
 
     def with_default_scalars(self) -> Problem:
         """The problem with default `scalars`. Those that agree in this share a selection."""
         epilogue, prologue = self.epilogue.with_default_scalars(), self.prologue.with_default_scalars()
-        if epilogue is self.epilogue and prologue is self.prologue:
+        encodings = self.encodings and self.encodings.with_default_scalars()
+        if epilogue is self.epilogue and prologue is self.prologue and not encodings:
             return self
-        return replace(self, epilogue=epilogue, prologue=prologue)
+        return replace(self, epilogue=epilogue, prologue=prologue, encodings=encodings)
 
     @property
     def result(self) -> TensorSpec:
@@ -187,7 +192,15 @@ class Problem:
         """What it uses that a backend must declare in its `features`, to be offered it."""
         activations = self.epilogue.activation, self.prologue.activation
         newer = [str(each) for each in activations if each and each not in BASIC_ACTIVATIONS]
+        if self.encodings:
+            newer += ["int8", *["rounded_sums"] * bool(self.encodings.sums)]
         return frozenset(newer + ["prologue"] * bool(self.prologue))
+
+    @property
+    def may_be_in_place(self) -> bool:
+        """Whether the side input may be y itself."""
+        side = self.epilogue.side_input
+        return side is not None and (side.dtype, side.strides) == (self.y.dtype, self.y.strides)
 
     @property
     def is_empty(self) -> bool:
@@ -217,7 +230,16 @@ class Problem:
         prologue = self.prologue and replace(
             self.prologue, scale=new.get("x_scale"), shift=new.get("x_shift")
         )
-        return replace(self, x=new["x"], w=new["w"], y=new["y"], epilogue=epilogue, prologue=prologue)
+        encodings = self.encodings and replace(self.encodings, w_scale=new["w_scale"])
+        return replace(
+            self,
+            x=new["x"],
+            w=new["w"],
+            y=new["y"],
+            epilogue=epilogue,
+            prologue=prologue,
+            encodings=encodings,
+        )
 
     def __str__(self) -> str:
         """The problem in one line, which `convengine explain` reads. The device is left out."""
@@ -246,6 +268,9 @@ class Problem:
             words.append(f"bias={epilogue.bias.dtype}{spell_storage(epilogue.bias)}")
         if epilogue.side_input:
             words.append(f"side_input={_spell(epilogue.side_input)}")
+        if self.encodings:
+            words += (f"{role}_encoding={each}" for role, each in self.encodings.by_role.items())
+            words += ["w_bits=7"] * (self.encodings.w_bits == 7)
         if self.prepacked:
             words.append("prepacked")
         return " ".join(words)

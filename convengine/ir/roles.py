@@ -20,12 +20,14 @@ class Operands(NamedTuple):
     x_scale: int = 0
     x_shift: int = 0
     slope: int = 0
+    w_scale: int = 0
 
 
 # As kernels get them, and as `convengine_operands` in convengine.h has them. New roles go at the end.
 ROLES = Operands._fields
 # Those of an Epilogue that the forward functions have an argument for. No call has those after PACKED.
 EPILOGUE_ROLES = "bias", "side_input"
+CHANNEL_ROLES = "bias", "slope", "w_scale"  # Those with one value for each output channel.
 PACKED = "packed"
 WORKSPACE = "workspace"
 

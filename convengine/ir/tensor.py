@@ -32,12 +32,14 @@ _HOST_MEMORY: Any = (ctypes.c_char * (sys.maxsize - _HOST_START)).from_address(_
 
 
 class DType(StrEnum):
-    """The element types."""
+    """The element types. The two of integers are for quantized tensors."""
 
     FLOAT64 = "float64"
     FLOAT32 = "float32"
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
+    INT8 = "int8"
+    UINT8 = "uint8"
 
     @classmethod
     def of(cls, dtype: object) -> DType:
@@ -61,15 +63,21 @@ class DType(StrEnum):
     @cached
     def itemsize(self) -> int:
         """The size of one element, in bytes."""
-        return int(self[-2:]) // 8
+        return 1 if self.is_integer else int(self[-2:]) // 8
+
+    @cached
+    def is_integer(self) -> bool:
+        """Whether it is int8 or uint8."""
+        return self.endswith("int8")
 
     @property
     def accumulator(self) -> DType:
-        """The type that sums of this one are kept in."""
+        """The floating-point type that arithmetic on this one is done in."""
         return self if self is DType.FLOAT64 else DType.FLOAT32
 
 
 _DTYPES = {dtype.value: dtype for dtype in DType}
+FLOATS = tuple(dtype for dtype in DType if not dtype.is_integer)
 
 
 class Layout(StrEnum):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,7 +16,7 @@ from convengine.errors import brief
 from convengine.graph.builder import Graph
 from convengine.graph.extents import Expression, Extent, Shape
 from convengine.graph.nodes import Node
-from convengine.onnx.values import Declined, Given, Stretched, Symbolic, Value
+from convengine.onnx.values import BYTES, Declined, Given, Integers, Stretched, Symbolic, Value
 
 _Kind = onnx.AttributeProto
 _REQUIRED: Any = object()
@@ -33,12 +35,17 @@ class Scope:
         base = value.base if isinstance(value, Stretched) else value
         return self.dtype if isinstance(base, Node) else base.dtype
 
-    def node(self, name: str) -> Node:
+    def integer_type(self, value: Value) -> np.dtype[Any] | None:
+        """The value's type if it is of 8-bit integers, and the graph can hold those."""
+        dtype = self.dtype_of(value)
+        return dtype if dtype is not None and dtype in BYTES and self.dtype == np.float32 else None
+
+    def node(self, name: str, may_be_integers: bool = False) -> Node:
         """The named value as a node of the graph."""
         value = self.values[name]
         if (dtype := self.dtype_of(value)) is None or value.shape is None:
             raise Declined("the type or rank of an input is not known")
-        if dtype != self.dtype:
+        if dtype != self.dtype and not (may_be_integers and self.integer_type(value) is not None):
             raise Declined(f"it works on {dtype}")
         if len(value.shape) > MAX_RANK:
             raise Declined(f"an input has more than {MAX_RANK} axes")
@@ -46,8 +53,10 @@ class Scope:
             raise Declined("it computes with the value of an extent")
         if isinstance(value, Given):
             if name not in self.inputs:
-                self.inputs[name] = self.graph.input(name, value.shape)  # type: ignore[arg-type]
+                self.inputs[name] = self.graph.input(name, value.shape, dtype)  # type: ignore[arg-type]
             return self.inputs[name]
+        if isinstance(value, Integers):
+            return value.node
         if isinstance(value, Stretched):
             return self._written_out(value)
         return value if isinstance(value, Node) else self.graph.constant(value)
@@ -67,7 +76,19 @@ class Call:
         self.scope, self.graph, self.opset = scope, scope.graph, scope.opset
         self.op, self.names, self.outputs = node.op_type, list(node.input), list(node.output)
         self._attributes = {each.name: each for each in node.attribute}
+        self.takes_integers = False
         self.unread = set(self._attributes)  # Any that is left may have a meaning that we do not know.
+
+    def on(self, op: str, *values: Value | None) -> Call:
+        """A call of another operator on other inputs, with this one's attributes."""
+        other, named = (
+            copy.copy(self),
+            {f"\0{index}": each for index, each in enumerate(values) if each is not None},
+        )
+        other.op, other.scope = op, copy.copy(self.scope)
+        other.scope.values = ChainMap(named, self.scope.values)
+        other.names = [name * (name in named) for name in map("\0{}".format, range(len(values)))]
+        return other
 
     def ignore(self, *names: str) -> None:
         """Notes that those attributes make no difference."""
@@ -122,7 +143,7 @@ class Call:
     def tensor(self, index: int = 0) -> Node:
         """An input as a node of the graph."""
         self.value(index)
-        return self.scope.node(self.names[index])
+        return self.scope.node(self.names[index], self.takes_integers)
 
     def is_constant(self, index: int) -> bool:
         """Whether that input is a constant, or is left out."""

@@ -16,7 +16,7 @@ import onnx
 from convengine._support.caching import cached
 from convengine._support.limits import MAX_ONNX_BYTES, MIB
 from convengine.errors import ConfigError, brief, printable
-from convengine.ir.tensor import DType
+from convengine.ir.tensor import FLOATS, DType
 from convengine.onnx import inference
 from convengine.onnx.calls import Scope
 from convengine.onnx.source import Source, subgraphs
@@ -77,7 +77,7 @@ class Imported:
             for name, value in self.inputs.items():
                 if value.shape is not None and value.dtype is not None:
                     with contextlib.suppress(Declined):
-                        self.scope.node(name)
+                        self.scope.node(name, may_be_integers=True)
             for function in self.model.functions:
                 source.weights.embed(function)
             self._import(graph.node, self.outputs)
@@ -108,7 +108,7 @@ class Imported:
         dtypes = (
             getattr(each, "dtype", None) for each in (*weights, *self.inputs.values(), *self.values.values())
         )
-        known = [each for each in DType if self.device != "cpu" or each.accumulator is each]
+        known = [each for each in FLOATS if self.device != "cpu" or each.accumulator is each]
         return DType(next((str(each) for each in dtypes if str(each) in known), "float32")).numpy
 
     def _define(self, name: str, value: Value) -> None:
@@ -126,7 +126,10 @@ class Imported:
 
     def _charge(self, values: Iterable[Value]) -> None:
         self._spare_bytes -= sum(
-            each.nbytes for each in values if isinstance(each, np.ndarray) and each.base is None
+            each.nbytes
+            for each in values
+            if isinstance(each, np.ndarray)
+            and (each.base is None or getattr(each, "integers", None) is not None)
         )
         if self._spare_bytes < 0:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ from convengine.graph import extents
 from convengine.graph.extents import unknown
 from convengine.graph.nodes import Node
 from convengine.onnx.calls import Call, Table, axes_in, axis_in
-from convengine.onnx.values import Declined, Given
+from convengine.onnx.values import Declined, Dequantized, Given
 from convengine.onnx.weights import frozen
 
 LAYERS = Table()
@@ -36,6 +37,13 @@ def _weights(call: Call, index: int, role: str = "weight") -> NDArray[Any]:
     if not weights.size:
         raise Declined(f"its {role} is empty")
     return weights
+
+
+def _integers(w: NDArray[Any], output_axis: int) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """The weights' integers and their scales, if those vary only along that axis. Otherwise, w and None."""
+    if isinstance(w, Dequantized) and w.integers is not None and w.scales.ndim in (0, w.ndim - output_axis):
+        return w.integers, w.scales.reshape(-1)
+    return w, None
 
 
 def _spatial_axes(x: Node) -> int:
@@ -78,8 +86,11 @@ def _conv(call: Call) -> Node:
             f"its weights have shape {w.shape}, which does not fit its input or its kernel_shape"
         )
     auto_pad, window = _window(call, count)
+    w, scales = _integers(w, call.op != "Conv")
     if call.op == "Conv":
-        return call.graph.conv(x, w, bias, groups=groups, **window)
+        return call.graph.conv(x, w, bias, groups=groups, w_scale=scales, **window)
+    if scales is not None and scales.size > 1:
+        scales = np.tile(scales, max(min(groups, len(w)), 1))
 
     extra: list[Any] = _each(call, "output_padding", count, 0)
     wanted = call.integers("output_shape", [])
@@ -96,7 +107,7 @@ def _conv(call: Call) -> Node:
             extra[axis] += total - excess
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             window["padding"].append((before, total - before))
-    return call.graph.deconv(x, w, bias, groups=groups, output_padding=extra, **window)
+    return call.graph.deconv(x, w, bias, groups=groups, output_padding=extra, w_scale=scales, **window)
 
 
 @LAYERS.of("MatMul")
@@ -106,7 +117,8 @@ def _matmul(call: Call) -> Node:
         raise Declined("its second factor is a batch of matrices")
     if w.ndim == 1:
         return call.graph.reshape(call.graph.linear(x, w[None]), x.shape[:-1])
-    return call.graph.linear(x, w.reshape(w.shape[-2:]).T)
+    w, scales = _integers(w, w.ndim - 1)
+    return call.graph.linear(x, w.reshape(w.shape[-2:]).T, w_scale=scales)
 
 
 @LAYERS.of("Gemm")
@@ -116,15 +128,15 @@ def _gemm(call: Call) -> Node:
         raise ValueError(f"its factors have the shapes {x.shape} and {w.shape}; expected two matrices")
     if call.integer("transA", 0) and len(x.shape) > 1:
         x = graph.transpose(x, (*range(len(x.shape) - 2), -1, -2))
-    w = w if call.integer("transB", 0) else w.T
-    alpha, beta = call.real("alpha", 1.0), call.real("beta", 1.0)
-    w = w if alpha == 1 else frozen(w * alpha)
+    alpha, beta, is_transposed = call.real("alpha", 1.0), call.real("beta", 1.0), call.integer("transB", 0)
+    w, scales = _integers(w if alpha == 1 else frozen(w * alpha), not is_transposed)
+    linear = functools.partial(graph.linear, x, w := w if is_transposed else w.T, w_scale=scales)
     if not call.has(2) or not beta:
-        return graph.linear(x, w)
+        return linear()
     if call.is_constant(2) and math.prod(call.shape(2)[:-1]) == 1:
-        return graph.linear(x, w, np.broadcast_to(_weights(call, 2, "bias").reshape(-1) * beta, len(w)))
+        return linear(np.broadcast_to(_weights(call, 2, "bias").reshape(-1) * beta, len(w)))
     addend = call.tensor(2) if beta == 1 else graph.elementwise("multiply", call.tensor(2), beta)
-    return graph.elementwise("add", graph.linear(x, w), addend)
+    return graph.elementwise("add", linear(), addend)
 
 
 @LAYERS.of("BatchNormalization")

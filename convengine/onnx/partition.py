@@ -10,7 +10,9 @@ from convengine.onnx.importer import Imported, Kind, Step
 
 # The multiplications that pay for leaving another runtime and coming back, and for a new size's planning.
 MIN_WORK = 2**29
-_PRODUCTS = "Conv", "ConvTranspose", "Gemm", "MatMul"
+# With the input that has their weights.
+_PRODUCTS = dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul"), 1)
+_PRODUCTS |= dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), 3)
 _USUAL_EXTENTS = {1: 256, 2: 48, 3: 16}  # What an open extent counts as, by the number of spatial axes.
 
 
@@ -93,10 +95,10 @@ def _groups(
 
 def _work(model: Imported, step: Step) -> int:
     """About how many multiplications a product with constant weights makes."""
-    operator, (x, w) = step.node.op_type, step.node.input[:2]
-    weights: Any = model.values[w]
+    operator, x = step.node.op_type, step.node.input[0]
+    weights: Any = model.values[step.node.input[_PRODUCTS[operator]]]
     shape: Any = model.values[x if operator == "ConvTranspose" else step.writes[0]].shape
-    batch, extents = shape[:1], shape[2:] if operator.startswith("Conv") else shape[1:-1]
+    batch, extents = shape[:1], shape[2:] if "Conv" in operator else shape[1:-1]
     work = int(weights.size) * (batch[0] if len(shape) > 1 and isinstance(batch[0], int) else 1)
     for extent in extents:
         work *= extent if isinstance(extent, int) else _USUAL_EXTENTS.get(len(extents), 1)

@@ -15,7 +15,7 @@ from convengine.onnx.importer import Imported, Kind, Step, label_of
 from convengine.onnx.partition import Part, partition
 from convengine.onnx.sessions import ForeignStage, Piece, onnx_runtime
 from convengine.onnx.translation import translate
-from convengine.onnx.values import Given, Value, expressions_of, follows_from_shapes
+from convengine.onnx.values import Given, Integers, Value, expressions_of, follows_from_shapes
 
 
 class Stage(Protocol):
@@ -41,7 +41,9 @@ class GraphStage:
     ) -> None:
         self.outputs = list(outputs)
         for name in self.outputs:
-            scope.graph.output(name, scope.node(name))
+            scope.graph.output(
+                name, scope.node(name, may_be_integers=True), scope.dtype_of(scope.values[name])
+            )
         self.inputs = list(scope.inputs)
         self.graph = scope.graph.compile(engine, device=device)
         self.symbols = symbols - {symbol_of(n) for node in scope.inputs.values() for n in node.shape}
@@ -62,7 +64,7 @@ def is_one_graph(model: Imported) -> bool:
     return (
         all(step.kind is not Kind.FOREIGN for step in model.steps)
         and model.scope.inputs.keys() == model.inputs.keys()
-        and all(isinstance(model.values[name], Node) for name in model.outputs)
+        and all(isinstance(model.values[name], Node | Integers) for name in model.outputs)
     )
 
 
@@ -99,7 +101,7 @@ def _graph_stage(model: Imported, part: Part, outputs: Sequence[str], engine: En
     own = {name for step in part.steps for name in step.writes}
     outer = {name: model.values[name] for step in part.steps for name in step.reads if name not in own}
     crossing: dict[str, Value] = {
-        name: Given(model.scope.dtype, value.shape)
+        name: Given(model.scope.dtype_of(value), value.shape)
         for name, value in outer.items()
         if not follows_from_shapes(value) and not isinstance(value, Given)
     }

@@ -12,22 +12,40 @@ from convengine.graph import reference
 from convengine.graph.extents import is_known
 from convengine.graph.nodes import Network, Node
 from convengine.ir.tensor import DType
+from convengine.onnx import geometry
 from convengine.onnx.arithmetic import ARITHMETIC
 from convengine.onnx.calls import Call, Scope, Translation
 from convengine.onnx.folding import FOLDS, is_small
 from convengine.onnx.layers import LAYERS
 from convengine.onnx.movement import MOVEMENT
-from convengine.onnx.values import Declined, Value, follows_from_shapes
+from convengine.onnx.quantized import QUANTIZED, RUNTIME_DOMAIN, RUNTIME_OPERATORS
+from convengine.onnx.values import Declined, Integers, Value, follows_from_shapes
 from convengine.onnx.weights import frozen
 
-TRANSLATIONS = LAYERS | ARITHMETIC | MOVEMENT
+TRANSLATIONS = LAYERS | ARITHMETIC | MOVEMENT | QUANTIZED
 STANDARD_DOMAINS = "", "ai.onnx"
 OPSETS = range(7, 30)  # Those whose versions of our operators the translations follow.
+# These only pick elements, and so mean the same for integers.
+_PICKING = {
+    *geometry.RESHAPES,
+    "Identity",
+    "Transpose",
+    "Concat",
+    "Split",
+    "Slice",
+    "Gather",
+    "Pad",
+    "MaxPool",
+}
+_PICKING |= {"DepthToSpace", "SpaceToDepth", "Resize", "GlobalMaxPool"}
 
 
 def translate(node: onnx.NodeProto, scope: Scope, needed: set[str]) -> list[Value]:
     """The node's first outputs, among which are all that are `needed`. It may raise Declined."""
     operator = node.op_type
+    scope.graph._scope = node.name or next(iter(node.output), "")
+    if node.domain == RUNTIME_DOMAIN and operator in RUNTIME_OPERATORS:
+        return _apply(RUNTIME_OPERATORS[operator], Call(node, scope), needed)
     if node.domain not in STANDARD_DOMAINS or (operator not in FOLDS and operator not in TRANSLATIONS):
         raise Declined("it is not one of convengine's operators")
     if scope.opset not in OPSETS and not _is_unchanged(operator, scope.opset):
@@ -39,8 +57,14 @@ def translate(node: onnx.NodeProto, scope: Scope, needed: set[str]) -> list[Valu
         except Declined:
             if operator not in TRANSLATIONS:
                 raise
-    scope.graph._scope = node.name or next(iter(node.output), "")
-    values = _apply(TRANSLATIONS[operator], Call(node, scope), needed)
+    call = Call(node, scope)
+    dtype = scope.integer_type(call.value(0)) if operator in _PICKING and call.has(0) else None
+    call.takes_integers = dtype is not None
+    if call.takes_integers and operator == "Resize":
+        call.choice("mode", "nearest")
+    values = _apply(TRANSLATIONS[operator], call, needed)
+    if dtype is not None:
+        values = [Integers(value, dtype) for value in values]  # type: ignore[arg-type]
     if all(isinstance(scope.values[name], np.ndarray) for name in node.input if name):
         return [_computed(value, scope) for value in values]
     return values
@@ -74,6 +98,7 @@ def _apply(translation: Translation, call: Call, needed: set[str]) -> list[Value
 
 def _computed(value: Value, scope: Scope) -> Value:
     """A node of constants as a constant, so that it may serve as weights."""
-    if not isinstance(value, Node) or not is_known(value.shape) or not is_small(value.shape):
+    if not isinstance(value, Node | Integers) or not is_known(value.shape) or not is_small(value.shape):
         return value
-    return frozen(reference.run(Network({"": value}, DType.of(scope.dtype)), {})[""].astype(scope.dtype))
+    network = Network({"": value.node if isinstance(value, Integers) else value}, DType.of(scope.dtype))
+    return frozen(reference.run(network, {})[""].astype(scope.dtype_of(value)))

@@ -1,6 +1,6 @@
 """What is known of each of a model's values while it is imported.
 
-A value is a constant (a NumPy array), a node of our graph, or one of the three classes here.
+A value is a constant (a NumPy array), a node of our graph, or one of the four dataclasses here.
 """
 
 from __future__ import annotations
@@ -40,6 +40,26 @@ class Stretched:
     shape: Shape
 
 
+@dataclass(frozen=True, eq=False)
+class Integers:
+    """A tensor of int8 or uint8 that our graph computes. They are its node's values."""
+
+    node: Node
+    dtype: np.dtype[Any]
+
+    @property
+    def shape(self) -> Shape:
+        """That of the node."""
+        return self.node.shape
+
+
+class Dequantized(np.ndarray[Any, Any]):
+    """A constant that is `integers` times `scales`, which broadcast. What is computed from it has neither."""
+
+    integers: NDArray[Any] | None = None
+    scales: NDArray[Any]
+
+
 @dataclass(eq=False)
 class Given:
     """A value that our graph does not compute: an input, or a result of another stage.
@@ -52,7 +72,8 @@ class Given:
     type: Any = None
 
 
-Value: TypeAlias = NDArray[Any] | Node | Symbolic | Stretched | Given
+Value: TypeAlias = NDArray[Any] | Node | Symbolic | Stretched | Integers | Given
+BYTES = np.dtype(np.int8), np.dtype(np.uint8)
 
 
 def symbolic(items: Any, dtype: Any) -> NDArray[Any] | Symbolic:

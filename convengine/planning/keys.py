@@ -63,7 +63,14 @@ def family_of(problem: Problem) -> str:
     storages = tuple([(role, s.dtype, s.layout, s.alignment) for role, s in problem.tensors.items()])
     axes = tuple(zip(problem.w.shape[2:], problem.stride, problem.dilation, problem.padding, strict=True))
     before = f"x_{problem.prologue.activation}" if problem.prologue.activation else ""
-    extras = f"g{problem.groups}", before, problem.epilogue.activation or "", "prepacked" * problem.prepacked
+    extras: tuple[str, ...] = (
+        f"g{problem.groups}",
+        before,
+        problem.epilogue.activation or "",
+        "prepacked" * problem.prepacked,
+    )
+    if encodings := problem.encodings:
+        extras += f"{encodings.w_bits} bits", "rounded" * bool(encodings.sums)
     return _spell_family(problem.kind, axes, storages, extras)
 
 

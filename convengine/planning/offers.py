@@ -167,7 +167,9 @@ def _choice(candidate: str, backend: str | None) -> Choice:
 def backend_offers(backend: Backend, problem: Problem, tier: Tier) -> Iterator[Offer]:
     """A backend's candidates for `problem` in one tier, as offers."""
     if unknown := unknown_features(backend, problem):
-        raise UnsupportedError(f"it does not fuse {' or '.join(sorted(unknown))}")
+        raise UnsupportedError(
+            "it has no int8" if "int8" in unknown else f"it does not fuse {' or '.join(sorted(unknown))}"
+        )
     for candidate in backend.candidates(problem, tier):
         if not isinstance(candidate, Candidate):
             raise TypeError(f"candidates gave {candidate!r}; expected a convengine.backend.Candidate")
@@ -187,7 +189,9 @@ def listed(backend: Backend, problem: Problem, scope: Scope) -> list[Offer]:
 
 def rewrite_offers(rewrite: Rewrite, problem: Problem) -> list[Offer]:
     """A rewrite's candidates for `problem`, as offers. A prologue is removed before any other rewrite."""
-    if problem.prologue and not rewrite.removes_prologue:
+    if (problem.prologue and not rewrite.removes_prologue) or (
+        problem.encodings and not rewrite.takes_integers
+    ):
         return []
     return [Offer(candidate, rewrite=rewrite) for candidate in rewrite.candidates(problem)]
 

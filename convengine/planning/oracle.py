@@ -24,7 +24,7 @@ Indices: TypeAlias = NDArray[np.int64]
 Values: TypeAlias = NDArray[np.float64]
 
 # Primes, so that neither an axis nor another operand shares the period.
-_PERIODS = {
+PERIODS = {
     "x": 16381,
     "w": 16411,
     "y": 16417,
@@ -33,6 +33,7 @@ _PERIODS = {
     "x_scale": 4111,
     "x_shift": 4127,
     "slope": 4129,
+    "w_scale": 4133,
 }
 _MAX_PRODUCTS = 1 << 23  # In all the sampled sums together.
 _MAX_CHANNELS = 32
@@ -42,7 +43,7 @@ _PLANE_ELEMENTS = 1 << 18
 
 @functools.cache
 def _pattern(role: str, dtype: DType, scale: float) -> NDArray[Any]:
-    period = _PERIODS[role]
+    period = PERIODS[role]
     return (np.random.default_rng(period).standard_normal(period) * scale).astype(dtype.numpy)
 
 
@@ -52,14 +53,22 @@ class Oracle:
     `expected` holds the result's elements at `offsets`; errors are relative to `magnitude`.
 
     The sample has the corners, borders and first and last channels, and random positions between them.
-    `exhaustive` takes every element, and `with_nans` puts a few NaNs into the activations.
+    `exhaustive` takes every element, and `is_hostile` puts a few NaNs into the activations.
     """
 
     @np.errstate(all="ignore")  # The caller may have asked NumPy to raise, and rounding underflows.
-    def __init__(self, problem: Problem, exhaustive: bool = False, with_nans: bool = False) -> None:
+    def __init__(self, problem: Problem, exhaustive: bool = False, is_hostile: bool = False) -> None:
         self._problem = problem
         self._exhaustive = exhaustive
         self._random = np.random.default_rng(0)
+        self._longest_sum = 0
+        indices, shape = self._expect(is_hostile)
+        offsets = sum(index * stride for index, stride in zip(indices, problem.result.strides, strict=True))
+        self.offsets: Indices = np.broadcast_to(offsets, shape).reshape(-1)
+
+    def _expect(self, with_nans: bool) -> tuple[list[Indices], tuple[int, ...]]:
+        """Makes the inputs and the expected values, and returns the sample's indices and shape."""
+        problem = self._problem
         kind, epilogue = problem.kind, problem.epilogue
         # Sums near 1, where no activation saturates and float16 neither overflows nor loses bits.
         scale = 2.0 ** -min(round(math.log2(problem.terms) / 2), 8)
@@ -72,7 +81,6 @@ class Oracle:
             self._plant_nans(kind.wide if kind.result == "w" else kind.inputs[0])
         self._tables = {role: pattern.astype(np.float64) for role, pattern in self.patterns.items()}
 
-        self._longest_sum = 0
         indices, values = self._filter_sums() if kind.result == "w" else self._data_sums()
         epilogue.accumulate(
             values,
@@ -82,7 +90,7 @@ class Oracle:
         # A few samples can all be small by chance, which must not make a sound kernel look wrong.
         typical = 2 * math.sqrt(self._longest_sum) * scale * abs(epilogue.conv_scale)
         largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
-        self.magnitude = max(largest, typical) * _steepness(epilogue.activation, epilogue.alpha)
+        self.magnitude = max(largest, typical) * steepness(epilogue.activation, epilogue.alpha)
         epilogue.activate(values, self._read("slope", indices[1:2]) if epilogue.slope else None)
         stored = values.astype(problem.dtype.numpy).astype(np.float64)
         # An extreme scale takes values out of the type's range, and an activation may raise small ones.
@@ -91,8 +99,7 @@ class Oracle:
         self.magnitude = max(
             self.magnitude, smallest, float(np.abs(values[np.isfinite(values)]).max(initial=0))
         )
-        offsets = sum(index * stride for index, stride in zip(indices, problem.result.strides, strict=True))
-        self.offsets: Indices = np.broadcast_to(offsets, values.shape).reshape(-1)
+        return indices, values.shape
 
     @np.errstate(all="ignore")
     def error(self, actual: NDArray[Any]) -> float:
@@ -113,7 +120,7 @@ class Oracle:
 
     def _read(self, role: str, indices: Sequence[Indices]) -> Values:
         """An input's elements, for index arrays that broadcast together."""
-        spec, period = self._problem.tensors[role], _PERIODS[role]
+        spec, period = self._problem.tensors[role], PERIODS[role]
         parts = [
             index * (stride % period) % period for index, stride in zip(indices, spec.strides, strict=True)
         ]
@@ -238,7 +245,7 @@ class Oracle:
         ], sums
 
 
-def _steepness(activation: Activation | None, alpha: float) -> float:
+def steepness(activation: Activation | None, alpha: float) -> float:
     """About the most by which an activation magnifies an error. A clip's alpha is a bound, and no slope."""
     return 1 if activation is Activation.CLIP else max(abs(alpha), 1)
 

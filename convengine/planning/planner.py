@@ -24,6 +24,7 @@ from convengine.errors import (
 )
 from convengine.ir.notation import parse_problem
 from convengine.ir.problem import Problem
+from convengine.ir.tensor import DType
 from convengine.planning.keys import unscaled_line
 from convengine.planning.offers import Built
 from convengine.planning.phase import Phase
@@ -39,6 +40,7 @@ from convengine.planning.stats import Counters
 from convengine.planning.stats import Stats as Stats  # Released pickles name it here.
 from convengine.planning.timing import Stopwatch
 from convengine.rewrites.compose import compose
+from convengine.rewrites.dequantize import requantize
 from convengine.rewrites.lowering import Lowering
 from convengine.runtimes import Runtime
 from convengine.selection.tuner import Steps
@@ -246,7 +248,10 @@ def _trivial(problem: Problem, runtime: Runtime) -> Program:
     """The program of an empty problem, whose sums are all zero, so that only the epilogue is left to do."""
     lowering = Lowering(problem)
     operands = lowering.operands
-    if problem.result.size:
+    if problem.result.size and problem.encodings:
+        lowering.transform(zeros := lowering.temporary(problem.y.dense(dtype=DType.FLOAT32)), None)
+        requantize(lowering, zeros)
+    elif problem.result.size:
         lowering.transform(operands[problem.kind.result], None, problem.epilogue, operands.get("side_input"))
     built = Built(Choice(candidate="empty"), compose(lowering, {}, runtime))
     return Program(problem, runtime, built, Origin.TRIVIAL)

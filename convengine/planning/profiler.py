@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from convengine.ir.precision import Precision, tolerance
 from convengine.ir.problem import Problem
 from convengine.ir.tensor import MAX_ALIGNMENT, DType, TensorSpec, align_scratch
+from convengine.planning.integer_oracle import IntegerOracle
 from convengine.planning.oracle import Oracle
 from convengine.plugin_api.kernel import Kernel, Operands
 from convengine.runtimes import Runtime
@@ -26,6 +27,8 @@ _MAX_ASYNCHRONOUS_CALLS = 10  # In a sample. Such a device has a precise clock o
 _MAX_ISSUE_S = 2e-4
 # Repeated, it is a NaN in all four types, and one that no arithmetic makes from numbers.
 _POISON = {size: np.frombuffer(b"\xfa\x7f" * (size // 2), f"u{size}") for size in (2, 4, 8)}
+# Any byte may be a result, so a kernel that writes bytes runs on this and then on the other.
+_POISON[1], _OTHER_BYTE = np.array([[0xFA], [0x05]], np.uint8)
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,11 @@ class Verdict(NamedTuple):
 class _Buffer:
     """Memory between two guard bands."""
 
-    def __init__(self, context: DeviceContext, nbytes: int, shift_bytes: int = 0) -> None:
+    def __init__(
+        self, context: DeviceContext, nbytes: int, shift_bytes: int = 0, of_bytes: bool = False
+    ) -> None:
         self._context = context
+        self._poison = _POISON[1 if of_bytes else 2]
         self.nbytes = nbytes
         self._owner, start = context.allocate(align_scratch(nbytes + shift_bytes) + 2 * _GUARD_BYTES)
         self.address = start + _GUARD_BYTES + shift_bytes
@@ -74,22 +80,22 @@ class _Buffer:
 
     def sample(self) -> bytes:
         """Evenly spaced parts of its contents."""
-        count = self.nbytes // 2
+        count = self.nbytes // 2 or 1
         spec = TensorSpec((count,), DType.FLOAT16, self._context.runtime.device)
         offsets = np.arange(0, count, count // _SAMPLED_ELEMENTS + 1)
         return self._context.runtime.gather(spec, self.address, offsets, self._context.stream).tobytes()
 
     def poison(self, used_bytes: int) -> None:
         """Fills the first `used_bytes`, and the guard bands round them, with a recognisable NaN."""
-        count = (used_bytes + 1) // 2 + _GUARD_BYTES
-        self._context.runtime.fill(self.address - _GUARD_BYTES, count, _POISON[2], self._context.stream)
+        count = -(-(used_bytes + 2 * _GUARD_BYTES) // self._poison.itemsize)
+        self._context.runtime.fill(self.address - _GUARD_BYTES, count, self._poison, self._context.stream)
 
     def guards_hold(self, used_bytes: int) -> bool:
         """Whether the guard bands that `poison(used_bytes)` wrote are untouched."""
-        runtime, count = self._context.runtime, _GUARD_BYTES // 2
-        starts = self.address - _GUARD_BYTES, self.address + used_bytes + used_bytes % 2
+        runtime, count = self._context.runtime, _GUARD_BYTES // self._poison.itemsize
+        starts = self.address - _GUARD_BYTES, self.address + used_bytes + used_bytes % self._poison.itemsize
         return all(
-            runtime.count_matches(at, count, _POISON[2], self._context.stream) == count for at in starts
+            runtime.count_matches(at, count, self._poison, self._context.stream) == count for at in starts
         )
 
 
@@ -106,7 +112,7 @@ class Profiler:
     ) -> None:
         self._problem = problem
         self._context = context
-        self._bound = tolerance(problem.dtype, precision, problem.terms)
+        self._bound = tolerance(problem.result.dtype, precision, problem.terms)
         self._buffers: dict[str, _Buffer] = {}
         addresses = {}
         context.runtime.require_free(sum(spec.span_bytes for spec in problem.tensors.values()))
@@ -114,14 +120,16 @@ class Profiler:
             # A CPU's problem does not tell alignments apart, and is timed on the usual, good one.
             shift = spec.alignment % MAX_ALIGNMENT if exhaustive or spec.device != "cpu" else 0
             low = spec.bounds[0]
-            buffer = self._buffers[role] = _Buffer(context, spec.span_bytes, (shift + low) % MAX_ALIGNMENT)
-            addresses[role] = buffer.address - low
+            buffer = _Buffer(context, spec.span_bytes, (shift + low) % MAX_ALIGNMENT, spec.dtype.is_integer)
+            self._buffers[role], addresses[role] = buffer, buffer.address - low
         self._operands = Operands(**addresses)
         self._result = self._buffers[problem.kind.result]
         self._workspace = _Buffer(context, 0)
         self._packed: dict[str, _Buffer] = {}
-        self._oracle = Oracle(problem, exhaustive)
-        self._nan_oracle = Oracle(problem, exhaustive, with_nans=True) if precision == "strict" else None
+        oracle = IntegerOracle if problem.encodings else Oracle
+        self._oracle = oracle(problem, exhaustive)
+        is_strict = problem.encodings or precision == "strict"
+        self._hostile_oracle = oracle(problem, exhaustive, is_hostile=True) if is_strict else None
         self._loaded: Oracle | None = None
         self._issue_s: dict[int, float] = {}  # What the host took for each kernel's last call.
 
@@ -129,11 +137,11 @@ class Profiler:
         """Runs the kernel and raises WrongResult unless it wrote the right values, and nothing else."""
         problem = self._problem
         try:
-            if self._nan_oracle:
-                self._check(kernel, self._nan_oracle, "with NaNs in its input, ")
+            if self._hostile_oracle:
+                situation = "on extreme values, " if problem.encodings else "with NaNs in its input, "
+                self._check(kernel, self._hostile_oracle, situation)
             verdict = self._check(kernel, self._oracle)
-            side_input = problem.epilogue.side_input
-            if side_input and side_input.strides == problem.y.strides:
+            if problem.may_be_in_place:
                 self._check(kernel, self._oracle, "when out is side_input, ", in_place=True)
         except BaseException:
             self._loaded = None  # It may have written anywhere.
@@ -194,6 +202,16 @@ class Profiler:
         self._issue_s[id(kernel)] = min(times_s[0] / calls, _MAX_ISSUE_S)
         return times_s
 
+    def _count_written(self, kernel: Kernel, operands: Operands) -> int:
+        """How many elements the kernel has just set in a result that was poisoned."""
+        result, size = self._result, self._problem.result.dtype.itemsize
+        changed = result.count_changed(_POISON[size])
+        if size > 1:
+            return changed
+        result.fill(_OTHER_BYTE)
+        self._run(kernel, operands, 1)
+        return changed + result.nbytes - result.count_changed(_POISON[1])
+
     def _check(self, kernel: Kernel, oracle: Oracle, situation: str = "", in_place: bool = False) -> Verdict:
         spec, role = self._problem.result, self._problem.kind.result
         self._load(oracle)
@@ -221,7 +239,7 @@ class Profiler:
                 raise WrongResult(f"{situation}it changed its input {name}")
         if packed and packed.sample() != packed_before:
             raise WrongResult(f"{situation}it changed its packed weights")
-        written = spec.size if in_place else self._result.count_changed(_POISON[spec.dtype.itemsize])
+        written = spec.size if in_place else self._count_written(kernel, operands)
         if written != spec.size:
             raise WrongResult(f"{situation}it set {written} elements of a result that has {spec.size}")
         actual = self._context.runtime.gather(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from convengine.errors import UnsupportedError
 from convengine.ir.problem import Problem
+from convengine.ir.roles import CHANNEL_ROLES
 from convengine.planning.keys import family_of
 from convengine.planning.offers import Built, Offer, Scope, backend_offers, rewrite_offers
 from convengine.plugin_api.kernel import Backend, Tier
@@ -72,7 +73,7 @@ def small_relative(problem: Problem) -> Problem | None:
         kind.wide: (1, few(problem.wide.shape[1]), *wide),
         "w": (*map(few, problem.w.shape[:2]), *problem.w.shape[2:]),
     }
-    shapes |= {"side_input": shapes["y"], "bias": shapes["y"][1:2], "slope": shapes["y"][1:2]}
+    shapes |= {"side_input": shapes["y"], **dict.fromkeys(CHANNEL_ROLES, shapes["y"][1:2])}
     shapes |= dict.fromkeys(problem.prologue.tensors, shapes["x"][:2])
     small = problem.with_tensors(
         {role: spec.dense(spec.layout, shape=shapes[role]) for role, spec in tensors.items()}

@@ -31,6 +31,7 @@ class Stats:
     retunings: int = 0  # Problems that were tuned again, since their first timings were noisy.
     rebuilds: int = 0  # Calls whose plan had been evicted, and was built again.
     unfused: int = 0  # Frozen or compiled parts of PyTorch models that took a slower way.
+    dequantized: int = 0  # Layers of quantized networks that run in floats.
 
 
 class Counters:

@@ -1,6 +1,7 @@
 """Ways to turn a problem into others, written once for all devices."""
 
 from convengine.rewrites.as_2d import As2d
+from convengine.rewrites.dequantize import Dequantize
 from convengine.rewrites.fft import Fft
 from convengine.rewrites.flip import DepthToSpace, Flip
 from convengine.rewrites.fold import Fold
@@ -22,6 +23,7 @@ REWRITES: tuple[Rewrite, ...] = (
     SeparatePrologue(),
     As2d(),
     Split(),
+    Dequantize(),
     Fft(),
     Widen(),
     OverlapAdd(),

@@ -16,7 +16,7 @@ class As2d(Rewrite):
     """
 
     name = "as_2d"
-    only_relabels = True
+    only_relabels = takes_integers = True
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         return [Candidate(self.name)] if len(problem.axes) == 1 else []

@@ -10,12 +10,17 @@ class ChangeLayout(Rewrite):
     """Runs a problem on dense, aligned copies in one layout, copying only the tensors that need it."""
 
     name = "layout"
+    takes_integers = True
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         layouts = Layout.CHANNELS_LAST, Layout.ROW_MAJOR
         return [Candidate(self.name, {"to": str(layout)}) for layout in layouts if _copies(problem, layout)]
 
     def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
+        if problem.encodings:  # Kernels for integers have the channels innermost.
+            return candidate.params["to"] == Layout.CHANNELS_LAST and not all(
+                spec.has_layout(Layout.CHANNELS_LAST) for role, spec in problem.tensors.items() if role != "w"
+            )
         # Leaving channels-last pays only where a filter meets one channel, as in depthwise layers.
         leaves = (
             candidate.params["to"] == Layout.ROW_MAJOR and problem.x.likely_layout is Layout.CHANNELS_LAST

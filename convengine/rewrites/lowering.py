@@ -7,13 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from convengine.ir.encoding import Encoding
 from convengine.ir.epilogue import Epilogue
+from convengine.ir.formula import Formula
 from convengine.ir.problem import Problem
 from convengine.ir.roles import PACKED, WORKSPACE
 from convengine.ir.tensor import DType, TensorSpec, align_scratch
 from convengine.plugin_api.kernel import Candidate
 from convengine.rewrites.view import View
 from convengine.runtimes import Elementwise, Step
+from convengine.runtimes.graph_steps import SOURCE_ROLES, Pointwise
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,18 @@ class Lowering:
         views = {"y": result, "x": source, "bias": bias, "side_input": side_input, "slope": slope}
         self.add(Transform(operation, {role: view for role, view in views.items() if view}))
 
+    def pointwise(
+        self, result: View, sources: Sequence[View], formula: Formula, *encodings: Encoding | None
+    ) -> None:
+        """Adds `result = formula(sources)`. A source with fewer axes than the result runs along its channels.
+
+        `encodings` are the result's, and then the sources'.
+        """
+        rank = len(result.spec.shape)
+        specs = tuple(_with_rank(source.spec, rank) for source in sources)
+        views = {"y": result, **dict(zip(SOURCE_ROLES, sources, strict=False))}
+        self.add(Transform(Pointwise(result.spec, specs, formula, encodings), views))
+
     def finish(self, sums: View, arrange: Callable[[View], View], scale: float = 1) -> None:
         """Adds the last step, which applies the epilogue to `sums` and writes the result.
 
@@ -145,6 +160,13 @@ class Lowering:
         self.transform(operands[role], result)
 
 
+def _with_rank(spec: TensorSpec, rank: int) -> TensorSpec:
+    """A tensor of [channels] or [samples, channels], with further axes of length 1."""
+    before = (1,) * (len(spec.shape) == 1)
+    after = (1,) * (rank - len(spec.shape) - len(before))
+    return replace(spec, shape=before + spec.shape + after, strides=before + spec.strides + after)
+
+
 def may_defer_epilogue(problem: Problem) -> bool:
     """Whether the epilogue may run as a separate step, after the sums have been stored unscaled.
 
@@ -168,6 +190,7 @@ class Rewrite(ABC):
     strategy = Strategy.ENABLING
     removes_epilogue = False  # Whether its inner problem is the outer one, less the epilogue.
     removes_prologue = False  # Whether it takes a problem that has a prologue, which no other is offered.
+    takes_integers = False  # Whether it is offered quantized problems.
     only_relabels = False  # Whether it has no step but its inner problem, so that it costs nothing.
 
     @abstractmethod

@@ -6,9 +6,7 @@ from convengine.ir.formula import Formula, Function, Term
 from convengine.ir.problem import Problem
 from convengine.ir.prologue import Prologue
 from convengine.plugin_api.kernel import Candidate
-from convengine.rewrites.lowering import Lowering, Rewrite, Transform
-from convengine.rewrites.view import View
-from convengine.runtimes.graph_steps import SOURCE_ROLES, Pointwise
+from convengine.rewrites.lowering import Lowering, Rewrite
 
 
 class SeparatePrologue(Rewrite):
@@ -24,15 +22,10 @@ class SeparatePrologue(Rewrite):
         return True
 
     def lower(self, problem: Problem, candidate: Candidate) -> Lowering:
-        lowering, ones = Lowering(problem), (1,) * len(problem.axes)
-        sources = [lowering.operands["x"]]
-        sources += (
-            View(role, replace(spec, shape=spec.shape + ones, strides=spec.strides + ones))
-            for role, spec in problem.prologue.tensors.items()
-        )
+        lowering = Lowering(problem)
+        sources = [lowering.operands[role] for role in ("x", *problem.prologue.tensors)]
         x = lowering.temporary(problem.x.dense())
-        step = Pointwise(x.spec, tuple(source.spec for source in sources), _formula(problem.prologue))
-        lowering.add(Transform(step, {"y": x, **dict(zip(SOURCE_ROLES, sources, strict=False))}))
+        lowering.pointwise(x, sources, _formula(problem.prologue))
         lowering.compute({"x": x}, replace(problem, prologue=Prologue()))
         return lowering
 

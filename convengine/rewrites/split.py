@@ -9,6 +9,7 @@ from dataclasses import replace
 from convengine.errors import UnsupportedError
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.problem import Axis, Problem
+from convengine.ir.roles import CHANNEL_ROLES
 from convengine.ir.tensor import DType
 from convengine.plugin_api.kernel import Candidate
 from convengine.rewrites.lowering import Lowering, Rewrite, Strategy
@@ -26,6 +27,7 @@ class Split(Rewrite):
 
     name = "split"
     strategy = Strategy.SPLITTING
+    takes_integers = True
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         batch, extent = problem.x.shape[0], _cut_extent(problem, _cut_axis(problem))
@@ -91,7 +93,7 @@ def _pieces(lowering: Lowering, samples: int, bands: int) -> Iterator[tuple[dict
     problem, kind = lowering.problem, lowering.problem.kind
     index = _cut_axis(problem)
     band_of = _band_of_wide if kind.result == kind.wide else _band_of_narrow
-    batched = {role: view for role, view in lowering.operands.items() if role not in ("w", "bias", "slope")}
+    batched = {role: view for role, view in lowering.operands.items() if role not in ("w", *CHANNEL_ROLES)}
     ranges = _ranges(problem.x.shape[0], samples), _ranges(_cut_extent(problem, index), bands)
     for batch, band in itertools.product(*ranges):
         views = {role: view.cut(0, *batch) for role, view in batched.items()}

@@ -7,10 +7,12 @@ Unless it says otherwise, a step's tensors may have any strides.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
+from convengine.ir.encoding import Encoding
 from convengine.ir.formula import Formula, Term
 from convengine.ir.tensor import TensorSpec
 
@@ -27,12 +29,32 @@ _SUMS_ALIGNMENT = 16  # In channels, as in spans.h.
 class Pointwise:
     """`result = formula(sources)`. A source has the result's rank, and its axes of length 1 broadcast.
 
-    A source may be the result itself.
+    A source may be the result itself. Beside float32, any of the tensors may hold integers. `encodings` has
+    the result's and then the sources'. Integers that have none there stand for themselves.
     """
 
     result: TensorSpec
     sources: tuple[TensorSpec, ...]
     formula: Formula
+    encodings: tuple[Encoding | None, ...] = ()
+
+    @property
+    def all_encodings(self) -> list[Encoding | None]:
+        """That of the result and of each source, which is None just for floats."""
+        pairs = zip((self.result, *self.sources), chain(self.encodings, repeat(None)), strict=False)
+        return [each or Encoding(dtype=spec.dtype) if spec.dtype.is_integer else None for spec, each in pairs]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """`result = table[source]` in uint8, on [rows, dense columns]. Only a CPU has it.
+
+    The source may be the result itself.
+    """
+
+    result: TensorSpec
+    source: TensorSpec
+    table: bytes
 
 
 @dataclass(frozen=True)
@@ -102,7 +124,8 @@ class Taps(NamedTuple):
 class Resample:
     """Pooling, resizing or padding: a weighted sum, or the maximum, over the taps of up to three axes.
 
-    The other axes are copied. An element that has no tap gets `blank`.
+    The other axes are copied. An element that has no tap gets `blank`. On a CPU either tensor may be uint8.
+    `encodings` has the result's and the source's.
     """
 
     result: TensorSpec
@@ -110,9 +133,10 @@ class Resample:
     taps: dict[int, Taps]
     is_max: bool = False
     blank: float = 0.0
+    encodings: tuple[Encoding | None, Encoding | None] = None, None
 
 
-GraphStep: TypeAlias = Pointwise | Reduce | GroupStatistics | RowNorm | Resample
+GraphStep: TypeAlias = Pointwise | Lookup | Reduce | GroupStatistics | RowNorm | Resample
 
 
 def chunk_rows(source: TensorSpec) -> int:

@@ -61,6 +61,23 @@ _GRAPH_FUSIONS = (
     "float16 x_scale x_shift={rows} x_activation=hardswish activation=prelu",
     "bias activation=prelu",
 )
+_QUANTIZED = (
+    "uint8 x_encoding=0.02:131 y_encoding=0.3:7 bias prepacked",
+    "int8 x_encoding=0.5:-3 y_encoding=0.01:-20 bias activation=relu",
+)
+_QUANTIZED_FUSIONS = (
+    "uint8",
+    "uint8 y_encoding w_bits=7 prepacked",
+    "uint8 x_encoding=0.1:255 y_encoding=int8:0.05:127 activation=relu6 prepacked",
+    "int8 x_encoding=0.1:-128 y_encoding=uint8:0.02:100 bias activation=clip alpha=-0.3 beta=0.7",
+    "int8 bias side_input conv_scale=-1.5 side_input_scale=0.25 activation=leaky_relu",
+    "uint8 x_encoding=0.1:9 y_encoding=0.04:30 bias activation=hardswish prepacked",
+    "uint8 y_encoding=0.1:0 bias side_input side_input_encoding=0.07:99 activation=relu prepacked",
+    "int8 y_encoding=0.1:5 side_input side_input_encoding=0.03:-9 side_input_scale=-2 activation=silu",
+    "uint8 y_encoding=0.1:128 side_input conv_scale=0.5 activation=prelu",
+    "uint8 y_encoding=0.1:3 sums_encoding=0.13:120 bias side_input side_input_encoding=0.08:9 prepacked",
+    "uint8 sums_encoding=0.13:120 bias activation=gelu",
+)
 
 
 def _passes(line: str) -> Iterator[str]:
@@ -81,4 +98,7 @@ def problems(device: str = "cpu") -> list[Problem]:
         for line, fusion, layout in itertools.product((*_TYPED, _GEOMETRIES[3]), _GRAPH_FUSIONS, layouts):
             rows = "x".join(map(str, parse_problem(line).x.shape[:2]))
             lines.append(f"{line} {fusion.format(rows=rows)} {layout}")
+    lines += map(" ".join, itertools.product(_GEOMETRIES, _QUANTIZED, layouts))
+    lines += (f"{line} {each} channels_last" for line in _TYPED for each in _QUANTIZED_FUSIONS)
+    lines += (f"{line} {_QUANTIZED[0]}" for line in _STRIDED[:3])
     return [parse_problem(line, device) for line in lines]

@@ -11,32 +11,38 @@ from convengine.graph.passes.chains import fuse_chains
 from convengine.graph.passes.concats import nest_concats
 from convengine.graph.passes.constants import fold_constants
 from convengine.graph.passes.epilogues import fuse_epilogues
+from convengine.graph.passes.integers import dequantize_weights, fuse_rounding, hoist_rounding
 from convengine.graph.passes.norms import recognise_norms
 from convengine.graph.passes.padding import fold_padding
 from convengine.graph.passes.prologues import fuse_prologues
+from convengine.graph.passes.tables import tabulate
 from convengine.graph.passes.upsampling import fold_upsampling
 from convengine.graph.passes.views import merge_views
 
 Pass = Callable[[Network], Network]
 
-# Chains come last, since the others match formulas of one term.
+# Chains come late, since the others match formulas of one term.
 PASSES: tuple[Pass, ...] = (
     fold_constants,
     recognise_activations,
     recognise_norms,
     merge_views,
     nest_concats,
+    hoist_rounding,
     fold_padding,
     fold_affines,
     fuse_epilogues,
     fuse_prologues,
     fuse_chains,
+    tabulate,
+    fuse_rounding,
 )
-GPU_PASSES = (*PASSES, fold_upsampling)
+GPU_PASSES = (*PASSES[:-2], fold_upsampling, fuse_rounding)
 
 
 def optimised(network: Network, passes: Iterable[Pass] = PASSES) -> Network:
     """The network after those passes."""
+    network = dequantize_weights(network)
     for each in passes:
         network = each(network)
     return network

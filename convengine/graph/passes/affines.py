@@ -56,4 +56,6 @@ def _conv_changes(conv: ops.Conv, factors: NDArray[Any], offsets: NDArray[Any]) 
         return changes
     if "side_input" in conv.roles:
         return {}
+    if conv.w_scale is not None:
+        return changes | {"w_scale": conv.w_scale * factors} if (factors > 0).all() else {}
     return changes | {"weights": scaled_weights(conv, factors)}

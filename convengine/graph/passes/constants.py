@@ -14,11 +14,11 @@ _MAX_GROWTH = 2**16  # In elements. A result that is larger than its inputs by m
 
 
 def fold_constants(network: Network) -> Network:
-    """Replaces each node whose inputs are all constant by its value."""
+    """Replaces each node whose inputs are all constant by its value, unless it is held as integers."""
 
     def rule(node: Node, is_private: object) -> Node | None:
         arrays: list[Any] = [each.constant for each in node.inputs]
-        if not arrays or any(each is None for each in arrays):
+        if not arrays or any(each is None for each in arrays) or node.encoding:
             return None
         shape: Any = node.shape
         if isinstance(node.operation, ops.Reshape) and is_known(shape):

@@ -37,7 +37,12 @@ def _fused(node: Node, is_private: Callable[[Node], bool], depths: dict[Node, in
             return None if slope is None else x.changed(activation=Term(Activation.PRELU), slope=slope)
     # The longer branch takes the sum, so that a shortcut need not wait for it.
     for x, other in sorted(either_way(node, Function.ADD), key=lambda pair: -depths[pair[0]]):
-        conv, fits = x.operation, other is not x and other.shape == x.shape
-        if isinstance(conv, ops.Conv) and is_open(x) and fits and "side_input" not in conv.roles:
-            return x.changed([*x.inputs, other], roles=(*conv.roles, "side_input"))
+        fits, sums = other is not x and other.shape == x.shape, None
+        if isinstance(x.operation, ops.Quantize) and is_private(x):
+            x, sums = x.inputs[0], x.encoding
+        conv = x.operation
+        if not (isinstance(conv, ops.Conv) and is_open(x) and fits and "side_input" not in conv.roles):
+            continue
+        if conv.w_scale is not None or not sums:
+            return x.changed([*x.inputs, other], roles=(*conv.roles, "side_input"), sums=sums)
     return None

@@ -33,7 +33,7 @@ def fuse_prologues(network: Network) -> Network:
 
     def rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
         conv = node.operation
-        if not isinstance(conv, ops.Conv) or conv.has_prologue:
+        if not isinstance(conv, ops.Conv) or conv.has_prologue or conv.w_scale is not None:
             return None
         x, *others = node.inputs
 

@@ -23,6 +23,8 @@ def fold_upsampling(network: Network) -> Network:
         conv = node.operation
         if not isinstance(conv, ops.Conv) or conv.transposed or conv.has_prologue or conv.groups > 1:
             return None
+        if conv.w_scale is not None:
+            return None
         doubled, *others = node.inputs
         taps = conv.weights.shape[2:]
         if not (_doubles(doubled) and is_private(doubled) and {*conv.stride, *conv.dilation} == {1}):

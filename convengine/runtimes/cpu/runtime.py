@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from convengine.errors import OutOfMemoryError
 from convengine.executor import Run, StepList, native_run
+from convengine.ir.formula import Formula
 from convengine.ir.tensor import TensorSpec, host_array
 from convengine.runtimes import graph_steps
 from convengine.runtimes.base import Runtime
@@ -26,8 +27,8 @@ from convengine.runtimes.cpu.graph import native_steps as native_graph_steps
 from convengine.runtimes.cpu.graph import numpy_steps as numpy_graph_steps
 from convengine.runtimes.cpu.memory import free_bytes, host_bytes
 from convengine.runtimes.cpu.openmp import openmp
-from convengine.runtimes.graph_steps import GraphStep
-from convengine.runtimes.steps import FrameSum, Step
+from convengine.runtimes.graph_steps import GraphStep, Pointwise
+from convengine.runtimes.steps import Elementwise, FrameSum, Step
 from convengine.runtimes.training_steps import NormStep
 
 _MIN_CHECKED_BYTES = 1 << 25
@@ -110,6 +111,8 @@ class CpuRuntime(Runtime):
             return frames.build(step, self.build)
         if isinstance(step, NormStep):
             return native_graph_steps.build_norm(step)
+        if isinstance(step, Elementwise) and step.source and step.source.dtype.is_integer:
+            step = Pointwise(step.result, (step.source,), Formula())  # Integers are only ever copied.
         if isinstance(step, GraphStep):
             return native_graph_steps.build(step) or numpy_graph_steps.build(step)
         assert not isinstance(step, graph_steps.GroupNorm)

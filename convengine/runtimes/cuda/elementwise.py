@@ -12,7 +12,7 @@ import numpy as np
 
 from convengine.executor import Run
 from convengine.ir.epilogue import Activation, Epilogue
-from convengine.ir.formula import Formula, Function, Term
+from convengine.ir.formula import Formula, FormulaWriter, Function
 from convengine.ir.tensor import DType, Ints, TensorSpec
 from convengine.plugin_api.gpu import Gpu, Source
 from convengine.runtimes.cuda import grid
@@ -94,7 +94,7 @@ def prepare(step: Elementwise | Pointwise) -> tuple[Source, int, bytes]:
 
 def _work_of(step: Elementwise | Pointwise) -> _Work:
     if isinstance(step, Pointwise):
-        return _Work(step.result, (*step.sources, *[None] * SOURCES)[:SOURCES], step.formula)
+        return _Work(step.result, (*step.sources, *[None] * SOURCES)[:SOURCES], _on_integers(step))
     return _Work(
         step.result, (*step.operands, None)[1:][:SOURCES], _formula_of(step.epilogue), step.limits, step.clips
     )
@@ -102,23 +102,37 @@ def _work_of(step: Elementwise | Pointwise) -> _Work:
 
 def _formula_of(epilogue: Epilogue) -> Formula:
     """The epilogue, of a value, a bias, a side input and a slope."""
-    terms: list[Term] = []
-
-    def add(function: Function | Activation, *arguments: int, alpha: float = 0, beta: float = 0) -> int:
-        terms.append(Term(function, arguments, alpha, beta))
-        return SOURCES + len(terms) - 1
-
-    value = add(Function.MULTIPLY, 0, add(Function.NUMBER, alpha=epilogue.conv_scale))
+    writer = FormulaWriter(SOURCES)
+    value = writer.times(0, epilogue.conv_scale)
     if epilogue.side_input:
-        side = add(Function.MULTIPLY, 2, add(Function.NUMBER, alpha=epilogue.side_input_scale))
-        value = add(Function.ADD, value, side)
+        value = writer.add(Function.ADD, value, writer.times(2, epilogue.side_input_scale))
     if epilogue.bias:
-        value = add(Function.ADD, value, 1)
-    if epilogue.slope:
-        add(Function.SCALE_NEGATIVES, value, 3)
-    elif epilogue.activation:
-        add(epilogue.activation, value, alpha=epilogue.alpha, beta=epilogue.beta)
-    return Formula(SOURCES, tuple(terms))
+        value = writer.add(Function.ADD, value, 1)
+    writer.activate(value, epilogue, 3)
+    return writer.formula
+
+
+def _on_integers(step: Pointwise) -> Formula:
+    """The step's formula, after terms that decode its sources, and before terms that encode its result."""
+    own, *others = step.all_encodings
+    if not (own or any(others)):
+        return step.formula
+    writer = FormulaWriter(len(others))
+    values = [
+        writer.times(writer.with_number(Function.SUBTRACT, index, each.zero_point), each.scale)
+        if each
+        else index
+        for index, each in enumerate(others)
+    ]
+    for function, arguments, alpha, beta in step.formula.terms:
+        values.append(writer.add(function, *(values[i] for i in arguments), alpha=alpha, beta=beta))
+    if own:
+        rounded = writer.add(Function.ROUND, writer.with_number(Function.DIVIDE, values[-1], own.scale))
+        low, high = own.bounds
+        writer.add(
+            Activation.CLIP, writer.with_number(Function.ADD, rounded, own.zero_point), alpha=low, beta=high
+        )
+    return writer.formula
 
 
 @functools.lru_cache(256)

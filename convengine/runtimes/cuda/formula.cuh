@@ -15,6 +15,7 @@ enum class Function {
     softplus,
     sin,
     cos,
+    round,
     add,
     subtract,
     multiply,
@@ -50,6 +51,7 @@ __device__ __forceinline__ Math compute(Math x, Math y, Math alpha, Math beta) {
         case Function::softplus: return (x < 0 ? 0 : x) + log1p(exp(-fabs(x)));
         case Function::sin: return sin(x);
         case Function::cos: return cos(x);
+        case Function::round: return rint(x);
         case Function::add: return x + y;
         case Function::subtract: return x - y;
         case Function::multiply: return x * y;

@@ -8,6 +8,8 @@
 
 using float64 = double;
 using float32 = float;
+using int8 = signed char;  // Only whole numbers within their range are stored as these two.
+using uint8 = unsigned char;
 
 // An IEEE half-precision number. Both 16-bit types convert in pairs, as the low and high half of a word.
 struct float16 {
@@ -43,7 +45,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packet {
 // be aligned as their Packet is.
 template <int N, typename Math, typename T>
 __device__ inline void load(Math* values, const T* from, bool inside = true) {
-    if constexpr (sizeof(T) > 2) {
+    if constexpr (sizeof(T) != 2) {
         Packet<T, N> packet = {};
         if (inside) packet = *reinterpret_cast<const Packet<T, N>*>(from);
         UNROLL (i, N) values[i] = packet.lane[i];
@@ -62,7 +64,7 @@ __device__ inline void load(Math* values, const T* from, bool inside = true) {
 // Converts and stores N contiguous elements, which must be aligned as their Packet is.
 template <int N, typename Math, typename T>
 __device__ inline void store(T* to, const Math* values) {
-    if constexpr (sizeof(T) > 2) {
+    if constexpr (sizeof(T) != 2) {
         Packet<T, N> packet;
         UNROLL (i, N) packet.lane[i] = values[i];
         *reinterpret_cast<Packet<T, N>*>(to) = packet;

@@ -15,12 +15,14 @@ struct Arguments {
 };
 
 __device__ Count read(const void* memory, long long i, Count itemsize) {
+    if (itemsize == 1) return static_cast<const unsigned char*>(memory)[i];
     if (itemsize == 2) return static_cast<const unsigned short*>(memory)[i];
     return itemsize == 4 ? static_cast<const unsigned*>(memory)[i] : static_cast<const Count*>(memory)[i];
 }
 
 __device__ void write(void* memory, Count i, Count itemsize, Count value) {
-    if (itemsize == 2) static_cast<unsigned short*>(memory)[i] = value;
+    if (itemsize == 1) static_cast<unsigned char*>(memory)[i] = value;
+    else if (itemsize == 2) static_cast<unsigned short*>(memory)[i] = value;
     else if (itemsize == 4) static_cast<unsigned*>(memory)[i] = value;
     else static_cast<Count*>(memory)[i] = value;
 }

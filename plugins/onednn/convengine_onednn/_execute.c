@@ -30,14 +30,14 @@ typedef struct {
     struct {
         int64_t kind;
         void* layout;
-        int64_t slot, offset;  // Among the operands, followed by the workspace.
+        int64_t slot, offset;  // Among the operands, followed by the workspace and a null.
     } tensors[];
 } KernelContext;
 
 static int run(void* context, const convengine_operands* operands, void* workspace, void* unused) {
     const KernelContext* kernel = context;
     if (kernel->copies_side_input && operands->side_input == operands->y) return CONVENGINE_OK;
-    char* table[CONVENGINE_ROLE_COUNT + 1];
+    char* table[CONVENGINE_ROLE_COUNT + 2] = {0};
     memcpy(table, operands, sizeof *operands);
     table[CONVENGINE_ROLE_COUNT] = workspace;
 

@@ -16,7 +16,7 @@ from convengine.backend import (
     UnsupportedError,
     source_digest,
 )
-from convengine_onednn import costs, descriptors
+from convengine_onednn import costs, descriptors, quantization
 from convengine_onednn.denylist import reason_to_deny
 from convengine_onednn.kernel import build_kernel
 from convengine_onednn.library import DATA_TYPES, ISA_AVX512_BF16, ISA_AVX512_FP16, library
@@ -34,7 +34,7 @@ class OneDnnBackend:
     name = "onednn"
     device_type = "cpu"
     api_version = 1
-    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh"})
+    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh", "int8", "rounded_sums"})
 
     def fingerprint(self, device: str) -> str:
         return f"oneDNN {library().release}, ISA {library().isa:#x}, {source_digest(__package__)}"
@@ -51,6 +51,7 @@ class OneDnnBackend:
         separable = (
             problem.kind.is_deconv and epilogue and not epilogue.side_input and epilogue.conv_scale == 1
         )
+        separable = separable and not problem.encodings
         placements: list[dict[str, str]] = [{"epilogue": "after"}, {}] if separable else [{}]
         found: list[Candidate] = []
         reasons: list[str] = []
@@ -106,6 +107,8 @@ def _implementations(problem: Problem, reasons: list[str]) -> list[tuple[str, st
 def _require_support(problem: Problem) -> None:
     if problem.dtype not in DATA_TYPES:
         raise UnsupportedError(f"oneDNN has no {problem.dtype} on a CPU")
+    if problem.encodings:
+        quantization.require_support(problem)
     needed = _NATIVE_ISAS.get(problem.dtype, 0)
     if library().isa & needed != needed:
         raise UnsupportedError(f"this CPU has no {problem.dtype} arithmetic")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from convengine.backend import Axis, Problem
+from convengine.backend import Axis, DType, Problem
 
 
 class Denial(NamedTuple):
@@ -31,12 +31,19 @@ def _strided_gradient_with_tail(lanes: int) -> Callable[[Problem], bool]:
     return lambda p: p.kind.result == "w" and max(p.stride) > 1 and p.wide.shape[1] % lanes != 0
 
 
+def _may_saturate(problem: Problem) -> bool:
+    """Without VNNI, oneDNN sums pairs of products in 16 bits. For an int8 x it halves the weights instead."""
+    return problem.encodings is not None and (problem.encodings.w_bits > 7 or problem.dtype is DType.INT8)
+
+
+_SATURATION = "without VNNI its sums saturate, unless x is uint8 and prepacked weights lie from -64 to 64"
 _OVERRUN = "its strided 1x1 filter gradient overruns its scratch unless the channels fill whole vectors"
 
 DENIALS = (
     Denial("*:sse41", lambda p: True, "its SSE kernels crash on operands that are not aligned to 16 bytes"),
     Denial("*_1x1:avx2", _strided_gradient_with_tail(8), _OVERRUN),
     Denial("*_1x1:avx512*", _strided_gradient_with_tail(16), _OVERRUN),
+    *(Denial(names, _may_saturate, _SATURATION) for names in ("*:avx2", "*:avx512_core", "*gemm*:jit")),
     Denial(
         "*brdgmm_dw:avx2*",
         lambda p: p.epilogue.side_input_scale != 1,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convengine.backend import Activation, Epilogue, Handle, Layout, Problem, TensorSpec
+from convengine_onednn import quantization
 from convengine_onednn.library import (
     DATA_TYPES,
     LAST_IMPLEMENTATION,
@@ -60,6 +61,11 @@ def bias_spec(problem: Problem, broadcast: bool) -> TensorSpec | None:
     return TensorSpec((1, *bias.shape, *[1] * len(problem.axes)), bias.dtype) if bias and broadcast else bias
 
 
+def scales_afterwards(problem: Problem) -> bool:
+    """Whether `conv_scale` is a post-op. In a quantized problem it is part of the scale of x."""
+    return problem.epilogue.conv_scale != 1 and not problem.encodings
+
+
 def _eltwise(epilogue: Epilogue) -> tuple[Algorithm, float, float]:
     """The activation as an algorithm with its alpha and beta."""
     assert epilogue.activation
@@ -87,14 +93,16 @@ def attributes(problem: Problem | None = None) -> Handle:
     attr = dnnl.create("primitive_attr", dnnl.primitive_attr_create)
     dnnl.primitive_attr_set_fpmath_mode(attr, _FPMATH_STRICT)  # An environment variable sets the default.
     dnnl.primitive_attr_set_scratchpad_mode(attr, _SCRATCHPAD_USER)  # The library's is tied to one thread.
-    if problem and (epilogue := problem.epilogue):
+    if problem and ((epilogue := problem.epilogue) or problem.encodings):
         post_ops = dnnl.create("post_ops", dnnl.post_ops_create)
-        if epilogue.conv_scale != 1:
+        if problem.encodings:
+            quantization.describe(problem, attr, post_ops)
+        if scales_afterwards(problem):
             dnnl.post_ops_append_eltwise(post_ops, Algorithm.LINEAR, epilogue.conv_scale, 0)
             # oneDNN adds its own bias before any post-op, so after a scale ours must be a post-op too.
             if bias := bias_spec(problem, broadcast=True):
                 dnnl.post_ops_append_binary(post_ops, Algorithm.ADD, strided(bias))
-        if epilogue.side_input:
+        if epilogue.side_input and not problem.encodings:
             dnnl.post_ops_append_sum(post_ops, epilogue.side_input_scale, 0, 0)
         if epilogue.activation:
             dnnl.post_ops_append_eltwise(post_ops, *_eltwise(epilogue))
@@ -136,7 +144,7 @@ def _primitive_descriptor(problem: Problem, layout: str) -> Handle:
         return dnnl.create("primitive_desc", function, dnnl.engine, *arguments, attr)
 
     if problem.kind.result == "y":
-        bias = problem.epilogue.bias if problem.epilogue.conv_scale == 1 else None
+        bias = None if scales_afterwards(problem) else problem.epilogue.bias
         return create("forward", _INFERENCE, algorithm, x, w, bias and strided(bias), y, *geometry)
     hint = create("forward", _TRAINING, algorithm, x, w, None, y, *geometry)
     if problem.kind.result == "x":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,17 +13,25 @@ from convengine_onednn.library import ExecArg, error_for, library
 extension = optional_extension(f"{__package__}._execute")
 
 WORKSPACE = "workspace"
-_SLOTS = *Operands._fields, WORKSPACE
+_SLOTS = *Operands._fields, WORKSPACE, None
 _FUNCTIONS = "stream_create", "stream_destroy", "memory_create", "memory_destroy", "primitive_execute"
 _IN_ORDER = 1
+_VECTOR_BYTES = 64
 
 
 class Memory(NamedTuple):
-    """A tensor that lies `offset` bytes into an operand, or into the workspace."""
+    """A tensor that lies `offset` bytes into an operand, into the workspace or, for None, into all memory."""
 
     layout: Handle
-    buffer: str
+    buffer: str | None
     offset: int = 0
+    owner: object = None
+
+
+def constant(layout: Handle, data: bytes) -> Memory:
+    """A tensor with those bytes, which the kernel keeps."""
+    copy = ctypes.create_string_buffer(data, _VECTOR_BYTES)
+    return Memory(layout, None, ctypes.addressof(copy), copy)
 
 
 def primitive_run(primitive: Handle, arguments: Mapping[int, Memory], copies_side_input: bool) -> Run:
@@ -34,15 +43,19 @@ def primitive_run(primitive: Handle, arguments: Mapping[int, Memory], copies_sid
         fields += address_of(dnnl.engine), address_of(primitive), copies_side_input, len(tensors)
         for kind, layout, slot, offset in tensors:
             fields += kind, address_of(layout), slot, offset
-        return native_run(extension.RUN, struct.pack(f"{len(fields)}Q", *fields), _raise, primitive, tensors)
+        return native_run(
+            extension.RUN, struct.pack(f"{len(fields)}Q", *fields), _raise, primitive, arguments
+        )
 
     def run(operands: Operands, workspace: int, _stream: int) -> None:
         if copies_side_input and operands.side_input == operands.y:
             return
-        table = *operands, workspace
+        table = *operands, workspace, 0
         memories = {
-            kind: dnnl.create("memory", dnnl.memory_create, layout, dnnl.engine, table[slot] + offset)
-            for kind, layout, slot, offset in tensors
+            kind: dnnl.create(
+                "memory", dnnl.memory_create, layout, dnnl.engine, table[_SLOTS.index(buffer)] + offset
+            )
+            for kind, (layout, buffer, offset, _) in arguments.items()
         }
         pairs = (ExecArg * len(memories))(*(ExecArg(kind, m._as_parameter_) for kind, m in memories.items()))
         stream = dnnl.create("stream", dnnl.stream_create, dnnl.engine, _IN_ORDER)

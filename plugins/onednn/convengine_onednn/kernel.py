@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+from dataclasses import replace
 
-from convengine.backend import Handle, Kernel, Operands, Packing, Problem, Run, align_scratch, chain
-from convengine_onednn import descriptors
+from convengine.backend import (
+    Handle,
+    Kernel,
+    Operands,
+    Packing,
+    Problem,
+    Run,
+    align_scratch,
+    chain,
+)
+from convengine_onednn import descriptors, quantization
 from convengine_onednn.execution import WORKSPACE, Memory, primitive_run
 from convengine_onednn.library import Arg, library
 
@@ -46,7 +56,7 @@ def build_kernel(problem: Problem, descriptor: Handle, epilogue_after: bool) -> 
     dnnl, program, packing = library(), _Program(), None
     result = problem.kind.result
     specs = problem.tensors | {"w": descriptors.weights_spec(problem)}
-    scaled = problem.epilogue.conv_scale != 1
+    scaled = descriptors.scales_afterwards(problem)
     if bias := descriptors.bias_spec(problem, broadcast=scaled or epilogue_after):
         specs["bias"] = bias
     given = {role: Memory(descriptors.strided(spec), role) for role, spec in specs.items()}
@@ -59,6 +69,9 @@ def build_kernel(problem: Problem, descriptor: Handle, epilogue_after: bool) -> 
         if role == "w" and problem.prepacked:
             used[role] = Memory(layout, "packed")
             packing = _packing(given[role], used[role], f"{specs[role]}", len(specs[role].shape))
+            if encodings := problem.encodings:  # Its copy ends in sums of weights, which depend on these.
+                key = f"{packing.key} {packing.nbytes} {problem.dtype} {bool(encodings.x.zero_point)}"
+                packing = replace(packing, key=key, is_verbatim=False)
             continue
         used[role] = program.temporary(layout)
         if role != result:
@@ -69,6 +82,9 @@ def build_kernel(problem: Problem, descriptor: Handle, epilogue_after: bool) -> 
     arguments: dict[int, Memory] = {arg: used[role] for role, arg in descriptors.ARGUMENTS[result].items()}
     if bias and not epilogue_after:
         arguments[Arg.SECOND_POST_OP_SRC if scaled else Arg.BIAS] = given["bias"]
+    if problem.encodings:
+        arguments[Arg.SCALES | Arg.WEIGHTS] = given["w_scale"]
+        arguments |= quantization.constants(problem)
     program.add(descriptor, arguments)
     if epilogue_after:
         epilogue = descriptors.epilogue_descriptor(

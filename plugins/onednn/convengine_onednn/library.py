@@ -36,7 +36,7 @@ os.register_at_fork(
 )
 
 Dims = ctypes.c_int64 * 12
-DATA_TYPES = {DType.FLOAT16: 1, DType.BFLOAT16: 2, DType.FLOAT32: 3}
+DATA_TYPES = {DType.FLOAT16: 1, DType.BFLOAT16: 2, DType.FLOAT32: 3, DType.INT8: 5, DType.UINT8: 6}
 LAST_IMPLEMENTATION = 4
 ISA_AVX512_BF16, ISA_AVX512_FP16, ISA_AMX = 0xE7, 0x1EF, 0xFEF
 
@@ -53,6 +53,8 @@ class Arg(IntEnum):
     DIFF_SRC = 129
     DIFF_DST = 145
     DIFF_WEIGHTS = 161
+    SCALES = 4096  # These two are added to the id of their tensor.
+    ZERO_POINTS = 8192
     SECOND_POST_OP_SRC = 2 * 32768 | 2
 
 
@@ -83,6 +85,7 @@ class Algorithm(IntEnum):
     SWISH = 0x2C
     CLIP = 0x2E
     GELU_ERF = 0x31
+    ROUND = 0x32
     MISH = 0x33
     HARDSWISH = 0x34
     ADD = 0x1FFF0
@@ -119,6 +122,8 @@ _CHECKED: dict[str, list[Any]] = {
     "primitive_attr_create": [_P],
     "primitive_attr_set_fpmath_mode": [_P, c_int],
     "primitive_attr_set_scratchpad_mode": [_P, c_int],
+    "primitive_attr_set_scales_mask": [_P, c_int, c_int],
+    "primitive_attr_set_zero_points_mask": [_P, c_int, c_int],
     "primitive_attr_set_post_ops": [_P, _P],
     "post_ops_create": [_P],
     "post_ops_append_sum": [_P, c_float, ctypes.c_int32, c_int],

@@ -22,6 +22,7 @@ from convengine_simd import builds, depthwise, direct, im2col, planar, pointwise
 from convengine_simd.builds import Build
 from convengine_simd.costs import Estimate, Machine
 from convengine_simd.descriptor import ConvDescriptor, Method, Tiling
+from convengine_simd.integer.offers import IntegerKernels, extensions_of
 
 _SOURCES = __package__, "convengine.runtimes.cpu"  # Its kernels include files of the second.
 # Each method's cost model, and how many of its tilings are offered.
@@ -50,15 +51,27 @@ _MAX_FILTER_ROWS = 2**24  # Offsets into a panel of the filter have 32 bits too.
 
 
 class SimdBackend:
-    """The backend of our C kernels. It uses the processor's best instruction set, unless one is named."""
+    """The backend of our C kernels. It uses the processor's best instruction set, unless one is named.
+
+    Likewise it uses all of that set's extensions for integers, unless some are listed.
+    """
 
     name = "simd"
     device_type = "cpu"
     api_version = 1
-    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh", "prelu", "prologue"})
+    features = frozenset(
+        {"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh", "prelu", "prologue", "int8", "rounded_sums"}
+    )
 
-    def __init__(self, instruction_set: str | None = None) -> None:
-        self._named = instruction_set
+    def __init__(self, instruction_set: str | None = None, extensions: tuple[str, ...] | None = None) -> None:
+        self._named, self._extensions = instruction_set, extensions
+
+    @functools.cached_property
+    def _integers(self) -> IntegerKernels:
+        name = self._instruction_set
+        return IntegerKernels(
+            name, tuple(extensions_of(name)) if self._extensions is None else self._extensions
+        )
 
     @property
     def _instruction_set(self) -> str:
@@ -70,6 +83,8 @@ class SimdBackend:
     def candidates(self, problem: Problem, tier: Tier) -> list[Candidate]:
         if tier is Tier.FALLBACK:
             return []
+        if problem.encodings:
+            return self._integers.candidates(problem)
         build = builds.load(self._instruction_set, problem.dtype)
         offers = _best_offers(problem, build, build.threads())
         outdone = {_SPECIAL_CASES.get(offer.method) for offer in offers}
@@ -81,10 +96,17 @@ class SimdBackend:
         """The time of its first candidate, over that of a direct sum in float32 at the processor's peak."""
         build = builds.load(self._instruction_set, problem.dtype)
         threads, lanes = build.threads(), builds.load(self._instruction_set).LANES
-        return _best_offers(problem, build, threads)[0].cycles / (problem.flops / 2 / lanes / threads)
+        cycles = (
+            self._integers.cycles(problem)
+            if problem.encodings
+            else _best_offers(problem, build, threads)[0].cycles
+        )
+        return cycles / (problem.flops / 2 / lanes / threads)
 
     def adapt(self, problem: Problem, candidate: Candidate) -> Candidate:
         """The best tiling for these extents that is like the candidate's, and has the same packing."""
+        if problem.encodings:
+            return self._integers.adapt(problem, candidate)
         method, like = _decode(candidate)
         build, conv = builds.load(self._instruction_set, problem.dtype), _descriptor(problem)
         machine, (estimates, _) = _machine(conv, build, build.threads())._replace(like=like), _METHODS[method]
@@ -97,6 +119,8 @@ class SimdBackend:
         raise UnsupportedError(f"{candidate.name} does not suit these extents")
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
+        if problem.encodings:
+            return self._integers.build(problem, candidate)
         method, tiling = _decode(candidate)
         build = builds.load(self._instruction_set, problem.dtype)
         conv = _descriptor(problem).encode(method, tiling)

@@ -11,6 +11,7 @@ import numpy as np
 from convengine._support.extensions import optional_extension
 from convengine.errors import UnsupportedError
 from convengine.executor import Run, native_run
+from convengine.ir.encoding import Encoding
 from convengine.ir.epilogue import Activation
 from convengine.ir.formula import Formula, Function
 from convengine.ir.tensor import DType, TensorSpec
@@ -19,6 +20,7 @@ from convengine.runtimes.graph_steps import (
     SOURCE_ROLES,
     GraphStep,
     GroupStatistics,
+    Lookup,
     Pointwise,
     Reduce,
     Resample,
@@ -53,12 +55,15 @@ def builds(dtype: DType) -> dict[str, ModuleType]:
 
 def build(step: GraphStep) -> Run | None:
     """The step's kernel, or None if the C is not built."""
-    dtype = (step.source if isinstance(step, GroupStatistics) else step.result).dtype
+    dtype = (step.source if isinstance(step, GroupStatistics) else step.result).dtype.accumulator
     if not (module := next(iter(builds(dtype).values()), None)):
         return None
     match step:
         case Pointwise():
             return native_run(module.RUN_POINTWISE, _pointwise(step, module.LANES))
+        case Lookup(result, source, table):
+            numbers = *source.shape, source.strides[0], result.strides[0]
+            return native_run(module.RUN_LOOKUP, struct.pack("4l", *numbers) + table)
         case Reduce(result, source, reduction):
             numbers = _FOLDS.index(reduction), result.strides[0], *_columns(source), chunk_rows(source)
             return native_run(module.RUN_REDUCE, struct.pack("8l", *numbers))
@@ -100,7 +105,16 @@ def _pointwise(step: Pointwise, lanes: int) -> bytes:
     numbers += [0] * (len(numbers) // len(loops) * (_MAX_LOOPS - len(loops)))
     registers, instructions = _instructions(step.formula)
     counts = step.result.size, len(rows), registers, len(loops), len(step.formula.terms)
-    return struct.pack(f"{len(counts) + len(numbers)}l", *counts, *numbers) + instructions
+    encodings = b"".join(map(_encoding, [*step.all_encodings, *[None] * len(unused)]))
+    return struct.pack(f"{len(counts) + len(numbers)}l", *counts, *numbers) + encodings + instructions
+
+
+@functools.lru_cache(256)
+def _encoding(encoding: Encoding | None) -> bytes:
+    """An Encoding of bytes.h."""
+    if encoding is None:
+        return bytes(16)
+    return struct.pack("fiii", *encoding.unsigned[:2], -encoding.bounds[0], True)
 
 
 @functools.lru_cache(256)
@@ -146,6 +160,5 @@ def _resample(step: Resample) -> bytes:
         *[(1, 0, 0, 1)] * (_RESAMPLED_AXES - len(axes)),
     ]
     numbers = [number for row in rows for number in row]
-    return struct.pack(f"{len(numbers)}ld", *numbers, step.blank) + b"".join(
-        each.tobytes() for each in tables
-    )
+    parts = struct.pack(f"{len(numbers)}ld", *numbers, step.blank), *map(_encoding, step.encodings)
+    return b"".join((*parts, *(each.tobytes() for each in tables)))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convengine.executor import Run
+from convengine.ir.encoding import Encoding
 from convengine.ir.roles import Operands
 from convengine.ir.tensor import TensorSpec, host_array
 from convengine.runtimes.graph_steps import (
@@ -15,6 +16,7 @@ from convengine.runtimes.graph_steps import (
     STATISTICS,
     GraphStep,
     GroupStatistics,
+    Lookup,
     Pointwise,
     Reduce,
     Resample,
@@ -28,11 +30,18 @@ def build(step: GraphStep) -> Run:
     @np.errstate(all="ignore")
     def run(operands: Operands, workspace: int, stream: int) -> None:
         if isinstance(step, Pointwise):
-            sources = zip(step.sources, SOURCE_ROLES, strict=False)
-            arrays = [spec.as_numpy(getattr(operands, role)) for spec, role in sources]
-            step.result.as_numpy(operands.y)[...] = step.formula.evaluate(arrays, step.result.dtype.numpy)
+            own, *others = step.all_encodings
+            sources = zip(step.sources, SOURCE_ROLES, others, strict=False)
+            arrays = [_decoded(spec.as_numpy(getattr(operands, role)), each) for spec, role, each in sources]
+            values = step.formula.evaluate(arrays, step.result.dtype.accumulator.numpy)
+            step.result.as_numpy(operands.y)[...] = _encoded(values, own)
             return
         spec = step.source
+        if isinstance(step, Lookup):
+            step.result.as_numpy(operands.y)[...] = np.frombuffer(step.table, np.uint8)[
+                spec.as_numpy(operands.x)
+            ]
+            return
         x = spec.as_numpy(operands.x).astype(np.float64)
         affine = [
             host_array(at, spec.shape[-1], spec.dtype.numpy) for at in (operands.w, operands.bias) if at
@@ -46,9 +55,18 @@ def build(step: GraphStep) -> Run:
             case RowNorm():
                 step.result.as_numpy(operands.y)[...] = _row_norm(step, x, *affine)
             case Resample():
-                step.result.as_numpy(operands.y)[...] = _resample(step, x)
+                values = _resample(step, _decoded(x, step.encodings[1]))
+                step.result.as_numpy(operands.y)[...] = _encoded(values, step.encodings[0])
 
     return run
+
+
+def _decoded(values: NDArray[Any], encoding: Encoding | None) -> NDArray[Any]:
+    return encoding.decode(values) if encoding else values
+
+
+def _encoded(values: NDArray[Any], encoding: Encoding | None) -> NDArray[Any]:
+    return encoding.encode(values) if encoding else values
 
 
 def _reduce(reduction: str, x: NDArray[Any]) -> Any:

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #define SUPPORTS(feature) __builtin_cpu_supports(feature)
 #else
 #define SUPPORTS(feature) false
@@ -16,4 +17,17 @@ static inline bool has_avx2(void) { return SUPPORTS("avx2") && SUPPORTS("fma"); 
 static inline bool has_avx512(void) {
     return has_avx2() && SUPPORTS("avx512f") && SUPPORTS("avx512bw") && SUPPORTS("avx512dq") &&
            SUPPORTS("avx512vl");
+}
+
+typedef struct {
+    unsigned eax, ebx, ecx, edx;
+} Features;
+
+// A part of CPUID's leaf 7, for the features that older compilers have no name for.
+static inline Features extended_features(unsigned part) {
+    Features f = {0};
+#ifdef __x86_64__
+    __get_cpuid_count(7, part, &f.eax, &f.ebx, &f.ecx, &f.edx);
+#endif
+    return f;
 }

@@ -25,6 +25,7 @@ INLINE vec larger(vec a, vec b) { return choose((a > b) | (a != a), a, b); }
 INLINE vec smaller(vec a, vec b) { return choose((a < b) | (a != a), a, b); }
 
 int run_pointwise(void* context, const convengine_operands* operands, void* workspace, void* stream);
+int run_lookup(void* context, const convengine_operands* operands, void* workspace, void* stream);
 int run_reduce(void* context, const convengine_operands* operands, void* workspace, void* stream);
 int run_group_statistics(void* context, const convengine_operands* operands, void* workspace, void* stream);
 int run_row_norm(void* context, const convengine_operands* operands, void* workspace, void* stream);

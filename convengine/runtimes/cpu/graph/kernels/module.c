@@ -9,6 +9,7 @@ static int add_constants(PyObject* module) {
     return PyModule_AddIntMacro(module, LANES) | PyModule_AddIntConstant(module, "HAS_AVX2", has_avx2()) |
            PyModule_AddIntConstant(module, "HAS_AVX512", has_avx512()) |
            PyModule_AddIntConstant(module, "RUN_POINTWISE", (intptr_t)run_pointwise) |
+           PyModule_AddIntConstant(module, "RUN_LOOKUP", (intptr_t)run_lookup) |
            PyModule_AddIntConstant(module, "RUN_REDUCE", (intptr_t)run_reduce) |
            PyModule_AddIntConstant(module, "RUN_GROUP_STATISTICS", (intptr_t)run_group_statistics) |
            PyModule_AddIntConstant(module, "RUN_ROW_NORM", (intptr_t)run_row_norm) |

@@ -6,6 +6,7 @@
 
 #include "activations.h"
 #include "blocks.h"
+#include "bytes.h"
 #include "exponentials.h"
 #include "kernels.h"
 
@@ -23,6 +24,7 @@ enum {
     SOFTPLUS,
     SIN,
     COS,
+    ROUND,
     ADD,
     SUBTRACT,
     MULTIPLY,
@@ -47,6 +49,7 @@ typedef struct {
 typedef struct {
     long elements, sources, registers, loop_count, instruction_count;
     Loop loops[MAX_LOOPS];  // That of the lanes, that of the columns, and then the outer ones.
+    Encoding result, encodings[MAX_SOURCES];
     Instruction instructions[];
 } Pointwise;
 
@@ -115,6 +118,7 @@ static void execute(const Instruction* instruction, vec* target, const vec* xs, 
         case SOFTPLUS: EACH(larger(x, splat(0)) + log1p_of_fraction(exp_of_negative(-magnitude(x))));
         case SIN: EACH(each_lane(sin, x));
         case COS: EACH(each_lane(cos, x));
+        case ROUND: EACH(each_lane(rint, x));
         case ADD: EACH(x + y);
         case SUBTRACT: EACH(x - y);
         case MULTIPLY: EACH(x * y);
@@ -144,6 +148,44 @@ static void read_tile(const Block* to, const StridedView* from) {
     }
 }
 
+INLINE void read_bytes(const Block* to, const uint8_t* from, long lane_step, long column_step,
+                       const Encoding e) {
+    const Block tile = *to;
+    for (long column = 0; column < tile.columns; ++column, from += column_step) {
+        for (long lane = 0; lane < tile.lanes; lane += LANES) {
+            ivec bytes = {0};
+            if (lane_step == 1) bytes = load_widened(from + lane, tile.lanes - lane);
+            else
+                for (long i = 0; i < min(tile.lanes - lane, LANES); ++i)
+                    bytes[i] = from[(lane + i) * lane_step];
+            store(tile.values + column * tile.pitch + lane, to_units(bytes, &e) * e.scale);
+        }
+    }
+}
+
+// ONNX divides by the scale, and a plain quantization does so too, to give the same integers. Behind a
+// formula, whose own rounding errors are as large, the reciprocal will do.
+INLINE void write_bytes(uint8_t* to, long lane_step, long column_step, const Block* from, const Encoding e,
+                        bool divides) {
+    const Block tile = *from;
+    const real reciprocal = 1 / e.scale;
+    for (long column = 0; column < tile.columns; ++column, to += column_step) {
+        for (long lane = 0; lane < tile.lanes; lane += LANES) {
+            const vec values = load(tile.values + column * tile.pitch + lane);
+            const ivec bytes = from_units(divides ? values / e.scale : values * reciprocal, &e);
+            if (lane_step == 1) store_narrowed(to + lane, bytes, tile.lanes - lane);
+            else
+                for (long i = 0; i < min(tile.lanes - lane, LANES); ++i)
+                    to[(lane + i) * lane_step] = bytes[i];
+        }
+    }
+}
+
+// The address of an element of a tensor with that encoding.
+INLINE char* element(void* tensor, long index, const Encoding* e) {
+    return (char*)tensor + index * (e->is_used ? 1 : sizeof(real));
+}
+
 static void compute_tiles(const Pointwise* p, const convengine_operands* operands, Share share) {
     _Alignas(CACHE_LINE) vec storage[p->registers][TILE / LANES];
     const vec* registers[p->registers];
@@ -153,41 +195,53 @@ static void compute_tiles(const Pointwise* p, const convengine_operands* operand
         for (long i = 0; i < TILE / LANES; ++i) storage[first->target][i] = splat(first->alpha);
     const Loop *along = &p->loops[0], *across = &p->loops[1];
     struct {
-        const real* from;
+        const char* from;
         long lanes, columns;
     } held[MAX_SOURCES] = {0};
 
     for (long number = share.start; number < share.stop; ++number) {
-        real *result = operands->y,
-             *sources[] = {operands->x, operands->w, operands->bias, operands->side_input};
-        long rest = number, counts[2];
+        void* const tensors[] = {operands->x, operands->w, operands->bias, operands->side_input};
+        long rest = number, counts[2], start = 0, starts[MAX_SOURCES] = {0};
         for (const Loop* loop = p->loops; loop < p->loops + p->loop_count; ++loop) {
             const long at = pop_digit(&rest, ceil_div(loop->extent, loop->tile)) * loop->tile;
             if (loop <= across) counts[loop - along] = min(loop->extent - at, loop->tile);
-            result += at * loop->result_step;
-            UNROLL (i, MAX_SOURCES) sources[i] += at * loop->source_steps[i];
+            start += at * loop->result_step;
+            UNROLL (i, MAX_SOURCES) starts[i] += at * loop->source_steps[i];
         }
         Block tile = {NULL, whole_vectors(counts[0]), counts[0], counts[1]};
         for (long i = 0; i < p->sources; ++i) {
-            const StridedView view = {(char*)sources[i], REAL, along->source_steps[i],
+            const Encoding* encoding = &p->encodings[i];
+            const StridedView view = {element(tensors[i], starts[i], encoding), REAL, along->source_steps[i],
                                       across->source_steps[i]};
-            registers[i] = is_dense(&view, &tile) ? (const vec*)sources[i] : storage[i];
+            registers[i] = !encoding->is_used && is_dense(&view, &tile) ? (const vec*)view.data : storage[i];
             if (registers[i] != storage[i]) continue;
-            if (held[i].from == sources[i] && held[i].lanes == tile.lanes && held[i].columns >= tile.columns)
+            if (held[i].from == view.data && held[i].lanes == tile.lanes && held[i].columns >= tile.columns)
                 continue;
             tile.values = (real*)storage[i];
-            read_tile(&tile, &view);
-            held[i].from = sources[i], held[i].lanes = tile.lanes, held[i].columns = tile.columns;
+            if (!encoding->is_used) read_tile(&tile, &view);
+            else if (view.lane_stride == 1)
+                read_bytes(&tile, (uint8_t*)view.data, 1, view.column_stride, *encoding);
+            else read_bytes(&tile, (uint8_t*)view.data, view.lane_stride, view.column_stride, *encoding);
+            held[i].from = view.data, held[i].lanes = tile.lanes, held[i].columns = tile.columns;
         }
-        const StridedView view = {(char*)result, REAL, along->result_step, across->result_step};
+        void* const result = element(operands->y, start, &p->result);
+        const StridedView view = {result, REAL, along->result_step, across->result_step};
+        const bool is_direct = !p->result.is_used && is_dense(&view, &tile);
         tile.values = (real*)registers[p->instruction_count ? end[-1].target : 0];
         for (const Instruction* each = first; each < end; ++each) {
-            vec* target = each == end - 1 && is_dense(&view, &tile) ? (vec*)result : storage[each->target];
+            vec* target = each == end - 1 && is_direct ? (vec*)result : storage[each->target];
             execute(each, target, registers[each->arguments[0]], registers[each->arguments[1]],
                     tile.pitch / LANES * tile.columns);
             tile.values = (real*)target;
         }
-        if (tile.values != result) scatter(&view, &tile, &(PostOps){0});
+        if (!p->result.is_used) {
+            if (tile.values != result) scatter(&view, &tile, &(PostOps){0});
+        } else if (view.lane_stride == 1 && p->instruction_count) {
+            write_bytes(result, 1, view.column_stride, &tile, p->result, false);
+        } else {
+            write_bytes(result, view.lane_stride, view.column_stride, &tile, p->result,
+                        !p->instruction_count);
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 
 #include <math.h>
 
+#include "bytes.h"
 #include "kernels.h"
 
 enum { AXES = 3, MAX_LOOPS = 8, VECTORS = 4, RUN = 32 };
@@ -27,61 +28,105 @@ typedef struct {
     } loops[MAX_LOOPS];
     Axis axes[AXES];  // From the innermost outward.
     double blank;
+    Encoding result, source;  // Of uint8.
     Tap taps[];
 } Resample;
 
-INLINE void combine(bool is_max, int vectors, const Tap* const taps[AXES], const real* x, real* y,
-                    long lanes) {
+// One pixel: where its result starts, and where its taps are counted from.
+typedef struct {
+    const Resample* p;
+    const Tap* taps[AXES];
+    const void* x;
+    void* y;
+    long source, result;
+} Pixel;
+
+INLINE void put(const Pixel* pixel, long lane, vec values, long lanes) {
+    const Encoding* e = &pixel->p->result;
+    if (!e->is_used) store_first((real*)pixel->y + pixel->result + lane, values, lanes);
+    else
+        store_narrowed((uint8_t*)pixel->y + pixel->result + lane, from_units(values * (1 / e->scale), e),
+                       lanes);
+}
+
+INLINE void combine(bool is_max, bool is_encoded, int vectors, const Pixel* pixel, long lane, long lanes) {
+    const Tap* const* taps = pixel->taps;
+    const Encoding e = pixel->p->source;
     vec totals[VECTORS];
     UNROLL (v, vectors) totals[v] = splat(is_max ? -INFINITY : 0);
     for (const Tap* a = taps[2]; a < taps[2] + taps[2]->count; ++a) {
         for (const Tap* b = taps[1]; b < taps[1] + taps[1]->count; ++b) {
             for (const Tap* c = taps[0]; c < taps[0] + taps[0]->count; ++c) {
-                const real *from = x + a->offset + b->offset + c->offset,
-                           weight = a->weight * b->weight * c->weight;
+                const long at = pixel->source + lane + a->offset + b->offset + c->offset;
+                const real weight = a->weight * b->weight * c->weight;
                 UNROLL (v, vectors) {
-                    const vec value = load_first(from + v * LANES, lanes);
+                    const vec value =
+                        is_encoded ? to_reals(load_widened((const uint8_t*)pixel->x + at + v * LANES, lanes) -
+                                              e.zero_point)
+                                   : load_first((const real*)pixel->x + at + v * LANES, lanes);
                     if (is_max) totals[v] = larger(value, totals[v]);
                     else totals[v] += weight * value;
                 }
             }
         }
     }
-    UNROLL (v, vectors) store_first(y + v * LANES, totals[v], lanes);
+    UNROLL (v, vectors) put(pixel, lane + v * LANES, totals[v] * (is_encoded ? e.scale : 1), lanes);
 }
 
-INLINE void compute_pixel(bool is_max, const Resample* p, const Tap* const taps[AXES], const real* x,
-                          real* y) {
+// The maximum of bytes that keep their encoding, a whole register of them at a time.
+INLINE void pick_largest_bytes(const Pixel* pixel, long lane) {
+    typedef uint8_t Bytes __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+    const Tap* const* taps = pixel->taps;
+    const uint8_t* x = (const uint8_t*)pixel->x + pixel->source + lane;
+    Bytes largest = {0};
+    for (const Tap* a = taps[2]; a < taps[2] + taps[2]->count; ++a) {
+        for (const Tap* b = taps[1]; b < taps[1] + taps[1]->count; ++b) {
+            for (const Tap* c = taps[0]; c < taps[0] + taps[0]->count; ++c) {
+                const Bytes values = *(const Bytes*)(x + a->offset + b->offset + c->offset);
+                largest ^= (largest ^ values) & (Bytes)(values > largest);
+            }
+        }
+    }
+    *(Bytes*)((uint8_t*)pixel->y + pixel->result + lane) = largest;
+}
+
+INLINE void compute_pixel(bool is_max, bool is_encoded, const Pixel* pixel) {
+    const Resample* p = pixel->p;
+    const Tap* const* taps = pixel->taps;
     long lane = 0;
     if (!taps[0]->count || !taps[1]->count || !taps[2]->count)
-        for (; lane < p->lanes; lane += LANES) store_first(y + lane, splat(p->blank), p->lanes - lane);
+        for (; lane < p->lanes; lane += LANES) put(pixel, lane, splat(p->blank), p->lanes - lane);
+    if (is_max && is_encoded && !memcmp(&p->result, &p->source, sizeof(Encoding)))
+        for (; lane + VECTOR_BYTES <= p->lanes; lane += VECTOR_BYTES) pick_largest_bytes(pixel, lane);
     for (; lane + VECTORS * LANES <= p->lanes; lane += VECTORS * LANES)
-        combine(is_max, VECTORS, taps, x + lane, y + lane, LANES);
+        combine(is_max, is_encoded, VECTORS, pixel, lane, LANES);
     for (; lane + 2 * LANES <= p->lanes; lane += 2 * LANES)
-        combine(is_max, 2, taps, x + lane, y + lane, LANES);
-    for (; lane < p->lanes; lane += LANES) combine(is_max, 1, taps, x + lane, y + lane, p->lanes - lane);
+        combine(is_max, is_encoded, 2, pixel, lane, LANES);
+    for (; lane < p->lanes; lane += LANES) combine(is_max, is_encoded, 1, pixel, lane, p->lanes - lane);
 }
 
-static void compute_run(const Resample* p, const real* x, real* y, long task) {
-    const Tap* taps[AXES];
+static void compute_run(const Resample* p, const void* x, void* y, long task) {
+    Pixel pixel = {p, .x = x, .y = y};
     long first = 0;
     UNROLL (i, AXES) {
         const Axis* axis = &p->axes[i];
         const long index = i ? pop_digit(&task, axis->extent)
                              : (first = pop_digit(&task, ceil_div(axis->extent, RUN)) * RUN);
-        taps[i] = p->taps + axis->first_tap + index * axis->taps;
-        y += index * axis->result_step;
+        pixel.taps[i] = p->taps + axis->first_tap + index * axis->taps;
+        pixel.result += index * axis->result_step;
     }
     for (long i = 0; i < p->loop_count; ++i) {
         const long index = pop_digit(&task, p->loops[i].extent);
-        x += index * p->loops[i].source_step;
-        y += index * p->loops[i].result_step;
+        pixel.source += index * p->loops[i].source_step;
+        pixel.result += index * p->loops[i].result_step;
     }
     const Axis inner = p->axes[0];
     for (long left = min(inner.extent - first, RUN); left;
-         --left, taps[0] += inner.taps, y += inner.result_step) {
-        if (p->is_max) compute_pixel(true, p, taps, x, y);
-        else compute_pixel(false, p, taps, x, y);
+         --left, pixel.taps[0] += inner.taps, pixel.result += inner.result_step) {
+        if (p->source.is_used && p->is_max) compute_pixel(true, true, &pixel);
+        else if (p->source.is_used) compute_pixel(false, true, &pixel);
+        else if (p->is_max) compute_pixel(true, false, &pixel);
+        else compute_pixel(false, false, &pixel);
     }
 }
 

@@ -1,0 +1,1 @@
+"""The kernels for quantized convolutions, which are in C, in the folder `kernels`."""

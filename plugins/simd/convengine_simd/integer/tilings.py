@@ -1,0 +1,135 @@
+"""Ways to divide a quantized layer into tasks, each with an estimate of its cycles."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convengine_simd.costs import ceil_div, even_size
+from convengine_simd.integer.layer import Layer, Tiling
+
+_POSITIONS = 32, 64, 128, 256, 512, 1024  # Of a task.
+_STRIP_VECTORS = 4
+_TILE_ROWS = _TILE_WORDS = 16
+_TASK_CYCLES, _STRIP_CYCLES, _TEAM_CYCLES = 300, 80, 2500
+_FINISH_CYCLES = 4  # For a vector of results.
+_COLD_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 5, 10  # From memory, and from the cache that cores share.
+_L1_BYTES, _L2_BYTES = 32 * 2**10, 2**20
+
+
+class Machine(NamedTuple):
+    """What the costs depend on."""
+
+    lanes: int
+    terms: int  # In a word.
+    has_tiles: bool
+    threads: int
+
+
+class Estimate(NamedTuple):
+    """A tiling with its cost. Of those with the same `kind`, only the best is worth timing."""
+
+    cycles: float
+    tiling: Tiling
+    kind: tuple[int, ...]
+
+
+def products(layer: Layer, m: Machine) -> Iterator[Estimate]:
+    """Those of product.c."""
+    depth, height, width = layer.axes
+    span = width.taps if width.dilation == 1 else 1
+    step = 1 if width.taps == 1 else width.stride
+    for merges in _merges(layer, m):
+        inputs, vectors = merges * layer.inputs, ceil_div(merges * layer.outputs, m.lanes)
+        words, segments, blocks = ceil_div(span * inputs, m.terms), layer.taps // span, layer.groups // merges
+        # For one position and one vector of channels.
+        products = (
+            ceil_div(words, _TILE_WORDS) * (1.3 if vectors > 1 else 2) if m.has_tiles else words * 2 / m.terms
+        )
+        for (rows, columns), (sets, strips) in itertools.product(_tiles(layer, m), _sets(vectors, m)):
+            own, pitch = min(strips * _STRIP_VECTORS, vectors), columns + (width.window - 1) // step
+            computed = rows * columns + 1
+            if m.has_tiles:
+                computed = ceil_div((rows - 1) * pitch + columns, _TILE_ROWS) * _TILE_ROWS + _TILE_ROWS // 4
+            pixels = (
+                depth.taps * ((rows - 1) * min(height.stride, height.taps) + height.window) * pitch * step
+            )
+            copied = pixels * inputs * 4 / m.terms
+            weights = own * m.lanes * 4 * words * segments
+            task = own * (computed * products * segments + rows * columns * _FINISH_CYCLES)
+            task += copied / (16 if copied < _L1_BYTES else 12) + pixels * 2 * (blocks > 1)
+            task += _TASK_CYCLES + strips * _STRIP_CYCLES
+            task += (weights * blocks + copied > _L2_BYTES) * weights / _SHARED_BYTES_A_CYCLE
+            fetching = weights * blocks * ceil_div(sets, m.threads) / _COLD_BYTES_A_CYCLE
+            cycles = _wall_cycles(layer, m, rows, columns, sets * blocks, task) + fetching
+            tiling = Tiling(m.threads, rows, columns, strips, merges)
+            yield Estimate(cycles, tiling, (merges, (rows * columns).bit_length(), sets))
+
+
+def depthwise(layer: Layer, m: Machine) -> Iterator[Estimate]:
+    """Those of depthwise.c."""
+    depth, height, width = layer.axes
+    vectors, words = ceil_div(layer.groups, m.lanes), layer.taps // width.taps * ceil_div(width.taps, m.terms)
+    all_columns = {even_size(width.narrow, limit) for limit in (16, 32, 64)}
+    all_rows = {even_size(height.narrow, max(height.narrow // parts, 1)) for parts in (1, 2, 4, 8, 16)}
+    for rows, columns, (sets, strips) in itertools.product(all_rows, all_columns, _sets(vectors, m)):
+        own = min(strips * _STRIP_VECTORS, vectors)
+        wide_rows, wide_columns = (
+            (rows - 1) * height.stride + height.window,
+            (columns - 1) * width.stride + width.window,
+        )
+        ring = depth.taps * height.window * (columns + width.taps) * 4 * _STRIP_VECTORS * m.lanes
+        task = own * depth.taps * wide_rows * wide_columns * 1.5
+        task += (
+            own * rows * (columns + -columns % 4) * (words * (1 if ring < _L1_BYTES else 2) + _FINISH_CYCLES)
+        )
+        task += _TASK_CYCLES + strips * _STRIP_CYCLES * (rows + 1)
+        task += (wide_rows * wide_columns * layer.groups > _L2_BYTES / 4) * task / 4
+        tiling = Tiling(m.threads, rows, columns, strips, layer.groups)
+        yield Estimate(_wall_cycles(layer, m, rows, columns, sets, task), tiling, (columns, sets))
+
+
+def _wall_cycles(
+    layer: Layer, m: Machine, rows: int, columns: int, repeats: int, task_cycles: float
+) -> float:
+    depth, height, width = layer.axes
+    tasks = (
+        repeats * layer.batch * depth.narrow * ceil_div(height.narrow, rows) * ceil_div(width.narrow, columns)
+    )
+    # Threads never run quite in step, so one waits for a part of another's last task.
+    return (ceil_div(tasks, m.threads) + 0.1 * (m.threads > 1)) * task_cycles + _TEAM_CYCLES * (m.threads > 1)
+
+
+def _merges(layer: Layer, m: Machine) -> list[int]:
+    """The numbers of groups that might be computed as one: they fill up to a strip."""
+    divisors = [count for count in range(1, min(layer.groups, 4 * m.lanes) + 1) if not layer.groups % count]
+    return [count for count in divisors if count == 1 or count * layer.outputs <= 4 * m.lanes][-4:]
+
+
+def _tiles(layer: Layer, m: Machine) -> set[tuple[int, int]]:
+    """The rows and columns that a task might take."""
+    _, height, width = layer.axes
+    tiles = {
+        (even_size(height.narrow, limit // width.narrow), width.narrow)
+        for limit in _POSITIONS
+        if limit >= width.narrow
+    }
+    tiles |= (
+        {(ceil_div(height.narrow, m.threads), width.narrow)}
+        if height.narrow * width.narrow <= _POSITIONS[-1]
+        else set()
+    )
+    for limit in (each for each in _POSITIONS if each < width.narrow):
+        count = ceil_div(width.narrow, limit)
+        for pieces in (count, ceil_div(count, m.threads) * m.threads) if height.narrow == 1 else ():
+            tiles.add((1, ceil_div(width.narrow, pieces * _TILE_ROWS) * _TILE_ROWS))
+        tiles.add((even_size(height.narrow, 4), ceil_div(width.narrow, count)))
+    return tiles
+
+
+def _sets(vectors: int, m: Machine) -> set[tuple[int, int]]:
+    """Into how many sets a block's strips might be divided, each with the strips of one."""
+    strips = ceil_div(vectors, _STRIP_VECTORS)
+    sizes = {ceil_div(strips, count) for count in (1, 2, 4, 8, m.threads, 2 * m.threads)}
+    return {(ceil_div(strips, size), size) for size in sizes}
