@@ -4,6 +4,14 @@
 
 #include "vector.h"
 
+#if defined(__AVX512F__)
+#define X86(operation) _mm512_##operation
+typedef __m512i Register;
+#elif defined(__AVX2__)
+#define X86(operation) _mm256_##operation
+typedef __m256i Register;
+#endif
+
 typedef uint8_t bvec __attribute__((vector_size(LANES), aligned(1), may_alias));  // One byte a lane.
 
 // A byte stands for `scale * ((byte ^ flip) - zero_point)`.
@@ -85,3 +93,47 @@ INLINE ivec from_units(vec values, const Encoding* e) {
     const vec bounded = saturate(values, splat(-e->zero_point), splat(255 - e->zero_point));
     return (to_integers(bounded) + e->zero_point) ^ e->flip;
 }
+
+// A strip is as many bytes as fill a register, and so has four vectors of lanes.
+enum { STRIP_VECTORS = VECTOR_BYTES / LANES, STRIP = VECTOR_BYTES };
+typedef uint8_t Bytes __attribute__((vector_size(STRIP), aligned(1), may_alias));
+
+// Adds the zero point to the first `vectors` of a strip's integers, and saturates them to uint8.
+INLINE Bytes to_bytes(const ivec values[STRIP_VECTORS], int vectors, int zero_point) {
+#if defined(__AVX2__) && PRECISION == 32
+    Register words[2];
+    UNROLL (i, 2) {
+        const Register low = (Register)values[min(2 * i, vectors - 1)],
+                       high = (Register)values[min(2 * i + 1, vectors - 1)];
+        words[i] = 2 * i < vectors ? X86(adds_epi16)(X86(packs_epi32)(low, high), X86(set1_epi16)(zero_point))
+                                   : words[0];
+    }
+    // Packing works within each 128 bits, so it interleaves the four vectors.
+    const ivec lane = lane_numbers(), bytes = (ivec)X86(packus_epi16)(words[0], words[1]);
+    return (Bytes)permute((vec)bytes, lane % (LANES / 4) * 4 + lane / (LANES / 4));
+#else
+    Bytes bytes = {0};
+    UNROLL (v, vectors)
+        UNROLL (i, LANES) bytes[v * LANES + i] = min(max((long)values[v][i] + zero_point, 0), 255);
+    return bytes;
+#endif
+}
+
+// Stores the first `count` bytes of a strip.
+INLINE void store_strip(uint8_t* to, Bytes bytes, long count) {
+    if (count == STRIP) return (void)(*(Bytes*)to = bytes);
+#ifdef __AVX512F__
+    _mm512_mask_storeu_epi8(to, (1ull << count) - 1, (__m512i)bytes);
+#else
+    store_bytes(to, (vec)bytes, count & -2);
+    if (count & 1) to[count - 1] = bytes[count - 1];
+#endif
+}
+
+#if defined(__AVX2__) && PRECISION == 32
+INLINE Bytes larger_bytes(Bytes a, Bytes b) { return (Bytes)X86(max_epu8)((Register)a, (Register)b); }
+INLINE Bytes smaller_bytes(Bytes a, Bytes b) { return (Bytes)X86(min_epu8)((Register)a, (Register)b); }
+#else
+INLINE Bytes larger_bytes(Bytes a, Bytes b) { return a ^ ((a ^ b) & (Bytes)(b > a)); }
+INLINE Bytes smaller_bytes(Bytes a, Bytes b) { return a ^ ((a ^ b) & (Bytes)(b < a)); }
+#endif

@@ -6,11 +6,11 @@
 
 #include "activations.h"
 #include "blocks.h"
-#include "bytes.h"
+#include "encodings.h"
 #include "exponentials.h"
 #include "kernels.h"
 
-enum { TILE = 1024, MAX_SOURCES = 4, MAX_LOOPS = 8 };
+enum { MAX_SOURCES = 4, MAX_LOOPS = 8 };
 
 // In the order of Python's Function. The activations follow.
 enum {
@@ -148,39 +148,6 @@ static void read_tile(const Block* to, const StridedView* from) {
     }
 }
 
-INLINE void read_bytes(const Block* to, const uint8_t* from, long lane_step, long column_step,
-                       const Encoding e) {
-    const Block tile = *to;
-    for (long column = 0; column < tile.columns; ++column, from += column_step) {
-        for (long lane = 0; lane < tile.lanes; lane += LANES) {
-            ivec bytes = {0};
-            if (lane_step == 1) bytes = load_widened(from + lane, tile.lanes - lane);
-            else
-                for (long i = 0; i < min(tile.lanes - lane, LANES); ++i)
-                    bytes[i] = from[(lane + i) * lane_step];
-            store(tile.values + column * tile.pitch + lane, to_units(bytes, &e) * e.scale);
-        }
-    }
-}
-
-// ONNX divides by the scale, and a plain quantization does so too, to give the same integers. Behind a
-// formula, whose own rounding errors are as large, the reciprocal will do.
-INLINE void write_bytes(uint8_t* to, long lane_step, long column_step, const Block* from, const Encoding e,
-                        bool divides) {
-    const Block tile = *from;
-    const real reciprocal = 1 / e.scale;
-    for (long column = 0; column < tile.columns; ++column, to += column_step) {
-        for (long lane = 0; lane < tile.lanes; lane += LANES) {
-            const vec values = load(tile.values + column * tile.pitch + lane);
-            const ivec bytes = from_units(divides ? values / e.scale : values * reciprocal, &e);
-            if (lane_step == 1) store_narrowed(to + lane, bytes, tile.lanes - lane);
-            else
-                for (long i = 0; i < min(tile.lanes - lane, LANES); ++i)
-                    to[(lane + i) * lane_step] = bytes[i];
-        }
-    }
-}
-
 // The address of an element of a tensor with that encoding.
 INLINE char* element(void* tensor, long index, const Encoding* e) {
     return (char*)tensor + index * (e->is_used ? 1 : sizeof(real));
@@ -218,10 +185,8 @@ static void compute_tiles(const Pointwise* p, const convengine_operands* operand
             if (held[i].from == view.data && held[i].lanes == tile.lanes && held[i].columns >= tile.columns)
                 continue;
             tile.values = (real*)storage[i];
-            if (!encoding->is_used) read_tile(&tile, &view);
-            else if (view.lane_stride == 1)
-                read_bytes(&tile, (uint8_t*)view.data, 1, view.column_stride, *encoding);
-            else read_bytes(&tile, (uint8_t*)view.data, view.lane_stride, view.column_stride, *encoding);
+            if (encoding->is_used) decode_tile(&tile, &view, *encoding);
+            else read_tile(&tile, &view);
             held[i].from = view.data, held[i].lanes = tile.lanes, held[i].columns = tile.columns;
         }
         void* const result = element(operands->y, start, &p->result);
@@ -234,14 +199,8 @@ static void compute_tiles(const Pointwise* p, const convengine_operands* operand
                     tile.pitch / LANES * tile.columns);
             tile.values = (real*)target;
         }
-        if (!p->result.is_used) {
-            if (tile.values != result) scatter(&view, &tile, &(PostOps){0});
-        } else if (view.lane_stride == 1 && p->instruction_count) {
-            write_bytes(result, 1, view.column_stride, &tile, p->result, false);
-        } else {
-            write_bytes(result, view.lane_stride, view.column_stride, &tile, p->result,
-                        !p->instruction_count);
-        }
+        if (p->result.is_used) encode_tile(&view, &tile, p->result, !p->instruction_count);
+        else if (tile.values != result) scatter(&view, &tile, &(PostOps){0});
     }
 }
 

@@ -75,15 +75,13 @@ INLINE void combine(bool is_max, bool is_encoded, int vectors, const Pixel* pixe
 
 // The maximum of bytes that keep their encoding, a whole register of them at a time.
 INLINE void pick_largest_bytes(const Pixel* pixel, long lane) {
-    typedef uint8_t Bytes __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
     const Tap* const* taps = pixel->taps;
     const uint8_t* x = (const uint8_t*)pixel->x + pixel->source + lane;
     Bytes largest = {0};
     for (const Tap* a = taps[2]; a < taps[2] + taps[2]->count; ++a) {
         for (const Tap* b = taps[1]; b < taps[1] + taps[1]->count; ++b) {
             for (const Tap* c = taps[0]; c < taps[0] + taps[0]->count; ++c) {
-                const Bytes values = *(const Bytes*)(x + a->offset + b->offset + c->offset);
-                largest ^= (largest ^ values) & (Bytes)(values > largest);
+                largest = larger_bytes(largest, *(const Bytes*)(x + a->offset + b->offset + c->offset));
             }
         }
     }

@@ -10,8 +10,6 @@
 
 enum { DEPTH, HEIGHT, WIDTH, AXES };
 enum { PRODUCT, DEPTHWISE };
-// A strip is the output channels whose bytes fill one vector.
-enum { STRIP_VECTORS = 4, STRIP = STRIP_VECTORS * LANES };
 
 typedef struct {
     long wide, narrow, taps, stride, dilation, before;

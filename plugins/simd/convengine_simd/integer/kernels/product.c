@@ -81,15 +81,15 @@ static void pack(const Call* call, long block, long vector) {
 // Copies `count` bytes as terms. It may write a vector's worth past them.
 INLINE void copy_terms(Input* to, const uint8_t* from, long count, uint8_t flip) {
     enum { STEP = VECTOR_BYTES / sizeof(Input) };
-    typedef uint8_t Bytes __attribute__((vector_size(STEP), aligned(1), may_alias));
+    typedef uint8_t Part __attribute__((vector_size(STEP), aligned(1), may_alias));
     typedef Input Terms __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
     long i = 0;
     for (; i + STEP <= count; i += STEP)
-        *(Terms*)(to + i) = __builtin_convertvector(*(const Bytes*)(from + i) ^ flip, Terms);
+        *(Terms*)(to + i) = __builtin_convertvector(*(const Part*)(from + i) ^ flip, Terms);
 #ifdef __AVX512F__
     if (i == count) return;
     const __m512i rest = _mm512_maskz_loadu_epi8((1ull << (count - i)) - 1, from + i);
-    *(Terms*)(to + i) = __builtin_convertvector(*(const Bytes*)&rest ^ flip, Terms);
+    *(Terms*)(to + i) = __builtin_convertvector(*(const Part*)&rest ^ flip, Terms);
 #else
     typedef uint8_t Few __attribute__((vector_size(8), aligned(1), may_alias));
     typedef Input FewTerms __attribute__((vector_size(8 * sizeof(Input)), aligned(1), may_alias));

@@ -10,44 +10,8 @@ enum { BATCH = 8 };  // The places that share a call of `activate`.
 
 typedef enum { PLAIN, WITH_SIDE, ROUNDED_WITH_SIDE } Form;
 
-#if defined(__AVX512F__)
-#define X86(operation) _mm512_##operation
-typedef __m512i Register;
-#elif defined(__AVX2__)
-#define X86(operation) _mm256_##operation
-typedef __m256i Register;
-#endif
-
-// Stores the first `lanes` of a strip's values as bytes. They are in units of the result.
-INLINE void store_strip(uint8_t* to, const vec values[STRIP_VECTORS], int vectors, long lanes, float high,
-                        int low_byte, Encoding e) {
-#ifdef __AVX2__
-    Register words[2], whole[STRIP_VECTORS];
-    UNROLL (v, STRIP_VECTORS)
-        whole[v] = v < vectors ? (Register)to_integers(X86(min_ps)(splat(high), values[v])) : whole[0];
-    UNROLL (i, 2)
-        words[i] = 2 * i < vectors ? X86(adds_epi16)(X86(packs_epi32)(whole[2 * i], whole[2 * i + 1]),
-                                                     X86(set1_epi16)(e.zero_point))
-                                   : words[0];
-    const Register bytes = X86(max_epu8)(X86(packus_epi16)(words[0], words[1]), X86(set1_epi8)(low_byte)) ^
-                           X86(set1_epi8)(e.flip);
-    // Packing works within each 128 bits, so it has interleaved the four vectors.
-    const ivec lane = lane_numbers();
-    const vec ordered = (vec)__builtin_shuffle((ivec)bytes, lane % (LANES / 4) * 4 + lane / (LANES / 4));
-    if (lanes == STRIP) return store((real*)to, ordered);
-#ifdef __AVX512F__
-    _mm512_mask_storeu_epi8(to, (1ull << lanes) - 1, (Register)ordered);
-#else
-    store_bytes(to, ordered, lanes & -2);
-    if (lanes & 1) to[lanes - 1] = ((const uint8_t*)&ordered)[lanes - 1];
-#endif
-#else
-    UNROLL (v, vectors) {
-        const vec bounded = saturate(values[v], splat(low_byte - e.zero_point), splat(high));
-        store_narrowed(to + v * LANES, from_units(bounded, &e), lanes - v * LANES);
-    }
-#endif
-}
+// No sum times a factor of at most the first, plus terms of at most the second, overflows an int32.
+static const real MAX_FACTOR = 0.5, MAX_TERM = 1 << 20;
 
 INLINE vec scaled_sums(const Strip* s, const Sums sums, int v) {
     typedef uint32_t Wrapping __attribute__((vector_size(VECTOR_BYTES)));
@@ -62,18 +26,25 @@ INLINE vec rounded(vec values, const Encoding* e) {
 INLINE void finish_bytes(Form form, int vectors, long lanes, const Strip* restrict s, const Sums* sums,
                          const Place* places, long count) {
     const Encoding y = s->layer->y, rounding = s->layer->sums;
+    const Bytes low = s->low + (Bytes){0}, high = s->high + (Bytes){0};
+    const bool is_bounded = s->low || s->high < 255 || y.flip;
     for (const Place* place = places; place < places + count; ++place) {
-        vec values[STRIP_VECTORS];
+        ivec integers[STRIP_VECTORS];
         UNROLL (v, vectors) {
-            values[v] = scaled_sums(s, sums[place->slot], v);
-            if (form == PLAIN) continue;
-            const uint8_t* from = (const uint8_t*)s->side + place->side + v * LANES;
-            const vec side = to_reals(load_widened(from, v < vectors - 1 ? LANES : lanes - v * LANES));
-            const vec added = side * s->side_ratio + s->side_offset;
-            values[v] =
-                form == WITH_SIDE ? values[v] + added : rounded(values[v], &rounding) * s->sums_ratio + added;
+            vec values = scaled_sums(s, sums[place->slot], v);
+            if (form != PLAIN) {
+                const uint8_t* from = (const uint8_t*)s->side + place->side + v * LANES;
+                const vec side = to_reals(load_widened(from, v < vectors - 1 ? LANES : lanes - v * LANES));
+                const vec added = side * s->side_ratio + s->side_offset;
+                values =
+                    form == WITH_SIDE ? values + added : rounded(values, &rounding) * s->sums_ratio + added;
+            }
+            integers[v] = to_integers(values);
         }
-        store_strip((uint8_t*)s->y + place->y, values, vectors, lanes, s->high, s->low_byte, y);
+        Bytes bytes = to_bytes(integers, vectors, y.zero_point);
+        if (__builtin_expect(is_bounded, false))
+            bytes = smaller_bytes(larger_bytes(bytes, low), high) ^ (uint8_t)y.flip;
+        store_strip((uint8_t*)s->y + place->y, bytes, lanes);
     }
 }
 
@@ -133,12 +104,30 @@ static Finish* choose_finish(Strip* s, const Layer* l) {
     const float high = kind == RELU6 ? 6 : kind == CLIP ? l->beta : INFINITY;
     const float low = kind == CLIP ? l->alpha : kind == IDENTITY ? -INFINITY : 0;
     const vec bounds = rounded((vec){low < high ? low : high, high} / l->y.scale, &l->y);
-    s->low_byte = bounds[0] + l->y.zero_point, s->high = bounds[1];
+    s->low = bounds[0] + l->y.zero_point, s->high = bounds[1] + l->y.zero_point;
     if (!s->side) return finish_plain;
     s->side_ratio = l->side_scale * l->side.scale / l->y.scale;
     s->side_offset = -l->side.zero_point * s->side_ratio;
     s->sums_ratio = l->sums.scale / l->y.scale;
+    if (!(fabsf(s->side_ratio) + s->sums_ratio <= MAX_TERM)) return finish_any;
     return l->sums.is_used ? finish_rounded : finish_with_side;
+}
+
+// Sets the factors and biases that give sums in that unit, and says whether they are all moderate.
+static bool set_factors(Strip* s, const convengine_operands* operands, long channel, float unit) {
+    const real factor = s->layer->conv_scale * s->layer->x.scale / unit;
+    ivec are_moderate = ~(ivec){0};
+    for (long v = 0; v * LANES < s->lanes; ++v) {
+        const long first = channel + v * LANES, lanes = s->lanes - v * LANES;
+        s->factors[v] = load_first((const real*)operands->w_scale + first, lanes) * factor;
+        s->biases[v] = splat(0);
+        if (operands->bias)
+            s->biases[v] = load_first((const real*)operands->bias + first, lanes) * (1 / unit);
+        if (operands->slope) s->slopes[v] = load_first((const real*)operands->slope + first, lanes);
+        are_moderate &= (s->factors[v] * s->factors[v] <= MAX_FACTOR * MAX_FACTOR) &
+                        (s->biases[v] * s->biases[v] <= MAX_TERM * MAX_TERM);
+    }
+    return !memcmp(&are_moderate, &(ivec[]){~(ivec){0}}, sizeof are_moderate);
 }
 
 void prepare_strip(Strip* s, const Call* call, const Task* task, long number) {
@@ -152,16 +141,12 @@ void prepare_strip(Strip* s, const Call* call, const Task* task, long number) {
     s->side = operands->side_input ? (char*)operands->side_input + side * (l->side.is_used ? 1 : sizeof(real))
                                    : NULL;
     s->finish = choose_finish(s, l);
-    const float unit = l->sums.is_used ? l->sums.scale : s->finish == finish_any ? 1 : l->y.scale;
-    const real factor = l->conv_scale * l->x.scale / unit;
     const int32_t* totals = call->totals + task->block * whole_vectors(outputs) + number * STRIP;
-    for (long v = 0; v * LANES < s->lanes; ++v) {
-        const long first = channel + v * LANES, lanes = s->lanes - v * LANES;
-        s->offsets[v] = ((const ivec*)totals)[v] * -l->x.zero_point;
-        s->factors[v] = load_first((const real*)operands->w_scale + first, lanes) * factor;
-        s->biases[v] = splat(0);
-        if (operands->bias)
-            s->biases[v] = load_first((const real*)operands->bias + first, lanes) * (1 / unit);
-        if (operands->slope) s->slopes[v] = load_first((const real*)operands->slope + first, lanes);
+    for (long v = 0; v * LANES < s->lanes; ++v) s->offsets[v] = ((const ivec*)totals)[v] * -l->x.zero_point;
+    if (l->sums.is_used) {
+        set_factors(s, operands, channel, l->sums.scale);
+    } else if (s->finish == finish_any || !set_factors(s, operands, channel, l->y.scale)) {
+        s->finish = finish_any;
+        set_factors(s, operands, channel, 1);
     }
 }

@@ -25,10 +25,8 @@ struct Strip {
     long lanes;
     char* y;
     const char* side;
-    // In units of the result: the activation's bounds, and what the rounded sums and the side input count
-    // for.
-    float high, sums_ratio, side_ratio, side_offset;
-    int32_t low_byte;
+    float sums_ratio, side_ratio, side_offset;  // What those count for, in units of the result.
+    uint8_t low, high;                          // The activation's bounds.
 };
 
 // Prepares a block's strip with that number, for places that are counted from the task's first.

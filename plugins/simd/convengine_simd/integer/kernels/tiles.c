@@ -7,11 +7,17 @@
 
 #ifdef __AMX_INT8__
 
-enum { TILE_ROWS = 16 };
+enum { TILE_ROWS = 16, L1_BYTES = 24 << 10 };
 
 // The tiles 0 to 3 have sums, 4 and 5 have x, and 6 and 7 have weights.
 #define MOVE(instruction, tile, address, pitch) \
     __asm__ volatile(instruction " (%0,%1), %%tmm" #tile::"r"(address), "r"((long)(pitch)) : "memory")
+// Weights that the L1 cache cannot hold must not drive x out of it.
+#define LOAD_WEIGHTS(tile, address)                                              \
+    do {                                                                         \
+        if (streams) MOVE("tileloaddt1", tile, address, vectors * sizeof(ivec)); \
+        else MOVE("tileloadd", tile, address, vectors * sizeof(ivec));           \
+    } while (false)
 #define STORE(tile, address) \
     __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1)" ::"r"(address), "r"(sizeof(Sums)) : "memory")
 
@@ -31,8 +37,8 @@ INLINE void finish_some(Chores* c, long count) {
     c->places += count, c->count -= count;
 }
 
-INLINE void multiply_panel(bool is_tall, bool is_wide, const Product* p, const char* x, const ivec* w,
-                           ivec* sums, Chores* c) {
+INLINE void multiply_panel(bool is_tall, bool is_wide, bool streams, const Product* p, const char* x,
+                           const ivec* w, ivec* sums, Chores* c) {
     const long pitch = p->pitch, vectors = 1 + is_wide, words = p->words, pieces = p->pieces;
     const int32_t* const offsets = p->offsets;
     _tile_zero(0);
@@ -42,9 +48,9 @@ INLINE void multiply_panel(bool is_tall, bool is_wide, const Product* p, const c
     for (long piece = 0; piece < pieces; ++piece, w += vectors * words) {
         const char* from = x + offsets[piece];
         MOVE("tileloadd", 4, from, pitch);
-        MOVE("tileloaddt1", 6, w, vectors * sizeof(ivec));
+        LOAD_WEIGHTS(6, w);
         _tile_dpbusd(0, 4, 6);
-        if (is_wide) MOVE("tileloaddt1", 7, w + 1, vectors * sizeof(ivec));
+        if (is_wide) LOAD_WEIGHTS(7, w + 1);
         if (is_wide) _tile_dpbusd(1, 4, 7);
         if (is_tall) MOVE("tileloadd", 5, from + TILE_ROWS * pitch, pitch);
         if (is_tall) _tile_dpbusd(2, 5, 6);
@@ -64,6 +70,7 @@ void multiply(const Product* p) {
     const Place *first = p->places, *const end = first + p->count;
     const long depth = p->pieces * p->words, blocks = end[-1].source / SLOTS + 1;
     const long steps = blocks * p->strip_count * p->pieces * (STRIP_VECTORS / PANEL_VECTORS);
+    const bool streams = p->strip_count * depth * sizeof(Sums) > L1_BYTES;
     Chores c = {.ahead = p->ahead, .ahead_end = p->ahead_end};
     c.lines = ceil_div(p->ahead_end - p->ahead, steps * CACHE_LINE);
     const long step = max(ceil_div(SLOTS, p->pieces * (STRIP_VECTORS / PANEL_VECTORS)), 2);
@@ -78,10 +85,10 @@ void multiply(const Product* p) {
             for (long v = 0; v * LANES < strip->lanes; v += PANEL_VECTORS) {
                 const bool is_wide = (v + 1) * LANES < strip->lanes;
                 ivec* sums = buffers[turn][0] + v;
-                if (is_tall && is_wide) multiply_panel(true, true, p, x, w, sums, &c);
-                else if (is_tall) multiply_panel(true, false, p, x, w, sums, &c);
-                else if (is_wide) multiply_panel(false, true, p, x, w, sums, &c);
-                else multiply_panel(false, false, p, x, w, sums, &c);
+                if (is_tall && is_wide) multiply_panel(true, true, streams, p, x, w, sums, &c);
+                else if (is_tall) multiply_panel(true, false, streams, p, x, w, sums, &c);
+                else if (is_wide) multiply_panel(false, true, streams, p, x, w, sums, &c);
+                else multiply_panel(false, false, streams, p, x, w, sums, &c);
                 w += (1 + is_wide) * depth;
             }
             finish_some(&c, SLOTS);
