@@ -16,6 +16,39 @@ from convengine.ir.encoding import Encoding, checked_scales
 _MAX_WEIGHT = 2**24  # float32 holds each integer up to this.
 
 
+class Dequantized(np.ndarray[Any, Any]):
+    """A front end's constant in float32, which remembers its integers. What is computed from it does not."""
+
+    integers: NDArray[Any] | None = None  # Less their zero points.
+    scales: NDArray[Any]
+
+    @classmethod
+    def of(cls, integers: NDArray[Any], scales: NDArray[Any], zero_points: NDArray[Any]) -> Dequantized:
+        """The scales and zero points have no axis, or one that is followed by axes of length 1."""
+        is_small = integers.itemsize == 1
+        if zero_points.any():
+            integers = np.asarray(integers.astype(np.int16 if is_small else np.int64) - zero_points)
+            integers.flags.writeable = False
+        values = np.asarray(np.multiply(integers, scales, dtype=np.float32)).view(cls)
+        values.integers, values.scales = integers if is_small else None, scales
+        values.flags.writeable = False
+        return values
+
+
+def integer_weights(
+    w: NDArray[Any], output_axis: int, repeats: int = 1
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """`w` and `w_scale` for a Graph: integers, if w has scales that vary only along that axis.
+
+    A deconvolution's groups are so many `repeats` of the axis.
+    """
+    if isinstance(w, Dequantized) and w.integers is not None and w.scales.ndim in (0, w.ndim - output_axis):
+        return w.integers, np.tile(
+            w.scales.reshape(-1), min(max(repeats, 1), len(w)) if w.scales.size > 1 else 1
+        )
+    return w, None
+
+
 def quantized(x: Node, encoding: Encoding, name: str) -> Node:
     """The nearest values to x that the encoding holds."""
     held = encoding.unsigned

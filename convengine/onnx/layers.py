@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from convengine.graph import extents
 from convengine.graph.extents import unknown
+from convengine.graph.integers import integer_weights
 from convengine.graph.nodes import Node
 from convengine.onnx.calls import Call, Table, axes_in, axis_in
-from convengine.onnx.values import Declined, Dequantized, Given
+from convengine.onnx.values import Declined, Given
 from convengine.onnx.weights import frozen
 
 LAYERS = Table()
@@ -37,13 +38,6 @@ def _weights(call: Call, index: int, role: str = "weight") -> NDArray[Any]:
     if not weights.size:
         raise Declined(f"its {role} is empty")
     return weights
-
-
-def _integers(w: NDArray[Any], output_axis: int) -> tuple[NDArray[Any], NDArray[Any] | None]:
-    """The weights' integers and their scales, if those vary only along that axis. Otherwise, w and None."""
-    if isinstance(w, Dequantized) and w.integers is not None and w.scales.ndim in (0, w.ndim - output_axis):
-        return w.integers, w.scales.reshape(-1)
-    return w, None
 
 
 def _spatial_axes(x: Node) -> int:
@@ -86,11 +80,9 @@ def _conv(call: Call) -> Node:
             f"its weights have shape {w.shape}, which does not fit its input or its kernel_shape"
         )
     auto_pad, window = _window(call, count)
-    w, scales = _integers(w, call.op != "Conv")
+    w, scales = integer_weights(w, 0) if call.op == "Conv" else integer_weights(w, 1, groups)
     if call.op == "Conv":
         return call.graph.conv(x, w, bias, groups=groups, w_scale=scales, **window)
-    if scales is not None and scales.size > 1:
-        scales = np.tile(scales, max(min(groups, len(w)), 1))
 
     extra: list[Any] = _each(call, "output_padding", count, 0)
     wanted = call.integers("output_shape", [])
@@ -117,7 +109,7 @@ def _matmul(call: Call) -> Node:
         raise Declined("its second factor is a batch of matrices")
     if w.ndim == 1:
         return call.graph.reshape(call.graph.linear(x, w[None]), x.shape[:-1])
-    w, scales = _integers(w, w.ndim - 1)
+    w, scales = integer_weights(w, w.ndim - 1)
     return call.graph.linear(x, w.reshape(w.shape[-2:]).T, w_scale=scales)
 
 
@@ -129,7 +121,7 @@ def _gemm(call: Call) -> Node:
     if call.integer("transA", 0) and len(x.shape) > 1:
         x = graph.transpose(x, (*range(len(x.shape) - 2), -1, -2))
     alpha, beta, is_transposed = call.real("alpha", 1.0), call.real("beta", 1.0), call.integer("transB", 0)
-    w, scales = _integers(w if alpha == 1 else frozen(w * alpha), not is_transposed)
+    w, scales = integer_weights(w if alpha == 1 else frozen(w * alpha), not is_transposed)
     linear = functools.partial(graph.linear, x, w := w if is_transposed else w.T, w_scale=scales)
     if not call.has(2) or not beta:
         return linear()

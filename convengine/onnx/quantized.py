@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convengine.graph.integers import Dequantized
 from convengine.graph.nodes import Node
 from convengine.ir.encoding import checked_scales
 from convengine.onnx.arithmetic import ARITHMETIC
 from convengine.onnx.calls import Call, Table, axis_in
 from convengine.onnx.layers import LAYERS
 from convengine.onnx.movement import MOVEMENT
-from convengine.onnx.values import BYTES, Declined, Dequantized, Integers, Value
+from convengine.onnx.values import BYTES, Declined, Integers, Value
 from convengine.onnx.weights import frozen, numpy_type
 
 QUANTIZED = Table()
@@ -60,12 +61,7 @@ def _dequantized(call: Call, index: int, axis: int = 0) -> Value:
         raise Declined(f"it works on {dtype or 'an unknown type'}")
     scales, points = _parameters(call, index + 1, dtype, call.shape(index), axis)
     if isinstance(x, np.ndarray):
-        integers = frozen(
-            np.asarray(x.astype(np.int16 if dtype in BYTES else np.int64) - points) if points.any() else x
-        )
-        values = np.asarray(np.multiply(integers, scales, dtype=np.float32)).view(Dequantized)
-        values.integers, values.scales = integers if dtype in BYTES else None, scales
-        return frozen(values)
+        return Dequantized.of(x, scales, points)
     node = call.scope.node(call.names[index], may_be_integers=True)
     if scales.size == 1:
         return graph.dequantize(node, scales.item(), points.item(), dtype)

@@ -53,13 +53,6 @@ class Integers:
         return self.node.shape
 
 
-class Dequantized(np.ndarray[Any, Any]):
-    """A constant that is `integers` times `scales`, which broadcast. What is computed from it has neither."""
-
-    integers: NDArray[Any] | None = None
-    scales: NDArray[Any]
-
-
 @dataclass(eq=False)
 class Given:
     """A value that our graph does not compute: an input, or a result of another stage.

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 Outputs = dict[str, Tensor]  # By their paths in a model's result.
 
 # A sum of many terms, or Winograd's transform, rounds by many units in the last place.
 _UNITS = 64
 _TF32_ROUNDING = 2.0**-11
+_QUANTIZED_ROUNDING = 2.0**-8  # The least error moves a value that lies at a tie by a whole unit.
 _MARGIN = 6  # Over what disturbed weights change.
 _MAX_DEPTH = 8
 
@@ -57,13 +58,21 @@ def rounding_of(tensor: Tensor, has_tf32: bool) -> float:
     return torch.finfo(dtype).eps * (_UNITS if dtype.itemsize >= 4 else 0.5)
 
 
+def _is_quantized(model: nn.Module) -> bool:
+    nodes = (
+        node for each in model.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes
+    )
+    return any(getattr(node.target, "namespace", None) == "quantized_decomposed" for node in nodes)
+
+
 @torch.no_grad()
 def disturb(model: nn.Module, has_tf32: bool) -> float:
     """Changes each weight as much as rounding may, and returns the largest such share."""
     generator, largest = torch.Generator().manual_seed(0), 0.0
-    weights = *model.parameters(), *(each for each in model.buffers() if each.dim() > 1)
+    least = _QUANTIZED_ROUNDING * _is_quantized(model)
+    weights = *model.parameters(), *(each for each in model.buffers() if each.dim() > 1 or least)
     for weight in (each for each in weights if each.is_floating_point() and each.layout is torch.strided):
-        largest = max(largest, rounding := rounding_of(weight, has_tf32))
+        largest = max(largest, rounding := max(rounding_of(weight, has_tf32), least))
         noise = torch.empty(weight.shape, device="cpu").uniform_(-rounding, rounding, generator=generator)
         # A whole number may be an index, and an infinity a mask.
         weight.data = weight.where(weight == weight.round(), weight + weight * noise.to(weight.device)).to(

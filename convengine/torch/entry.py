@@ -16,7 +16,7 @@ from torch.utils import _pytree
 from convengine.engine import Engine
 from convengine.torch.conversion import CONVS, DECONVS, Redirection, wrapper_of
 from convengine.torch.handbacks import count_unfused
-from convengine.torch.methods import Computation, Maker, method_in
+from convengine.torch.methods import Computation, DeepCopy, Maker, method_in
 from convengine.torch.observers import is_intercepted
 from convengine.torch.visits import Trip, is_inferring, is_recording, recording
 
@@ -57,6 +57,8 @@ class FrozenMethod(Computation):
         if self.name in vars(module) and not method_in(vars(module)[self.name]):
             vars(module)[f"_{self.name}_before_freezing"] = vars(module)[self.name]
         super().__init__(module, engine)
+        if hasattr(type(module), DeepCopy.name):
+            vars(module)[DeepCopy.name] = DeepCopy(module, engine)
         if callable(own := getattr(type(module), self.name, None)):
             vars(module)[self.name] = MethodType(wrapper_of(own), self)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeAlias
 
-from torch import nn
+from torch import fx, nn
 
 from convengine.engine import Engine
 
@@ -81,6 +81,26 @@ def remake(
     return module
 
 
+def _without_methods(state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
+    ours = _methods(module)
+    return {name: value for name, value in state.items() if name not in ours}
+
+
+class DeepCopy(Method):
+    """Overrides `__deepcopy__`, for a class whose own would copy the Methods with all other attributes."""
+
+    name = "__deepcopy__"
+
+    def __call__(self, memo: dict[int, Any]) -> nn.Module:
+        module = self.module()
+        names = _methods(module).keys()
+        memo.update((id(vars(module)[name]), None) for name in names)
+        twin: nn.Module = getattr(type(module), self.name)(module, memo)
+        for name in names:
+            vars(twin).pop(name, None)
+        return remake(lambda: twin, (), _computations(module))
+
+
 class _Replicate(Method):
     """Overrides the method that DataParallel copies a module with, so that replicas stay converted."""
 
@@ -100,6 +120,7 @@ class _Reduce(Method):
         module = self.module()
         make, arguments, *rest = getattr(type(module), self.name)(module, protocol)
         if rest and isinstance(rest[0], dict):  # The state.
-            ours = _methods(module)
-            rest[0] = {name: value for name, value in rest[0].items() if name not in ours}
+            rest[0] = _without_methods(rest[0], module)
+        elif isinstance(module, fx.GraphModule):  # It has its state as its first argument.
+            arguments = _without_methods(arguments[0], module), *arguments[1:]
         return remake, (make, arguments, _computations(module)), *rest

@@ -15,6 +15,8 @@ from convengine.graph.nodes import Network, Node
 from convengine.graph.passes.patterns import scaled_weights
 from convengine.ir.encoding import MAX_TERMS
 
+_MAX_CROSSED = 8  # The nodes in a row that one rounding moves past.
+
 
 def dequantize_weights(network: Network) -> Network:
     """Gives floats for weights to each convolution that cannot sum integers. A network needs this to run."""
@@ -49,7 +51,7 @@ def _obstacle(conv: ops.Conv, x: Node) -> str:
 
 
 def hoist_rounding(network: Network) -> Network:
-    """Rounds before views and concats, next to what computes the values, unless they are rounded already."""
+    """Rounds before views, concats and max pools, next to what computes the values."""
 
     def rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
         if not isinstance(node.operation, ops.Quantize):
@@ -59,7 +61,7 @@ def hoist_rounding(network: Network) -> Network:
 
         @functools.cache
         def rounded(x: Node, depth: int = 0) -> Node:
-            is_crossed = isinstance(x.operation, ops.Transpose | ops.Reshape | ops.Concat) and depth < 8
+            is_crossed = _commutes(x.operation) and depth < _MAX_CROSSED
             if x.encoding == encoding or not (is_crossed and is_private(x)):
                 return quantized(x, encoding, node.name)
             return x.changed([rounded(each, depth + 1) for each in x.inputs])
@@ -68,6 +70,12 @@ def hoist_rounding(network: Network) -> Network:
         return None if isinstance(new.operation, ops.Quantize) and new.inputs == node.inputs else new
 
     return network.rewritten(rule)
+
+
+def _commutes(operation: ops.Operation) -> bool:
+    """Whether rounding its inputs is the same as rounding its result, and may be quicker."""
+    is_max_pool = isinstance(operation, ops.Pool) and operation.only_picks
+    return is_max_pool or isinstance(operation, ops.Transpose | ops.Reshape | ops.Concat)
 
 
 def fuse_rounding(network: Network) -> Network:

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree
 
+from convengine.torch.capture.quantized import QUANTIZED_NAMESPACE
 from convengine.torch.capture.translations import TRANSLATIONS, VIEWS
 from convengine.torch.functional import convolution
 
@@ -51,6 +52,8 @@ def name_of(node: fx.Node) -> str:
         return str(target) if node.op == "call_method" else ""
     if isinstance(packet := getattr(target, "overloadpacket", target), torch._ops.OpOverloadPacket):
         namespace, _, name = packet._qualified_op_name.partition("::")
+        if namespace == QUANTIZED_NAMESPACE:
+            return f"decomposed_{name}"
         if namespace != "aten" or name == "convolution":
             return ""
     else:

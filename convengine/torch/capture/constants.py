@@ -21,6 +21,7 @@ from convengine.torch.capture.calls import (
     tensors_in,
     with_bases,
 )
+from convengine.torch.capture.quantized import QUANTIZED_NAMESPACE
 
 
 class _WithoutEffects(TorchDispatchMode):
@@ -30,7 +31,12 @@ class _WithoutEffects(TorchDispatchMode):
         # A batch norm's schema does not say that it updates the statistics that it is given.
         updates = "batch_norm" in func.__name__ and isinstance(args[3], Tensor) and args[5] is True
         is_random = torch.Tag.nondeterministic_seeded in func.tags
-        if updates or is_random or func._schema.is_mutable or func.namespace != "aten":
+        if (
+            updates
+            or is_random
+            or func._schema.is_mutable
+            or func.namespace not in ("aten", QUANTIZED_NAMESPACE)
+        ):
             raise UnsupportedError(f"{func} has an effect")
         return func(*args, **(kwargs or {}))
 

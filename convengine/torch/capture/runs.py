@@ -15,11 +15,13 @@ from convengine.errors import UnsupportedError
 from convengine.graph.compiled import CompiledGraph
 from convengine.graph.nodes import Network
 from convengine.graph.passes.views import inverse
+from convengine.ir.tensor import DType
 from convengine.torch.capture.calls import example, is_pure, name_of, order_of, reads_tensors, tensors_in
 from convengine.torch.capture.constants import Constants
+from convengine.torch.capture.quantized import QUANTIZE
 from convengine.torch.capture.sizes import symbol_inputs
 from convengine.torch.capture.translations import VIEWS
-from convengine.torch.capture.translator import Translator, require_translatable
+from convengine.torch.capture.translator import Translator, integer_type, require_translatable
 from convengine.torch.functional import DTYPES
 
 _PRODUCTS = {"linear", "matmul", "mm"}
@@ -40,7 +42,8 @@ class Run:
             node.name: graph.transpose(translator.values[node], order)
             for node, order in zip(results, orders, strict=True)
         }
-        network = Network(outputs, graph._dtype)
+        integers = {node.name: DType.of(dtype) for node in results if (dtype := integer_type(example(node)))}
+        network = Network(outputs, graph._dtype, integers)
         self.graph = CompiledGraph(
             network, {each.name: each for each in network.inputs}, engine, str(example(results[0]).device)
         )
@@ -89,7 +92,7 @@ class _Partitioner:
 
     def _take(self, node: fx.Node) -> None:
         require_translatable(node, self._constants)
-        value = tensors_in(example(node))[0]
+        value = tensors_in(example(node.all_input_nodes[0] if name_of(node) == QUANTIZE else node))[0]
         if not has_graphs(value):
             raise UnsupportedError(f"graphs have no {value.dtype} on {value.device.type}")
         if all(each in self._constants or not tensors_in(example(each)) for each in node.all_input_nodes):
@@ -99,6 +102,7 @@ class _Partitioner:
         if (kind := (value.dtype, value.device)) != self._kind:
             self._close(node)
         self._open, self._kind = self._open or Translator(value.dtype, self._constants, self._symbols), kind
+        self._like = value  # Of the run's floats.
         self._open.add(node)
 
     def _rounds_too_much(self, value: Tensor) -> bool:
@@ -135,7 +139,7 @@ class _Partitioner:
                 node.meta["reason"] = "it is a view"
 
     def _replace(self, translator: Translator, results: Sequence[fx.Node], before: fx.Node) -> None:
-        run = Run(translator, results, self._engine_of(example(results[0])))
+        run = Run(translator, results, self._engine_of(self._like))
         feeds = {each.name: node for each, node in translator.feeds.items()}
         self.runs.append(run)
         with self._graph.inserting_before(before):

@@ -16,8 +16,10 @@ import numpy as np
 from convengine.errors import UnsupportedError
 from convengine.graph.builder import Graph
 from convengine.graph.extents import Extent
+from convengine.graph.integers import integer_weights
 from convengine.graph.nodes import Node
 from convengine.torch.arguments import find_geometry
+from convengine.torch.capture import quantized
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -66,6 +68,7 @@ def _convolution(at: Site, is_deconv: bool, axes: int, x: Any, w: Any, bias: Any
     assert geometry
     options = geometry._asdict()
     del options["is_deconv"]
+    w, options["w_scale"] = integer_weights(w, is_deconv, geometry.groups if is_deconv else 1)
     if is_deconv:
         return at.graph.deconv(x, w, bias, **options)
     del options["output_padding"]
@@ -75,7 +78,18 @@ def _convolution(at: Site, is_deconv: bool, axes: int, x: Any, w: Any, bias: Any
 @_for("linear")
 def _linear(at: Site, input: Any, weight: Any, bias: Any = None) -> Node:
     _require_constant(weight, bias)
-    return at.graph.linear(input, weight, bias)
+    weight, scales = integer_weights(weight, 0)
+    return at.graph.linear(input, weight, bias, w_scale=scales)
+
+
+@_for(quantized.QUANTIZE)
+def _quantize(at: Site, *arguments: Any) -> Node:
+    return quantized.quantize(at.graph, *arguments)
+
+
+@_for(quantized.DEQUANTIZE)
+def _dequantize(at: Site, *arguments: Any, **options: Any) -> Node:
+    return quantized.dequantize(at.graph, *arguments, **options)
 
 
 @_for("matmul mm")

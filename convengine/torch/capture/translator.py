@@ -22,6 +22,7 @@ from convengine.torch.capture.calls import (
     tensors_in,
 )
 from convengine.torch.capture.constants import Constants
+from convengine.torch.capture.quantized import BYTES, DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE, weights_of
 from convengine.torch.capture.sizes import Sizes
 from convengine.torch.capture.translations import TRANSLATIONS, Site
 
@@ -58,9 +59,16 @@ class Translator:
     def feed(self, node: fx.Node) -> Node:
         """The graph's input for a tensor."""
         if node not in self._inputs:
-            self._inputs[node] = self.graph.input(node.name, self.sizes.of(example(node).shape))
+            value = example(node)
+            self._inputs[node] = self.graph.input(node.name, self.sizes.of(value.shape), integer_type(value))
             self.feeds[self._inputs[node]] = node
         return self._inputs[node]
+
+    def _has_bytes(self, node: fx.Node) -> bool:
+        return (
+            example(node).dtype is self._wide is torch.float32
+            and example(node.all_input_nodes[0]).dtype in BYTES
+        )
 
     def _argument(self, node: fx.Node) -> Any:
         value = example(node)
@@ -69,12 +77,19 @@ class Translator:
         if isinstance(value, Tensor):
             if node not in self._constants:
                 return self.feed(node)
+            if name_of(node) in (DEQUANTIZE, DEQUANTIZE_CHANNELS) and self._has_bytes(node):
+                return weights_of(name_of(node), [*fx.map_arg(node.args, self._constants.take)])
             array = self._constants.take(node).to("cpu", self._wide).numpy()
             array.flags.writeable = False  # So that the graph does not copy it again.
             return array
         if isinstance(value, torch.SymInt | torch.Size | int):
             return self.sizes.of(value)
         raise UnsupportedError("one of its arguments is known only when it runs")
+
+
+def integer_type(value: Tensor) -> torch.dtype | None:
+    """The tensor's type, if it is of a graph's integers."""
+    return value.dtype if value.dtype in BYTES else None
 
 
 def require_translatable(node: fx.Node, constants: Container[fx.Node] = ()) -> None:
@@ -91,6 +106,11 @@ def require_translatable(node: fx.Node, constants: Container[fx.Node] = ()) -> N
     tensors = tensors_in([example(each) for each in (node, *node.all_input_nodes)])
     if not all(map(is_plain, tensors)):
         raise UnsupportedError("one of its tensors is empty or not dense")
+    if name_of(node) in (QUANTIZE, DEQUANTIZE):
+        real, integer = (each.dtype for each in tensors[:2][:: 1 if name_of(node) == DEQUANTIZE else -1])
+        if real is not torch.float32 or integer not in BYTES:
+            raise UnsupportedError("a graph quantizes only float32, to 8 bits")
+        return
     typed = tensors_in([example(each) for each in (node, *node.all_input_nodes) if each not in constants])
     is_real = all(each.is_floating_point() for each in tensors)
     if (

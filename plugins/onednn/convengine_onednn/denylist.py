@@ -45,6 +45,16 @@ DENIALS = (
     Denial("*_1x1:avx512*", _strided_gradient_with_tail(16), _OVERRUN),
     *(Denial(names, _may_saturate, _SATURATION) for names in ("*:avx2", "*:avx512_core", "*gemm*:jit")),
     Denial(
+        "jit_1x1:*amx",
+        lambda p: p.encodings is not None,
+        "its 1x1 kernel for AMX writes outside its buffers on integers",
+    ),
+    Denial(
+        "jit_*int8:*",
+        lambda p: max(p.dilation) > 1,
+        "its older kernels for integers get the padding of a dilated filter wrong",
+    ),
+    Denial(
         "*brdgmm_dw:avx2*",
         lambda p: p.epilogue.side_input_scale != 1,
         "its AVX2 depthwise kernel scales a side input with an AVX-512 instruction",

@@ -45,17 +45,12 @@ class Layer:
             self.batch, self.axes = problem.x.shape[0], (_NO_AXIS, _NO_AXIS, *problem.axes)[-3:]
             self._steps = [step for spec in tensors for step in (spec.strides[0], *_spatial(spec))]
 
-    @property
-    def is_depthwise(self) -> bool:
-        """Whether it has several groups, of one channel each."""
-        return self.inputs == self.outputs == 1 < self.groups
-
-    def encode(self, is_depthwise: bool, tiling: Tiling) -> bytes:
+    def encode(self, method: int, tiling: Tiling) -> bytes:
         """The context of its kernels."""
         problem, epilogue, encodings = self.problem, self.problem.epilogue, self.problem.encodings
         assert encodings
         numbers = [
-            is_depthwise,
+            method,
             *tiling,
             problem.prepacked,
             self.batch,

@@ -14,7 +14,14 @@ from convengine_simd.integer import tilings
 from convengine_simd.integer.layer import Layer, Tiling
 from convengine_simd.integer.tilings import Machine
 
-TILES, DOTS, DEPTHWISE = "int8_tiles", "int8_dots", "int8_depthwise"
+TILES = "int8_tiles"
+# Each method's number in layer.h, and its cost model.
+_METHODS = {
+    TILES: (0, tilings.products),
+    "int8_dots": (0, tilings.products),
+    "int8_depthwise": (1, tilings.depthwise),
+    "int8_winograd": (2, tilings.winograd),
+}
 _OFFERED = 4  # Of one method.
 # The contest times a kernel on weights that are in the cache, and in a network they are not. So it only
 # chooses among tilings whose estimates, which count that, are close. Methods may be further apart.
@@ -51,7 +58,11 @@ class IntegerKernels:
 
     def __init__(self, instruction_set: str, extensions: tuple[str, ...]) -> None:
         vectors = next((name for name in extensions if name.endswith("vnni")), instruction_set)
-        self._names = {DOTS: vectors, DEPTHWISE: vectors} | ({TILES: "amx"} if "amx" in extensions else {})
+        self._names = {
+            method: "amx" if method == TILES else vectors
+            for method in _METHODS
+            if method != TILES or "amx" in extensions
+        }
         self._threads = builds.load(instruction_set).threads
         self._offers = functools.lru_cache(64)(self._list)
 
@@ -74,7 +85,7 @@ class IntegerKernels:
         """The kernel of one of its candidates."""
         name, layer = self._names[candidate.name], Layer(problem)
         module, tiling = _load(name), Tiling(**{key: int(value) for key, value in candidate.params.items()})
-        context = layer.encode(candidate.name == DEPTHWISE, tiling)
+        context = layer.encode(_METHODS[candidate.name][0], tiling)
         workspace_bytes, packed_bytes, _ = module.needs(context)
         packing = None
         if problem.prepacked:
@@ -94,20 +105,15 @@ class IntegerKernels:
 
     def _of_method(self, layer: Layer, method: str, threads: int) -> list[_Offer]:
         """The best tiling of each kind, the best first."""
-        if method == DEPTHWISE and not layer.is_depthwise:
-            return []
         module = _load(self._names[method])
-        estimate = tilings.depthwise if method == DEPTHWISE else tilings.products
+        number, estimate = _METHODS[method]
         machine = Machine(module.LANES, module.TERMS, method == TILES, threads)
         found = list(estimate(layer, machine))
-        if threads > 1 and min(found).cycles < _SINGLE_THREAD_CYCLES:
+        if found and threads > 1 and min(found).cycles < _SINGLE_THREAD_CYCLES:
             found += estimate(layer, machine._replace(threads=1))
         best: dict[object, _Offer] = {}
         for cycles, tiling, kind in sorted(found):
             key = kind, tiling.threads
-            if (
-                key not in best
-                and module.needs(layer.encode(method == DEPTHWISE, tiling))[2] <= _MAX_THREAD_BYTES
-            ):
+            if key not in best and module.needs(layer.encode(number, tiling))[2] <= _MAX_THREAD_BYTES:
                 best[key] = _Offer(cycles, method, tiling)
         return list(best.values())

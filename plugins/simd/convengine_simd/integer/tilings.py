@@ -15,6 +15,8 @@ _TILE_ROWS = _TILE_WORDS = 16
 _TASK_CYCLES, _STRIP_CYCLES, _TEAM_CYCLES = 300, 80, 2500
 _FINISH_CYCLES = 4  # For a vector of results.
 _COLD_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 5, 10  # From memory, and from the cache that cores share.
+_WINOGRAD_BATCH = 24  # The tiles that share a pass over the weights.
+_MAX_WINOGRAD_INPUTS = 2**29 // (9 * 255 * 128)
 _L1_BYTES, _L2_BYTES = 32 * 2**10, 2**20
 
 
@@ -69,6 +71,8 @@ def products(layer: Layer, m: Machine) -> Iterator[Estimate]:
 
 def depthwise(layer: Layer, m: Machine) -> Iterator[Estimate]:
     """Those of depthwise.c."""
+    if not layer.inputs == layer.outputs == 1 < layer.groups:
+        return
     depth, height, width = layer.axes
     vectors, words = ceil_div(layer.groups, m.lanes), layer.taps // width.taps * ceil_div(width.taps, m.terms)
     all_columns = {even_size(width.narrow, limit) for limit in (16, 32, 64)}
@@ -88,6 +92,27 @@ def depthwise(layer: Layer, m: Machine) -> Iterator[Estimate]:
         task += (wide_rows * wide_columns * layer.groups > _L2_BYTES / 4) * task / 4
         tiling = Tiling(m.threads, rows, columns, strips, layer.groups)
         yield Estimate(_wall_cycles(layer, m, rows, columns, sets, task), tiling, (columns, sets))
+
+
+def winograd(layer: Layer, m: Machine) -> Iterator[Estimate]:
+    """Those of winograd.c."""
+    depth, height, width = layer.axes
+    fits = depth.taps == 1 and all(
+        (axis.taps, axis.stride, axis.dilation) == (3, 1, 1) for axis in (height, width)
+    )
+    if not fits or m.terms != 2 or not m.lanes <= layer.inputs <= _MAX_WINOGRAD_INPUTS:
+        return
+    vectors, words = ceil_div(layer.outputs, m.lanes), ceil_div(layer.inputs, m.terms)
+    even = {(rows + rows % 2, columns + columns % 2) for rows, columns in _tiles(layer, m)}
+    for (rows, columns), (sets, strips) in itertools.product(even, _sets(vectors, m)):
+        own, tiles = min(strips * _STRIP_VECTORS, vectors), rows * columns // 4
+        weights = own * m.lanes * 4 * 16 * words
+        task = own * (max(tiles, 4) + 1) * (16 * (words + 2) + 16 + 4 * _FINISH_CYCLES)
+        task += tiles * words / m.lanes * 40 + _TASK_CYCLES + strips * _STRIP_CYCLES
+        task += ceil_div(tiles, _WINOGRAD_BATCH) * weights / _SHARED_BYTES_A_CYCLE / 4
+        fetching = weights * layer.groups * ceil_div(sets, m.threads) / _COLD_BYTES_A_CYCLE
+        cycles = _wall_cycles(layer, m, rows, columns, sets * layer.groups, task) + fetching
+        yield Estimate(cycles, Tiling(m.threads, rows, columns, strips), (tiles.bit_length(), sets))
 
 
 def _wall_cycles(

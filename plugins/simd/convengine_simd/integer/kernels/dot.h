@@ -28,8 +28,9 @@ INLINE ivec add_dot(ivec sum, ivec x, ivec w) {
     ivec products;
     __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(x), "v"(w));
 #else
-    sum = (ivec)((uvec)sum + (uvec)((x & 0xffff) * ((ivec)((uvec)w << 16) >> 16)) +
-                 (uvec)((x >> 16) * (w >> 16)));
+    const ivec low = ((ivec)((uvec)x << 16) >> 16) * ((ivec)((uvec)w << 16) >> 16),
+               high = (x >> 16) * (w >> 16);
+    sum = (ivec)((uvec)sum + (uvec)low + (uvec)high);
 #endif
     return sum;
 }

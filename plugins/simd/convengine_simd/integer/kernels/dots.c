@@ -4,7 +4,7 @@
 
 #ifndef __AMX_INT8__
 
-enum { MOST_ROWS = 6, FEWEST_ROWS = 4 };
+enum { MOST_ROWS = 6, FEWEST_ROWS = SPARE_SLOTS + 1 };
 
 // It computes `rows` places, of which the last is repeated if there are only `count`.
 INLINE void multiply_rows(int rows, int vectors, const Product* p, const Place* places, long count,
@@ -46,26 +46,29 @@ static void multiply_block(const Product* p, long vectors, const Place* places, 
         if (vectors == v + 1) multiply_panel(v + 1, p, places, count, w, sums, first_vector);
 }
 
+const ivec* multiply_strip(const Product* p, long lanes, const Place* places, long count, const ivec* w,
+                           Sums* sums, Ahead* ahead) {
+    const long blocks = ceil_div(count, MOST_ROWS);
+    for (long v = 0, vectors; (vectors = min(ceil_div(lanes, LANES) - v, PANEL_VECTORS)) > 0;) {
+        for (long left = blocks, row = 0, rows; left; --left, row += rows) {
+            prefetch_some(ahead);
+            rows = count == SLOTS ? MOST_ROWS : ceil_div(count - row, left);
+            multiply_block(p, vectors, places + row, rows, w, sums + row, v);
+        }
+        v += vectors, w += vectors * p->pieces * p->words;
+    }
+    return w;
+}
+
 void multiply(const Product* p) {
-    _Alignas(CACHE_LINE) Sums sums[SLOTS + FEWEST_ROWS];
-    const long depth = p->pieces * p->words, calls = ceil_div(p->count, MOST_ROWS) * p->strip_count;
-    const long share = ceil_div(p->ahead_end - p->ahead, calls * (STRIP_VECTORS / PANEL_VECTORS));
-    const char* ahead = p->ahead;
+    _Alignas(CACHE_LINE) Sums sums[SLOTS + SPARE_SLOTS];
+    const long steps = ceil_div(p->count, MOST_ROWS) * p->strip_count * (STRIP_VECTORS / PANEL_VECTORS);
+    Ahead ahead = in_steps(p->ahead, steps);
     for (long first = 0; first < p->count; first += SLOTS) {
-        const long count = min(p->count - first, SLOTS), blocks = ceil_div(count, MOST_ROWS);
+        const long count = min(p->count - first, SLOTS);
         const ivec* w = p->weights;
         for (const Strip* strip = p->strips; strip < p->strips + p->strip_count; ++strip) {
-            for (long v = 0, vectors;
-                 (vectors = min(ceil_div(strip->lanes, LANES) - v, PANEL_VECTORS)) > 0;) {
-                for (long left = blocks, row = 0, rows; left; --left, row += rows) {
-                    for (const char* end = ahead + min(share, p->ahead_end - ahead); ahead < end;
-                         ahead += CACHE_LINE)
-                        __builtin_prefetch(ahead, 0, 2);
-                    rows = count == SLOTS ? MOST_ROWS : ceil_div(count - row, left);
-                    multiply_block(p, vectors, p->places + first + row, rows, w, sums + row, v);
-                }
-                v += vectors, w += vectors * depth;
-            }
+            w = multiply_strip(p, strip->lanes, p->places + first, count, w, sums, &ahead);
             strip->finish(strip, sums, p->places + first, count);
         }
     }

@@ -10,7 +10,9 @@ typedef struct {
     _Alignas(CACHE_LINE) atomic_long taken;
 } Queue;
 
-static const Method* method_of(const Layer* l) { return l->method == DEPTHWISE ? &depthwise : &product; }
+static const Method* method_of(const Layer* l) {
+    return l->method == DEPTHWISE ? &depthwise : l->method == WINOGRAD ? &winograd : &product;
+}
 static long vectors_of(const Layer* l) { return blocks_of(l) * ceil_div(block_outputs(l), LANES); }
 
 // Lays out the packed weights, from that address to the one that it leaves there.

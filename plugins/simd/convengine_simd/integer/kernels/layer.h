@@ -1,4 +1,4 @@
-// A quantized convolution as the kernels see it, and what its two methods share. layer.py lays it out.
+// A quantized convolution as the kernels see it, and what its methods share. layer.py lays it out.
 //
 // Channels are contiguous in x, y and the side input. Sums are taken of x as uint8, padded with its zero
 // point, and that point's share is taken away in the epilogue. Integers have no NaN, so a kernel may multiply
@@ -9,7 +9,7 @@
 #include "convengine.h"
 
 enum { DEPTH, HEIGHT, WIDTH, AXES };
-enum { PRODUCT, DEPTHWISE };
+enum { PRODUCT, DEPTHWISE, WINOGRAD };
 
 typedef struct {
     long wide, narrow, taps, stride, dilation, before;
@@ -79,4 +79,4 @@ typedef struct {
     void (*enter)(const Layer* layer), (*leave)(void);  // Round a thread's tasks, if it has them.
 } Method;
 
-extern const Method product, depthwise;
+extern const Method product, depthwise, winograd;

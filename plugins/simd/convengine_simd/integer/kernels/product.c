@@ -1,42 +1,8 @@
-// Dense, grouped, stem and pointwise layers, as a matrix product over a padded copy of a task's part of x.
-//
-// The copy has a plane for each depth tap and for each phase of the row stride. So every tap finds the task's
-// positions at one pitch, if some are counted in the margins between rows. The taps of an undilated filter
-// row are adjacent there, and make one segment of terms.
+// Dense, grouped, stem and pointwise layers, as a matrix product over a task's part of x.
 
-#include "product.h"
+#include "parts.h"
 
-enum { MAX_STRIPS = 16, SPARE_SOURCES = 16 };
-
-// The sizes that follow from the tiling, and a thread's buffers.
-typedef struct {
-    long inputs;          // Of a block.
-    long gap, step;       // In columns: from one that is copied to the next, and from position to position.
-    long span, segments;  // The taps of a segment, and their number.
-    long pieces, words;   // Of a segment, and of a piece.
-    long phases, rows, width;  // The planes of a depth tap, and a plane's rows and positions.
-    Input* copy;
-    int32_t* offsets;
-    Place* places;
-} Partition;
-
-static Partition partition_of(const Layer* l, uintptr_t* scratch) {
-    const Axis *h = &l->axes[HEIGHT], *w = &l->axes[WIDTH];
-    const Tiling* t = &l->tiling;
-    Partition p = {.inputs = l->inputs * t->merges, .span = w->dilation == 1 ? w->taps : 1};
-    p.gap = w->taps == 1 ? w->stride : 1, p.step = w->stride / p.gap;
-    p.segments = l->axes[DEPTH].taps * h->taps * w->taps / p.span;
-    const long words = ceil_div(p.span * p.inputs, TERMS);
-    p.pieces = ceil_div(words, MAX_PIECE), p.words = ceil_div(words, p.pieces);
-    p.phases = min(h->taps, h->stride / gcd(h->stride, h->dilation));
-    p.rows = t->rows + (window_of(h) - 1) / h->stride;
-    p.width = t->columns + (window_of(w) - 1) / p.step;
-    const long sources = l->axes[DEPTH].taps * p.phases * p.rows * p.width + SPARE_SOURCES;
-    p.copy = take(scratch, sources * p.step * p.inputs * sizeof(Input) + 4 * p.pieces + CACHE_LINE);
-    p.offsets = take(scratch, p.segments * p.pieces * sizeof(int32_t));
-    p.places = take(scratch, t->rows * t->columns * sizeof(Place));
-    return p;
-}
+enum { MAX_STRIPS = 16 };
 
 static long depth_of(const Layer* l) {
     const Partition p = partition_of(l, &(uintptr_t){0});
@@ -75,66 +41,6 @@ static void pack(const Call* call, long block, long vector) {
                 total += to[term / TERMS * width * LANES * TERMS + term % TERMS] = *from;
         }
         totals[lane] = total;
-    }
-}
-
-// Copies `count` bytes as terms. It may write a vector's worth past them.
-INLINE void copy_terms(Input* to, const uint8_t* from, long count, uint8_t flip) {
-    enum { STEP = VECTOR_BYTES / sizeof(Input) };
-    typedef uint8_t Part __attribute__((vector_size(STEP), aligned(1), may_alias));
-    typedef Input Terms __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
-    long i = 0;
-    for (; i + STEP <= count; i += STEP)
-        *(Terms*)(to + i) = __builtin_convertvector(*(const Part*)(from + i) ^ flip, Terms);
-#ifdef __AVX512F__
-    if (i == count) return;
-    const __m512i rest = _mm512_maskz_loadu_epi8((1ull << (count - i)) - 1, from + i);
-    *(Terms*)(to + i) = __builtin_convertvector(*(const Part*)&rest ^ flip, Terms);
-#else
-    typedef uint8_t Few __attribute__((vector_size(8), aligned(1), may_alias));
-    typedef Input FewTerms __attribute__((vector_size(8 * sizeof(Input)), aligned(1), may_alias));
-    for (; i + 8 <= count; i += 8)
-        *(FewTerms*)(to + i) = __builtin_convertvector(*(const Few*)(from + i) ^ flip, FewTerms);
-    for (; i < count; ++i) to[i] = from[i] ^ flip;
-#endif
-}
-
-// It too may write a vector's worth past the terms.
-INLINE void fill_terms(Input* to, long count, Input value) {
-    typedef Input Terms __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
-    for (long i = 0; i < count; i += VECTOR_BYTES / sizeof(Input)) *(Terms*)(to + i) = value + (Terms){0};
-}
-
-// Rows are written in order, so what one writes past its end does no harm.
-static void copy_part(const Call* call, const Partition* p, const Task* task) {
-    const Layer* l = call->layer;
-    const Axis *d = &l->axes[DEPTH], *h = &l->axes[HEIGHT], *w = &l->axes[WIDTH];
-    const long inputs = p->inputs, x_step = p->gap * l->x_steps.axes[WIDTH];
-    const long first = task->at[WIDTH] * w->stride - w->before,
-               count = (task->columns - 1) * p->step + window_of(w);
-    const long start = min(max(ceil_div(-first, p->gap), 0), count);
-    const long stop = max(min(ceil_div(w->wide - first, p->gap), count), start);
-    const uint8_t flip = l->x.flip, zero = l->x.zero_point;
-    for (long plane = 0; plane < d->taps * p->phases; ++plane) {
-        const long depth = task->at[DEPTH] * d->stride - d->before + plane / p->phases * d->dilation;
-        const long top =
-            task->at[HEIGHT] * h->stride - h->before + plane % p->phases * h->dilation % h->stride;
-        for (long i = 0; i < task->rows + p->rows - l->tiling.rows; ++i) {
-            Input* to = p->copy + (plane * p->rows + i) * p->width * p->step * inputs;
-            const long row = top + i * h->stride;
-            if (depth < 0 || depth >= d->wide || row < 0 || row >= h->wide) {
-                fill_terms(to, count * inputs, zero);
-                continue;
-            }
-            const uint8_t* from = (const uint8_t*)call->operands->x + task->block * inputs +
-                                  offset_of(&l->x_steps, task->sample, depth, row, first + start * p->gap);
-            fill_terms(to, start * inputs, zero);
-            if (x_step == inputs) copy_terms(to + start * inputs, from, (stop - start) * inputs, flip);
-            else
-                for (long column = start; column < stop; ++column, from += x_step)
-                    copy_terms(to + column * inputs, from, inputs, flip);
-            fill_terms(to + stop * inputs, (count - stop) * inputs, zero);
-        }
     }
 }
 
@@ -202,8 +108,8 @@ static void compute(const Call* call, const Task* task, uintptr_t scratch) {
         product.weights = weights + strip * STRIP_VECTORS * depth;
         for (long i = 0; i < product.strip_count; ++i) prepare_strip(&strips[i], call, task, strip++);
         const long next = task->is_first_of_strips ? min(strip + most, stop) : strip;
-        product.ahead = (const char*)(weights + min(strip * STRIP_VECTORS, vectors) * depth);
-        product.ahead_end = (const char*)(weights + min(next * STRIP_VECTORS, vectors) * depth);
+        product.ahead.next = (const char*)(weights + min(strip * STRIP_VECTORS, vectors) * depth);
+        product.ahead.end = (const char*)(weights + min(next * STRIP_VECTORS, vectors) * depth);
         multiply(&product);
     }
 }

@@ -27,8 +27,7 @@ typedef struct {
     const Sums* sums;
     const Place* places;
     long count, step;
-    const char *ahead, *ahead_end;
-    long lines;
+    Ahead ahead;
 } Chores;
 
 INLINE void finish_some(Chores* c, long count) {
@@ -55,8 +54,7 @@ INLINE void multiply_panel(bool is_tall, bool is_wide, bool streams, const Produ
         if (is_tall) MOVE("tileloadd", 5, from + TILE_ROWS * pitch, pitch);
         if (is_tall) _tile_dpbusd(2, 5, 6);
         if (is_tall && is_wide) _tile_dpbusd(3, 5, 7);
-        for (long i = 0; i < c->lines && c->ahead < c->ahead_end; ++i, c->ahead += CACHE_LINE)
-            __builtin_prefetch(c->ahead, 0, 2);
+        prefetch_some(&c->ahead);
         finish_some(c, c->step);
     }
     STORE(0, sums);
@@ -71,8 +69,7 @@ void multiply(const Product* p) {
     const long depth = p->pieces * p->words, blocks = end[-1].source / SLOTS + 1;
     const long steps = blocks * p->strip_count * p->pieces * (STRIP_VECTORS / PANEL_VECTORS);
     const bool streams = p->strip_count * depth * sizeof(Sums) > L1_BYTES;
-    Chores c = {.ahead = p->ahead, .ahead_end = p->ahead_end};
-    c.lines = ceil_div(p->ahead_end - p->ahead, steps * CACHE_LINE);
+    Chores c = {.ahead = in_steps(p->ahead, steps)};
     const long step = max(ceil_div(SLOTS, p->pieces * (STRIP_VECTORS / PANEL_VECTORS)), 2);
     for (long turn = 0; first < end;) {
         const long source = first->source - first->slot;
