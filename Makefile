@@ -31,18 +31,19 @@ test: $(VENV)/dev.stamp
 	$(BYTECODE)
 	$(PYTEST) $(ARGS)
 
-test-long: $(VENV)/bench.stamp $(VENV)/exporters
+test-long: $(VENV)/bench.stamp $(VENV)/exporters $(VENV)/quantizers
 	$(BYTECODE)
 	$(PYTEST) --long -m long
 	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_cpu_steps.py tests/test_files.py tests/test_limits.py \
-		tests/test_families.py tests/test_graph_properties.py tests/test_training_steps.py $(ARGS)
+		tests/test_families.py tests/test_graph_properties.py tests/test_training_steps.py \
+		tests/test_quantized_calls.py tests/test_quantized_graphs.py $(ARGS)
 
 test-huge: $(VENV)/dev.stamp
 	$(BIN)/pytest --huge -m huge $(ARGS)
 
 test-avx2: $(VENV)/dev.stamp
 	$(PYTEST) --avx2 --seeds 8 -m "not gpu" tests/test_conformance.py tests/test_hard_cases.py \
-		tests/test_operations.py tests/test_properties.py $(ARGS)
+		tests/test_operations.py tests/test_properties.py tests/test_quantized_calls.py $(ARGS)
 
 # libstdc++ is preloaded for the sanitizer's sake, which must see where exceptions are thrown from.
 test-asan: $(VENV)/dev.stamp
@@ -59,6 +60,9 @@ bench: $(VENV)/bench.stamp $(VENV)/exporters
 # benchmarks/export.py finds these, and says why they lie apart. This torchvision goes with the tests' PyTorch.
 $(VENV)/exporters: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ "timm~=1.0" "torchvision~=0.28.0"
+
+$(VENV)/quantizers: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ "torchao~=0.18.0"
 
 clean:
 	find convengine plugins -name '*.so' -delete

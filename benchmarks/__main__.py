@@ -16,6 +16,7 @@ from benchmarks import (
     hard,
     heuristic,
     host_steps,
+    int8,
     layers,
     models,
     sizes,
@@ -27,10 +28,9 @@ from benchmarks import (
 from benchmarks.networks import NETWORKS
 from benchmarks.peers import PEERS
 from benchmarks.zoo import ZOO
-from convengine.backend import Layout, device_model
+from convengine.backend import DType, Layout, device_model
 from convengine.cli.output import Output
 from convengine.cli.workloads import Layer, read_workload
-from convengine.ir.tensor import FLOATS
 
 ROOT = Path(__file__).parent.parent
 WORKLOADS = ROOT / "configs" / "workloads"
@@ -44,6 +44,7 @@ PARTS = (
     "steps",
     "flax",
     "graphs",
+    "int8",
     "frozen",
     "speech",
     "sizes",
@@ -64,7 +65,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--layouts", nargs="+", type=Layout, default=[Layout.CHANNELS_LAST, Layout.ROW_MAJOR])
     parser.add_argument(
-        "--dtypes", nargs="+", choices=FLOATS, help="by default float32, and bfloat16 on a GPU"
+        "--dtypes", nargs="+", choices=list(DType), help="by default float32, and bfloat16 on a GPU"
     )
     parser.add_argument(
         "--networks",
@@ -73,7 +74,9 @@ def main() -> None:
         default=[*ZOO, *frozen.STOCK],
         help="the part `networks` has the first five, and only `frozen` has the last four",
     )
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8], help="of `graphs` and `frozen`")
+    parser.add_argument(
+        "--batches", nargs="+", type=int, default=[1, 8], help="of `graphs`, `int8` and `frozen`"
+    )
     parser.add_argument(
         "--models", type=Path, default=ROOT / "build" / "models", help="where the ONNX files are kept"
     )
@@ -127,10 +130,13 @@ def main() -> None:
         results["steps"] = training.run(names, not (arguments.no_inductor or arguments.no_peers), output)
     if "flax" in arguments.parts and not arguments.no_peers:
         results["flax"] = flax_steps.run(device, output)
-    # These three run on the CPU whatever the device, and need the ONNX runtimes.
+    # These four run on the CPU whatever the device, and need the ONNX runtimes.
     if "graphs" in arguments.parts and not arguments.no_peers:
         names = [name for name in arguments.networks if name in ZOO]
         results["graphs"] = graphs.run(names, arguments.batches, arguments.models, output)
+    if "int8" in arguments.parts and not arguments.no_peers:
+        names = [name for name in int8.NETWORKS if name in arguments.networks]
+        results["int8"] = int8.run(names, arguments.batches, arguments.models, output)
     if "frozen" in arguments.parts and not arguments.no_peers:
         chosen_runs = arguments.networks, arguments.batches, arguments.models
         results["frozen"] = frozen.run(*chosen_runs, not arguments.no_inductor, output)

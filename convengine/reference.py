@@ -119,7 +119,7 @@ def _result_block(problem: Problem, arrays: Mapping[str, NDArray[Any]], block: _
         for role in ("bias", "slope", "w_scale")
     )
     side_input = arrays["side_input"][_index(block)].astype(np.float64) if "side_input" in arrays else None
-    if encodings := problem.encodings:
+    if (encodings := problem.encodings) and w_scale is not None:
         values = encodings.finish(values * w_scale, problem.epilogue, bias, side_input, slope)
         values = encodings.y.encode(values) if encodings.y else values
     else:

@@ -28,7 +28,7 @@ def graph_of(make, dtype="float32", **shapes):
 
 
 def network_of(graph):
-    return Network(graph._outputs, graph._dtype)
+    return Network(graph._outputs, graph._dtype, graph._integers)
 
 
 def compiled_with(graph, passes, device="cpu", engine=None):

@@ -172,9 +172,8 @@ class Case:
         addresses = {role: tensor.data_ptr() for role, tensor in self.tensors.items()}
         if kernel.packing:
             kernel.packing.run(addresses["w"], packed, 0)
-        kernel.run(
-            Operands(**addresses, y=self.out.fill_(float("nan")).data_ptr(), packed=packed), workspace, 0
-        )
+        self.out.fill_(float("nan") if self.out.is_floating_point() else 55)
+        kernel.run(Operands(**addresses, y=self.out.data_ptr(), packed=packed), workspace, 0)
         return self.out
 
     def plan(self, engine):

@@ -5,7 +5,7 @@ import pytest
 
 import convengine as ce
 from convengine.graph.passes import GPU_PASSES
-from convengine.ir.tensor import FLOATS, DType
+from convengine.ir.tensor import DType
 from convengine.runtimes.cuda import group_norm
 from convengine.testing.graphs import check_node, node_cases, reference_outputs, require_close
 from tests import emulator
@@ -40,12 +40,12 @@ def last(x, dtype="float32"):
 @pytest.mark.parametrize("part", range(4))
 def test_a_sample_of_the_nodes_agrees_with_the_reference(own, part):
     for case in node_cases()[2 * part :: 25]:
-        check_node(case, own, FLOATS[1 + part % 3], "cuda")
+        check_node(case, own, list(DType)[1 + part % 3], "cuda")
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", DType)
 def test_every_node_agrees_with_the_reference(own, dtype, part):
     for case in node_cases()[part::PARTS]:
         check_node(case, own, dtype, "cuda")

@@ -87,7 +87,9 @@ def test_each_of_our_backends_runs_natively(line, which, device, either_way):
 
 
 @pytest.mark.parametrize(
-    "rewrite", [each for each in REWRITES if not each.removes_prologue], ids=lambda rewrite: rewrite.name
+    "rewrite",
+    [each for each in REWRITES if each.name not in ("prologue", "dequantize")],
+    ids=lambda rewrite: rewrite.name,
 )
 def test_each_rewrite_runs_natively(rewrite, device):
     # cuDNN takes no 1-D problem, and `as_2d` cannot follow a pinned rewrite.

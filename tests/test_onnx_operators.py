@@ -15,18 +15,24 @@ import convengine.onnx as ceo
 from convengine.onnx import stages
 from convengine.onnx.folding import FOLDS
 from convengine.onnx.importer import Imported, Kind
+from convengine.onnx.quantized import QUANTIZED
 from convengine.onnx.source import opened
 from convengine.onnx.translation import TRANSLATIONS
+from convengine.onnx.values import BYTES
 from tests.onnx_models import IR_VERSION, assert_agrees, load
 from tests.test_gpu_graphs import own  # noqa: F401
 
 # Those whose every float input may be a tensor. The others' inputs after the first become constants.
 TENSORS_ONLY = {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Concat", "PRelu", "Clip"}
+ON_INTEGERS = {*QUANTIZED, "MaxPool"}
 # What the node tests hold that we leave to ONNX Runtime, beside other types than float32 and float64.
 DECLINED = {
     "BatchNormalization": ("training mode",),
     "Cast": ("it casts to",),
     "CastLike": ("it casts to",),
+    "DequantizeLinear": ("each block", "its scale is float16"),
+    "QuantizeLinear": ("each block", "it turns float32 into"),
+    "QLinearMatMul": ("its scale is float16", "batch of matrices"),
     "Dropout": ("training mode", "further outputs"),
     "Gather": ("not those of a slice",),
     "Gemm": ("is empty",),
@@ -124,7 +130,7 @@ def check_operator(operator, is_dynamic, load):
     passed = 0
     for case in cases_of(operator):
         first = as_array(case.data_sets[0][0][0])
-        if first.dtype not in (np.float32, np.float64):
+        if first.dtype not in (np.float32, np.float64, *BYTES * (operator in ON_INTEGERS)):
             continue
         proto, feeds, expected = prepared(case, functools.partial(is_fed, first), is_dynamic)
         if operator == "LayerNormalization":  # The statistics are for training.

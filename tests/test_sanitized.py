@@ -17,6 +17,7 @@ from convengine.runtimes.graph_steps import workspace_bytes
 from convengine.testing.graphs import node_cases
 from convengine_simd import builds
 from convengine_simd.backend import SimdBackend
+from tests import quantized
 from tests.graphs import RandomGraph, graph_of, random, untimed
 from tests.strategies import check_all, graph_lines, lines
 from tests.test_simd import forward_line, random_line, row_major_line
@@ -74,6 +75,7 @@ def test_no_step_of_a_graph_leaves_its_tensors(instruction_set, monkeypatch, see
     """Each buffer gets an allocation of its own, in place of its part of the arena."""
     monkeypatch.setattr(native_steps, "builds", lambda dtype: {"": graph_builds(dtype)[instruction_set]})
     grown = [RandomGraph([seed, index], "float32") for index in range(30)]
+    grown += [quantized.QuantizedGraph([seed, index]) for index in range(30)]
     runs = [(each.graph, each.feeds()) for each in grown]
     runs += [(graph_of(case.build, x=case.shape), {"x": random(*case.shape)}) for case in node_cases()]
     kinds = set()
@@ -89,4 +91,19 @@ def test_no_step_of_a_graph_leaves_its_tensors(instruction_set, monkeypatch, see
                 kinds.add(type(task.work))
                 for pointer in taken:
                     libc.free(pointer)
-    assert len(kinds) == 5
+    assert len(kinds) == 6
+
+
+@pytest.mark.parametrize("name", quantized.BACKENDS)
+@pytest.mark.parametrize("threads", [1, 5])
+def test_no_integer_kernel_leaves_its_operands(name, threads, seed):
+    backend = quantized.BACKENDS[name]
+
+    def check(line):
+        problem = parse_problem(line)
+        with contextlib.suppress(ce.UnsupportedError):
+            for candidate in backend.candidates(problem, Tier.FIRST):
+                run_on_exact_allocations(backend.build(problem, candidate), problem)
+
+    with cpu_runtime(threads).activate():
+        check_all(quantized.quantized_lines(), check, seed, examples=150)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from convengine.arrays.adapter import ArrayAdapter, Factory, FastReader, Inspected, Located
 from convengine.arrays.recycling import MIN_BYTES, BufferSource, one_off_allocator, recycler
 from convengine.errors import ArgumentTypeError
-from convengine.ir.tensor import DType, TensorSpec
+from convengine.ir.tensor import ALL_DTYPES, TensorSpec
 from convengine.runtimes.cpu.memory import host_bytes
 
 _CACHE_LINE = 64
@@ -45,7 +45,7 @@ def _readable(array: NDArray[Any]) -> NDArray[Any]:
 @functools.lru_cache(16)
 def _label_of(dtype: np.dtype[Any]) -> int | None:
     """A number for each of our types, in the machine's own byte order."""
-    return {each.value: number for number, each in enumerate(DType)}.get(str(dtype))
+    return {name: number for number, name in enumerate(ALL_DTYPES)}.get(str(dtype))
 
 
 def _allocate(nbytes: int) -> tuple[NDArray[Any], int]:

@@ -19,7 +19,7 @@ from convengine.cli.workloads import PASSES
 from convengine.config import Config
 from convengine.errors import ConfigError, ConvEngineError, printable
 from convengine.ir.notation import EXAMPLE
-from convengine.ir.tensor import DType, Layout
+from convengine.ir.tensor import ALL_DTYPES, Layout
 
 _Command = Callable[[argparse.Namespace, Config, Output], int]
 
@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument(
         "--passes", type=_passes, default=PASSES[:1], help=f"all, or some of {','.join(PASSES)}"
     )
-    tune.add_argument("--dtype", choices=list(map(str, DType)), help="default: the file's")
+    tune.add_argument("--dtype", choices=list(ALL_DTYPES), help="default: the file's")
     tune.add_argument("--layout", choices=list(map(str, Layout)), default=str(Layout.ROW_MAJOR))
     tune.add_argument("--prepacked", action="store_true", help="for forward calls on prepacked weights")
     explain = add(commands, "explain", tuning.explain, "show one problem's candidates, or a model's steps")

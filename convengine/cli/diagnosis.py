@@ -16,7 +16,7 @@ from convengine.planning.registry import Registry, home_device
 from convengine.planning.store import SelectionStore
 from convengine.runtimes import device_model, gpu_names
 from convengine.runtimes.cuda.libraries import cudnn_wheels, installed_version
-from convengine.testing import conformance, problems
+from convengine.testing import conformance
 
 _PACKAGES = (
     "numpy",
@@ -120,7 +120,7 @@ def doctor(arguments: argparse.Namespace, config: Config, output: Output) -> int
 def check(arguments: argparse.Namespace, config: Config, output: Output) -> int:
     """Runs the conformance suite on one backend. The status is 1 if it does not conform."""
     backend = conformance.resolve(arguments.backend)
-    suite = problems(device_name(arguments.device or home_device(backend)))
+    suite = conformance.suite_for(backend, device_name(arguments.device or home_device(backend)))
     tally = conformance.tally(backend, output.track(suite, "checking"), config.precision)
     faults = [
         {"problem": str(problem), "candidate": t.name, "reason": t.reason} for problem, t in tally.faults

@@ -42,7 +42,7 @@ def run(network: Network, feeds: Mapping[str, Array], values: Values | None = No
 def compute(operation: Any, *inputs: Array) -> Array:
     """The result of an operation that holds no expression."""
     values = _unrounded(operation, *inputs)
-    return operation.encoding.rounded(values) if getattr(operation, "encoding", None) else values  # type: ignore[no-any-return]
+    return operation.encoding.rounded(values) if getattr(operation, "encoding", None) else values
 
 
 def _unrounded(operation: Any, *inputs: Array) -> Array:
@@ -55,8 +55,8 @@ def _unrounded(operation: Any, *inputs: Array) -> Array:
             return _conv(operation, dict(zip(operation.roles, inputs, strict=True)))
         case ops.Pointwise(formula):
             return np.broadcast_to(formula.evaluate(inputs, np.float64), shape)
-        case ops.Lookup(source, table):
-            return operation.encoding.decode(np.frombuffer(table, np.uint8)[source.encode(x).astype(int)])  # type: ignore[no-any-return]
+        case ops.Lookup(source, table, encoding=encoding) if encoding:
+            return encoding.decode(np.frombuffer(table, np.uint8)[source.encode(x).astype(int)])
         case ops.Reinterpret(source, target):
             return target.decode(source.encode(x))
         case ops.GroupNorm(groups, epsilon, scale, shift, activation):

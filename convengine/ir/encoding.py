@@ -140,7 +140,7 @@ class Encodings:
 
         The other arrays broadcast against the sums, or are None.
         """
-        values = sums * (self.x.scale * epilogue.conv_scale) + (0 if bias is None else bias)
+        values: NDArray[Any] = sums * (self.x.scale * epilogue.conv_scale) + (0 if bias is None else bias)
         values = self.sums.rounded(values) if self.sums else values
         if side_input is not None:
             side = self.side_input.decode(side_input) if self.side_input else side_input

@@ -12,7 +12,7 @@ from convengine.ir.epilogue import Activation
 from convengine.ir.problem import Kind, Problem
 from convengine.ir.prologue import Prologue
 from convengine.ir.quantization import Quantization
-from convengine.ir.tensor import MAX_ALIGNMENT, DType, Ints, Layout, TensorSpec
+from convengine.ir.tensor import ALL_DTYPES, MAX_ALIGNMENT, DType, Ints, Layout, TensorSpec
 
 EXAMPLE = "conv x=1x64x56x56 w=64x64x3x3 padding=1 bias activation=relu"
 
@@ -30,7 +30,7 @@ _FLAGS = (
     "prepacked",
     "channels_last",
     *_ENCODINGS,
-    *map(str, DType),
+    *ALL_DTYPES,
 )
 _TENSOR = re.compile(r"(?P<head>[^/@]*)(/(?P<layout>cl|-?\d+(,-?\d+)*))?(@(?P<alignment>\d+))?")
 
@@ -54,7 +54,7 @@ def parse_problem(line: str, device: str = "cpu") -> Problem:
     name, *words = line.lower().split() or [""]
     kind = parse_kind(name)
     fields = _fields(words)
-    dtypes = [dtype for dtype in DType if dtype in fields] or [DType.FLOAT32]
+    dtypes = [dtype for name, dtype in ALL_DTYPES.items() if name in fields] or [DType.FLOAT32]
     if len(dtypes) > 1:
         raise ArgumentError(f"the problem names the types {' and '.join(dtypes)}; expected one")
     layout = Layout.CHANNELS_LAST if "channels_last" in fields else Layout.ROW_MAJOR

@@ -8,9 +8,9 @@ import math
 import operator
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import EnumType, StrEnum
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,8 +31,19 @@ _HOST_START = 64
 _HOST_MEMORY: Any = (ctypes.c_char * (sys.maxsize - _HOST_START)).from_address(_HOST_START)
 
 
-class DType(StrEnum):
-    """The element types. The two of integers are for quantized tensors."""
+class _ListsFloats(EnumType):
+    """Plugins for interface 1 loop over DType, and know only its floats."""
+
+    def __iter__(cls) -> Iterator[Any]:
+        members: Mapping[str, Any] = cls.__members__
+        return (member for name, member in members.items() if "FLOAT" in name)
+
+    def __len__(cls) -> int:
+        return sum(1 for _ in cls.__iter__())
+
+
+class DType(StrEnum, metaclass=_ListsFloats):
+    """The element types. A loop over them leaves out the integers, which only quantized tensors have."""
 
     FLOAT64 = "float64"
     FLOAT32 = "float32"
@@ -46,9 +57,9 @@ class DType(StrEnum):
         """The DType for a name, or for a NumPy or PyTorch type."""
         name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
         try:
-            return _DTYPES[name]
+            return ALL_DTYPES[name]
         except KeyError:
-            raise ArgumentTypeError(f"dtype is {name}; expected one of {', '.join(cls)}") from None
+            raise ArgumentTypeError(f"dtype is {name}; expected one of {', '.join(ALL_DTYPES)}") from None
 
     @cached
     def numpy(self) -> np.dtype[Any]:
@@ -76,8 +87,7 @@ class DType(StrEnum):
         return self if self is DType.FLOAT64 else DType.FLOAT32
 
 
-_DTYPES = {dtype.value: dtype for dtype in DType}
-FLOATS = tuple(dtype for dtype in DType if not dtype.is_integer)
+ALL_DTYPES = {dtype.value: dtype for dtype in DType.__members__.values()}
 
 
 class Layout(StrEnum):

@@ -16,7 +16,7 @@ import onnx
 from convengine._support.caching import cached
 from convengine._support.limits import MAX_ONNX_BYTES, MIB
 from convengine.errors import ConfigError, brief, printable
-from convengine.ir.tensor import FLOATS, DType
+from convengine.ir.tensor import DType
 from convengine.onnx import inference
 from convengine.onnx.calls import Scope
 from convengine.onnx.source import Source, subgraphs
@@ -108,7 +108,7 @@ class Imported:
         dtypes = (
             getattr(each, "dtype", None) for each in (*weights, *self.inputs.values(), *self.values.values())
         )
-        known = [each for each in FLOATS if self.device != "cpu" or each.accumulator is each]
+        known = [each for each in DType if self.device != "cpu" or each.accumulator is each]
         return DType(next((str(each) for each in dtypes if str(each) in known), "float32")).numpy
 
     def _define(self, name: str, value: Value) -> None:

@@ -144,7 +144,7 @@ def _matmul(call: Call) -> Value:
 def _gemm(call: Call) -> Value:
     factors = _dequantized(call, 0), _dequantized(call, 3, 0 if call.integer("transB", 0) else 1)
     y = _plain(call, "Gemm", *factors, _bias(call, 6, call.real("alpha", 1.0)))
-    return _result(call, y, 7) if call.has(7) else y  # type: ignore[no-any-return]
+    return _result(call, y, 7) if call.has(7) else y
 
 
 @RUNTIME_OPERATORS.of("QLinearAdd", "QLinearMul")

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from convengine.arrays import adapters, dlpack
 from convengine.errors import ArgumentError, ArgumentTypeError, brief, printable
 from convengine.graph.extents import Values, symbol_of
-from convengine.ir.tensor import FLOATS, TensorSpec
+from convengine.ir.tensor import DType, TensorSpec
 from convengine.onnx.values import Given
 from convengine.runtimes import runtime_for
 
-_FLOATS = frozenset(each.value for each in FLOATS)
+_FLOATS = frozenset(each.value for each in DType)
 
 
 @dataclass(frozen=True)

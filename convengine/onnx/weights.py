@@ -30,7 +30,7 @@ def numpy_type(code: int) -> np.dtype[Any]:
 
 def frozen(array: Any) -> NDArray[Any]:
     """The array, made read-only, so that a Graph does not copy it."""
-    result = np.asanyarray(array)
+    result: NDArray[Any] = np.asanyarray(array)
     result.flags.writeable = False
     return result
 

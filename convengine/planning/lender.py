@@ -105,8 +105,9 @@ class Lender:
             if trial.backend in tried or scale * (trial.time_s or 0) > limit_s:
                 continue
             if (route := self._route(trial)) and self._problem:
-                tried.add(trial.backend)
-                has_same_scalars = self._problem.scalars == search.problem.scalars
+                # With other scales, another of the backend's methods may work where this one does not.
+                if has_same_scalars := self._problem.scalars == search.problem.scalars:
+                    tried.add(trial.backend)
                 if built := search.adapt(route, may_trust and has_same_scalars):
                     return built
         return None

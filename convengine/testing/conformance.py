@@ -19,6 +19,7 @@ from convengine.plugin_api.kernel import Backend, Tier
 from convengine.runtimes import runtime_for
 from convengine.selection.tuner import complete
 from convengine.testing.problems import problems as standard_problems
+from convengine.testing.problems import quantized_problems
 
 
 @dataclass
@@ -71,14 +72,18 @@ def tally(backend: Backend, problems: Iterable[Problem], precision: Precision) -
     return result
 
 
+def suite_for(backend: Backend, device: str | None = None) -> list[Problem]:
+    """The standard problems, with the quantized ones if the backend declares int8."""
+    device, has_integers = device or home_device(backend), "int8" in getattr(backend, "features", ())
+    return standard_problems(device) + (quantized_problems(device) if has_integers else [])
+
+
 def assert_conforms(
     backend: Backend | str, problems: Iterable[Problem] | None = None, precision: Precision = "standard"
 ) -> None:
     """Raises AssertionError if any candidate is wrong or raises, or if the backend computes nothing."""
     backend = resolve(backend)
-    result = tally(
-        backend, standard_problems(home_device(backend)) if problems is None else problems, precision
-    )
+    result = tally(backend, suite_for(backend) if problems is None else problems, precision)
     if not result.conforms:
         faults = "\n".join(f"{problem}: {trial.name}: {trial.reason}" for problem, trial in result.faults)
         raise AssertionError(faults or f"{backend.name} declined every problem")

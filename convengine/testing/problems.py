@@ -98,7 +98,12 @@ def problems(device: str = "cpu") -> list[Problem]:
         for line, fusion, layout in itertools.product((*_TYPED, _GEOMETRIES[3]), _GRAPH_FUSIONS, layouts):
             rows = "x".join(map(str, parse_problem(line).x.shape[:2]))
             lines.append(f"{line} {fusion.format(rows=rows)} {layout}")
-    lines += map(" ".join, itertools.product(_GEOMETRIES, _QUANTIZED, layouts))
+    return [parse_problem(line, device) for line in lines]
+
+
+def quantized_problems(device: str = "cpu") -> list[Problem]:
+    """The suite for int8 and uint8. A backend without them serves it through floats."""
+    lines = [" ".join(each) for each in itertools.product(_GEOMETRIES, _QUANTIZED, ("", "channels_last"))]
     lines += (f"{line} {each} channels_last" for line in _TYPED for each in _QUANTIZED_FUSIONS)
     lines += (f"{line} {_QUANTIZED[0]}" for line in _STRIDED[:3])
     return [parse_problem(line, device) for line in lines]

@@ -34,6 +34,7 @@ class Layer:
         tensors = problem.x, problem.y, problem.epilogue.side_input or problem.y
         is_plain = all(axis[2:] == _NO_AXIS[2:] for axis in problem.axes)
         pitches = [_pitch(spec) for spec in tensors] if is_plain else [0]
+        self.axes: tuple[Axis, ...]
         if all(pitches):
             positions = problem.y.size // problem.y.shape[1]
             self.batch, self.axes = (

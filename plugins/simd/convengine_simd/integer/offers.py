@@ -31,12 +31,15 @@ _SINGLE_THREAD_CYCLES = 20_000
 
 
 class _Offer(NamedTuple):
+    """A method with one of its tilings, and their estimated cost."""
+
     cycles: float
     method: str
     tiling: Tiling
 
     @property
     def candidate(self) -> Candidate:
+        """The candidate that names it."""
         pairs = zip(Tiling._field_defaults.items(), self.tiling, strict=True)
         return Candidate(self.method, {name: value for (name, default), value in pairs if value != default})
 

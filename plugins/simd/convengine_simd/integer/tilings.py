@@ -107,7 +107,7 @@ def winograd(layer: Layer, m: Machine) -> Iterator[Estimate]:
     for (rows, columns), (sets, strips) in itertools.product(even, _sets(vectors, m)):
         own, tiles = min(strips * _STRIP_VECTORS, vectors), rows * columns // 4
         weights = own * m.lanes * 4 * 16 * words
-        task = own * (max(tiles, 4) + 1) * (16 * (words + 2) + 16 + 4 * _FINISH_CYCLES)
+        task: float = own * (max(tiles, 4) + 1) * (16 * (words + 2) + 16 + 4 * _FINISH_CYCLES)
         task += tiles * words / m.lanes * 40 + _TASK_CYCLES + strips * _STRIP_CYCLES
         task += ceil_div(tiles, _WINOGRAD_BATCH) * weights / _SHARED_BYTES_A_CYCLE / 4
         fetching = weights * layer.groups * ceil_div(sets, m.threads) / _COLD_BYTES_A_CYCLE

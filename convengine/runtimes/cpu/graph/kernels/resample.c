@@ -41,11 +41,12 @@ typedef struct {
     long source, result;
 } Pixel;
 
-INLINE void put(const Pixel* pixel, long lane, vec values, long lanes) {
+// Stores values that are in units of `unit`. Between equal scales that is exact, so ties stay ties.
+INLINE void put(const Pixel* pixel, long lane, vec values, real unit, long lanes) {
     const Encoding* e = &pixel->p->result;
-    if (!e->is_used) store_first((real*)pixel->y + pixel->result + lane, values, lanes);
+    if (!e->is_used) store_first((real*)pixel->y + pixel->result + lane, values * unit, lanes);
     else
-        store_narrowed((uint8_t*)pixel->y + pixel->result + lane, from_units(values * (1 / e->scale), e),
+        store_narrowed((uint8_t*)pixel->y + pixel->result + lane, from_units(values * (unit / e->scale), e),
                        lanes);
 }
 
@@ -70,7 +71,7 @@ INLINE void combine(bool is_max, bool is_encoded, int vectors, const Pixel* pixe
             }
         }
     }
-    UNROLL (v, vectors) put(pixel, lane + v * LANES, totals[v] * (is_encoded ? e.scale : 1), lanes);
+    UNROLL (v, vectors) put(pixel, lane + v * LANES, totals[v], is_encoded ? e.scale : 1, lanes);
 }
 
 // The maximum of bytes that keep their encoding, a whole register of them at a time.
@@ -93,7 +94,7 @@ INLINE void compute_pixel(bool is_max, bool is_encoded, const Pixel* pixel) {
     const Tap* const* taps = pixel->taps;
     long lane = 0;
     if (!taps[0]->count || !taps[1]->count || !taps[2]->count)
-        for (; lane < p->lanes; lane += LANES) put(pixel, lane, splat(p->blank), p->lanes - lane);
+        for (; lane < p->lanes; lane += LANES) put(pixel, lane, splat(p->blank), 1, p->lanes - lane);
     if (is_max && is_encoded && !memcmp(&p->result, &p->source, sizeof(Encoding)))
         for (; lane + VECTOR_BYTES <= p->lanes; lane += VECTOR_BYTES) pick_largest_bytes(pixel, lane);
     for (; lane + VECTORS * LANES <= p->lanes; lane += VECTORS * LANES)

@@ -1,0 +1,134 @@
+"""Quantized ONNX files on the CPU: convengine.onnx beside ONNX Runtime, OpenVINO and its own float32."""
+
+from __future__ import annotations
+
+import functools
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import convengine as ce
+from benchmarks.graphs import OURS, exported
+from benchmarks.quantize import meaning, quantize
+from benchmarks.sessions import ONNX_RUNTIME, Call, installed_binders
+from benchmarks.timing import in_new_process, median_seconds
+from benchmarks.zoo import ZOO, samples
+from convengine.cli.output import Output
+from convengine.planning.report import format_seconds
+from convengine_simd import builds
+from convengine_simd.backend import SimdBackend
+from convengine_simd.integer.offers import extensions_of
+
+NETWORKS = (
+    "ResNet-50",
+    "resnext50_32x4d",
+    "regnety_016",
+    "MobileNetV2",
+    "mobilenetv3_large_100",
+    "cspdarknet53",
+)
+FLOAT32 = "our float32"
+_BUDGET_S = 3.0
+_CALIBRATION_BATCHES = 4
+_MAX_ERROR = 0.06  # Ties that round the other way spread through a network, to a few hundredths.
+
+
+class Measured(NamedTuple):
+    seconds: dict[str, float]  # By side.
+    errors: dict[str, float]  # The distance from the file's meaning, over that meaning's length.
+
+
+def measure(name: str, files: tuple[Path, Path], batch: int, holds_to_avx2: bool) -> Measured:
+    """ONNX Runtime cannot be held to AVX2, and is then left out. It must run in a process of its own."""
+    import convengine.onnx as ceo
+
+    binders = installed_binders()
+    if holds_to_avx2:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+        del binders[ONNX_RUNTIME]
+    config = ce.Config(cache={"mode": "memory", "key": "exact"})
+    engine = ce.Engine(config, plugins=[SimdBackend("avx2", ())] * holds_to_avx2)
+    torch.manual_seed(0)
+    x = samples(name, batch).numpy()
+    works: dict[str, Callable[[], Any]] = {
+        side: functools.partial(ceo.load(file, engine).run, None, {"x": x})
+        for side, file in zip((FLOAT32, OURS), files, strict=True)
+    }
+    with engine.tuning():
+        works[FLOAT32]()
+        results = {OURS: works[OURS]()}
+    for peer, bind in binders.items():
+        results[peer] = [np.full_like(y, np.nan) for y in results[OURS]]
+        works[peer] = bind(Call(files[1], x, results[peer], torch.get_num_threads(), ZOO[name].dynamic_axes))
+        works[peer]()
+    expected = meaning(files[1], x)
+    errors = {
+        side: max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(ys, expected, strict=True))
+        for side, ys in results.items()
+    }
+    if not errors[OURS] <= _MAX_ERROR:
+        raise AssertionError(f"{name}, batch {batch}: our error is {errors[OURS]:.1%}")
+    times_s = median_seconds(list(works.values()), "cpu", _BUDGET_S, many_pools=True)
+    return Measured(dict(zip(works, times_s, strict=True)), errors)
+
+
+def _report(title: str, results: dict[str, Measured], output: Output) -> dict[str, object]:
+    sides = list(next(iter(results.values())).errors)
+    ratios = {
+        name: (min(seconds[peer] for peer in sides[1:]) / seconds[OURS], seconds[FLOAT32] / seconds[OURS])
+        for name, (seconds, _) in results.items()
+    }
+    means = [statistics.geometric_mean(each) for each in zip(*ratios.values(), strict=True)]
+    rows = [
+        (
+            name,
+            *(f"{format_seconds(seconds[s])}, {errors[s]:.1%}" for s in sides),
+            *(f"{r:.2f}x" for r in ratios[name]),
+        )
+        for name, (seconds, errors) in results.items()
+    ]
+    rows.append(("geometric mean", *[""] * len(sides), *(f"{mean:.2f}x" for mean in means)))
+    columns = "network", *(f"{side}: time, error" for side in sides), "over the faster", f"over {FLOAT32}"
+    output.line(f"\n{title}")
+    output.table(columns, rows, right=columns[1:])
+    networks = {name: each._asdict() for name, each in results.items()}
+    return {
+        "title": title,
+        "geometric_means": dict(zip(columns[-2:], means, strict=True)),
+        "networks": networks,
+    }
+
+
+def run(
+    names: Sequence[str], batches: Sequence[int], folder: Path, output: Output
+) -> list[dict[str, object]]:
+    binders = installed_binders()
+    if ONNX_RUNTIME not in binders:
+        output.line(
+            f"\nThe quantized files are left out: {ONNX_RUNTIME}, which makes them, is not installed."
+        )
+        return []
+    files = {
+        name: (file, file.with_suffix(".int8.onnx")) for name, file in exported(names, folder, output).items()
+    }
+    for name, (source, target) in files.items():
+        if not target.exists():
+            torch.manual_seed(1)
+            quantize(source, target, (samples(name, 2).numpy() for _ in range(_CALIBRATION_BATCHES)))
+    best = builds.usable_instruction_sets()[0]
+    machines = {" and ".join((best, *extensions_of(best))): False}
+    machines |= {"held to avx2": True} if extensions_of(best) and len(binders) > 1 else {}
+    reports = []
+    for machine, is_held in machines.items() if files else ():
+        for batch in batches:
+            title = f"int8 ONNX files on {torch.get_num_threads()} CPU threads, {machine}, batch {batch}"
+            results = {
+                n: in_new_process(measure, n, files[n], batch, is_held) for n in output.track(files, title)
+            }
+            reports.append(_report(title, results, output))
+    return reports

@@ -1,0 +1,157 @@
+"""Quantized graphs: their passes, their steps on bytes, and what falls back to floats."""
+
+import numpy as np
+import pytest
+
+import convengine as ce
+from convengine.graph import reference
+from convengine.graph.passes import GPU_PASSES, PASSES, optimised
+from convengine.runtimes.cpu.graph import native_steps
+from tests.graphs import compiled_with, graph_of, network_of
+from tests.quantized import QuantizedGraph
+from tests.support import engine, normal
+from tests.test_gpu_graphs import own  # noqa: F401
+
+W = np.arange(-32, 32).reshape(8, 8, 1, 1)
+
+
+def assert_right(compiled, graph, feeds):
+    """A value at a tie may round either way, and then moves those that depend on it."""
+    expected = reference.run(network_of(graph), feeds)
+    for name, found in compiled.run(feeds).items():
+        assert found.shape == expected[name].shape
+        gaps = abs(found - expected[name])
+        assert gaps.max() < 0.3, compiled.explain()
+        assert (gaps > 1e-4).mean() < 0.03, compiled.explain()
+
+
+def rounded(graph, x, scale=0.05, zero_point=128):
+    return graph.dequantize(graph.quantize(x, scale, zero_point), scale, zero_point)
+
+
+def steps_of(make, x=(1, 8, 6, 6)):
+    graph = graph_of(lambda graph, x: rounded(graph, make(graph, rounded(graph, x)), 0.07), x=x)
+    assert_right(compiled := graph.compile(engine(selection="heuristic")), graph, {"x": normal(*x)})
+    return [step.operation.partition(" y=")[0].partition(" x=")[0] for step in compiled._report()][1:-1]
+
+
+def conv(graph, x):
+    return graph.conv(x, W, w_scale=0.0113)
+
+
+def test_each_pass_keeps_the_meaning_alone_and_when_it_alone_is_left_out(seed):
+    for index in range(6):
+        each = QuantizedGraph([seed, index])
+        expected = reference.run(network_of(each.graph), feeds := each.feeds())
+        for one in PASSES:
+            for passes in ([one], [p for p in PASSES if p is not one]):
+                for name, found in reference.run(optimised(network_of(each.graph), passes), feeds).items():
+                    assert (abs(found - expected[name]) > 1e-5).mean() < 0.03, one
+
+
+@pytest.mark.parametrize("build", [*native_steps.builds(ce.backend.DType.FLOAT32), "numpy"])
+def test_graphs_run_right_with_all_passes_none_and_some(build, seed, monkeypatch):
+    modules = native_steps.builds(ce.backend.DType.FLOAT32)
+    monkeypatch.setattr(
+        native_steps, "builds", lambda dtype: {build: modules[build]} if build in modules else {}
+    )
+    for index in range(12):
+        each = QuantizedGraph([seed, index, len(build)])
+        for passes in (PASSES, (), tuple(p for p in PASSES if each.pick(True, False))):
+            assert_right(compiled_with(each.graph, passes), each.graph, each.feeds())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("index", range(4))
+@pytest.mark.filterwarnings("ignore:.*slow reference")
+def test_graphs_run_right_on_a_gpu(own, index):  # noqa: F811
+    each = QuantizedGraph([9, index])
+    assert_right(compiled_with(each.graph, GPU_PASSES, "cuda", own), each.graph, each.feeds())
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda g, x: g.activation(conv(g, x), "relu"), ["conv uint8"]),
+        (lambda g, x: g.elementwise("add", rounded(g, conv(g, x), 0.031), x), ["conv uint8"]),
+        (lambda g, x: g.pool(conv(g, x), "max", 2), ["conv uint8", "max pool uint8"]),
+        (lambda g, x: g.pool(x, "mean", 2), ["average pool uint8"]),
+        (lambda g, x: g.reduce(rounded(g, conv(g, x)), "mean", (2, 3)), ["conv uint8", "mean uint8"]),
+        (lambda g, x: g.concat([conv(g, x), x]), ["conv uint8", "table of another scale uint8"]),
+        (
+            lambda g, x: g.elementwise("multiply", x, rounded(g, g.activation(x, "sigmoid"), 1 / 256, 0)),
+            ["table of sigmoid, multiply uint8"],
+        ),
+    ],
+    ids=["activation", "residual", "max pool", "average pool", "mean", "concat", "table"],
+)
+def test_a_block_stays_in_integers(make, expected):
+    assert steps_of(make) == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda g, x: conv(g, x), "its input is not quantized"),
+        (lambda g, x: g.conv(rounded(g, x), W / 99), "its weights are not quantized"),
+        (lambda g, x: g.conv(rounded(g, x), W * 5, w_scale=0.002), "do not fit in int8"),
+        (
+            lambda g, x: g.conv(rounded(g, x), np.ones((1, 8, 91, 91), int), w_scale=0.01, padding=45),
+            "could overflow",
+        ),
+        (lambda g, x: g.group_norm(rounded(g, x), 2), "has no kernel for integers"),
+    ],
+)
+def test_a_layer_in_floats_is_counted_and_explained(make, reason):
+    graph = graph_of(make, x=(1, 8, 2, 2))
+    assert_right(
+        compiled := graph.compile(counted := engine(selection="heuristic")), graph, {"x": normal(1, 8, 2, 2)}
+    )
+    assert reason in compiled.explain().splitlines()[-1]
+    assert counted.stats().dequantized == 1
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 70])
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_quantizing_is_exact_in_any_layout(channels, dtype):
+    """Half of the values lie at ties, where a reciprocal would round some the other way."""
+    scale, x = np.float32(0.3), np.random.default_rng(0).integers(-600, 600, (2, channels, 7, 23))
+    x = (x * scale / 2).astype(np.float32)
+    x.flat[:3] = np.nan, np.inf, -1e30
+    expected = np.fmin(np.fmax(np.rint(x / scale) + 5, np.iinfo(dtype).min), np.iinfo(dtype).max).astype(
+        dtype
+    )
+    graph = ce.Graph()
+    integers = graph.pool(graph.quantize(graph.input("x", x.shape), scale, 5, dtype), "max", 1)
+    graph.output("y", integers, dtype)
+    graph.output("z", graph.dequantize(graph.input("q", x.shape, dtype), scale, 5, dtype))
+    last = np.moveaxis(np.moveaxis(expected, 1, -1).copy(), -1, 1)
+    outputs = graph.compile().run({"x": x, "q": last})
+    np.testing.assert_array_equal(outputs["y"], expected, strict=True)
+    np.testing.assert_array_equal(outputs["z"], (expected.astype(np.float32) - 5) * scale, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda g, x: g.quantize(x, 0), "has the scale 0.0"),
+        (lambda g, x: g.dequantize(x, 1, 200, "int8"), "expected -128 to 127"),
+        (lambda g, x: g.conv(x, W / 2, w_scale=1), "expected small integers"),
+        (lambda g, x: g.conv(x, W, w_scale=[1, 2]), "expected one, or 8"),
+        (lambda g, x: g.conv(x, W, w_scale=-1), "has the scale -1.0"),
+        (lambda g, x: ce.Graph("float64").quantize(x, 1), "expected float32 beside integers"),
+        (lambda g, x: ce.Graph("int8"), "expected a floating-point type"),
+    ],
+)
+def test_bad_arguments_are_refused(make, message):
+    with pytest.raises((ce.ArgumentError, ce.ArgumentTypeError), match=message):
+        graph_of(make, x=(1, 8, 2, 2))
+
+
+def test_a_mean_that_keeps_its_encoding_rounds_its_ties_to_even():
+    graph, x = ce.Graph(), np.random.default_rng(0).integers(0, 256, (1, 20, 64), np.uint8)
+    means = graph.pool(graph.dequantize(graph.input("x", x.shape, "uint8"), 0.3, 7), "mean", 2)
+    graph.output("y", graph.quantize(means, 0.3, 7), "uint8")
+    assert np.array_equal(
+        graph.compile().run({"x": x})["y"], np.rint(x.reshape(1, 20, 32, 2).mean(3) - 7) + 7
+    )
