@@ -35,12 +35,18 @@ NETWORKS = (
 FLOAT32 = "our float32"
 _BUDGET_S = 3.0
 _CALIBRATION_BATCHES = 4
-_MAX_ERROR = 0.06  # Ties that round the other way spread through a network, to a few hundredths.
+# A value at a tie may round either way, and that spreads through a network. Scaling the input by so little
+# shows how far, and our error may be so many times that.
+_NUDGE, _MARGIN = 2**-12, 2
 
 
 class Measured(NamedTuple):
     seconds: dict[str, float]  # By side.
     errors: dict[str, float]  # The distance from the file's meaning, over that meaning's length.
+
+
+def _distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
+    return max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(found, expected, strict=True))
 
 
 def measure(name: str, files: tuple[Path, Path], batch: int, holds_to_avx2: bool) -> Measured:
@@ -67,12 +73,12 @@ def measure(name: str, files: tuple[Path, Path], batch: int, holds_to_avx2: bool
         works[peer] = bind(Call(files[1], x, results[peer], torch.get_num_threads(), ZOO[name].dynamic_axes))
         works[peer]()
     expected = meaning(files[1], x)
-    errors = {
-        side: max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(ys, expected, strict=True))
-        for side, ys in results.items()
-    }
-    if not errors[OURS] <= _MAX_ERROR:
-        raise AssertionError(f"{name}, batch {batch}: our error is {errors[OURS]:.1%}")
+    errors = {side: _distance(ys, expected) for side, ys in results.items()}
+    floor = _distance(meaning(files[1], x * np.float32(1 + _NUDGE)), expected)
+    if not errors[OURS] <= _MARGIN * floor:
+        raise AssertionError(
+            f"{name}, batch {batch}: our error is {errors[OURS]:.1%}, and ties explain {floor:.1%}"
+        )
     times_s = median_seconds(list(works.values()), "cpu", _BUDGET_S, many_pools=True)
     return Measured(dict(zip(works, times_s, strict=True)), errors)
 

@@ -1,7 +1,6 @@
 """Models from ONNX Runtime's quantizer and from PyTorch's export flow."""
 
 import copy
-import json
 import pickle
 import sys
 from pathlib import Path
@@ -85,7 +84,7 @@ def test_a_quantized_file_stays_in_integers_without_onnx_runtime(form, options, 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_quantized_file_is_tuned_ahead(tmp_path, capsys):
     file = quantized_file(tmp_path, Blocks().eval(), [x := normal(1, 3, 32, 32)])
-    (config := tmp_path / "config.json").write_text(json.dumps({"tuning_budget": 0.02}))
+    (config := tmp_path / "config.toml").write_text("tuning_budget = 0.02")
     assert main(["tune", str(file), "--config", str(config), "--shape", "1x3x32x32"]) == 0
     model = ceo.load(file, ce.Engine(ce.Config(selection="cached_only")))
     assert_near(model.run(None, {"x": x})[1], meaning(file, x)[1])
