@@ -130,7 +130,7 @@ def test_doctor_says_what_is_usable_and_why_not(run, store):
 
 
 def test_check_runs_the_conformance_suite(run, monkeypatch):
-    monkeypatch.setattr("convengine.cli.diagnosis.problems", lambda device: problems(device)[:3])
+    monkeypatch.setattr("convengine.testing.conformance.suite_for", lambda _, device: problems(device)[:3])
     assert "onednn conforms" in run("check", "onednn")
     monkeypatch.setattr("convengine.reference.compute", lambda problem, arrays: None)
     assert len(run("check", "reference", "--json", status=1)["faults"]) >= 3

@@ -3,15 +3,14 @@
 // The workspace holds the values by channel (the bias, the slope, and a 16-bit prologue's scale and shift),
 // the packed filter (or each split's partial sums), and each thread's scratch. A call has up to three steps,
 // with barriers between them: it packs the filter and computes or, in a backward-filter pass, computes,
-// reduces the split-K partial sums and unpacks the gradient. A step's tasks are divided evenly among the
-// threads, with work stealing.
+// reduces the split-K partial sums and unpacks the gradient.
 
 #include "driver.h"
 
 #include <omp.h>
-#include <stdatomic.h>
 
 #include "blocks.h"
+#include "tasks.h"
 
 enum { ADDED_AT_ONCE = 4096, STENCIL = 6 };
 
@@ -27,12 +26,7 @@ static const Method* const METHODS[][3] = {
 };
 
 // The parallel steps of a call.
-typedef enum { MOVE_FILTER, COMPUTE, REDUCE_SPLITS, STEPS } Step;
-
-// The next unclaimed task in one thread's range, for each step.
-typedef struct {
-    _Alignas(CACHE_LINE) atomic_long next[STEPS];
-} TaskQueue;
+typedef enum { MOVE_FILTER, COMPUTE, REDUCE_SPLITS } Step;
 
 // A convolution's method, its task counts, and where each buffer lies in the workspace.
 typedef struct {
@@ -80,37 +74,29 @@ static void reduce_splits(const Call* call, long size, long task) {
             store(sums + i, load(sums + i) + load(sums + split * size + i));
 }
 
-// Runs tasks of one step until none is left. A thread starts on its own range, whose data it may still have
-// cached from the previous layer, and then steals from the others. So all tasks run even if OpenMP provides
-// fewer threads than the tiling has.
-static void run_tasks(Call call, const WorkspaceLayout* layout, TaskQueue* queues, Step step, long thread) {
+// Runs tasks of one step until none is left.
+static void run_tasks(Call call, const WorkspaceLayout* layout, Queue* queues, Step step, long thread) {
     PrefetchQueue prefetches;
     clear_prefetches(call.prefetches = &prefetches);
     const Counts* counts = &layout->counts;
-    const long threads = call.conv->tiling.threads;
     const long tasks = step == COMPUTE       ? counts->tasks
                        : step == MOVE_FILTER ? counts->filter_tasks
                                              : ceil_div(counts->packed, ADDED_AT_ONCE);
     const Arena arena = {(uintptr_t)layout->scratch + thread * layout->thread_bytes};
-    for (long turn = 0; turn < threads; ++turn) {
-        const long owner = (thread + turn) % threads;
-        const long start = owner * tasks / threads, count = (owner + 1) * tasks / threads - start;
-        atomic_long* next = &queues[owner].next[step];
-        for (long i;
-             *next < count && (i = atomic_fetch_add_explicit(next, 1, memory_order_relaxed)) < count;) {
-            if (step == COMPUTE) layout->method->compute(&call, start + i, arena);
-            else if (step == MOVE_FILTER) layout->method->move_filter(&call, start + i);
-            else reduce_splits(&call, counts->packed, start + i);
-        }
+    Worker worker = {queues, call.conv->tiling.threads, tasks, thread};
+    for (long task; (task = take_task(&worker)) >= 0;) {
+        if (step == COMPUTE) layout->method->compute(&call, task, arena);
+        else if (step == MOVE_FILTER) layout->method->move_filter(&call, task);
+        else reduce_splits(&call, counts->packed, task);
     }
 }
 
 static void run_steps(const Call* call, const WorkspaceLayout* layout, const Step* steps, int count) {
     const int threads = call->conv->tiling.threads;
-    TaskQueue queues[threads];
+    Queue queues[count][threads];
     memset(queues, 0, sizeof queues);
     if (threads == 1) {
-        for (int i = 0; i < count; ++i) run_tasks(*call, layout, queues, steps[i], 0);
+        for (int i = 0; i < count; ++i) run_tasks(*call, layout, queues[i], steps[i], 0);
         return;
     }
 // There is no num_threads clause: a team of another size than the host program's would make OpenMP stop
@@ -120,7 +106,7 @@ static void run_steps(const Call* call, const WorkspaceLayout* layout, const Ste
         if (i) {
 #pragma omp barrier
         }
-        if (thread < threads) run_tasks(*call, layout, queues, steps[i], thread);
+        if (thread < threads) run_tasks(*call, layout, queues[i], steps[i], thread);
     }
 }
 

@@ -3,12 +3,8 @@
 #include "driver.h"
 
 #include <omp.h>
-#include <stdatomic.h>
 
-// How many of one thread's tasks have been taken.
-typedef struct {
-    _Alignas(CACHE_LINE) atomic_long taken;
-} Queue;
+#include "tasks.h"
 
 static const Method* method_of(const Layer* l) {
     return l->method == DEPTHWISE ? &depthwise : l->method == WINOGRAD ? &winograd : &product;
@@ -60,8 +56,6 @@ static Task task_of(const Layer* l, long number, const Task* last) {
     return task;
 }
 
-// A thread starts on its own range of the tasks, whose x it has mostly just written, and then helps the
-// others.
 static void run_tasks(const Call* call, Queue* queues, long thread, uintptr_t scratch) {
     const Layer* l = call->layer;
     const Tiling* t = &l->tiling;
@@ -72,16 +66,10 @@ static void run_tasks(const Call* call, Queue* queues, long thread, uintptr_t sc
     scratch += thread * method->scratch_bytes(l);
     if (method->enter) method->enter(l);
     Task task = {0};
-    for (long turn = 0; turn < t->threads; ++turn) {
-        const long owner = (thread + turn) % t->threads;
-        const long start = ceil_div(owner * tasks, t->threads),
-                   count = ceil_div((owner + 1) * tasks, t->threads) - start;
-        atomic_long* taken = &queues[owner].taken;
-        for (long i;
-             *taken < count && (i = atomic_fetch_add_explicit(taken, 1, memory_order_relaxed)) < count;) {
-            task = task_of(l, start + i, &task);
-            method->compute(call, &task, scratch);
-        }
+    Worker worker = {queues, t->threads, tasks, thread};
+    for (long number; (number = take_task(&worker)) >= 0;) {
+        task = task_of(l, number, &task);
+        method->compute(call, &task, scratch);
     }
     if (method->leave) method->leave();
 }
