@@ -55,6 +55,24 @@ def test_every_candidate_of_ours_matches_exact_sums(name, seed):
     assert ("int8_tiles" in methods, "int8_winograd" in methods) == ("amx" in name, "vnni" not in name)
 
 
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("w", ["40x32x1x1", "40x32x3x3", "32x4x3x3 groups=8", "32x1x3x3 groups=32 stride=2"])
+def test_every_candidate_adapts_to_other_sizes_with_the_same_packing(name, w):
+    backend, line = (
+        BACKENDS[name],
+        f"conv uint8 x={{}} w={w} padding=1 channels_last y_encoding=0.3:99 prepacked",
+    )
+    line = line.replace(" padding=1", "") if "1x1" in w else line
+    lender = parse_problem(line.format("1x32x14x14"))
+    for shape in ("1x32x1x1", "2x32x5x37", "1x32x2x1100"):
+        case = QuantizedCase(line.format(shape))
+        for candidate in backend.candidates(lender, Tier.FIRST):
+            kernel = backend.build(case.problem, backend.adapt(case.problem, candidate))
+            assert kernel.packing.key == backend.build(lender, candidate).packing.key
+            case.run_kernel(kernel)
+            case.check(case.out)
+
+
 @pytest.mark.parametrize("backend", ["onednn", "reference"])
 def test_the_other_backends_and_the_rewrites_pass_their_checks(backend, seed):
     passed = []
@@ -285,8 +303,9 @@ def test_a_bad_call_is_refused(changes, message):
     [
         ("conv_backward_data int8", "only conv and deconv are quantized"),
         ("conv y_encoding", "expected it with int8 or uint8 only"),
-        ("conv int8 x_encoding=1", "expected a form such as"),
-        ("conv int8 x_encoding=uint8:1:0", "expected a form such as"),
+        ("conv int8 x_encoding=1", "expected a scale and a zero point"),
+        ("conv int8 x_encoding=0,5:1", "expected a scale and a zero point"),
+        ("conv int8 x_encoding=uint8:1:0", "expected the problem's type, int8"),
         ("conv int8 w_bits=4", "expected 7 or 8"),
         ("conv int8 x_scale", "cannot take the prologue"),
     ],

@@ -120,6 +120,20 @@ def test_which_borrowed_kernels_are_checked(fields, plugins, scale, is_checked, 
     assert (case.problem in checks, own.stats().borrowings) == (is_checked, 1)
 
 
+def test_a_new_scale_is_checked_at_one_size_of_each_layer(checks):
+    own = engine(backends=["simd"])
+    line = "conv x=1x8x9x{} w={}x8x1x1 bias channels_last conv_scale={}"
+    for outputs in (8, 16):
+        Case(line.format(9, outputs, 1)).run_and_check(own)
+    checks.clear()
+    cases = [
+        Case(line.format(*each)) for each in ((10, 8, 2), (11, 8, 3), (11, 16, 2), (11, 8, 2), (10, 8, 3))
+    ]
+    for case in cases:
+        case.run_and_check(own)
+    assert checks == [case.problem for case in cases[:3]]
+
+
 def test_a_later_process_adapts_a_stored_selection(checks):
     Case("conv x=1x8x9x9 w=8x8x3x3").run_and_check(stored_engine())
     checks.clear()

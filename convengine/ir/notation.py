@@ -118,12 +118,16 @@ def _encodings(fields: dict[str, str], kind: Kind, dtype: DType) -> dict[str, En
     encodings = {"x": Encoding(dtype=dtype)}
     for name in filter(fields.__contains__, _ENCODINGS):
         role, parts = name.removesuffix("_encoding"), (fields[name] or "1:0").split(":")
-        if len(parts) not in (2, 3) or (role == "x" and parts[:-2] not in ([], [dtype])):
+        element = parts.pop(0) if len(parts) == 3 else dtype
+        if role == "x" and element != dtype:
+            raise ArgumentError(f"{name} is {fields[name]!r}; expected the problem's type, {dtype}")
+        try:
+            scale, point = parts
+            numbers = float(scale), int(point)
+        except ValueError:
             raise ArgumentError(
-                f"{name} is {fields[name]!r}; expected a form such as {dtype}:0.02:5 or 0.02:5"
-            )
-        *_, element, scale, point = dtype, *parts
-        numbers = _number(name, fields[name], scale, float), _number(name, fields[name], point, int)
+                f"{name} is {fields[name]!r}; expected a scale and a zero point, as in {dtype}:0.02:5"
+            ) from None
         encodings[role] = Encoding.checked(role, *numbers, element)
     return encodings
 

@@ -108,7 +108,7 @@ class Lender:
                 # With other scales, another of the backend's methods may work where this one does not.
                 if has_same_scalars := self._problem.scalars == search.problem.scalars:
                     tried.add(trial.backend)
-                if built := search.adapt(route, may_trust and has_same_scalars):
+                if built := search.adapt(route, may_trust, not has_same_scalars):
                     return built
         return None
 

@@ -10,6 +10,7 @@ from convengine.ir.problem import Problem
 from convengine.ir.roles import CHANNEL_ROLES
 from convengine.planning.keys import family_of
 from convengine.planning.offers import Built, Offer, Scope, backend_offers, rewrite_offers
+from convengine.planning.records import CHAIN
 from convengine.plugin_api.kernel import Backend, Tier
 from convengine.rewrites import REWRITES
 
@@ -35,6 +36,11 @@ class Route(NamedTuple):
         offers = backend_offers(backend, problem, Tier.FIRST)
         offer = next((offer for offer in offers if offer.choice.label == labels[-1]), None)
         return cls(offer, rewrite) if offer and offer.suits_one_offs else None
+
+    @property
+    def name(self) -> str:
+        """That of its trial."""
+        return CHAIN.join(each.choice.label for each in (self.rewrite, self.offer) if each)
 
     def build(self, problem: Problem, scope: Scope) -> Built:
         """The kernel for a problem of the same family. It raises UnsupportedError if there is none."""

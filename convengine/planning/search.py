@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
 from convengine.errors import (
@@ -17,6 +17,7 @@ from convengine.errors import (
 from convengine.ir.problem import Problem
 from convengine.planning.budget import BudgetClock
 from convengine.planning.contest import NO_INNER_KERNEL, Contest, TuningSession
+from convengine.planning.keys import family_of
 from convengine.planning.offers import Built, Scope, listed, restore, rewrite_offers, scratch_bytes
 from convengine.planning.policy import Policy
 from convengine.planning.profiler import DeviceContext, Profiler
@@ -27,6 +28,7 @@ from convengine.planning.schedule import Mode
 from convengine.plugin_api.kernel import Tier, estimated_cost, is_adaptable, is_last_resort
 from convengine.rewrites import REWRITES
 from convengine.rewrites.lowering import Rewrite
+from convengine.selection.cache import SelectionCache
 from convengine.selection.tuner import Steps, complete
 
 log = logging.getLogger("convengine")
@@ -34,14 +36,17 @@ log = logging.getLogger("convengine")
 _REWRITES_FINGERPRINT = {"(rewrites)": " ".join(rewrite.name for rewrite in REWRITES)}
 _SLOW_REFERENCE_FLOPS = 1e11
 _MAX_REASONS = 3  # For each backend, in an error's message.
+_REMEMBERED_CHECKS = 16384
 
 
 @dataclass(frozen=True)
 class History:
-    """The warnings and library loads that an engine's searches have been through, and do not repeat."""
+    """The warnings, library loads and checks that an engine's searches do not repeat."""
 
     warned: set[str] = field(default_factory=set)  # The topics that need no more warnings.
     steps: set[str] = field(default_factory=set)  # Those whose libraries are loaded.
+    # The candidates that have passed a check on a layer with its scalars, at some size.
+    passed: SelectionCache[Hashable, bool] = field(default_factory=lambda: SelectionCache(_REMEMBERED_CHECKS))
 
 
 class Search:
@@ -160,7 +165,7 @@ class Search:
             try:
                 built = restore(selection.choice, self.problem, scope, borrowed)
                 if selection.problem != str(self.problem):
-                    self._verify(built)
+                    self._verify(built, selection.choice.name)
             except DeviceError:
                 raise
             except Exception as error:  # Whatever the cause, it is a miss.
@@ -172,15 +177,17 @@ class Search:
                 return built
         return None
 
-    def adapt(self, route: Route, may_trust: bool) -> Built | None:
+    def adapt(self, route: Route, may_trust: bool, has_new_scalars: bool) -> Built | None:
         """Builds what was offered for other extents, and lists nothing else.
 
-        It returns None if that does not work. If `may_trust`, a kernel of our own backends is not verified.
+        It returns None if that does not work. If `may_trust`, a kernel of our own backends is not verified,
+        except once with each set of scalars that is new to the lender.
         """
         try:
             built = route.build(self.problem, Scope(self.context.runtime, self.policy, self.rivals))
-            if not (may_trust and built.choice.leaf.backend in self._available.ours):
-                self._verify(built)
+            is_trusted = may_trust and built.choice.leaf.backend in self._available.ours
+            if not is_trusted or (has_new_scalars and not self._history.passed.get(self._check(route.name))):
+                self._verify(built, route.name)
         except DeviceError:
             raise
         except Exception as error:  # Whatever the cause, it is a miss.
@@ -188,7 +195,20 @@ class Search:
             return None
         return built
 
-    def _verify(self, built: Built) -> None:
+    def _check(self, name: str) -> Hashable:
+        """What a check of that candidate shows, for all sizes of the problem's layer."""
+        problem = self.problem
+        return (
+            name,
+            family_of(problem),
+            problem.w.shape,
+            problem.scalars,
+            problem.device,
+            self.policy.precision,
+        )
+
+    def _verify(self, built: Built, name: str) -> None:
+        """`name` is that of the lender's candidate, which the kernel was adapted from."""
         try:
             profiler = Profiler(self.problem, self.context, self.policy.precision)
         except MemoryError:
@@ -196,6 +216,7 @@ class Search:
                 raise
             return  # It passed on a similar problem, so it is safer than any other unchecked candidate.
         profiler.verify(built.kernel)
+        self._history.passed.get_or_select(self._check(name), lambda: True)
 
     def _stages(self, mode: Mode | None = None, one_off: bool = False) -> Iterator[Scope]:
         runtime, rivals = self.context.runtime, self.rivals

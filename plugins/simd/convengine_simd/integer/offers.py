@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -44,6 +46,10 @@ class _Offer(NamedTuple):
         return Candidate(self.method, {name: value for (name, default), value in pairs if value != default})
 
 
+def _tiling(candidate: Candidate) -> Tiling:
+    return Tiling(**{key: int(value) for key, value in candidate.params.items()})
+
+
 def _load(name: str) -> Any:
     return importlib.import_module(f"{__package__}._{name}_32")
 
@@ -78,16 +84,15 @@ class IntegerKernels:
         return self._offers(problem.with_default_scalars(), self._threads())[0].cycles
 
     def adapt(self, problem: Problem, candidate: Candidate) -> Candidate:
-        """The best tiling for these extents that has the candidate's packing."""
-        for offer in self._of_method(Layer(problem), candidate.name, self._threads()):
-            if offer.tiling.merges == candidate.params.get("merges", 1):
-                return offer.candidate
+        """The best tiling for these extents that is like the candidate's, and has the same packing."""
+        for offer in self._of_method(Layer(problem), candidate.name, self._threads(), _tiling(candidate)):
+            return offer.candidate
         raise UnsupportedError(f"{candidate.name} does not suit these extents")
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
         """The kernel of one of its candidates."""
         name, layer = self._names[candidate.name], Layer(problem)
-        module, tiling = _load(name), Tiling(**{key: int(value) for key, value in candidate.params.items()})
+        module, tiling = _load(name), _tiling(candidate)
         context = layer.encode(_METHODS[candidate.name][0], tiling)
         workspace_bytes, packed_bytes, _ = module.needs(context)
         packing = None
@@ -100,23 +105,25 @@ class IntegerKernels:
     def _list(self, problem: Problem, threads: int) -> list[_Offer]:
         layer, offers = Layer(problem), []
         for method in self._names:
-            own = self._of_method(layer, method, threads)[:_OFFERED]
+            own = list(itertools.islice(self._of_method(layer, method, threads), _OFFERED))
             offers += [each for each in own if each.cycles <= _MAX_TILING_RATIO * own[0].cycles]
         if not offers:
             raise UnsupportedError("its windows are too large for a thread's buffers")
         return [each for each in sorted(offers) if each.cycles <= _MAX_METHOD_RATIO * min(offers).cycles]
 
-    def _of_method(self, layer: Layer, method: str, threads: int) -> list[_Offer]:
+    def _of_method(
+        self, layer: Layer, method: str, threads: int, like: Tiling | None = None
+    ) -> Iterator[_Offer]:
         """The best tiling of each kind, the best first."""
         module = _load(self._names[method])
         number, estimate = _METHODS[method]
-        machine = Machine(module.LANES, module.TERMS, method == TILES, threads)
+        machine = Machine(module.LANES, module.TERMS, method == TILES, threads, like)
         found = list(estimate(layer, machine))
         if found and threads > 1 and min(found).cycles < _SINGLE_THREAD_CYCLES:
             found += estimate(layer, machine._replace(threads=1))
-        best: dict[object, _Offer] = {}
+        seen = set()
         for cycles, tiling, kind in sorted(found):
             key = kind, tiling.threads
-            if key not in best and module.needs(layer.encode(number, tiling))[2] <= _MAX_THREAD_BYTES:
-                best[key] = _Offer(cycles, method, tiling)
-        return list(best.values())
+            if key not in seen and module.needs(layer.encode(number, tiling))[2] <= _MAX_THREAD_BYTES:
+                seen.add(key)
+                yield _Offer(cycles, method, tiling)

@@ -10,6 +10,7 @@ from convengine_simd.costs import ceil_div, even_size
 from convengine_simd.integer.layer import Layer, Tiling
 
 _POSITIONS = 32, 64, 128, 256, 512, 1024  # Of a task.
+_COLUMNS = 16, 32, 64  # Of a depthwise task.
 _STRIP_VECTORS = 4
 _TILE_ROWS = _TILE_WORDS = 16
 _TASK_CYCLES, _STRIP_CYCLES, _TEAM_CYCLES = 300, 80, 2500
@@ -27,6 +28,8 @@ class Machine(NamedTuple):
     terms: int  # In a word.
     has_tiles: bool
     threads: int
+    # A tiling that won on other extents. If given, only tilings like it, with the same packing, are tried.
+    like: Tiling | None = None
 
 
 class Estimate(NamedTuple):
@@ -75,8 +78,9 @@ def depthwise(layer: Layer, m: Machine) -> Iterator[Estimate]:
         return
     depth, height, width = layer.axes
     vectors, words = ceil_div(layer.groups, m.lanes), layer.taps // width.taps * ceil_div(width.taps, m.terms)
-    all_columns = {even_size(width.narrow, limit) for limit in (16, 32, 64)}
-    all_rows = {even_size(height.narrow, max(height.narrow // parts, 1)) for parts in (1, 2, 4, 8, 16)}
+    all_columns = {even_size(width.narrow, limit) for limit in _limits(_COLUMNS, m.like and m.like.columns)}
+    all_parts = (2, 8) if m.like else (1, 2, 4, 8, 16)
+    all_rows = {even_size(height.narrow, max(height.narrow // parts, 1)) for parts in all_parts}
     for rows, columns, (sets, strips) in itertools.product(all_rows, all_columns, _sets(vectors, m)):
         own = min(strips * _STRIP_VECTORS, vectors)
         wide_rows, wide_columns = (
@@ -128,16 +132,24 @@ def _wall_cycles(
 
 def _merges(layer: Layer, m: Machine) -> list[int]:
     """The numbers of groups that might be computed as one: they fill up to a strip."""
+    if m.like:
+        return [m.like.merges]
     divisors = [count for count in range(1, min(layer.groups, 4 * m.lanes) + 1) if not layer.groups % count]
     return [count for count in divisors if count == 1 or count * layer.outputs <= 4 * m.lanes][-4:]
+
+
+def _limits(limits: tuple[int, ...], lent: int | None) -> tuple[int, ...]:
+    """All the limits on a size or, if a tiling is lent, one that its size is within."""
+    return (next((each for each in limits[1:] if each >= lent), limits[-1]),) if lent else limits
 
 
 def _tiles(layer: Layer, m: Machine) -> set[tuple[int, int]]:
     """The rows and columns that a task might take."""
     _, height, width = layer.axes
+    limits = _limits(_POSITIONS, m.like and m.like.rows * m.like.columns)
     tiles = {
         (even_size(height.narrow, limit // width.narrow), width.narrow)
-        for limit in _POSITIONS
+        for limit in limits
         if limit >= width.narrow
     }
     tiles |= (
@@ -145,7 +157,7 @@ def _tiles(layer: Layer, m: Machine) -> set[tuple[int, int]]:
         if height.narrow * width.narrow <= _POSITIONS[-1]
         else set()
     )
-    for limit in (each for each in _POSITIONS if each < width.narrow):
+    for limit in (each for each in limits if each < width.narrow):
         count = ceil_div(width.narrow, limit)
         for pieces in (count, ceil_div(count, m.threads) * m.threads) if height.narrow == 1 else ():
             tiles.add((1, ceil_div(width.narrow, pieces * _TILE_ROWS) * _TILE_ROWS))
@@ -156,5 +168,8 @@ def _tiles(layer: Layer, m: Machine) -> set[tuple[int, int]]:
 def _sets(vectors: int, m: Machine) -> set[tuple[int, int]]:
     """Into how many sets a block's strips might be divided, each with the strips of one."""
     strips = ceil_div(vectors, _STRIP_VECTORS)
-    sizes = {ceil_div(strips, count) for count in (1, 2, 4, 8, m.threads, 2 * m.threads)}
+    counts = (
+        (1, m.threads, ceil_div(strips, m.like.strips)) if m.like else (1, 2, 4, 8, m.threads, 2 * m.threads)
+    )
+    sizes = {ceil_div(strips, count) for count in counts}
     return {(ceil_div(strips, size), size) for size in sizes}
