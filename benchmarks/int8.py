@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
+import random
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,9 +17,9 @@ import torch
 import convengine as ce
 from benchmarks.graphs import OURS, exported
 from benchmarks.quantize import meaning, quantize
-from benchmarks.sessions import ONNX_RUNTIME, Call, installed_binders
+from benchmarks.sessions import ONNX_RUNTIME, Call, installed_binders, onnx_runtime_session
 from benchmarks.timing import in_new_process, median_seconds
-from benchmarks.zoo import ZOO, samples
+from benchmarks.zoo import ZOO, noise, samples
 from convengine.cli.output import Output
 from convengine.planning.report import format_seconds
 from convengine_simd import builds
@@ -35,6 +37,7 @@ NETWORKS = (
 FLOAT32 = "our float32"
 _BUDGET_S = 3.0
 _CALIBRATION_BATCHES = 4
+_NEW_EXTENTS = range(192, 288)
 # A value at a tie may round either way, and that spreads through a network. Scaling the input by so little
 # shows how far, and our error may be so many times that.
 _NUDGE, _MARGIN = 2**-12, 2
@@ -81,6 +84,32 @@ def measure(name: str, files: tuple[Path, Path], batch: int, holds_to_avx2: bool
         )
     times_s = median_seconds(list(works.values()), "cpu", _BUDGET_S, many_pools=True)
     return Measured(dict(zip(works, times_s, strict=True)), errors)
+
+
+def measure_new_sizes(name: str, file: Path) -> list[float]:
+    """The median seconds of ours and of ONNX Runtime, for an image whose size neither has seen."""
+    import convengine.onnx as ceo
+
+    sizes = list(itertools.product(_NEW_EXTENTS, repeat=2))
+    random.Random(0).shuffle(sizes)
+    image = noise(1, 3, _NEW_EXTENTS.stop, _NEW_EXTENTS.stop).numpy()
+
+    def serving(model: Any) -> Callable[[], Any]:
+        model.run(None, {"x": samples(name, 1).numpy()})
+        images = (image[..., :height, :width].copy() for height, width in sizes)
+        return lambda: model.run(None, {"x": next(images)})
+
+    engine = ce.Engine(ce.Config(cache={"mode": "memory"}))
+    models = ceo.load(file, engine), onnx_runtime_session(file, torch.get_num_threads())
+    return median_seconds([*map(serving, models)], "cpu", _BUDGET_S, many_pools=True)
+
+
+def _report_new_sizes(times_s: dict[str, list[float]], output: Output) -> dict[str, object]:
+    title, columns = "int8 ONNX files, each image of a new size", (OURS, ONNX_RUNTIME, f"over {ONNX_RUNTIME}")
+    rows = [(name, *map(format_seconds, each), f"{each[1] / each[0]:.2f}x") for name, each in times_s.items()]
+    output.line(f"\n{title}")
+    output.table(("network", *columns), rows, right=columns)
+    return {"title": title, "networks": times_s}
 
 
 def _report(title: str, results: dict[str, Measured], output: Output) -> dict[str, object]:
@@ -137,4 +166,7 @@ def run(
                 n: in_new_process(measure, n, files[n], batch, is_held) for n in output.track(files, title)
             }
             reports.append(_report(title, results, output))
+    if files and 1 in batches:
+        times_s = {name: in_new_process(measure_new_sizes, name, pair[1]) for name, pair in files.items()}
+        reports.append(_report_new_sizes(times_s, output))
     return reports
