@@ -93,8 +93,9 @@ class QuantizedCase(Case):
 
 @st.composite
 def _encoding(draw, dtype):
+    """Two scales are equal or have no simple ratio, which would put many values at ties."""
     low = -128 * (dtype == "int8")
-    return f"{dtype}:{draw(one_of(0.02, 0.125, 0.7))}:{low + draw(one_of(0, 255, 128, 3, 77))}"
+    return f"{dtype}:{draw(one_of(0.0213717, 0.125, 0.731593))}:{low + draw(one_of(0, 255, 128, 3, 77))}"
 
 
 @st.composite

@@ -85,6 +85,12 @@ def test_the_other_backends_and_the_rewrites_pass_their_checks(backend, seed):
     assert any(passed)
 
 
+@pytest.mark.parametrize("geometry", ["w=8x8x1x2 stride=1x2", "w=8x8x1x3 stride=1x3 padding=0x1:0"])
+def test_no_deconv_of_onednn_is_wrong_in_its_output_padding(geometry):
+    line = f"deconv uint8 x=1x8x1x4 {geometry} output_padding=0x1 channels_last y_encoding"
+    assert_no_candidate_fails("onednn", parse_problem(line))
+
+
 def test_the_reference_matches_exact_sums():
     for problem in (each for each in quantized_problems() if min(each.x.strides) >= 0):
         case = QuantizedCase(str(problem))

@@ -1,11 +1,14 @@
 """Quantized graphs: their passes, their steps on bytes, and what falls back to floats."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import convengine as ce
 from convengine.graph import reference
 from convengine.graph.passes import GPU_PASSES, PASSES, optimised
+from convengine.ir.encoding import Encoding
 from convengine.runtimes.cpu.graph import native_steps
 from tests.graphs import compiled_with, graph_of, network_of
 from tests.quantized import QuantizedGraph
@@ -13,16 +16,28 @@ from tests.support import engine, normal
 from tests.test_gpu_graphs import own  # noqa: F401
 
 W = np.arange(-32, 32).reshape(8, 8, 1, 1)
+TIE = 2e-5  # The spacing of float32 near the largest integers, in units.
+
+
+def with_ties_moved(graph, feeds, units):
+    """The reference's results, where so many units are added to each value before it is rounded."""
+    encode = Encoding.encode
+    with mock.patch.object(
+        Encoding, "encode", lambda self, values: encode(self, values + units * self.scale)
+    ):
+        return reference.run(network_of(graph), feeds)
 
 
 def assert_right(compiled, graph, feeds):
     """A value at a tie may round either way, and then moves those that depend on it."""
-    expected = reference.run(network_of(graph), feeds)
-    for name, found in compiled.run(feeds).items():
-        assert found.shape == expected[name].shape
-        gaps = abs(found - expected[name])
-        assert gaps.max() < 0.3, compiled.explain()
-        assert (gaps > 1e-4).mean() < 0.03, compiled.explain()
+    results = compiled.run(feeds)
+
+    def agrees(expected):
+        assert all(found.shape == expected[name].shape for name, found in results.items())
+        all_gaps = (abs(found - expected[name]) for name, found in results.items())
+        return all(gaps.max() < 0.3 and (gaps > 1e-4).mean() < 0.03 for gaps in all_gaps)
+
+    assert any(agrees(with_ties_moved(graph, feeds, units)) for units in (0, TIE, -TIE)), compiled.explain()
 
 
 def rounded(graph, x, scale=0.05, zero_point=128):

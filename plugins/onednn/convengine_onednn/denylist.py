@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from convengine.backend import Axis, DType, Problem
+from convengine.backend import Axis, DType, Kind, Problem
 
 
 class Denial(NamedTuple):
@@ -36,6 +36,11 @@ def _may_saturate(problem: Problem) -> bool:
     return problem.encodings is not None and (problem.encodings.w_bits > 7 or problem.dtype is DType.INT8)
 
 
+def _ends_past_last_window(problem: Problem) -> bool:
+    is_integer_deconv = problem.encodings is not None and problem.kind is Kind.DECONV
+    return is_integer_deconv and any(axis.overhang < 0 for axis in problem.axes)
+
+
 _SATURATION = "without VNNI its sums saturate, unless x is uint8 and prepacked weights lie from -64 to 64"
 _OVERRUN = "its strided 1x1 filter gradient overruns its scratch unless the channels fill whole vectors"
 
@@ -53,6 +58,10 @@ DENIALS = (
         "jit_*int8:*",
         lambda p: max(p.dilation) > 1,
         "its older kernels for integers get the padding of a dilated filter wrong",
+    ),
+    *(
+        Denial(names, _ends_past_last_window, "its older deconvs of integers get output padding wrong")
+        for names in ("jit_deconvolution:*", "jit_*int8:*")
     ),
     Denial(
         "*brdgmm_dw:avx2*",
