@@ -85,10 +85,19 @@ def test_the_other_backends_and_the_rewrites_pass_their_checks(backend, seed):
     assert any(passed)
 
 
-@pytest.mark.parametrize("geometry", ["w=8x8x1x2 stride=1x2", "w=8x8x1x3 stride=1x3 padding=0x1:0"])
-def test_no_deconv_of_onednn_is_wrong_in_its_output_padding(geometry):
-    line = f"deconv uint8 x=1x8x1x4 {geometry} output_padding=0x1 channels_last y_encoding"
-    assert_no_candidate_fails("onednn", parse_problem(line))
+@pytest.mark.parametrize(
+    "line",
+    [
+        "deconv x=1x8x1x4 w=8x8x1x2 stride=1x2 output_padding=0x1",
+        "deconv x=1x8x1x4 w=8x8x1x3 stride=1x3 padding=0x1:0 output_padding=0x1",
+        "deconv x=1x1x13x15 w=1x1x1x7 stride=3x1 padding=0x3",
+        "conv x=1x17x17x2 w=192x17x3x1 dilation=3x1 padding=3x0",
+        "conv x=1x48x17x8 w=24x48x3x5 padding=1x4",
+    ],
+)
+def test_onednn_is_denied_the_integers_that_it_gets_wrong_or_crashes_on(line):
+    words = "uint8 channels_last bias prepacked x_encoding=0.02:131 y_encoding=0.3:7"
+    assert_no_candidate_fails("onednn", parse_problem(f"{line} {words}"))
 
 
 def test_the_reference_matches_exact_sums():

@@ -36,9 +36,10 @@ def _may_saturate(problem: Problem) -> bool:
     return problem.encodings is not None and (problem.encodings.w_bits > 7 or problem.dtype is DType.INT8)
 
 
-def _ends_past_last_window(problem: Problem) -> bool:
+def _has_bare_results(problem: Problem) -> bool:
+    """Whether a deconv of integers has results that lie between its windows, or past the last."""
     is_integer_deconv = problem.encodings is not None and problem.kind is Kind.DECONV
-    return is_integer_deconv and any(axis.overhang < 0 for axis in problem.axes)
+    return is_integer_deconv and any(axis.overhang < 0 or axis.stride > axis.window for axis in problem.axes)
 
 
 _SATURATION = "without VNNI its sums saturate, unless x is uint8 and prepacked weights lie from -64 to 64"
@@ -55,12 +56,22 @@ DENIALS = (
         "its 1x1 kernel for AMX writes outside its buffers on integers",
     ),
     Denial(
+        "jit:*amx",
+        lambda p: p.encodings is not None,
+        "its older kernel for AMX pads integers wrongly, and can crash if the filter is dilated",
+    ),
+    Denial(
+        "*brgconv:*",
+        lambda p: p.encodings is not None and p.axes[-1].window > 4,
+        "its kernels for integers get the zero point wrong in the padding of a wide filter",
+    ),
+    Denial(
         "jit_*int8:*",
         lambda p: max(p.dilation) > 1,
         "its older kernels for integers get the padding of a dilated filter wrong",
     ),
     *(
-        Denial(names, _ends_past_last_window, "its older deconvs of integers get output padding wrong")
+        Denial(names, _has_bare_results, "its older deconvs of integers are wrong where no tap reaches")
         for names in ("jit_deconvolution:*", "jit_*int8:*")
     ),
     Denial(
