@@ -92,7 +92,7 @@ def test_the_other_backends_and_the_rewrites_pass_their_checks(backend, seed):
         "deconv x=1x8x1x4 w=8x8x1x3 stride=1x3 padding=0x1:0 output_padding=0x1",
         "deconv x=1x1x13x15 w=1x1x1x7 stride=3x1 padding=0x3",
         "conv x=1x17x17x2 w=192x17x3x1 dilation=3x1 padding=3x0",
-        "conv x=1x48x17x8 w=24x48x3x5 padding=1x4",
+        "conv x=1x48x14x15 w=48x48x1x7 stride=2x1 padding=0x2:6",
     ],
 )
 def test_onednn_is_denied_the_integers_that_it_gets_wrong_or_crashes_on(line):
