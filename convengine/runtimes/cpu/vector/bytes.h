@@ -21,6 +21,8 @@ typedef struct {
     int32_t is_used;  // Otherwise the tensor holds `real`.
 } Encoding;
 
+INLINE long itemsize_of(const Encoding* e) { return e->is_used ? 1 : sizeof(real); }
+
 // Loads the first `count` bytes into lanes, or all if `count` is larger. It touches no memory after them.
 INLINE ivec load_widened(const uint8_t* from, long count) {
 #if defined(__AVX512F__) && PRECISION == 32

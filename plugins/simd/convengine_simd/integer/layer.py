@@ -20,7 +20,6 @@ class Tiling(NamedTuple):
     columns: int = 1
     strips: int = 1
     merges: int = 1
-    copies: int = 0
 
 
 class Layer:

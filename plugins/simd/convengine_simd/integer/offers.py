@@ -46,6 +46,9 @@ class _Offer(NamedTuple):
         return Candidate(self.method, {name: value for (name, default), value in pairs if value != default})
 
 
+_layer = functools.lru_cache(1)(Layer)  # Adapting a candidate and building it both need it.
+
+
 def _tiling(candidate: Candidate) -> Tiling:
     return Tiling(**{key: int(value) for key, value in candidate.params.items()})
 
@@ -85,13 +88,13 @@ class IntegerKernels:
 
     def adapt(self, problem: Problem, candidate: Candidate) -> Candidate:
         """The best tiling for these extents that is like the candidate's, and has the same packing."""
-        for offer in self._of_method(Layer(problem), candidate.name, self._threads(), _tiling(candidate)):
+        for offer in self._of_method(_layer(problem), candidate.name, self._threads(), _tiling(candidate)):
             return offer.candidate
         raise UnsupportedError(f"{candidate.name} does not suit these extents")
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
         """The kernel of one of its candidates."""
-        name, layer = self._names[candidate.name], Layer(problem)
+        name, layer = self._names[candidate.name], _layer(problem)
         module, tiling = _load(name), _tiling(candidate)
         context = layer.encode(_METHODS[candidate.name][0], tiling)
         workspace_bytes, packed_bytes, _ = module.needs(context)

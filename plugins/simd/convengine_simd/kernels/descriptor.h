@@ -5,6 +5,7 @@
 // position of the filter. For a conv they are x and y, and for a deconv y and x.
 #pragma once
 
+#include "arena.h"
 #include "activations.h"
 #include "halves.h"
 #include "prefetch.h"
@@ -87,20 +88,6 @@ typedef struct {
     const real* bias;           // One value for each channel of the result, and one vector of padding.
     const real* slope;          // Likewise for a PReLU, and otherwise NULL.
 } Call;
-
-// A bump allocator over scratch memory. An arena that starts at address 0 only measures the bytes needed.
-typedef struct {
-    uintptr_t next;
-} Arena;
-
-// Allocates `count` items, rounded up to whole cache lines.
-INLINE void* take(Arena* arena, long count, long itemsize) {
-    void* start = (void*)arena->next;
-    arena->next += (count * itemsize + CACHE_LINE - 1) & -CACHE_LINE;
-    return start;
-}
-
-#define TAKE(arena, type, count) ((type*)take(arena, count, sizeof(type)))
 
 // How many tasks a method has for `compute` and for `move_filter`, and the size of its packed filter.
 typedef struct {

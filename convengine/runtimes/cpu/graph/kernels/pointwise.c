@@ -150,7 +150,7 @@ static void read_tile(const Block* to, const StridedView* from) {
 
 // The address of an element of a tensor with that encoding.
 INLINE char* element(void* tensor, long index, const Encoding* e) {
-    return (char*)tensor + index * (e->is_used ? 1 : sizeof(real));
+    return (char*)tensor + index * itemsize_of(e);
 }
 
 static void compute_tiles(const Pointwise* p, const convengine_operands* operands, Share share) {

@@ -25,25 +25,21 @@ static long depth_of(const Layer* l) {
     return l->axes[DEPTH].taps * l->axes[HEIGHT].taps * ceil_div(l->axes[WIDTH].taps, TERMS);
 }
 
-static Partition partition_of(const Layer* l, uintptr_t* scratch) {
+static Partition partition_of(const Layer* l, Arena* scratch) {
     const Axis* w = &l->axes[WIDTH];
     const long columns = ceil_div(l->tiling.columns, COLUMNS) * COLUMNS;
     Partition p = {.words = ceil_div(w->taps, TERMS), .ring = window_of(&l->axes[HEIGHT])};
     p.first = (w->taps - 1) % TERMS * w->dilation;
     p.gap = p.words > 1 ? gcd(w->stride, TERMS * w->dilation) : w->stride;
     p.width = ((columns - 1) * w->stride + window_of(w) - 1 - p.first) / p.gap + 1;
-    p.rows = take(scratch, l->axes[DEPTH].taps * p.ring * p.width * sizeof(Sums));
-    p.sums = take(scratch, columns * sizeof(Sums));
-    p.taps = take(scratch, depth_of(l) * sizeof(Sums*));
-    p.places = take(scratch, columns * sizeof(Place));
+    p.rows = TAKE(scratch, Sums, l->axes[DEPTH].taps * p.ring * p.width);
+    p.sums = TAKE(scratch, Sums, columns);
+    p.taps = TAKE(scratch, const Sums*, depth_of(l));
+    p.places = TAKE(scratch, Place, columns);
     return p;
 }
 
-static long scratch_bytes(const Layer* l) {
-    uintptr_t end = 0;
-    partition_of(l, &end);
-    return end;
-}
+static void reserve(const Layer* l, Arena* scratch) { partition_of(l, scratch); }
 
 // A strip's weights lie as [word, vector].
 static void pack(const Call* call, long block, long vector) {
@@ -182,12 +178,12 @@ INLINE void compute_strip(int vectors, const Call* call, const Partition* p, con
         }
         sum_row(vectors, p, call->weights + number * STRIP_VECTORS * depth, depth, step, task->columns);
         strip->finish(strip, p->sums, p->places, task->columns);
-        strip->y += l->y_steps.axes[HEIGHT] * (l->y.is_used ? 1 : sizeof(real));
-        if (strip->side) strip->side += l->side_steps.axes[HEIGHT] * (l->side.is_used ? 1 : sizeof(real));
+        strip->y += l->y_steps.axes[HEIGHT] * itemsize_of(&l->y);
+        if (strip->side) strip->side += l->side_steps.axes[HEIGHT] * itemsize_of(&l->side);
     }
 }
 
-static void compute(const Call* call, const Task* task, uintptr_t scratch) {
+static void compute(const Call* call, const Task* task, Arena scratch) {
     const Layer* l = call->layer;
     const Partition p = partition_of(l, &scratch);
     for (long i = 0; i < task->columns && !task->is_like_last; ++i)
@@ -200,7 +196,7 @@ static void compute(const Call* call, const Task* task, uintptr_t scratch) {
     }
 }
 
-const Method depthwise = {depth_of, scratch_bytes, pack, compute};
+const Method depthwise = {depth_of, reserve, pack, compute};
 
 #else
 

@@ -11,18 +11,24 @@ static const Method* method_of(const Layer* l) {
 }
 static long vectors_of(const Layer* l) { return blocks_of(l) * ceil_div(block_outputs(l), LANES); }
 
-// Lays out the packed weights, from that address to the one that it leaves there.
-static Call call_of(const Layer* l, const convengine_operands* operands, uintptr_t* packed) {
-    Call call = {l, operands, take(packed, vectors_of(l) * sizeof(ivec))};
-    call.weights = take(packed, vectors_of(l) * method_of(l)->depth(l) * sizeof(ivec));
+static long scratch_bytes(const Layer* l) {
+    Arena scratch = {0};
+    method_of(l)->reserve(l, &scratch);
+    return scratch.next;
+}
+
+// Takes the packed weights from that arena.
+static Call call_of(const Layer* l, const convengine_operands* operands, Arena* packed) {
+    Call call = {l, operands, TAKE(packed, int32_t, vectors_of(l) * LANES)};
+    call.weights = TAKE(packed, ivec, vectors_of(l) * method_of(l)->depth(l));
     return call;
 }
 
 Needs needs_of(const Layer* l) {
-    uintptr_t packed = 0;
+    Arena packed = {0};
     call_of(l, NULL, &packed);
-    const long thread = method_of(l)->scratch_bytes(l);
-    return (Needs){l->tiling.threads * thread + (l->is_prepacked ? 0 : packed), packed, thread};
+    const long thread = scratch_bytes(l);
+    return (Needs){l->tiling.threads * thread + (l->is_prepacked ? 0 : packed.next), packed.next, thread};
 }
 
 static void pack_all(const Call* call) {
@@ -33,7 +39,7 @@ static void pack_all(const Call* call) {
 }
 
 int pack_weights(void* layer, const convengine_operands* operands, void* workspace, void* stream) {
-    const Call call = call_of(layer, operands, &(uintptr_t){(uintptr_t)operands->packed});
+    const Call call = call_of(layer, operands, &(Arena){(uintptr_t)operands->packed});
     pack_all(&call);
     return CONVENGINE_OK;
 }
@@ -56,14 +62,14 @@ static Task task_of(const Layer* l, long number, const Task* last) {
     return task;
 }
 
-static void run_tasks(const Call* call, Queue* queues, long thread, uintptr_t scratch) {
+static void run_tasks(const Call* call, Queue* queues, long thread, Arena scratch) {
     const Layer* l = call->layer;
     const Tiling* t = &l->tiling;
     const Method* method = method_of(l);
     const long tasks = ceil_div(ceil_div(block_outputs(l), STRIP), t->strips) * l->batch *
                        l->axes[DEPTH].narrow * ceil_div(l->axes[HEIGHT].narrow, t->rows) *
                        ceil_div(l->axes[WIDTH].narrow, t->columns) * blocks_of(l);
-    scratch += thread * method->scratch_bytes(l);
+    scratch.next += thread * scratch_bytes(l);
     if (method->enter) method->enter(l);
     Task task = {0};
     Worker worker = {queues, t->threads, tasks, thread};
@@ -76,7 +82,7 @@ static void run_tasks(const Call* call, Queue* queues, long thread, uintptr_t sc
 
 int run_layer(void* layer, const convengine_operands* operands, void* workspace, void* stream) {
     const Layer* l = layer;
-    uintptr_t scratch = (uintptr_t)workspace, packed = (uintptr_t)operands->packed;
+    Arena scratch = {(uintptr_t)workspace}, packed = {(uintptr_t)operands->packed};
     const Call call = call_of(l, operands, l->is_prepacked ? &packed : &scratch);
     if (!l->is_prepacked) pack_all(&call);
     const long threads = l->tiling.threads;

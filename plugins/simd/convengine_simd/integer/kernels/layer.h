@@ -5,6 +5,7 @@
 // any readable byte by a weight of zero.
 #pragma once
 
+#include "arena.h"
 #include "bytes.h"
 #include "convengine.h"
 
@@ -23,7 +24,6 @@ typedef struct {
 typedef struct {
     long threads, rows, columns, strips;
     long merges;  // So many groups are computed as one, with zeros between their weights.
-    long copies;  // Whether x is copied even where it could be read in place.
 } Tiling;
 
 typedef struct {
@@ -64,18 +64,11 @@ INLINE long offset_of(const Steps* steps, long sample, long depth, long row, lon
 
 static inline long gcd(long a, long b) { return b ? gcd(b, a % b) : a; }
 
-// Cuts buffers from scratch. From the address 0, it only measures them.
-INLINE void* take(uintptr_t* scratch, long bytes) {
-    void* start = (void*)*scratch;
-    *scratch += (bytes + CACHE_LINE - 1) & -(long)CACHE_LINE;
-    return start;
-}
-
 typedef struct {
-    long (*depth)(const Layer* layer);          // The packed words of one output channel.
-    long (*scratch_bytes)(const Layer* layer);  // Of one thread.
+    long (*depth)(const Layer* layer);                    // The packed words of one output channel.
+    void (*reserve)(const Layer* layer, Arena* scratch);  // Takes one thread's buffers.
     void (*pack)(const Call* call, long block, long vector);
-    void (*compute)(const Call* call, const Task* task, uintptr_t scratch);
+    void (*compute)(const Call* call, const Task* task, Arena scratch);
     void (*enter)(const Layer* layer), (*leave)(void);  // Round a thread's tasks, if it has them.
 } Method;
 

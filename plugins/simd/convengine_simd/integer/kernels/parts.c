@@ -1,6 +1,6 @@
 #include "parts.h"
 
-Partition partition_of(const Layer* l, uintptr_t* scratch) {
+Partition partition_of(const Layer* l, Arena* scratch) {
     const Axis *h = &l->axes[HEIGHT], *w = &l->axes[WIDTH];
     const Tiling* t = &l->tiling;
     Partition p = {.inputs = l->inputs * t->merges, .span = w->dilation == 1 ? w->taps : 1};
@@ -12,9 +12,10 @@ Partition partition_of(const Layer* l, uintptr_t* scratch) {
     p.rows = t->rows + (window_of(h) - 1) / h->stride;
     p.width = t->columns + (window_of(w) - 1) / p.step;
     const long sources = l->axes[DEPTH].taps * p.phases * p.rows * p.width + SPARE_SOURCES;
-    p.copy = take(scratch, sources * p.step * p.inputs * sizeof(Input) + 4 * p.pieces + CACHE_LINE);
-    p.offsets = take(scratch, p.segments * p.pieces * sizeof(int32_t));
-    p.places = take(scratch, t->rows * t->columns * sizeof(Place));
+    p.copy =
+        TAKE(scratch, Input, sources * p.step * p.inputs + TERMS * p.pieces + CACHE_LINE / sizeof(Input));
+    p.offsets = TAKE(scratch, int32_t, p.segments* p.pieces);
+    p.places = TAKE(scratch, Place, t->rows * t->columns);
     return p;
 }
 

@@ -21,5 +21,5 @@ typedef struct {
     Place* places;
 } Partition;
 
-Partition partition_of(const Layer* layer, uintptr_t* scratch);
+Partition partition_of(const Layer* layer, Arena* scratch);
 void copy_part(const Call* call, const Partition* p, const Task* task);

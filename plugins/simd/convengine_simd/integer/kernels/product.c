@@ -5,19 +5,15 @@
 enum { MAX_STRIPS = 16 };
 
 static long depth_of(const Layer* l) {
-    const Partition p = partition_of(l, &(uintptr_t){0});
+    const Partition p = partition_of(l, &(Arena){0});
     return p.segments * p.pieces * p.words;
 }
 
-static long scratch_bytes(const Layer* l) {
-    uintptr_t end = 0;
-    partition_of(l, &end);
-    return end;
-}
+static void reserve(const Layer* l, Arena* scratch) { partition_of(l, scratch); }
 
 static void pack(const Call* call, long block, long vector) {
     const Layer* l = call->layer;
-    const Partition p = partition_of(l, &(uintptr_t){0});
+    const Partition p = partition_of(l, &(Arena){0});
     const long vectors = ceil_div(block_outputs(l), LANES), first = vector / PANEL_VECTORS * PANEL_VECTORS;
     const long width = min(vectors - first, PANEL_VECTORS), length = p.pieces * p.words,
                depth = p.segments * length;
@@ -47,7 +43,7 @@ static void pack(const Call* call, long block, long vector) {
 // Points the product at x itself, if it has one tap and reads nothing past the end of x.
 static bool aim_at_x(const Call* call, const Partition* p, const Task* task, Product* product) {
     const Layer* l = call->layer;
-    if (TERMS != 4 || l->x.flip || l->tiling.copies || task->rows > 1) return false;
+    if (TERMS != 4 || l->x.flip || task->rows > 1) return false;
     long at[AXES];
     UNROLL (i, AXES) {
         const Axis* axis = &l->axes[i];
@@ -85,7 +81,7 @@ static void list_places(const Layer* l, const Partition* p, const Task* task) {
     }
 }
 
-static void compute(const Call* call, const Task* task, uintptr_t scratch) {
+static void compute(const Call* call, const Task* task, Arena scratch) {
     const Layer* l = call->layer;
     const Partition p = partition_of(l, &scratch);
     if (!task->is_like_last) list_pieces(l, &p), list_places(l, &p, task);
@@ -114,6 +110,6 @@ static void compute(const Call* call, const Task* task, uintptr_t scratch) {
     }
 }
 
-static void enter(const Layer* l) { enter_products(partition_of(l, &(uintptr_t){0}).words); }
+static void enter(const Layer* l) { enter_products(partition_of(l, &(Arena){0}).words); }
 
-const Method product = {depth_of, scratch_bytes, pack, compute, enter, leave_products};
+const Method product = {depth_of, reserve, pack, compute, enter, leave_products};

@@ -137,9 +137,8 @@ void prepare_strip(Strip* s, const Call* call, const Task* task, long number) {
     const long y = channel + offset_of(&l->y_steps, task->sample, at[DEPTH], at[HEIGHT], at[WIDTH]);
     const long side = channel + offset_of(&l->side_steps, task->sample, at[DEPTH], at[HEIGHT], at[WIDTH]);
     s->layer = l, s->lanes = min(outputs - number * STRIP, STRIP);
-    s->y = (char*)operands->y + y * (l->y.is_used ? 1 : sizeof(real));
-    s->side = operands->side_input ? (char*)operands->side_input + side * (l->side.is_used ? 1 : sizeof(real))
-                                   : NULL;
+    s->y = (char*)operands->y + y * itemsize_of(&l->y);
+    s->side = operands->side_input ? (char*)operands->side_input + side * itemsize_of(&l->side) : NULL;
     s->finish = choose_finish(s, l);
     const int32_t* totals = call->totals + task->block * whole_vectors(outputs) + number * STRIP;
     for (long v = 0; v * LANES < s->lanes; ++v) s->offsets[v] = ((const ivec*)totals)[v] * -l->x.zero_point;

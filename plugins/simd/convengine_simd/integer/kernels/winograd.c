@@ -21,19 +21,15 @@ typedef struct {
 
 static long depth_of(const Layer* l) { return POINTS * ceil_div(l->inputs, TERMS); }
 
-static Buffers buffers_of(const Layer* l, uintptr_t* scratch) {
+static Buffers buffers_of(const Layer* l, Arena* scratch) {
     Buffers b = {partition_of(l, scratch), ceil_div(l->inputs, SHORTS) * SHORTS | SHORTS};
-    b.tiles = take(scratch, POINTS * (SLOTS + 1) * b.pitch * sizeof(Input));
-    b.products = take(scratch, POINTS * sizeof *b.products);
-    b.sums = take(scratch, 4 * SLOTS * sizeof(Sums));
+    b.tiles = TAKE(scratch, Input, POINTS * (SLOTS + 1) * b.pitch);
+    b.products = take(scratch, POINTS, sizeof *b.products);
+    b.sums = TAKE(scratch, Sums, 4 * SLOTS);
     return b;
 }
 
-static long scratch_bytes(const Layer* l) {
-    uintptr_t end = 0;
-    buffers_of(l, &end);
-    return end;
-}
+static void reserve(const Layer* l, Arena* scratch) { buffers_of(l, scratch); }
 
 // A strip's weights lie as [point, panel, word, vector].
 static void pack(const Call* call, long block, long vector) {
@@ -68,14 +64,11 @@ static void pack(const Call* call, long block, long vector) {
 
 // Past an odd edge the copy holds anything, which reaches only the results that are not stored.
 static void transform_tile(const Buffers* b, const Input* from, Input* to) {
+    static const int rows[4][2] = {{0, 2}, {1, 2}, {2, 1}, {1, 3}};  // Those that each point combines.
     const long pixel = b->part.inputs, row = b->part.width * pixel, point = (SLOTS + 1) * b->pitch;
     for (long i = 0; i < pixel; i += SHORTS) {
         UNROLL (r, 4) {
-            const Input *one = from + i + (r ? 1 + (r == 2) : 0) * row, *other = from + i +
-                                                                                 (r == 3   ? 3
-                                                                                  : r == 2 ? 1
-                                                                                           : 2) *
-                                                                                     row;
+            const Input *one = from + i + rows[r][0] * row, *other = from + i + rows[r][1] * row;
             Shorts d[4];
             UNROLL (c, 4) {
                 const Shorts a = *(const Shorts*)(one + c * pixel), z = *(const Shorts*)(other + c * pixel);
@@ -142,7 +135,7 @@ static void compute_tiles(const Call* call, const Buffers* b, const Task* task, 
     }
 }
 
-static void compute(const Call* call, const Task* task, uintptr_t scratch) {
+static void compute(const Call* call, const Task* task, Arena scratch) {
     const Buffers b = buffers_of(call->layer, &scratch);
     copy_part(call, &b.part, task);
     const long tiles = ceil_div(task->rows, 2) * ceil_div(task->columns, 2);
@@ -150,7 +143,7 @@ static void compute(const Call* call, const Task* task, uintptr_t scratch) {
         compute_tiles(call, &b, task, first, count = ceil_div(tiles - first, left));
 }
 
-const Method winograd = {depth_of, scratch_bytes, pack, compute};
+const Method winograd = {depth_of, reserve, pack, compute};
 
 #else
 
