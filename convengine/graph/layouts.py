@@ -44,8 +44,15 @@ class Layouts:
                 return tuple(range(len(node.shape)))
             case ops.Transpose(axes) if own:
                 return tuple(axes[axis] for axis in own)
-            case ops.Pointwise() | ops.Quantize() | ops.Lookup() | ops.Reinterpret():
-                return own
-            case ops.Concat() | ops.Slice() | ops.Pad() | ops.Resize():
+            case (
+                ops.Pointwise()
+                | ops.Quantize()
+                | ops.Lookup()
+                | ops.Reinterpret()
+                | ops.Concat()
+                | ops.Slice()
+                | ops.Pad()
+                | ops.Resize()
+            ):
                 return own
         return None

@@ -60,15 +60,11 @@ class Quantization:
             for role, items in self._items.items()
             if role in dtypes
         }
-        return Encodings(w_scale_spec(channels, x.device), w_bits=w_bits, **encodings)
+        w_scale = TensorSpec((channels,), DType.FLOAT32, x.device).canonical()
+        return Encodings(w_scale, w_bits=w_bits, **encodings)
 
     def _w_scales(self, channels: int) -> NDArray[np.float32]:
         return np.ascontiguousarray(np.broadcast_to(self._w_scale, channels))
-
-
-def w_scale_spec(channels: int, device: str) -> TensorSpec:
-    """That of the operand `w_scale`."""
-    return TensorSpec((channels,), DType.FLOAT32, device).canonical()
 
 
 def _items(role: str, given: Any) -> tuple[Any, ...]:

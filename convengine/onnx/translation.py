@@ -36,8 +36,11 @@ _PICKING = {
     "Gather",
     "Pad",
     "MaxPool",
+    "GlobalMaxPool",
+    "DepthToSpace",
+    "SpaceToDepth",
+    "Resize",
 }
-_PICKING |= {"DepthToSpace", "SpaceToDepth", "Resize", "GlobalMaxPool"}
 
 
 def translate(node: onnx.NodeProto, scope: Scope, needed: set[str]) -> list[Value]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from convengine.ir.formula import Formula, Function, Term
+from convengine.ir.formula import Formula, FormulaWriter, Function
 from convengine.ir.problem import Problem
 from convengine.ir.prologue import Prologue
 from convengine.plugin_api.kernel import Candidate
@@ -33,11 +33,9 @@ class SeparatePrologue(Rewrite):
 def _formula(prologue: Prologue) -> Formula:
     """The prologue as a formula of x and then its own tensors."""
     functions = [Function.MULTIPLY] * bool(prologue.scale) + [Function.ADD] * bool(prologue.shift)
-    inputs, latest = 1 + len(functions), 0
-    terms: list[Term] = []
-    for index, function in enumerate(functions):
-        terms.append(Term(function, (latest, 1 + index)))
-        latest = inputs + index
+    writer, value = FormulaWriter(1 + len(functions)), 0
+    for source, function in enumerate(functions, 1):
+        value = writer.add(function, value, source)
     if prologue.activation:
-        terms.append(Term(prologue.activation, (latest,), prologue.alpha, prologue.beta))
-    return Formula(inputs, tuple(terms))
+        writer.add(prologue.activation, value, alpha=prologue.alpha, beta=prologue.beta)
+    return writer.formula

@@ -22,7 +22,7 @@ from convengine.graph.passes.views import merge_views
 Pass = Callable[[Network], Network]
 
 # Chains come late, since the others match formulas of one term.
-PASSES: tuple[Pass, ...] = (
+_ON_ANY_DEVICE: tuple[Pass, ...] = (
     fold_constants,
     recognise_activations,
     recognise_norms,
@@ -34,10 +34,9 @@ PASSES: tuple[Pass, ...] = (
     fuse_epilogues,
     fuse_prologues,
     fuse_chains,
-    tabulate,
-    fuse_rounding,
 )
-GPU_PASSES = (*PASSES[:-2], fold_upsampling, fuse_rounding)
+PASSES = (*_ON_ANY_DEVICE, tabulate, fuse_rounding)
+GPU_PASSES = (*_ON_ANY_DEVICE, fold_upsampling, fuse_rounding)
 
 
 def optimised(network: Network, passes: Iterable[Pass] = PASSES) -> Network:
