@@ -12,6 +12,7 @@ from benchmarks import (
     flax_steps,
     frozen,
     gpu_frozen,
+    gpu_training,
     graphs,
     hard,
     heuristic,
@@ -41,6 +42,7 @@ PARTS = (
     "hard",
     "networks",
     "gpu_frozen",
+    "gpu_steps",
     "steps",
     "flax",
     "graphs",
@@ -120,14 +122,16 @@ def main() -> None:
     names = [name for name in arguments.networks if name in NETWORKS]
     if "networks" in arguments.parts and names and device != "cpu":
         results["networks"] = models.run(names, device, bool(peers), output)
+    has_inductor = not (arguments.no_inductor or arguments.no_peers)
     if "gpu_frozen" in arguments.parts and device != "cpu":
-        has_inductor = not (arguments.no_inductor or arguments.no_peers)
         results["gpu_frozen"] = gpu_frozen.run(
             arguments.networks, has_inductor, arguments.max_autotune, output
         )
     names = [name for name in training.NETWORKS if name in arguments.networks]
+    if "gpu_steps" in arguments.parts and names and device != "cpu":
+        results["gpu_steps"] = gpu_training.run(names, has_inductor, output)
     if "steps" in arguments.parts and names:
-        results["steps"] = training.run(names, not (arguments.no_inductor or arguments.no_peers), output)
+        results["steps"] = training.run(names, has_inductor, output)
     if "flax" in arguments.parts and not arguments.no_peers:
         results["flax"] = flax_steps.run(device, output)
     # These four run on the CPU whatever the device, and need the ONNX runtimes.

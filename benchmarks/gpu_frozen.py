@@ -1,19 +1,13 @@
-"""Frozen networks on a GPU in bfloat16, beside `torch.compile` with Inductor's freezing.
-
-Each network is prepared in a process of its own, side by side with others, and then timed alone.
-"""
+"""Frozen networks on a GPU in bfloat16, beside `torch.compile` with Inductor's freezing."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import importlib.util
-import multiprocessing
-import os
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +22,7 @@ from benchmarks.export import find_torchvision, seeded
 from benchmarks.floor import Rates, measure_rates
 from benchmarks.frozen import STOCK
 from benchmarks.models import in_a_graph
+from benchmarks.side_by_side import side_by_side
 from benchmarks.timing import in_new_process, median_seconds
 from benchmarks.zoo import ZOO, noise
 from convengine.cli.output import Output
@@ -42,7 +37,6 @@ _AUTOTUNED_NETWORKS = "ResNet-50", "mobilenetv3_large_100", "convnext_tiny"
 _CHECKED_SAMPLES = 2
 _MAX_ERROR = 2  # Times stock PyTorch's, against float64.
 _BUDGET_S = 0.25
-_MAX_WAIT_S = 3600
 
 
 class Case(NamedTuple):
@@ -148,24 +142,14 @@ def measure(case: Case, replays: Sequence[Callable[[], object]], rates: Rates) -
 
 @torch.no_grad()
 def _network(
-    name: str, peers: Sequence[str], cores: int, rates: Rates, all_ready: Any, alone: Any
-) -> list[Result]:
-    find_torchvision()
-    torch.backends.cudnn.benchmark, torch._inductor.config.compile_threads = True, cores
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            try:
-                engine = ce.Engine(ce.Config(cache={"path": Path(folder, "selections.db"), "key": "exact"}))
-                model, large = _model(name), _SIZES.get(name, ((), 64))[1]
-                cases = [prepare(name, model, batch, engine, peers) for batch in sorted({1, large})]
-                replays = [[*map(in_a_graph, case.sides.values())] for case in cases]
-                torch.cuda.synchronize()
-            finally:
-                all_ready.wait(_MAX_WAIT_S)
-            with alone:
-                return [measure(*pair, rates) for pair in zip(cases, replays, strict=True)]
-        finally:
-            all_ready.wait(_MAX_WAIT_S)  # A process that ends would disturb those that are being timed.
+    folder: str, has_inductor: bool, has_autotuning: bool, rates: Rates, name: str
+) -> Callable[[], list[Result]]:
+    peers = [INDUCTOR, *[AUTOTUNED] * (has_autotuning and name in _AUTOTUNED_NETWORKS)] * has_inductor
+    engine = ce.Engine(ce.Config(cache={"path": Path(folder, f"{name}.db"), "key": "exact"}))
+    model, large = _model(name), _SIZES.get(name, ((), 64))[1]
+    cases = [prepare(name, model, batch, engine, peers) for batch in sorted({1, large})]
+    replays = [[*map(in_a_graph, case.sides.values())] for case in cases]
+    return torch.no_grad()(lambda: [measure(*pair, rates) for pair in zip(cases, replays, strict=True)])
 
 
 def _table(title: str, results: Sequence[Result], field: str, output: Output) -> None:
@@ -202,25 +186,13 @@ def run(
         for name in names
         if (name in ZOO or name == FULL_VAE) and importlib.util.find_spec(_library(name))
     ]
-    rates, context = in_new_process(measure_rates, "cuda:0", "bfloat16"), multiprocessing.get_context("spawn")
+    rates = in_new_process(measure_rates, "cuda:0", "bfloat16")
     output.line(f"\nThe floor is the larger of a network's flops and its unavoidable bytes, at {rates}")
-    results: list[Result] = []
-    failures: list[BaseException] = []
-    width = len(os.sched_getaffinity(0)) + 1
-    for group in output.track(
-        [names[i : i + width] for i in range(0, len(names), width)], "networks", ", ".join
-    ):
-        with context.Manager() as manager, ProcessPoolExecutor(len(group), context) as pool:
-            turns = max(width // len(group), 1), rates, manager.Barrier(len(group)), manager.Lock()
-            futures = []
-            for name in group:
-                peers = [
-                    INDUCTOR,
-                    *[AUTOTUNED] * (has_autotuning and name in _AUTOTUNED_NETWORKS),
-                ] * has_inductor
-                futures.append(pool.submit(_network, name, peers, *turns))
-            failures += filter(None, (future.exception() for future in futures))
-            results += (each for future in futures if not future.exception() for each in future.result())
+    with tempfile.TemporaryDirectory() as folder:
+        found, failures = side_by_side(
+            functools.partial(_network, folder, has_inductor, has_autotuning, rates), names, output
+        )
+    results = [each for own in found for each in own]
     zoo = [each for each in results if each.name != FULL_VAE]
     for title, chosen, field in (
         ("in CUDA graphs, batch 1", [each for each in zoo if each.batch == 1], "in_graphs_s"),
@@ -237,6 +209,6 @@ def run(
         )
     for each in (each for each in results if not each.error <= _MAX_ERROR):
         failures.append(AssertionError(f"{each.name}: the error is {each.error:.1f} times stock PyTorch's"))
-    if failures:  # Only now, since the other networks have taken minutes.
+    if failures:
         raise failures[0]
     return [each._asdict() for each in results]

@@ -25,7 +25,7 @@ from convengine.planning.report import format_seconds
 
 NETWORKS = "ResNet-50", "resnext50_32x4d", "MobileNetV2", "mobilenetv3_large_100", "vae_decoder"
 BACKEND, INDUCTOR, CONVERTED, EAGER = "the backend", "Inductor", "convert", "PyTorch"
-_SIDES: dict[str, Callable[..., Any]] = {
+SIDES: dict[str, Callable[..., Any]] = {
     BACKEND: lambda model, engine: torch.compile(model, backend="convengine", options={"engine": engine}),
     INDUCTOR: lambda model, engine: torch.compile(model, dynamic=False),
     CONVERTED: cet.convert,
@@ -47,7 +47,7 @@ def _warm_steps(name: str, sides: Sequence[str], engine: ce.Engine) -> tuple[lis
     model, x = seeded(name).requires_grad_().to(memory_format=layout), samples(name, _BATCH)  # type: ignore[call-overload]
     models = [*(copy.deepcopy(model) for _ in sides[1:]), model]
     x = x.contiguous(memory_format=layout) if x.dim() == 4 else x
-    works = [training_step(_SIDES[side](each, engine), x) for side, each in zip(sides, models, strict=True)]
+    works = [training_step(SIDES[side](each, engine), x) for side, each in zip(sides, models, strict=True)]
     for work in works * _WARM_UP_STEPS:
         work()
     return models, works
@@ -79,7 +79,7 @@ def _peak(name: str, side: str, store: Path) -> int:
 
 
 def run(names: Sequence[str], has_inductor: bool, output: Output) -> dict[str, object]:
-    sides = [side for side in _SIDES if has_inductor or side != INDUCTOR]
+    sides = [side for side in SIDES if has_inductor or side != INDUCTOR]
     pairs = [pair for pair in ((CONVERTED, EAGER), (BACKEND, EAGER), (BACKEND, INDUCTOR)) if pair[1] in sides]
     times_s, peaks = {}, {}
     with tempfile.TemporaryDirectory() as folder:

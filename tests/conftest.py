@@ -11,7 +11,9 @@ import convengine.api
 from convengine.cli import main
 from convengine.runtimes.cpu.runtime import CpuRuntime
 from convengine.runtimes.cuda.runtime import CudaRuntime
+from convengine.torch.training import fused, gpu, pooling
 from convengine_simd import builds
+from tests.emulator import EmulatedRuntime
 
 
 def pytest_addoption(parser):
@@ -111,3 +113,25 @@ def quick_torch(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def emulated_training(monkeypatch):
+    """Tensors on the CPU train as those on a GPU do, with its kernels in the emulator."""
+    runtime = EmulatedRuntime()
+    runtime.gpu.processors = 2
+    monkeypatch.setattr(gpu, "holds", lambda tensor: True)
+    monkeypatch.setattr(gpu, "_open", lambda device: (runtime, lambda: 0))
+    yield
+    for cache in (fused.kernels_for, pooling._kernels_for):
+        cache.cache_clear()
+
+
+@pytest.fixture(
+    params=[pytest.param("emulator", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def training_gpu(request):
+    """The device of tensors that train with a GPU's kernels."""
+    if request.param == "emulator":
+        request.getfixturevalue("emulated_training")
+    return request.param.replace("emulator", "cpu")

@@ -8,7 +8,7 @@ import torch._inductor.compile_fx
 import torch.nn.functional as F
 
 import convengine.torch as cet
-from convengine.torch.capture import leftovers, trained
+from convengine.torch.capture import folded, leftovers
 from convengine.torch.visits import recording
 from tests.support import engine
 from tests.test_torch_capture import BODIES
@@ -84,11 +84,11 @@ def test_a_stretch_that_cannot_be_compiled_runs_as_it_is_and_is_counted(
 @pytest.mark.parametrize(
     "where", [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-def test_inductor_compiles_the_norms_that_train_round_our_convolutions(where, monkeypatch):
+def test_inductor_compiles_unfused_norms_that_train_round_our_convolutions(where, monkeypatch):
     if where == "cpu":
         monkeypatch.setattr(leftovers, "_suits_inductor", lambda value: True)
         monkeypatch.setattr(leftovers, "has_triton", lambda: True)
-        monkeypatch.setattr(trained, "has_graphs", lambda value: False)
+    monkeypatch.setattr(folded, "replace_trained", lambda graph, engine: [])
     model, own = mixed_model().to(where), engine(selection="heuristic")
     stock = copy.deepcopy(model).double()
     compiled = torch.compile(model, backend="convengine", options={"engine": own})

@@ -16,11 +16,13 @@ from tests.test_torch_architectures import BLOCKS, IMAGES, SHAPES, TIMM, TRANSFO
 from tests.torch_models import visits_of
 
 pytestmark = pytest.mark.usefixtures("quick_torch")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def outcome(model, module, x):
+def outcome(model, module, x, seeds=True):
     """The outputs, gradients and buffers of one step, by name."""
-    torch.manual_seed(1)
+    if seeds:
+        torch.manual_seed(1)
     module.zero_grad()
     outputs = {f"output {index}": y for index, y in enumerate(tensors_in(model(x)))}
     sum(y.sin().mean() for y in outputs.values()).backward()
@@ -29,15 +31,15 @@ def outcome(model, module, x):
 
 
 def assert_trains(stock, shapes=IMAGES, entry=lambda model: model):
-    """In float64, where no rounding flips a ReLU."""
-    stock.double().train()
+    """In float64, where no rounding flips a ReLU, and on a GPU if there is one."""
+    stock.to(DEVICE, torch.float64).train()
     with torch.no_grad():
         for parameter in stock.parameters():
             parameter.add_(0.2 * torch.rand_like(parameter) * (parameter.min() == parameter.max()))
     twin = copy.deepcopy(stock)
     model = torch.compile(entry(twin), backend="convengine")
     for shape in shapes:
-        x = torch.randn(shape, dtype=torch.float64)
+        x = torch.randn(shape, dtype=torch.float64, device=DEVICE)
         torch.testing.assert_close(
             outcome(model, twin, x), outcome(entry(stock), stock, x), rtol=1e-6, atol=1e-8
         )

@@ -1,4 +1,6 @@
-"""The steps that train a norm, on each build of the C, against PyTorch's autograd in float64."""
+"""The steps that train a norm, on each build of the C and on a GPU, against PyTorch's autograd in float64."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ from convengine.ir.formula import Term
 from convengine.ir.tensor import DType
 from convengine.runtimes.cpu.graph import native_steps
 from convengine.runtimes.cpu.runtime import cpu_runtime
-from convengine.torch.training.kernels import Kernels, Norm, dense
+from convengine.torch.training.fused import Surroundings, fused_norm, kernels_for
+from convengine.torch.training.norm import Norm, Parameters
 from tests.support import ACTIVATIONS, CALL_ACTIVATIONS
 
 SCALARS = {"leaky_relu": (0.3, 0), "elu": (0.7, 0), "hardsigmoid": (1 / 6, 0.5), "clip": (-1, 2)}
@@ -22,24 +25,35 @@ FUNCTIONS = ACTIVATIONS | {
 }
 
 
-@pytest.fixture(params=native_steps.builds(DType.FLOAT32))
-def build(request, monkeypatch):
+GPUS = pytest.param("emulator", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(autouse=True)
+def new_kernels():
+    kernels_for.cache_clear()
+    yield
+    kernels_for.cache_clear()
+
+
+@pytest.fixture(params=[*native_steps.builds(DType.FLOAT32), *GPUS])
+def where(request, monkeypatch):
+    """The device, for each build of the CPU's kernels and for a GPU's."""
     builds = native_steps.builds
-    monkeypatch.setattr(native_steps, "builds", lambda dtype: {"": builds(dtype)[request.param]})
+    if request.param == "emulator":
+        request.getfixturevalue("emulated_training")
+    elif request.param != "cuda":
+        monkeypatch.setattr(native_steps, "builds", lambda dtype: {"": builds(dtype)[request.param]})
+    return "cuda" if request.param == "cuda" else "cpu"
 
 
 def term_of(name):
     return name and Term(name, (0,), *SCALARS.get(name, (0, 0)))
 
 
-def ours(norm, x, scale, shift, dy):
-    kernels, x, dy = Kernels(norm, x.shape, x.dtype), dense(x), dense(dy)
-    statistics = (
-        kernels.statistics(x, scale, shift) if norm.groups else kernels.given_statistics(None, scale, shift)
-    )
-    sums = kernels.sums(x, statistics, dy)
-    dx = kernels.gradient(x, statistics, sums, dy)
-    return kernels.result(x, statistics, None), dx, sums[1].sum(0), sums[0].sum(0)
+def ours(norm, x, scale, shift, dy, where="cpu"):
+    x, scale, shift = inputs = [each.detach().to(where).requires_grad_() for each in (x, scale, shift)]
+    y = fused_norm(norm, Surroundings(None), x, Parameters(scale, shift), None)
+    return [each.cpu() for each in (y.detach(), *torch.autograd.grad(y, inputs, dy.to(where)))]
 
 
 def pytorchs(norm, x, scale, shift, dy):
@@ -68,27 +82,30 @@ def operands(shape, dtype=torch.float32, seed=0):
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 2e-6), (torch.float64, 1e-12)])
-def test_each_activation_and_kind_of_norm_at_any_size(dtype, bound, build, seed):
+def test_each_activation_and_kind_of_norm_at_any_size(dtype, bound, where, seed):
     random = np.random.default_rng(seed)
     for index, name in enumerate([None, *CALL_ACTIVATIONS] * 3):
         groups, size = random.choice([1, 3, 8, 11]), random.choice([1, 2, 5, 16])
         shape = int(random.choice([1, 2, 5])), int(groups * size), int(random.choice([7, 33, 64, 301]))
         kind = [(shape[1], False), (int(groups), True), (0, bool(index % 2))][index % 3]
-        norm, tensors = Norm(*kind, 1e-3, term_of(name)), operands(shape, dtype, 100 * seed + index)
+        norm, tensors = (
+            Norm(*kind, 1e-3 * bool(kind[0]), term_of(name)),
+            operands(shape, dtype, 100 * seed + index),
+        )
         # A sum of a few terms may cancel, so its error is measured against one term's size.
         exact = pytorchs(norm, *(each.double() for each in tensors))
         with cpu_runtime(3).activate():
-            found = ours(norm, *tensors)
+            found = ours(norm, *tensors, where)
         for one, other in zip(found, exact, strict=True):
             assert (one - other).norm() <= bound * max(other.norm(), tensors[3].norm()), (norm, shape)
 
 
 @pytest.mark.parametrize("name", CALL_ACTIVATIONS)
-def test_corners_and_far_values_have_pytorchs_gradients(name, build):
+def test_corners_and_far_values_have_pytorchs_gradients(name, where):
     x = torch.tensor([[[-1e12, -200, -3, -1, -0.0, 0, 2, 3, 6, 200, 1e12]]])
     tensors, norm = (x, torch.ones(1), torch.zeros(1), torch.ones_like(x)), Norm(0, False, 0, term_of(name))
     torch.testing.assert_close(
-        ours(norm, *tensors)[1].double(),
+        ours(norm, *tensors, where)[1].double(),
         pytorchs(norm, *(t.double() for t in tensors))[1],
         rtol=1e-5,
         atol=1e-6,
@@ -97,13 +114,15 @@ def test_corners_and_far_values_have_pytorchs_gradients(name, build):
 
 @pytest.mark.parametrize("norm", [Norm(20, False, 1e-5), Norm(4, True, 1e-5)])
 @pytest.mark.parametrize("data", ["plain", "large mean", "first is an outlier"])
-def test_errors_are_within_twice_pytorchs_on_hard_inputs(norm, data, build):
+def test_errors_are_within_twice_pytorchs_on_hard_inputs(norm, data, where):
     x, *rest = operands((4, 20, 5000))
     if data == "large mean":
         x += 1e4
     elif data == "first is an outlier":
         x = torch.full_like(x, 0.1).index_fill(2, torch.tensor(0), 30.3)
-    for own, stock in zip(errors(ours, norm, x, *rest), errors(pytorchs, norm, x, *rest), strict=True):
+    for own, stock in zip(
+        errors(partial(ours, where=where), norm, x, *rest), errors(pytorchs, norm, x, *rest), strict=True
+    ):
         assert own <= min(2 * max(stock, 5e-8), 1e-6)
 
 
@@ -115,15 +134,15 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
-def test_a_nan_spoils_its_own_group_alone(build):
+def test_a_nan_spoils_its_own_group_alone(where):
     x, *rest = operands((2, 6, 40))
     x[1, 4, 17] = torch.nan
     norm = Norm(3, True, 1e-5, term_of("relu"))
-    for found, expected in zip(ours(norm, x, *rest)[:3], pytorchs(norm, x, *rest), strict=False):
+    for found, expected in zip(ours(norm, x, *rest, where)[:3], pytorchs(norm, x, *rest), strict=False):
         assert torch.equal(found.isnan(), expected.isnan())
 
 
 def test_without_the_c_there_is_a_reason(monkeypatch):
     monkeypatch.setattr(native_steps, "builds", lambda dtype: {})
     with pytest.raises(UnsupportedError, match="not built"):
-        Kernels(Norm(1, True), torch.Size((1, 2, 3)), torch.float32)
+        ours(Norm(1, True), *operands((1, 2, 3)))

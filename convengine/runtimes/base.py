@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from convengine.executor import Run, StepList
 from convengine.ir.roles import Operands
 from convengine.ir.tensor import TensorSpec
-from convengine.runtimes.graph_steps import GraphStep, GroupNorm
+from convengine.runtimes.graph_steps import GroupNorm
 from convengine.runtimes.steps import Step
 
 
@@ -71,8 +71,8 @@ class Runtime(ABC):
         """The elements of a tensor at `offsets` from its first, on the host."""
 
     @abstractmethod
-    def workspace_bytes(self, step: GraphStep | GroupNorm) -> int:
-        """The scratch that the kernel of a graph's step needs."""
+    def workspace_bytes(self, step: Step) -> int:
+        """The scratch that the kernel of a graph's step, or of one for training, needs."""
 
     def fuses(self, norm: GroupNorm) -> bool:
         """Whether it has one kernel for the norm, which is faster than its statistics and a formula."""

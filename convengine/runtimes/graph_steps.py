@@ -157,7 +157,7 @@ def span_sums_bytes(source: TensorSpec) -> int:
     return 2 * 8 * samples * -(-rows // span_rows(source)) * (channels + -channels % _SUMS_ALIGNMENT)
 
 
-def workspace_bytes(step: GraphStep | GroupNorm) -> int:
+def workspace_bytes(step: object) -> int:
     """The scratch that a step needs on a CPU, for the partial sums of its tasks."""
     if isinstance(step, GroupStatistics):
         return span_sums_bytes(step.source)

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.tensor import DType, Ints, TensorSpec
 from convengine.runtimes.graph_steps import GraphStep, GroupNorm
-from convengine.runtimes.training_steps import NormStep
+from convengine.runtimes.training_steps import NormStep, Windows
 
 
 @dataclass(frozen=True)
@@ -135,4 +135,6 @@ class FrameSum:
     hops: Ints
 
 
-Step: TypeAlias = Copy | Elementwise | Fourier | SpectralProduct | FrameSum | GraphStep | GroupNorm | NormStep
+Step: TypeAlias = (
+    Copy | Elementwise | Fourier | SpectralProduct | FrameSum | GraphStep | GroupNorm | NormStep | Windows
+)

@@ -1,24 +1,27 @@
-"""The steps that train a norm with its activation, on dense tensors of [sample, position, channel].
+"""The steps that train what lies between convolutions.
 
-Each reads the norm's input as `x`, and as `w` the statistics that a GroupStatistics step writes. A batch norm
-is one sample, with a group for each channel.
+A norm's tensors are a dense [sample, position, channel]. A batch norm is one sample, with a group for each
+channel. A CPU has a step for each pass over the tensor. A GPU's host must make few calls, so there a step is
+a whole forward or backward pass.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from convengine.ir.formula import Term
-from convengine.ir.tensor import TensorSpec
+from convengine.ir.tensor import DType, TensorSpec
 
 SUMS = 4  # The planes that a NormSums step writes.
 
 
 @dataclass(frozen=True)
 class NormStep:
-    """What the three steps share.
+    """What a norm's steps share. Its statistics are those that a GroupStatistics step writes.
 
-    With no groups, the statistics do not depend on x, and only their first three planes are read.
+    With no groups they are given, and do not depend on x. A CPU's steps read the norm's input as `x`, and the
+    statistics as `w`.
     """
 
     tensor: TensorSpec
@@ -35,9 +38,99 @@ class NormSums(NormStep):
     """Sums the result's gradient, which it reads as `side_input`, back through the activation.
 
     It writes a dense [4, sample, channel]: the gradients of the shift and of the scale, and then what
-    NormGradient needs. Its workspace has `span_sums_bytes`.
+    NormGradient needs. With no groups, the scale's is not yet divided by the deviation. Its workspace
+    has `span_sums_bytes`.
     """
 
 
 class NormGradient(NormStep):
     """Writes the gradient of x. It reads the result's as `side_input`, and with groups the sums as `bias`."""
+
+
+class ForwardOperands(NamedTuple):
+    """The addresses that a NormForward takes in the places of Operands. Those that it lacks are 0."""
+
+    x: int
+    scale: int
+    shift: int
+    residual: int
+    running_mean: int  # With no groups these two are only read.
+    running_variance: int
+    y: int
+    statistics: int
+    mask: int
+    unused: int = 0
+
+
+class BackwardOperands(NamedTuple):
+    """Likewise for a NormBackward."""
+
+    x: int
+    statistics: int
+    mask: int
+    dy: int
+    second: int  # Another gradient of the result, from another of its readers.
+    addend: int  # The gradient of x from its other readers.
+    dx: int
+    residual_gradient: int
+    scale_gradient: int  # These two are [sample, channel].
+    shift_gradient: int
+
+
+@dataclass(frozen=True)
+class WholeNorm(NormStep):
+    """What a GPU's two steps share. Their large tensors are aligned to 16 bytes.
+
+    The residual has the result's type, and the running statistics that of the scale and the shift. A mask has
+    a bit for each element that a ReLU has let through. In the backward pass it takes the activation's place.
+    """
+
+    result_dtype: DType
+    parameter_dtype: DType
+    has_mask: bool
+
+
+@dataclass(frozen=True)
+class NormForward(WholeNorm):
+    """Writes the statistics and the result, and updates the running statistics."""
+
+    has_residual: bool
+    momentum: float
+    parameter_strides: tuple[int, int]  # Of the scale and the shift, from one sample to the next.
+
+
+@dataclass(frozen=True)
+class NormBackward(WholeNorm):
+    """Writes the gradients and, if it `keeps_gradient`, the residual's."""
+
+    has_x: bool
+    has_parameter_gradients: bool
+    has_addend: bool
+    keeps_gradient: bool
+    dy_stride: int  # From one position to the next.
+    second_stride: int  # Likewise, or 0 without a second gradient.
+    image_rows: int  # If not 0, the second gradient has one row for each so many positions.
+
+
+class Window(NamedTuple):
+    """A pooling's windows over rows and columns. Each gives its maximum, or its sum times `factor`."""
+
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    is_max: bool = False
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Pools a dense [image, row, column, channel] on a GPU or, if it `spreads`, gives a pooling's gradient.
+
+    Its operands are the source, the result and, for a maximum, a byte for each pooled element that names the
+    tap that was taken.
+    """
+
+    result: TensorSpec
+    source: TensorSpec
+    window: Window
+    spreads: bool

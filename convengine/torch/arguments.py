@@ -10,7 +10,7 @@ from torch import Tensor
 from convengine.torch.passes import Geometry, Pass, is_channels_last
 
 
-def _per_axis(value: Any, axes: int, least: int) -> tuple[int, ...]:
+def per_axis(value: Any, axes: int, least: int) -> tuple[int, ...]:
     """An argument as one integer for each axis, or () if PyTorch would refuse it or it has other types."""
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
     is_valid = len(values) in (1, axes) and all(type(v) is int and v >= least for v in values)
@@ -29,14 +29,14 @@ def find_geometry(
     """The Geometry for PyTorch's arguments, or None if they are out of range or not plain integers."""
     axes = len(taps)
     stride, dilation, extra = (
-        _per_axis(stride, axes, 1),
-        _per_axis(dilation, axes, 1),
-        _per_axis(output_padding, axes, 0),
+        per_axis(stride, axes, 1),
+        per_axis(dilation, axes, 1),
+        per_axis(output_padding, axes, 0),
     )
     if not (stride and dilation and extra and type(groups) is int and groups > 0):
         return None
     if not isinstance(padding, str) or is_deconv:
-        pairs = tuple((size, size) for size in _per_axis(padding, axes, 0))
+        pairs = tuple((size, size) for size in per_axis(padding, axes, 0))
     elif padding == "same" and max(stride) == 1:
         totals = [(count - 1) * gap for count, gap in zip(taps, dilation, strict=True)]
         pairs = tuple((total // 2, total - total // 2) for total in totals)

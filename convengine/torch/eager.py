@@ -117,6 +117,9 @@ def _plan_backward(
     return together(NOTHING, NOTHING, *gradients_of(passes, x, needed[2:], 3, item(1, 0), item(1, 1)))
 
 
+backward_passes = with_shortcuts(_backward, _plan_backward)
+
+
 class EagerConvolution(torch.autograd.Function):
     """The autograd function of the eager path.
 
@@ -142,7 +145,7 @@ def _put_in_c(function: Any) -> None:
     )
     function.forward = as_function(item(together(*saving, applied(operator.call, 2, 3, 4, 5)), -1))
     held = (applied(operator.attrgetter(name), 0) for name in ("held", "saved_tensors", "needs_input_grad"))
-    backward = as_function(applied(with_shortcuts(_backward, _plan_backward), *held, 1))
+    backward = as_function(applied(backward_passes, *held, 1))
     # Autograd calls the context's `apply`. A function in C does not bind as a method does, so this binds it.
     function._backward_cls.apply = property(functools.partial(functools.partial, backward))
 

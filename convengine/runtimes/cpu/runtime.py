@@ -29,7 +29,7 @@ from convengine.runtimes.cpu.memory import free_bytes, host_bytes
 from convengine.runtimes.cpu.openmp import openmp
 from convengine.runtimes.graph_steps import GraphStep, Pointwise
 from convengine.runtimes.steps import Elementwise, FrameSum, Step
-from convengine.runtimes.training_steps import NormStep
+from convengine.runtimes.training_steps import NormStep, Windows
 
 _MIN_CHECKED_BYTES = 1 << 25
 _COMPARE_BLOCK = 1 << 18
@@ -115,7 +115,7 @@ class CpuRuntime(Runtime):
             step = Pointwise(step.result, (step.source,), Formula())  # Integers are only ever copied.
         if isinstance(step, GraphStep):
             return native_graph_steps.build(step) or numpy_graph_steps.build(step)
-        assert not isinstance(step, graph_steps.GroupNorm)
+        assert not isinstance(step, graph_steps.GroupNorm | Windows)
         return native_steps.build(step) or numpy_steps.build(step, self._threads)
 
     def activating(self, steps: StepList) -> Run:
@@ -130,7 +130,7 @@ class CpuRuntime(Runtime):
     def readiness_test(self, stream: int) -> Callable[[], bool]:
         return self.is_current
 
-    def workspace_bytes(self, step: graph_steps.GraphStep | graph_steps.GroupNorm) -> int:
+    def workspace_bytes(self, step: Step) -> int:
         return graph_steps.workspace_bytes(step)
 
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from convengine.errors import UnsupportedError
-from convengine.executor import Run
+from convengine.executor import Run, chain
 from convengine.plugin_api.gpu import Gpu
 from convengine.runtimes.base import Runtime
 from convengine.runtimes.cuda import elementwise, frames, group_norm, reductions, resample, spectra
+from convengine.runtimes.cuda.training import norms, windows
 from convengine.runtimes.graph_steps import (
-    GraphStep,
     GroupNorm,
     GroupStatistics,
     Pointwise,
@@ -17,15 +17,16 @@ from convengine.runtimes.graph_steps import (
     RowNorm,
 )
 from convengine.runtimes.steps import Elementwise, FrameSum, SpectralProduct, Step
+from convengine.runtimes.training_steps import NormBackward, NormForward, Windows
 
 
 def build(runtime: Runtime, gpu: Gpu, step: Step) -> Run:
     """The kernel of one step."""
+    if prepared := _prepared(gpu, step):
+        return chain(*(each.load(gpu) for each in prepared.launches))
     match step:
         case Elementwise() | Pointwise():
             return elementwise.build(gpu, step)
-        case Reduce() | GroupStatistics() | RowNorm():
-            return reductions.build(gpu, step)
         case GroupNorm() if launch := group_norm.prepare(gpu, step):
             return launch.load(gpu)
         case Resample():
@@ -37,6 +38,20 @@ def build(runtime: Runtime, gpu: Gpu, step: Step) -> Run:
     raise UnsupportedError(f"a GPU has no kernel for a {type(step).__name__} step")
 
 
-def workspace_bytes(gpu: Gpu, step: GraphStep | GroupNorm) -> int:
-    """The scratch that a graph's step needs."""
-    return reductions.prepare(gpu, step).workspace_bytes if isinstance(step, Reduce | GroupStatistics) else 0
+def workspace_bytes(gpu: Gpu, step: Step) -> int:
+    """The scratch that a step needs."""
+    prepared = _prepared(gpu, step)
+    return prepared.workspace_bytes if prepared else 0
+
+
+def _prepared(gpu: Gpu, step: Step) -> reductions.Prepared | None:
+    match step:
+        case Reduce() | GroupStatistics() | RowNorm():
+            return reductions.prepare(gpu, step)
+        case NormForward():
+            return norms.forward(gpu, step)
+        case NormBackward():
+            return norms.backward(gpu, step)
+        case Windows():
+            return windows.prepare(step)
+    return None

@@ -6,7 +6,7 @@ import math
 import struct
 from typing import NamedTuple
 
-from convengine.executor import Run, chain
+from convengine.executor import Run
 from convengine.ir.roles import WORKSPACE
 from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
 from convengine.plugin_api.gpu import Gpu, Source
@@ -48,11 +48,6 @@ class Prepared(NamedTuple):
 
     launches: list[Launch]
     workspace_bytes: int = 0
-
-
-def build(gpu: Gpu, step: Reduce | GroupStatistics | RowNorm) -> Run:
-    """The step's kernels as one."""
-    return chain(*(each.load(gpu) for each in prepare(gpu, step).launches))
 
 
 def prepare(gpu: Gpu, step: Reduce | GroupStatistics | RowNorm) -> Prepared:

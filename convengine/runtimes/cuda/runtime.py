@@ -18,7 +18,7 @@ from convengine.runtimes.base import Runtime
 from convengine.runtimes.cuda import calls, group_norm, memory, own_steps, spectra
 from convengine.runtimes.cuda.card import Card
 from convengine.runtimes.cuda.driver import check, cu
-from convengine.runtimes.graph_steps import GraphStep, GroupNorm
+from convengine.runtimes.graph_steps import GroupNorm
 from convengine.runtimes.steps import Copy, Fourier, Step
 
 _THREADS = 256
@@ -78,7 +78,7 @@ class CudaRuntime(Runtime):
     def fuses(self, norm: GroupNorm) -> bool:
         return group_norm.prepare(self.gpu, norm) is not None
 
-    def workspace_bytes(self, step: GraphStep | GroupNorm) -> int:
+    def workspace_bytes(self, step: Step) -> int:
         return own_steps.workspace_bytes(self.gpu, step)
 
     def activating(self, steps: StepList) -> Run:

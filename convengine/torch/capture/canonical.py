@@ -149,7 +149,8 @@ def _is_idle(node: fx.Node) -> bool:
     if node.target is getattr:  # Dynamo leaves these behind where it has taken an attribute for a constant.
         return not node.users
     if name.rstrip("_") in _DROPOUTS:
-        return argument(node, 2, "training", node.kwargs.get("train")) is False
+        is_off = argument(node, 2, "training", node.kwargs.get("train")) is False
+        return is_off or (name == "dropout" and argument(node, 1, "p") == 0)
     if name == "truediv" and isinstance(node.args[1], int | float) and node.args[1] == 1:  # As in diffusers.
         (source,) = node.all_input_nodes
         is_new = name_of(source) == "add" and len(source.users) == 1 and "out" not in source.kwargs

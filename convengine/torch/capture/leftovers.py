@@ -41,7 +41,9 @@ def compile_leftovers(graph: fx.Graph, engine: Engine | None) -> int:
             stretches[-1][node] = None
         elif stretches[-1]:
             stretches.append({})
-    chosen = [list(each) for each in stretches if sum(map(_can_be_fused, each)) >= _MIN_OPERATIONS]
+    # Between fused layers, a gate's or a classifier's small tensors are not worth another node of autograd.
+    is_fusable = _is_large if any("norm" in node.meta for node in graph.nodes) else _can_be_fused
+    chosen = [list(each) for each in stretches if sum(map(is_fusable, each)) >= _MIN_OPERATIONS]
     if chosen and (reason := _obstacle(engine)):
         count_unfused(engine, f"what stays with PyTorch is not compiled, since {reason}")
         return 0
@@ -68,6 +70,11 @@ def _is_compilable(node: fx.Node) -> bool:
 def _can_be_fused(node: fx.Node) -> bool:
     is_work = not is_alias(node) and name_of(node) not in _LIBRARY_CALLS
     return is_work and any(map(_suits_inductor, tensors_in(example(node))))
+
+
+def _is_large(node: fx.Node) -> bool:
+    extents = (extent for each in tensors_in(example(node)) for extent in each.shape[2:])
+    return _can_be_fused(node) and any(type(extent) is not int or extent > 1 for extent in extents)
 
 
 def _suits_inductor(value: Tensor) -> bool:

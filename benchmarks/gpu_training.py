@@ -1,0 +1,157 @@
+"""Training steps on a GPU under bfloat16 autocast, channels-last, beside eager PyTorch and Inductor."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import convengine as ce
+from benchmarks import checks
+from benchmarks.export import seeded
+from benchmarks.models import Work, in_a_graph, training_step
+from benchmarks.side_by_side import side_by_side
+from benchmarks.timing import median_seconds
+from benchmarks.training import BACKEND, CONVERTED, EAGER, INDUCTOR, SIDES
+from benchmarks.zoo import noise
+from convengine.cli.output import Output
+from convengine.planning.report import format_seconds
+
+_IMAGES = (3, 224, 224), (8, 128)  # The shape of a sample, and the two batches.
+_SIZES = {"vae_decoder": ((4, 32, 32), (8, 32))}
+_WARM_UP_STEPS = 3
+_BUDGET_S = 1.0
+
+
+class Job(NamedTuple):
+    """A network at its small or its large batch. Only the large one is also timed in CUDA graphs."""
+
+    name: str
+    is_large: bool
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Result(NamedTuple):
+    """A job's measurements, by side."""
+
+    name: str
+    is_large: bool
+    error: float  # Of the backend's gradients, over stock PyTorch's. It is the largest of any filter's.
+    direct_s: dict[str, float]
+    in_graphs_s: dict[str, float]
+    peak_bytes: dict[str, int]  # What a step allocates beyond the weights and the optimizer's state.
+
+
+def _error(name: str, models: dict[str, nn.Module], x: Tensor) -> float:
+    """Checks our gradients against those of float32, which the small batch has room for."""
+    exact = copy.deepcopy(models[EAGER])
+    exact.zero_grad()
+    with torch.backends.cudnn.flags(True, benchmark=False, allow_tf32=False):
+        exact(x).square().mean().backward()
+    expected = {layer: each for layer, each in checks.filter_gradients(exact).items() if each.any()}
+    found = {side: checks.filter_gradients(model) for side, model in models.items()}
+    for side in (BACKEND, CONVERTED):
+        checks.require_same_gradients(f"{name}, {side}", found[side], found[EAGER], expected)
+    errors = (
+        [(found[side][layer] - each).norm() for side in (BACKEND, EAGER)] for layer, each in expected.items()
+    )
+    return max(float(ours / theirs) for ours, theirs in errors)
+
+
+def _peak_bytes(model: nn.Module, work: Callable[[], Any]) -> tuple[int, Any]:
+    """With the work's result."""
+    model.zero_grad()
+    torch.cuda.reset_peak_memory_stats()
+    before, result = torch.cuda.memory_allocated(), work()
+    return torch.cuda.max_memory_allocated() - before, result
+
+
+def prepare(folder: str, sides: Sequence[str], job: Job) -> Callable[[], Result]:
+    """Tunes and compiles each side."""
+    (shape, batches), layout = _SIZES.get(job.name, _IMAGES), torch.channels_last
+    engine = ce.Engine(
+        ce.Config(cache={"path": Path(folder, f"{job.name}-{job.is_large}.db"), "key": "exact"})
+    )
+    model = seeded(job.name).requires_grad_().to("cuda", memory_format=layout)  # type: ignore[call-overload]
+    x = noise(batches[job.is_large], *shape).to("cuda", memory_format=layout)
+    models, works = {side: copy.deepcopy(model) for side in sides}, dict[str, Work]()
+    for side in sides:
+        works[side] = training_step(SIDES[side](models[side], engine), x)
+        for _ in range(_WARM_UP_STEPS):
+            works[side]()
+            torch.cuda.empty_cache()  # For the other processes.
+    error = 0.0 if job.is_large else _error(job.name, models, x)
+
+    def measure() -> Result:
+        direct_s = dict(zip(sides, median_seconds([*works.values()], "cuda", _BUDGET_S), strict=True))
+        peak_bytes, replays = {}, {}
+        for side in (BACKEND, INDUCTOR) * job.is_large:
+            if side in sides:
+                peak_bytes[side], replays[side] = _peak_bytes(
+                    models[side], functools.partial(in_a_graph, works[side])
+                )
+        in_graphs_s = dict(zip(replays, median_seconds([*replays.values()], "cuda", _BUDGET_S), strict=True))
+        replays.clear()
+        for each in models.values():
+            each.zero_grad()
+        torch.cuda.empty_cache()
+        return Result(*job, error, direct_s, in_graphs_s, peak_bytes)
+
+    return measure
+
+
+def report(results: Sequence[Result], output: Output) -> None:
+    """A table for each batch."""
+    for is_large in sorted({each.is_large for each in results}):
+        chosen = [each for each in results if each.is_large == is_large]
+        ratios = {
+            f"{ours} over {peer}{suffix}": [
+                getattr(each, field)[peer] / getattr(each, field)[ours] for each in chosen
+            ]
+            for field, suffix in (("in_graphs_s", " in CUDA graphs"), ("direct_s", ""))
+            for ours, peer in ((BACKEND, INDUCTOR), (CONVERTED, EAGER))
+            if peer in getattr(chosen[0], field)
+        }
+        rows: list[tuple[str, ...]] = [
+            (
+                each.name,
+                format_seconds((each.in_graphs_s or each.direct_s)[BACKEND]),
+                *(f"{column[index]:.2f}x" for column in ratios.values()),
+                ", ".join(f"{n / 2**20:,.0f} MiB" for n in each.peak_bytes.values()) or f"{each.error:.2f}x",
+            )
+            for index, each in enumerate(chosen)
+        ]
+        rows.append(
+            (
+                "geometric mean",
+                "",
+                *(f"{statistics.geometric_mean(each):.2f}x" for each in ratios.values()),
+                "",
+            )
+        )
+        last = f"peak memory: {', '.join(chosen[0].peak_bytes)}" if is_large else "error over stock's"
+        columns = "network", BACKEND, *ratios, last
+        output.line(
+            f"\ntraining steps on the GPU, bfloat16 autocast, {'a large batch' if is_large else 'batch 8'}"
+        )
+        output.table(columns, rows, right=columns[1:])
+
+
+def run(names: Sequence[str], has_inductor: bool, output: Output) -> list[dict[str, Any]]:
+    sides = [side for side in SIDES if has_inductor or side != INDUCTOR]
+    jobs = [Job(name, is_large) for is_large in (True, False) for name in names]
+    with tempfile.TemporaryDirectory() as folder:
+        results, failures = side_by_side(functools.partial(prepare, folder, sides), jobs, output)
+    report(results, output)
+    if failures:
+        raise failures[0]
+    return [each._asdict() for each in results]

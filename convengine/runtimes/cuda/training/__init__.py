@@ -1,0 +1,1 @@
+"""The kernels that train what lies between convolutions."""

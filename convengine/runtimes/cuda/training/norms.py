@@ -1,0 +1,114 @@
+"""Prepares the kernels of norm_forward.cu and norm_backward.cu."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+from convengine.ir.roles import ROLES, WORKSPACE
+from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
+from convengine.plugin_api.gpu import Gpu, Source
+from convengine.runtimes.cuda.reductions import MOMENTS_BYTES, Launch, Prepared
+from convengine.runtimes.training_steps import BackwardOperands, NormBackward, NormForward
+
+_THREADS = 256
+_GROUP_THREADS = 128  # Of `conclude`, which has a warp for each group.
+_TILE_VECTORS = 16
+_BATCH = 4  # The rows that a thread has in flight.
+_RESIDENT = {NormForward: 2, NormBackward: 2}  # Blocks on each multiprocessor.
+_pack_cut = struct.Struct("q6i3d").pack
+_pack_forward = struct.Struct("d2i").pack
+_pack_backward = struct.Struct("3q").pack
+_BACKWARD_ROLES = dict(zip(BackwardOperands._fields, ROLES, strict=True))
+
+
+def _tiles(tensor: TensorSpec) -> tuple[int, int, int]:
+    """The channels of a vector, the tiles of a row, and the vectors of a tile, which has whole sectors."""
+    channels = tensor.shape[2]
+    lanes = math.gcd(MAX_ALIGNMENT // tensor.dtype.itemsize, channels)
+    vectors = channels // lanes
+    if vectors < 2 * _TILE_VECTORS:
+        return lanes, 1, vectors
+    across = -(-vectors // -(-vectors // _TILE_VECTORS))
+    across += across % 2
+    return lanes, -(-vectors // across), across
+
+
+def mask_bytes(tensor: TensorSpec) -> int:
+    """The size of the mask."""
+    return math.prod((*tensor.shape[:2], *_tiles(tensor)[1:]))
+
+
+class _Cut:
+    """How the kernels of one step divide its tensor, as walk.cuh describes."""
+
+    def __init__(self, gpu: Gpu, step: NormForward | NormBackward, file: str, constants: bytes) -> None:
+        (samples, rows, channels), term = step.tensor.shape, step.activation
+        self._lanes, tiles, across = _tiles(step.tensor)
+        self._step, self._file, groups = step, file, step.groups or channels
+        room = _RESIDENT[type(step)] * gpu.processors // (samples * tiles)
+        self.spans = max(min(room, -(-rows // (_THREADS // across * _BATCH))), 1)
+        self._blocks = samples * tiles * self.spans
+        self._group_blocks = -(-samples * groups * 32 // _GROUP_THREADS)
+        scalars = *(term[2:] if term else (0, 0)), step.epsilon
+        cut = _pack_cut(rows, samples, channels, channels // groups, self.spans, tiles, across, *scalars)
+        self._constants = cut + constants
+
+    def launch(self, name: str, roles: tuple[str, ...], **defines: object) -> Launch:
+        """One pass over the tensor."""
+        step = self._step
+        common = {
+            "ELEMENT": step.tensor.dtype,
+            "RESULT": step.result_dtype,
+            "PARAMETER": step.parameter_dtype,
+            "MATH": step.tensor.dtype.accumulator,
+            "THREADS": _THREADS,
+            "RESIDENT": _RESIDENT[type(step)],
+            "BATCH": _BATCH,
+            "LANES": self._lanes,
+            "ACTIVATION": step.activation.function if step.activation else "none",
+            "MASK": step.has_mask,
+        }
+        source = Source.of(__package__, self._file, **common | defines)
+        return Launch(source, name, _THREADS, self._blocks, (*roles, WORKSPACE), self._constants)
+
+    def concluded(self, launch: Launch) -> list[Launch]:
+        """A pass that sums, and the kernel that adds up its blocks' sums."""
+        return [launch, launch._replace(name="conclude", threads=_GROUP_THREADS, blocks=self._group_blocks)]
+
+
+def forward(gpu: Gpu, step: NormForward) -> Prepared:
+    """How the step is launched."""
+    cut = _Cut(gpu, step, "norm_forward.cu", _pack_forward(step.momentum, *step.parameter_strides))
+    last = cut.launch("normalise", ROLES[:-1], GIVEN=not step.groups, RESIDUAL=step.has_residual)
+    if not step.groups:
+        return Prepared([last])
+    samples, _, channels = step.tensor.shape
+    launches = [*cut.concluded(last._replace(name="sum_moments")), last]
+    return Prepared(launches, samples * channels * cut.spans * MOMENTS_BYTES)
+
+
+def backward(gpu: Gpu, step: NormBackward) -> Prepared:
+    """How the step is launched."""
+    samples, _, channels = step.tensor.shape
+
+    def cut_for(dy_stride: int) -> _Cut:
+        return _Cut(
+            gpu, step, "norm_backward.cu", _pack_backward(dy_stride, step.second_stride, step.image_rows)
+        )
+
+    cut, launches, has_sums = cut_for(step.dy_stride), [], bool(step.groups) or step.has_parameter_gradients
+    second = "by_image" if step.image_rows else "by_row" if step.second_stride else "none"
+    first = {"GROUPS": bool(step.groups), "SECOND": second, "KEEPS": step.keeps_gradient}
+    if has_sums:
+        launches += cut.concluded(
+            cut.launch("sum_gradients", ROLES, **first, SUMS=True, READS_X=step.has_x, ADDEND=False)
+        )
+    last = first | {"SUMS": False, "READS_X": bool(step.groups or step.activation), "ADDEND": step.has_addend}
+    roles = _BACKWARD_ROLES
+    if has_sums and step.keeps_gradient:  # The first pass has left all that this one needs in one tensor.
+        last |= {"SECOND": "none", "KEEPS": False, "MASK": False}
+        cut, roles = cut_for(channels), roles | {"dy": roles["residual_gradient"]}
+    launches.append(cut.launch("write_gradient", tuple(roles.values()), **last))
+    pairs = samples * channels * (1 + cut.spans) * has_sums
+    return Prepared(launches, 2 * pairs * step.tensor.dtype.accumulator.itemsize)

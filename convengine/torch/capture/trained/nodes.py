@@ -1,0 +1,116 @@
+"""What the rewrites for training ask of a graph's nodes. A *layer* is a node that one of them has made."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from convengine.errors import UnsupportedError
+from convengine.torch.capture.calls import example, is_plain, is_pure, name_of, records_gradient, tensors_in
+from convengine.torch.functional import DTYPES
+from convengine.torch.training import gpu
+
+_CPU_DTYPES = torch.float32, torch.float64
+
+
+def on_gpu(node: fx.Node) -> bool:
+    """Whether the node's tensor is on a GPU."""
+    return gpu.holds(example(node))
+
+
+def require_kernels(node: fx.Node) -> None:
+    """Raises UnsupportedError unless kernels can take the node's tensors. Only a GPU's mix types."""
+    value, *inputs = tensors_in([example(each) for each in (node, *node.all_input_nodes)])
+    if value.dtype not in (DTYPES if gpu.holds(value) else _CPU_DTYPES * value.is_cpu):
+        raise UnsupportedError(f"no norm is fused for training in {value.dtype} on {value.device.type}")
+    dtypes = DTYPES[:3] if gpu.holds(value) and value.dtype is not torch.float64 else (value.dtype,)
+    if not all(
+        is_plain(each) and each.dtype in dtypes and each.device == value.device for each in (value, *inputs)
+    ):
+        raise UnsupportedError("its tensors are empty, or differ in type or device")
+
+
+def is_layer(node: fx.Node) -> bool:
+    """Whether the node is a layer, or one of a layer's results."""
+    return node.meta.get("kind") == "layer"
+
+
+def mark_layer(node: fx.Node, value: Tensor | None) -> fx.Node:
+    """Makes a new node a layer, with that example."""
+    node.meta = {"example_value": value, "has_grad_mode": True, "is_new": True, "kind": "layer"}
+    return node
+
+
+def result_of(call: fx.Node, index: int, value: Tensor) -> fx.Node:
+    """A new node for one of a layer's results."""
+    with call.graph.inserting_after(call):
+        return mark_layer(call.graph.call_function(operator.getitem, (call, index)), value)
+
+
+def shape_of(node: fx.Node) -> list[Any]:
+    """With expressions for the open extents."""
+    return [n.node.expr if isinstance(n, torch.SymInt) else n for n in example(node).shape]
+
+
+def is_like(one: Any, other: fx.Node) -> bool:
+    """Whether an argument is a tensor that has the other's shape at every size."""
+    return isinstance(one, fx.Node) and isinstance(example(one), Tensor) and shape_of(one) == shape_of(other)
+
+
+def is_image(node: Any) -> bool:
+    """Whether a tensor comes from a convolution or a layer, so that its second axis has the channels."""
+    while not (name_of(node) == "convolution" or "kind" in node.meta):
+        if not (is_pure(node) and is_like(node.args[0], node)):
+            return False
+        node = node.args[0]
+    return True
+
+
+def sole_reader(node: fx.Node) -> fx.Node | None:
+    """The node's only reader, if nothing up to it has an effect and kernels can take its tensors."""
+    if len(node.users) != 1:
+        return None
+    user, between = next(iter(node.users)), node.next
+    while between is not user and is_pure(between):
+        between = between.next
+    if between is not user or not is_pure(user) or not isinstance(example(user), Tensor):
+        return None
+    try:
+        require_kernels(user)
+    except UnsupportedError:
+        return None
+    return user
+
+
+def summand_of(node: fx.Node) -> fx.Node | None:
+    """What the node's sole reader adds to it, if the sum has the node's shape and type."""
+    user = sole_reader(node)
+    if not user or name_of(user) != "add" or user.kwargs or len(user.args) != 2:
+        return None
+    others = [each for each in user.all_input_nodes if each is not node]
+    return (
+        others[0] if others and is_like(user, node) and example(user).dtype is example(node).dtype else None
+    )
+
+
+def read_example(node: fx.Node) -> Tensor:
+    """The node's example. If only convolutions read it, that has the type that autocast gives them."""
+    value: Tensor = example(node)
+    dtypes = {example(user).dtype if _convolves(user, node) else value.dtype for user in node.users}
+    return value.to(dtypes.pop()) if len(dtypes) == 1 and gpu.holds(value) else value
+
+
+def _convolves(user: fx.Node, x: fx.Node) -> bool:
+    return name_of(user) == "convolution" and records_gradient(user) and x not in user.args[3:5]
+
+
+def erase(nodes: Iterable[fx.Node], call: fx.Node) -> None:
+    """Has the readers of the last of a chain of nodes read the call instead, and removes the chain."""
+    chain = list(nodes)
+    chain[-1].replace_all_uses_with(call)
+    for each in reversed(chain):
+        call.graph.erase_node(each)

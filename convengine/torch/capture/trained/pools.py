@@ -1,0 +1,101 @@
+"""Replaces global means and, on a GPU, pooling and upsampling."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import fx
+
+from convengine.engine import Engine
+from convengine.errors import UnsupportedError
+from convengine.runtimes.training_steps import Window
+from convengine.torch.arguments import per_axis
+from convengine.torch.capture.calls import argument, example, label_of, name_of
+from convengine.torch.capture.trained.nodes import (
+    erase,
+    is_image,
+    is_layer,
+    mark_layer,
+    on_gpu,
+    read_example,
+    require_kernels,
+    shape_of,
+)
+from convengine.torch.training.pooling import Pooling, global_mean
+
+WINDOWS = "max_pool2d", "avg_pool2d", "interpolate"
+_MAX_TAPS = 64  # A kernel's loop over them is unrolled.
+
+
+def replace_mean(node: fx.Node) -> None:
+    """Replaces a mean over all positions."""
+    require_kernels(node)
+    x: Any = argument(node, 0, "input")
+    rank, shape = example(x).dim(), shape_of(node)
+    if name_of(node) == "mean":
+        axes = argument(node, 1, "dim")
+        axes = axes if isinstance(axes, tuple | list) else [axes]
+        is_global = all(type(axis) is int for axis in axes) and {axis % rank for axis in axes} == {
+            *range(2, rank)
+        }
+    else:
+        is_global = name_of(node).endswith(f"{rank - 2}d") and all(n == 1 for n in shape[2:])
+    if rank > 2 and is_global and is_image(x) and example(x).dtype is example(node).dtype:
+        _replace(node, global_mean, (x, len(shape) == rank), example(node))
+
+
+def replace_windows(node: fx.Node, engine: Engine | None) -> str:
+    """Replaces one of WINDOWS after a layer, and returns its name. Elsewhere Inductor may fuse it."""
+    x: Any = argument(node, 0, "input")
+    if name_of(node) == "max_pool2d" and isinstance(example(node), tuple):
+        raise UnsupportedError("it gives its indices")
+    require_kernels(node)
+    window = _upsampling(node, x) if name_of(node) == "interpolate" else _pooling(node)
+    follows_layer = any(map(is_layer, node.graph.nodes)) and is_image(x)
+    if not (on_gpu(node) and example(x).dim() == 4 and follows_layer and math.prod(window.taps) <= _MAX_TAPS):
+        raise UnsupportedError("no kernel has its images")
+    if name_of(node) == "interpolate":
+        value = read_example(node)
+        _replace(node, Pooling(window, engine).upsample, (x, value.dtype), value).meta["repeats"] = (
+            window.taps
+        )
+    else:
+        _replace(node, Pooling(window, engine).pool, (x,), example(node))
+    return f"{label_of(node)} ({node.name})"
+
+
+def _pooling(node: fx.Node) -> Window:
+    taps = per_axis(argument(node, 1, "kernel_size"), 2, 1)
+    stride, padding = (
+        per_axis(argument(node, 2, "stride") or taps, 2, 1),
+        per_axis(argument(node, 3, "padding", 0), 2, 0),
+    )
+    is_max = name_of(node) == "max_pool2d"
+    if is_max:
+        is_plain = per_axis(argument(node, 4, "dilation", 1), 2, 1) == (1, 1)
+    else:
+        counts_all = argument(node, 5, "count_include_pad", True) is True or not any(padding)
+        is_plain = counts_all and argument(node, 6, "divisor_override") is None
+    if not (is_plain and taps and stride and padding) or argument(node, 4 + is_max, "ceil_mode"):
+        raise UnsupportedError("no kernel has its windows")
+    return Window(taps, stride, padding, is_max, 1.0 if is_max else 1 / math.prod(taps))
+
+
+def _upsampling(node: fx.Node, x: fx.Node) -> Window:
+    scale = argument(node, 2, "scale_factor")
+    scales = scale if isinstance(scale, tuple | list) else [scale] * 2
+    ratios = [new / old for new, old in zip(shape_of(node)[2:], shape_of(x)[2:], strict=True)]
+    # For other factors, the rounding of PyTorch's places may take a pixel's neighbour.
+    factors = tuple(next((each for each in (1, 2, 4, 8) if ratio == each), 0) for ratio in ratios)
+    is_nearest = argument(node, 3, "mode", "nearest") in ("nearest", "nearest-exact")
+    if not (is_nearest and all(factors) and (scale is None or tuple(scales) == factors)):
+        raise UnsupportedError("it is no repetition of pixels")
+    return Window(factors, factors, (0,) * len(factors))
+
+
+def _replace(node: fx.Node, function: Any, arguments: tuple[Any, ...], value: Any) -> fx.Node:
+    with node.graph.inserting_before(node):
+        layer = mark_layer(node.graph.call_function(function, arguments), value)
+    erase([node], layer)
+    return layer

@@ -1,0 +1,123 @@
+"""Runs a norm's steps on PyTorch's tensors, on a GPU."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convengine.ir.tensor import MAX_ALIGNMENT, DType
+from convengine.runtimes.cuda.training.norms import mask_bytes
+from convengine.runtimes.graph_steps import STATISTICS
+from convengine.runtimes.training_steps import NormBackward, NormForward
+from convengine.torch.training.gpu import Images, Kernel, maker
+from convengine.torch.training.norm import Gradients, Norm, Parameters, Saved
+from convengine.torch.training.tensors import has_plain_values
+
+
+class GpuNorm:
+    """The Kernels of a GPU. The mask has a bit for each element."""
+
+    def __init__(
+        self,
+        norm: Norm,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        parameter_dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._norm, self._shape, self._device = norm, shape, device
+        self._tensor = tensor = norm.spec_of(shape, dtype)
+        self._types: Any = DType.of(norm.dtype or dtype), DType.of(parameter_dtype)
+        self._inputs, self._results = Images(shape, dtype, device), Images(shape, norm.dtype or dtype, device)
+        self.dense = self._inputs.dense
+        samples, _, channels = tensor.shape
+        self._statistics = maker(
+            (STATISTICS, samples, channels), getattr(torch, tensor.dtype.accumulator), device
+        )
+        self._plane = maker(
+            (samples, channels) if norm.is_per_sample else (channels,), parameter_dtype, device
+        )
+        self._mask = maker((mask_bytes(tensor),), torch.uint8, device)
+        self._forwards: dict[tuple[object, ...], Kernel] = {}
+        self._backwards: dict[tuple[object, ...], Kernel] = {}
+
+    def forward(
+        self, x: Tensor, parameters: Parameters, residual: Tensor | None, masks: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        norm, (scale, shift, mean, variance) = self._norm, map(self._packed, parameters)
+        strides = (0, 0) if norm.groups else (self._sample_stride(scale), self._sample_stride(shift))
+        variant: Any = masks, residual is not None, norm.momentum, strides
+        if not (kernel := self._forwards.get(variant)):
+            step = NormForward(
+                self._tensor, norm.groups, norm.epsilon, norm.activation, *self._types, *variant
+            )
+            kernel = self._forwards[variant] = Kernel(step, self._device)
+        y, statistics, mask = self._results.empty(), self._statistics(), self._mask() if masks else None
+        residual = residual if residual is None else self._results.dense(residual)
+        kernel(x, scale, shift, residual, mean, variance, y, statistics, mask, None)
+        for running, copy in (parameters.mean, mean), (parameters.variance, variance):
+            if running is not None and copy is not None and copy is not running:
+                running.data.copy_(copy)
+        return y, statistics, mask
+
+    def backward(
+        self, saved: Saved, gradients: Gradients, needed: tuple[bool, ...]
+    ) -> tuple[Tensor | None, ...]:
+        (x, statistics, mask), (dy, second, addend), norm = saved, gradients, self._norm
+        second_stride = image_rows = 0
+        if second is not None:
+            if second_stride := self._image_stride(second):
+                image_rows = math.prod(self._shape[2:])
+            else:
+                second, second_stride = self._rows(second)
+        dy, dy_stride = self._rows(dy)
+        keeps, sums = needed[1] and (mask is not None or second is not None), needed[2] or needed[3]
+        flags = mask is not None, x is not None, sums, addend is not None, keeps
+        variant: Any = *flags, dy_stride, second_stride, image_rows
+        if not (kernel := self._backwards.get(variant)):
+            activation = norm.activation if mask is None else None
+            step = NormBackward(self._tensor, norm.groups, norm.epsilon, activation, *self._types, *variant)
+            kernel = self._backwards[variant] = Kernel(step, self._device)
+        x, addend = x if x is None else self.dense(x), addend if addend is None else self.dense(addend)
+        dx, kept = self._inputs.empty(), self._results.empty() if keeps else None
+        of_scale, of_shift = self._plane() if needed[2] else None, self._plane() if needed[3] else None
+        kernel(x, statistics, mask, dy, second, addend, dx, kept, of_scale, of_shift)
+        return dx, kept if keeps else dy, of_scale, of_shift
+
+    def _packed(self, values: Tensor | None) -> Tensor | None:
+        """A parameter with all of its channels side by side."""
+        if values is None or (
+            values.is_contiguous() and values.shape[-1] == self._shape[1] and not values.is_neg()
+        ):
+            return values
+        return values.expand(*values.shape[:-1], self._shape[1]).resolve_neg().contiguous()
+
+    def _sample_stride(self, values: Tensor | None) -> int:
+        return 0 if values is None or values.numel() == self._shape[1] else self._shape[1]
+
+    def _rows(self, dy: Tensor) -> tuple[Tensor, int]:
+        """A gradient with the stride of its positions. Some channels of a larger one need no copy."""
+        channels = self._shape[1]
+        if self._results.has(dy):
+            return dy, channels
+        step, strides = dy.stride(-1), self._results.strides
+        wider = tuple(1 if axis == 1 else each // channels * step for axis, each in enumerate(strides))
+        return (
+            (dy, step)
+            if dy.stride() == wider and self._is_aligned(dy, step)
+            else (self._results.dense(dy), channels)
+        )
+
+    def _image_stride(self, dy: Tensor) -> int:
+        """That of a gradient that is the same at all positions of an image, as a mean's is, and else 0."""
+        step, of_channels, *others = dy.stride()
+        return step if of_channels == 1 and not any(others) and self._is_aligned(dy, step) else 0
+
+    def _is_aligned(self, dy: Tensor, step: int) -> bool:
+        is_whole = step > 0 and not step % math.gcd(
+            self._shape[1], MAX_ALIGNMENT // self._tensor.dtype.itemsize
+        )
+        return is_whole and has_plain_values(dy) and not dy.data_ptr() % MAX_ALIGNMENT

@@ -1,0 +1,142 @@
+"""What only a GPU's training kernels do: mixed types, masks, several gradients, and pooling."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from convengine.ir.formula import Term
+from convengine.runtimes.training_steps import Window
+from convengine.torch.training.layers import FusedLayer
+from convengine.torch.training.pooling import Pooling
+
+HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
+# Of x, the result and the parameters.
+TYPES = [(BRAIN, BRAIN, SINGLE), (HALF,) * 3, (BRAIN, SINGLE, SINGLE), (SINGLE, HALF, SINGLE), (DOUBLE,) * 3]
+BOUNDS = {BRAIN: 2**-7, HALF: 2**-10, SINGLE: 2e-6, DOUBLE: 1e-12}
+KINDS = "batch_norm", "frozen", "group_norm", "scale"
+FORMS = "dense", "row-major", "some channels", "broadcast", "misaligned"
+
+
+def values(shape, dtype, device, form="dense"):
+    n, c, h, w = shape
+    if form == "misaligned":
+        return torch.randn(n * h * w * c + 1, device=device).to(dtype)[1:].view(n, h, w, c).movedim(3, 1)
+    own = {"some channels": (n, 2 * c + 8, h, w), "broadcast": (n, c, 1, 1)}.get(form, shape)
+    layout = torch.contiguous_format if form == "row-major" else torch.channels_last
+    whole = torch.randn(own, device=device).to(dtype).contiguous(memory_format=layout)
+    return whole[:, -c:].expand(shape)
+
+
+def check_norm(device, kind, shape, types, activation, has_residual, forms, learns=True):
+    """`forms` are those of the gradients of the result, of its alias, and of the alias of x."""
+    x, residual = values(shape, types[0], device) + 3, values(shape, types[1], device)
+    gradients = [form and values(shape, types[i < 2], device, form) for i, form in enumerate(forms)]
+    small = (*shape[:2], 1, 1) if kind == "scale" else shape[1]
+    scale, shift, mean, variance = (torch.rand(small, device=device).to(types[2]) + 0.5 for _ in range(4))
+    shift = shift[:1] if kind == "scale" else shift
+    groups = next(each for each in (4, 3, 1) if not shape[1] % each)
+
+    def outcome(convert, is_ours):
+        a, b, weight, bias, *running = (convert(each) for each in (x, residual, scale, shift, mean, variance))
+        inputs = [each.requires_grad_() for each in (a, *[b] * has_residual, *(weight, bias) * learns)]
+        arguments = {
+            "batch_norm": (*running, weight, bias, True, 0.3),
+            "frozen": (*running, weight, bias, False),
+            "group_norm": (groups, weight, bias),
+            "scale": (weight, bias),
+        }[kind]
+        name = kind.replace("frozen", "batch_norm")
+        if is_ours:
+            layer = FusedLayer(None, activation and Term(activation, (0,), 0, 0), None, types[1], True)
+            results = getattr(layer, name)(b if has_residual else None, a, *arguments)
+        else:
+            y = (a * weight + bias if kind == "scale" else getattr(F, name)(a, *arguments)) + b * has_residual
+            y = getattr(F, activation)(y) if activation else y
+            results = y, y, a
+        pairs = [(y, dy.to(y.dtype)) for y, dy in zip(results, gradients, strict=True) if dy is not None]
+        outputs, given = zip(*pairs, strict=True)
+        return results[0], *torch.autograd.grad(outputs, inputs, given), *running
+
+    found = outcome(torch.clone, True)
+    assert found[0].dtype is types[1]
+    bound = max(map(BOUNDS.get, types))
+    for index, (ours, exact) in enumerate(
+        zip(found, outcome(lambda t: t.to(DOUBLE, copy=True), False), strict=True)
+    ):
+        # A sum of many terms may cancel, so its error is measured against their size.
+        unit = max(exact.norm(), x.numel() ** 0.5 * (0 < index < len(found) - 2))
+        assert (ours - exact).norm() <= bound * unit, (index, kind, shape, types, activation, forms)
+
+
+def test_a_residual_blocks_last_norm(emulated_training):
+    torch.manual_seed(0)
+    check_norm("cpu", "batch_norm", (3, 272, 5, 9), TYPES[0], "relu", True, ("some channels", "dense", None))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("types", TYPES, ids=lambda types: "-".join(str(each)[6:] for each in types))
+def test_norms_of_any_size_with_any_gradients(kind, types, training_gpu, seed):
+    choose = random.Random(f"{seed} {kind} {types}").choice
+    torch.manual_seed(seed)
+    for _ in range(3):
+        shape = choose([2, 3, 5]), choose([1, 6, 12, 24, 67, 144, 272]), choose([1, 7, 12]), choose([5, 16])
+        activation = choose([None, "relu", "relu", "silu"])
+        has_residual = activation != "silu" and choose([True, False])
+        forms = choose(FORMS), choose([None, *FORMS]), choose([None, "dense", "row-major"])
+        check_norm(
+            training_gpu, kind, shape, types, activation, has_residual, forms, choose([True, True, False])
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "shape", [(16, 64, 56, 56), (64, 960, 7, 7), (2, 32, 200, 256), (700, 40, 3, 3)], ids=str
+)
+def test_norms_that_fill_the_card(kind, shape):
+    check_norm("cuda", kind, shape, TYPES[0], "relu", True, ("dense", "dense", None))
+    check_norm("cuda", kind, shape, TYPES[0], "silu", False, ("dense", "broadcast", "dense"))
+
+
+def derivatives(function, x, **options):
+    y = function(x := x.detach().requires_grad_())
+    dy = torch.arange(y.numel(), device=x.device).remainder(7).reshape(y.shape).to(y.dtype)
+    return y, torch.autograd.grad(y, x, dy, **options)[0]
+
+
+def check_pooling(device, window, shape, dtype):
+    x = torch.randint(4, shape, device=device).to(dtype)  # With many ties.
+    x.view(-1)[3::41] = torch.nan
+    x[0, 0] = -torch.inf
+    stock = F.max_pool2d if window.is_max else F.avg_pool2d
+    expected = [
+        each.to(device, dtype) for each in derivatives(lambda x: stock(x, *window[:3]), x.cpu().double())
+    ]
+    for is_recorded in (False, True):
+        found = derivatives(Pooling(window, None).pool, x, create_graph=is_recorded)
+        torch.testing.assert_close(list(found), expected, equal_nan=True)
+
+
+def test_a_stems_pooling(emulated_training):
+    check_pooling("cpu", Window((3, 3), (2, 2), (1, 1), True), (2, 16, 9, 8), BRAIN)
+
+
+@pytest.mark.parametrize("dtype", [BRAIN, SINGLE, DOUBLE], ids=str)
+def test_pooling_of_any_size(dtype, training_gpu, seed):
+    choose = random.Random(f"{seed} {dtype}").choice
+    torch.manual_seed(seed)
+    for is_max in (True, False) * 2:
+        taps, stride = ((choose([1, 2, 3, 5]), choose([2, 3, 4])) for _ in range(2))
+        padding = tuple(choose(range(each // 2 + 1)) for each in taps)
+        window = Window(taps, stride, padding, is_max, 1 if is_max else 1 / (taps[0] * taps[1]))
+        check_pooling(training_gpu, window, (choose([1, 3]), choose([3, 8, 72]), 9, choose([5, 40])), dtype)
+
+
+@pytest.mark.parametrize("factors", [(2, 2), (1, 4)], ids=str)
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_upsampling(factors, is_recorded, training_gpu):
+    x, layer = torch.randn(2, 12, 5, 7, device=training_gpu), Pooling(Window(factors, factors, (0, 0)), None)
+    found = derivatives(lambda x: layer.upsample(x, x.dtype), x, create_graph=is_recorded)
+    torch.testing.assert_close(found, derivatives(lambda x: F.interpolate(x, scale_factor=factors), x))
