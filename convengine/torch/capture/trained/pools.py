@@ -15,7 +15,6 @@ from convengine.torch.capture.calls import argument, example, label_of, name_of
 from convengine.torch.capture.trained.nodes import (
     erase,
     is_image,
-    is_layer,
     mark_layer,
     on_gpu,
     read_example,
@@ -46,14 +45,14 @@ def replace_mean(node: fx.Node) -> None:
 
 
 def replace_windows(node: fx.Node, engine: Engine | None) -> str:
-    """Replaces one of WINDOWS after a layer, and returns its name. Elsewhere Inductor may fuse it."""
+    """Replaces one of WINDOWS after a fused norm, and returns its name. Elsewhere Inductor may fuse it."""
     x: Any = argument(node, 0, "input")
     if name_of(node) == "max_pool2d" and isinstance(example(node), tuple):
         raise UnsupportedError("it gives its indices")
     require_kernels(node)
     window = _upsampling(node, x) if name_of(node) == "interpolate" else _pooling(node)
-    follows_layer = any(map(is_layer, node.graph.nodes)) and is_image(x)
-    if not (on_gpu(node) and example(x).dim() == 4 and follows_layer and math.prod(window.taps) <= _MAX_TAPS):
+    follows_norm = any("norm" in each.meta for each in node.graph.nodes)
+    if not (on_gpu(node) and example(x).dim() == 4 and follows_norm and math.prod(window.taps) <= _MAX_TAPS):
         raise UnsupportedError("no kernel has its images")
     if name_of(node) == "interpolate":
         value = read_example(node)
