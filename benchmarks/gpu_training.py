@@ -27,7 +27,8 @@ from convengine.planning.report import format_seconds
 _IMAGES = (3, 224, 224), (8, 128)  # The shape of a sample, and the two batches.
 _SIZES = {"vae_decoder": ((4, 32, 32), (8, 32))}
 _WARM_UP_STEPS = 3
-_BUDGET_S = 1.0
+_BUDGET_S = 2.0
+_MAX_ERROR = 2  # Of any filter's gradient, times the largest of stock PyTorch's.
 
 
 class Job(NamedTuple):
@@ -45,13 +46,15 @@ class Result(NamedTuple):
 
     name: str
     is_large: bool
-    error: float  # Of the backend's gradients, over stock PyTorch's. It is the largest of any filter's.
+    errors: tuple[
+        float, ...
+    ]  # Of the backend's filter gradients over stock PyTorch's: the median and the largest.
     direct_s: dict[str, float]
     in_graphs_s: dict[str, float]
     peak_bytes: dict[str, int]  # What a step allocates beyond the weights and the optimizer's state.
 
 
-def _error(name: str, models: dict[str, nn.Module], x: Tensor) -> float:
+def _error(name: str, models: dict[str, nn.Module], x: Tensor) -> tuple[float, ...]:
     """Checks our gradients against those of float32, which the small batch has room for."""
     exact = copy.deepcopy(models[EAGER])
     exact.zero_grad()
@@ -59,12 +62,19 @@ def _error(name: str, models: dict[str, nn.Module], x: Tensor) -> float:
         exact(x).square().mean().backward()
     expected = {layer: each for layer, each in checks.filter_gradients(exact).items() if each.any()}
     found = {side: checks.filter_gradients(model) for side, model in models.items()}
+    errors = {
+        side: [float((own[layer] - each).norm() / each.norm()) for layer, each in expected.items()]
+        for side, own in found.items()
+    }
+    # In 16 bits a rounding flips some ReLUs, in other layers on each side, and few samples make each one
+    # count.
     for side in (BACKEND, CONVERTED):
-        checks.require_same_gradients(f"{name}, {side}", found[side], found[EAGER], expected)
-    errors = (
-        [(found[side][layer] - each).norm() for side in (BACKEND, EAGER)] for layer, each in expected.items()
-    )
-    return max(float(ours / theirs) for ours, theirs in errors)
+        if not all(each <= _MAX_ERROR * max(errors[EAGER]) for each in errors[side]):
+            raise AssertionError(
+                f"{name}, {side}: an error is {max(errors[side]):.1e}, and PyTorch's {max(errors[EAGER]):.1e}"
+            )
+    ratios = [ours / theirs for ours, theirs in zip(errors[BACKEND], errors[EAGER], strict=True)]
+    return statistics.median(ratios), max(ratios)
 
 
 def _peak_bytes(model: nn.Module, work: Callable[[], Any]) -> tuple[int, Any]:
@@ -89,7 +99,7 @@ def prepare(folder: str, sides: Sequence[str], job: Job) -> Callable[[], Result]
         for _ in range(_WARM_UP_STEPS):
             works[side]()
             torch.cuda.empty_cache()  # For the other processes.
-    error = 0.0 if job.is_large else _error(job.name, models, x)
+    errors = () if job.is_large else _error(job.name, models, x)
 
     def measure() -> Result:
         direct_s = dict(zip(sides, median_seconds([*works.values()], "cuda", _BUDGET_S), strict=True))
@@ -104,7 +114,7 @@ def prepare(folder: str, sides: Sequence[str], job: Job) -> Callable[[], Result]
         for each in models.values():
             each.zero_grad()
         torch.cuda.empty_cache()
-        return Result(*job, error, direct_s, in_graphs_s, peak_bytes)
+        return Result(*job, errors, direct_s, in_graphs_s, peak_bytes)
 
     return measure
 
@@ -126,7 +136,8 @@ def report(results: Sequence[Result], output: Output) -> None:
                 each.name,
                 format_seconds((each.in_graphs_s or each.direct_s)[BACKEND]),
                 *(f"{column[index]:.2f}x" for column in ratios.values()),
-                ", ".join(f"{n / 2**20:,.0f} MiB" for n in each.peak_bytes.values()) or f"{each.error:.2f}x",
+                ", ".join(f"{n / 2**20:,.0f} MiB" for n in each.peak_bytes.values())
+                or ", ".join(f"{n:.2f}x" for n in each.errors),
             )
             for index, each in enumerate(chosen)
         ]
@@ -138,7 +149,11 @@ def report(results: Sequence[Result], output: Output) -> None:
                 "",
             )
         )
-        last = f"peak memory: {', '.join(chosen[0].peak_bytes)}" if is_large else "error over stock's"
+        last = (
+            f"peak memory: {', '.join(chosen[0].peak_bytes)}"
+            if is_large
+            else "error over stock's: median, largest"
+        )
         columns = "network", BACKEND, *ratios, last
         output.line(
             f"\ntraining steps on the GPU, bfloat16 autocast, {'a large batch' if is_large else 'batch 8'}"

@@ -11,7 +11,8 @@ import convengine.api
 from convengine.cli import main
 from convengine.runtimes.cpu.runtime import CpuRuntime
 from convengine.runtimes.cuda.runtime import CudaRuntime
-from convengine.torch.training import fused, gpu, pooling
+from convengine.torch import casting
+from convengine.torch.training import gpu, norms, pooling
 from convengine_simd import builds
 from tests.emulator import EmulatedRuntime
 
@@ -123,7 +124,7 @@ def emulated_training(monkeypatch):
     monkeypatch.setattr(gpu, "holds", lambda tensor: True)
     monkeypatch.setattr(gpu, "_open", lambda device: (runtime, lambda: 0))
     yield
-    for cache in (fused.kernels_for, pooling._kernels_for):
+    for cache in (norms.kernels_for, pooling.kernels_for, gpu.reducer, casting._caster):
         cache.cache_clear()
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.models import in_a_graph
-from convengine.torch.training import gpu_norms, weights
+from convengine.torch.training import gpu, gpu_norms
 from tests.support import engine
 from tests.test_torch_training import BODIES, Trained, bottleneck, check, exactly, excited, gradients, twins
 from tests.test_training_networks import outcome
@@ -47,7 +47,7 @@ def written_between_readers(m, x):
 # With what follows the first part of each fused layer, and how many gradients its kernels add.
 GPU_BODIES = {
     "two blocks": (two_blocks, [["relu"], ["add", "relu"]], 1),
-    "squeeze and excite": (excited, [["hardswish"], ["add"]], 1),
+    "squeeze and excite": (excited, [["silu"], [], ["add"]], 1),
     "a decoder": (decoder, [["silu"], [], ["add"], ["conv"]], 1),
     "pooling": (pooled, [["tanh"], [], [], [], []], 0),
     "a write between two readers": (written_between_readers, [[]], 0),
@@ -178,8 +178,8 @@ def test_each_gradient_and_statistic_is_within_twice_pytorchs_error(mode, mean, 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_cuda_graph_has_a_side_stream_and_deterministic_mode_the_same_bits(dtype, monkeypatch):
     stock, x, own = Mixed(64).cuda(), torch.randn(32, 3, 64, 64, device="cuda"), engine(deterministic=True)
-    runs, run = [], weights.SideStream.run
-    monkeypatch.setattr(weights.SideStream, "run", lambda *given: runs.append(1) or run(*given))
+    runs, run = [], gpu.SideStream.run
+    monkeypatch.setattr(gpu.SideStream, "run", lambda *given: runs.append(1) or run(*given))
     (first, twin), (second, other) = (twins(stock, options={"engine": own}) for _ in range(2))
     replay = in_a_graph(
         lambda: {k: v.detach() for k, v in outcome(autocasting(first, dtype), twin, x, seeds=False).items()}
@@ -189,7 +189,7 @@ def test_a_cuda_graph_has_a_side_stream_and_deterministic_mode_the_same_bits(dty
     for _ in range(5):
         x.normal_()
         torch.testing.assert_close(replay(), outcome(autocasting(second, dtype), other, x), rtol=0, atol=0)
-    assert len(runs) == 4  # The last convolution's weights are computed.
+    assert len(runs) == 5
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """What only a GPU's training kernels do: mixed types, masks, several gradients, and pooling."""
 
 import random
+from itertools import compress
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ import torch.nn.functional as F
 
 from convengine.ir.formula import Term
 from convengine.runtimes.training_steps import Window
-from convengine.torch.training.layers import FusedLayer
-from convengine.torch.training.pooling import Pooling
+from convengine.torch.training.norms import FusedNorm, Scaling
+from convengine.torch.training.pooling import Pooling, Upsampling
 
 HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 # Of x, the result and the parameters.
@@ -30,7 +31,7 @@ def values(shape, dtype, device, form="dense"):
 
 
 def check_norm(device, kind, shape, types, activation, has_residual, forms, learns=True):
-    """`forms` are those of the gradients of the result, of its alias, and of the alias of x."""
+    """`forms` are those of two gradients of the result, and of one that x already has."""
     x, residual = values(shape, types[0], device) + 3, values(shape, types[1], device)
     gradients = [form and values(shape, types[i < 2], device, form) for i, form in enumerate(forms)]
     small = (*shape[:2], 1, 1) if kind == "scale" else shape[1]
@@ -38,36 +39,38 @@ def check_norm(device, kind, shape, types, activation, has_residual, forms, lear
     shift = shift[:1] if kind == "scale" else shift
     groups = next(each for each in (4, 3, 1) if not shape[1] % each)
 
-    def outcome(convert, is_ours):
-        a, b, weight, bias, *running = (convert(each) for each in (x, residual, scale, shift, mean, variance))
-        inputs = [each.requires_grad_() for each in (a, *[b] * has_residual, *(weight, bias) * learns)]
-        arguments = {
-            "batch_norm": (*running, weight, bias, True, 0.3),
-            "frozen": (*running, weight, bias, False),
-            "group_norm": (groups, weight, bias),
-            "scale": (weight, bias),
-        }[kind]
-        name = kind.replace("frozen", "batch_norm")
-        if is_ours:
-            layer = FusedLayer(None, activation and Term(activation, (0,), 0, 0), None, types[1], True)
-            results = getattr(layer, name)(b if has_residual else None, a, *arguments)
-        else:
-            y = (a * weight + bias if kind == "scale" else getattr(F, name)(a, *arguments)) + b * has_residual
-            y = getattr(F, activation)(y) if activation else y
-            results = y, y, a
-        pairs = [(y, dy.to(y.dtype)) for y, dy in zip(results, gradients, strict=True) if dy is not None]
-        outputs, given = zip(*pairs, strict=True)
-        return results[0], *torch.autograd.grad(outputs, inputs, given), *running
+    needed = True, has_residual, learns, learns
 
-    found = outcome(torch.clone, True)
+    def exact():
+        a, b, weight, bias, *running = (
+            each.to(DOUBLE, copy=True) for each in (x, residual, scale, shift, mean, variance)
+        )
+        inputs = [each.requires_grad_() for each in compress((a, b, weight, bias), needed)]
+        if kind == "scale":
+            y = a * weight + bias
+        elif kind == "group_norm":
+            y = F.group_norm(a, groups, weight, bias)
+        else:
+            y = F.batch_norm(a, *running, weight, bias, kind == "batch_norm", 0.3)
+        y = getattr(F, activation)(y + b * has_residual) if activation else y + b * has_residual
+        outputs, given = zip(*compress(zip((y, y, a), gradients, strict=True), forms), strict=True)
+        return y, *torch.autograd.grad(outputs, inputs, [each.double() for each in given]), *running
+
+    term, running = activation and Term(activation, (0,), 0, 0), (mean.clone(), variance.clone())
+    layer = (Scaling if kind == "scale" else FusedNorm)(kind in ("scale", "group_norm"), term, types[1])
+    layer.needed = needed
+    rest = {"scale": (), "group_norm": (None, None, groups, 1e-5)}.get(
+        kind, (*running, 0 if kind == "frozen" else None, 1e-5, 0.3)
+    )
+    y, memo, saved = layer.forward(x, residual if has_residual else None, scale, shift, *rest)
+    found = y, *compress(layer.backward(memo, saved, gradients, None), needed), *running
     assert found[0].dtype is types[1]
     bound = max(map(BOUNDS.get, types))
-    for index, (ours, exact) in enumerate(
-        zip(found, outcome(lambda t: t.to(DOUBLE, copy=True), False), strict=True)
-    ):
+    for index, (ours, right) in enumerate(zip(found, exact(), strict=True)):
         # A sum of many terms may cancel, so its error is measured against their size.
-        unit = max(exact.norm(), x.numel() ** 0.5 * (0 < index < len(found) - 2))
-        assert (ours - exact).norm() <= bound * unit, (index, kind, shape, types, activation, forms)
+        unit = max(right.norm(), x.numel() ** 0.5 * (0 < index < len(found) - 2))
+        assert ours.shape == right.shape
+        assert (ours - right).norm() <= bound * unit, (index, kind, shape, types, activation, forms)
 
 
 def test_a_residual_blocks_last_norm(emulated_training):
@@ -100,10 +103,12 @@ def test_norms_that_fill_the_card(kind, shape):
     check_norm("cuda", kind, shape, TYPES[0], "silu", False, ("dense", "broadcast", "dense"))
 
 
-def derivatives(function, x, **options):
-    y = function(x := x.detach().requires_grad_())
+def check_layer(layer, stock, x):
+    y, memo, saved = layer.forward(x)
     dy = torch.arange(y.numel(), device=x.device).remainder(7).reshape(y.shape).to(y.dtype)
-    return y, torch.autograd.grad(y, x, dy, **options)[0]
+    exact = stock(wide := x.cpu().double().requires_grad_())
+    expected = [each.to(x) for each in (exact, *torch.autograd.grad(exact, wide, dy.to(exact)))]
+    torch.testing.assert_close([y, *layer.backward(memo, saved, [dy], None)], expected, equal_nan=True)
 
 
 def check_pooling(device, window, shape, dtype):
@@ -111,12 +116,7 @@ def check_pooling(device, window, shape, dtype):
     x.view(-1)[3::41] = torch.nan
     x[0, 0] = -torch.inf
     stock = F.max_pool2d if window.is_max else F.avg_pool2d
-    expected = [
-        each.to(device, dtype) for each in derivatives(lambda x: stock(x, *window[:3]), x.cpu().double())
-    ]
-    for is_recorded in (False, True):
-        found = derivatives(Pooling(window, None).pool, x, create_graph=is_recorded)
-        torch.testing.assert_close(list(found), expected, equal_nan=True)
+    check_layer(Pooling(window), lambda x: stock(x, *window[:3]), x)
 
 
 def test_a_stems_pooling(emulated_training):
@@ -135,8 +135,6 @@ def test_pooling_of_any_size(dtype, training_gpu, seed):
 
 
 @pytest.mark.parametrize("factors", [(2, 2), (1, 4)], ids=str)
-@pytest.mark.parametrize("is_recorded", [False, True])
-def test_upsampling(factors, is_recorded, training_gpu):
-    x, layer = torch.randn(2, 12, 5, 7, device=training_gpu), Pooling(Window(factors, factors, (0, 0)), None)
-    found = derivatives(lambda x: layer.upsample(x, x.dtype), x, create_graph=is_recorded)
-    torch.testing.assert_close(found, derivatives(lambda x: F.interpolate(x, scale_factor=factors), x))
+def test_upsampling(factors, training_gpu):
+    x = torch.randn(2, 12, 5, 7, device=training_gpu)
+    check_layer(Upsampling(factors, x.dtype), lambda x: F.interpolate(x, scale_factor=factors), x)

@@ -249,3 +249,27 @@ def test_all_works_without_the_c_modules_and_the_doctor_says_so():
     lines = run_python(code).splitlines()
     assert lines[0] == "[6.0]"
     assert any("PyTorch's warm calls in C" in line and "not built" in line for line in lines)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_gpus_warm_call_casts_its_weights_itself_and_gives_the_same_bits(layout, training_gpu):
+    x, w, bias = operands(training_gpu)
+    w = w.detach().contiguous(memory_format=layout).requires_grad_()
+    conv = torch.autocast(training_gpu, torch.bfloat16)(cet.conv2d)
+
+    def all_derivatives(*tensors):
+        y = conv(*tensors)
+        (dx,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        second = torch.autograd.grad(dx.square().sum(), [each for each in tensors[:2] if each.requires_grad])
+        again = derivatives(lambda *given: checkpoint(conv, *given, use_reentrant=False), *tensors)
+        return type(y.grad_fn).__name__, second, derivatives(conv, *tensors), again
+
+    for tensors in (x, w, bias), (x, w, None), (x, w.detach(), bias), (x, w._neg_view(), bias):
+        with torch.profiler.profile():  # No call that it sees has a shortcut.
+            first, exact, *expected = all_derivatives(*tensors)
+        for _ in range(3):
+            name, second, *found = all_derivatives(*tensors)
+            close(found, expected, rtol=0, atol=0)
+            close(second, exact, rtol=0.02, atol=1)  # Its terms are added in float32.
+        assert first == "EagerConvolutionBackward"
+        assert name == ("CastingConvolutionBackward")

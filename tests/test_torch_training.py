@@ -1,6 +1,7 @@
 """Models that train under `torch.compile(model, backend="convengine")`."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import convengine as ce
 import convengine.torch as cet
-from convengine.torch.training.layers import FusedLayer
+from convengine.torch.training.convolutions import Convolution
+from convengine.torch.training.segment import Segment
 from tests.support import engine
 from tests.torch_models import Block, close, visits_of
 
@@ -66,8 +68,8 @@ def bottleneck(m, x):
 
 
 def excited(m, x):
-    y = F.hardswish(m.norm(m.conv(x)), inplace=True)
-    return y * m.gate(y.mean((2, 3), keepdim=True)).sigmoid() + x
+    y = F.silu(m.norm(m.conv(x)), inplace=True)
+    return m.conv(y * m.gate(y.mean((2, 3), keepdim=True)).sigmoid()) + x
 
 
 def frozen_norm(m, x):
@@ -102,7 +104,7 @@ def written_copy(m, x):
 
 BODIES = {
     "a residual block": (bottleneck, [[], ["add", "relu"]]),
-    "squeeze and excite": (excited, [["hardswish"], ["add"]]),
+    "squeeze and excite": (excited, [["silu"], [], ["add"]]),
     "a frozen norm": (frozen_norm, [["add", "add", "relu"]]),
     "group norm": (lambda m, x: m.conv(F.silu(m.groups(x))), [["silu"]]),
     "instance norm": (lambda m, x: F.leaky_relu_(F.instance_norm(m.conv(x)), 0.2), [["leaky_relu"]]),
@@ -159,12 +161,22 @@ def test_other_ranks_deconvs_and_new_sizes(axes):
     assert check(stock, *(image(n, 3, *[n + 1] * axes) for n in (2, 3, 4)), dynamic=True) == [["mish"]]
 
 
-def test_an_empty_batch_reaches_no_kernel_and_leaves_the_statistics():
-    stock, x = Trained(), image(0, 4, 5, 6)
-    norm, before = stock.norm, copy.deepcopy(stock.state_dict())
-    y = FusedLayer(None).batch_norm(x, x, norm.running_mean, norm.running_var, norm.weight, norm.bias, True)
-    exactly(torch.autograd.grad(y.sum(), (x, norm.weight)), (x, torch.zeros(4).double()))
-    exactly(stock.state_dict(), before)
+def segments_of(model, x, monkeypatch):
+    """Each segment that a call runs, with its inputs."""
+    seen, forward = [], Segment.forward
+    monkeypatch.setattr(Segment, "forward", lambda *given: seen.append(given) or forward(*given))
+    model(x)
+    return seen
+
+
+def test_an_empty_batch_reaches_no_kernel_and_leaves_the_statistics(monkeypatch):
+    (model, twin), x = twins(Trained()), image(0, 4, 5, 6)
+    ((segment, inputs),) = seen = segments_of(model, image(), monkeypatch)
+    before = copy.deepcopy(twin.state_dict())
+    (y,) = segment.run(*(x if slot in segment.images else each for slot, each in enumerate(inputs)))
+    exactly(torch.autograd.grad(y.sum(), (x, twin.norm.weight)), (x, torch.zeros(4).double()))
+    exactly(twin.state_dict(), before)
+    assert len(seen) == 1
 
 
 def test_a_scale_of_zero_has_each_functions_own_gradient_at_its_corner():
@@ -187,7 +199,8 @@ def test_second_and_batched_derivatives_are_pytorchs_and_are_counted(body):
         )
         return first, second, torch.autograd.grad(y, x, vectors, is_grads_batched=True)
 
-    exactly(derivatives(twins(stock, options={"engine": own})[0]), derivatives(stock))
+    model, twin = twins(stock, options={"engine": own})
+    exactly((derivatives(model), twin.state_dict()), (derivatives(stock), stock.state_dict()))
     assert own.stats().unfused >= 2
 
 
@@ -221,3 +234,44 @@ def test_a_norm_that_stays_with_pytorch_is_counted_and_explained():
         assert "1 x batch_norm: no norm is fused for training in torch.bfloat16" in cet.explain(model, x)
     assert ce.default_engine().stats().unfused == 2
     assert "norm + relu (batch_norm), forward and backward" in cet.explain(model, x)
+
+
+@pytest.mark.parametrize("body", [bottleneck, excited])
+def test_consecutive_layers_are_one_node_that_frees_its_tensors_as_it_goes(body, monkeypatch):
+    (model, _), x, saved, alive = twins(Trained(body)), image(), [], []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda each: saved.append(weakref.ref(own := each.detach())) or own, lambda each: each
+    ):
+        y = model(x)
+    backward = Convolution.backward
+    monkeypatch.setattr(
+        Convolution,
+        "backward",
+        lambda *given: alive.append(sum(each() is not None for each in saved)) or backward(*given),
+    )
+    y.sum().backward()
+    assert alive == sorted(set(alive), reverse=True)
+    assert len(alive) == (2 if body is bottleneck else 3)
+    assert len(segments_of(model, x, monkeypatch)) == 1
+    with pytest.raises(RuntimeError, match="a second time"):
+        y.sum().backward()
+
+
+def test_a_result_that_is_not_used_leaves_its_weights_without_gradients():
+    model, twin = twins(Trained(lambda m, x: (m.norm(m.conv(x)), m.other(m.gate(x)))))
+    model(image())[1].sin().sum().backward()
+    assert {name.partition(".")[0] for name, each in twin.named_parameters() if each.grad is not None} == {
+        "other",
+        "gate",
+    }
+
+
+def test_a_shift_may_be_written_before_the_backward_pass_unless_that_is_recorded():
+    stock, x = Trained(), image()
+    model, twin = twins(stock)
+    results = model(x), stock(x)
+    for each in (twin, stock):
+        each.norm.bias.detach().add_(1)
+    exactly(*(torch.autograd.grad(y.sin().sum(), x, retain_graph=True) for y in results))
+    with pytest.raises(RuntimeError, match="modified in place"):
+        torch.autograd.grad(results[0].sum(), x, create_graph=True)

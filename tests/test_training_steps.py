@@ -12,8 +12,9 @@ from convengine.ir.formula import Term
 from convengine.ir.tensor import DType
 from convengine.runtimes.cpu.graph import native_steps
 from convengine.runtimes.cpu.runtime import cpu_runtime
-from convengine.torch.training.fused import Surroundings, fused_norm, kernels_for
-from convengine.torch.training.norm import Norm, Parameters
+from convengine.torch.training import gpu
+from convengine.torch.training.norm import Gradients, Norm, Parameters, Saved
+from convengine.torch.training.norms import kernels_for
 from tests.support import ACTIVATIONS, CALL_ACTIVATIONS
 
 SCALARS = {"leaky_relu": (0.3, 0), "elu": (0.7, 0), "hardsigmoid": (1 / 6, 0.5), "clip": (-1, 2)}
@@ -51,9 +52,11 @@ def term_of(name):
 
 
 def ours(norm, x, scale, shift, dy, where="cpu"):
-    x, scale, shift = inputs = [each.detach().to(where).requires_grad_() for each in (x, scale, shift)]
-    y = fused_norm(norm, Surroundings(None), x, Parameters(scale, shift), None)
-    return [each.cpu() for each in (y.detach(), *torch.autograd.grad(y, inputs, dy.to(where)))]
+    x, scale, shift, dy = (each.to(where) for each in (x, scale, shift, dy))
+    kernels = kernels_for(norm, x.shape, x.dtype, x.dtype, x.device if gpu.holds(x) else None)
+    y, statistics, _ = kernels.forward(kernels.dense(x), Parameters(scale, shift), None, False)
+    dx, _, *sums = kernels.backward(Saved(x, statistics, None), Gradients(dy), (True,) * 4)
+    return [each.cpu() for each in (y, dx, *(each.sum_to_size(scale.shape) for each in sums))]
 
 
 def pytorchs(norm, x, scale, shift, dy):

@@ -107,7 +107,7 @@ class NormBackward(WholeNorm):
     has_parameter_gradients: bool
     has_addend: bool
     keeps_gradient: bool
-    dy_stride: int  # From one position to the next.
+    dy_stride: int  # From one position to the next, or 0 if there is only the second gradient.
     second_stride: int  # Likewise, or 0 without a second gradient.
     image_rows: int  # If not 0, the second gradient has one row for each so many positions.
 

@@ -88,7 +88,9 @@ readers[Prepared] = operator.attrgetter("number")
 Held: TypeAlias = tuple[Prepared, Engine | None]
 
 
-def _backward(held: Held, saved: Sequence[Tensor], needed: Sequence[bool], dy: Tensor) -> tuple[Any, ...]:
+def backward_in_python(
+    held: Held, saved: Sequence[Tensor], needed: Sequence[bool], dy: Tensor
+) -> tuple[Any, ...]:
     """Runs the backward passes that are needed, through the dispatcher if they must be recorded."""
     (prepared, engine), (x, w), needed = held, saved, needed[2:]
     if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or is_intercepted()):
@@ -106,18 +108,16 @@ def _backward(held: Held, saved: Sequence[Tensor], needed: Sequence[bool], dy: T
     return None, None, *gradients(prepared.pass_._replace(engine=engine), (x, w), dy, needed)
 
 
-def _plan_backward(
+def plan_backward(
     held: Held, saved: Sequence[Tensor], needed: Sequence[bool], _: Tensor
 ) -> Expression | None:
+    """The shortcut of `backward_in_python`."""
     if torch.is_grad_enabled():
         return None
     (prepared, engine), (x, w) = held, saved
     pass_ = prepared.pass_._replace(engine=engine)
     passes = pass_.derivative("x", x), pass_.derivative("w", w)
     return together(NOTHING, NOTHING, *gradients_of(passes, x, needed[2:], 3, item(1, 0), item(1, 1)))
-
-
-backward_passes = with_shortcuts(_backward, _plan_backward)
 
 
 class EagerConvolution(torch.autograd.Function):
@@ -135,23 +135,25 @@ class EagerConvolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         """The gradients. Compiled autograd traces this."""
-        return _backward(ctx.held, ctx.saved_tensors, ctx.needs_input_grad, dy)
+        return backward_in_python(ctx.held, ctx.saved_tensors, ctx.needs_input_grad, dy)
 
 
-def _put_in_c(function: Any) -> None:
-    """Gives autograd the two methods as expressions. Each has the context for its first argument."""
-    saving = (
-        applied(setattr, 0, constant(name), each) for name, each in (("held", 1), ("to_save", together(3, 4)))
-    )
-    function.forward = as_function(item(together(*saving, applied(operator.call, 2, 3, 4, 5)), -1))
+def put_in_c(function: Any, result: Expression, gradients: Callable[..., Any]) -> None:
+    """Gives an autograd function its two methods in C.
+
+    `result` has the arguments of `EagerConvolution.forward`, and `gradients` those of `backward_in_python`.
+    """
+    function.forward = as_function(item(together(applied(setattr, 0, constant("held"), 1), result), 1))
     held = (applied(operator.attrgetter(name), 0) for name in ("held", "saved_tensors", "needs_input_grad"))
-    backward = as_function(applied(backward_passes, *held, 1))
+    backward = as_function(applied(gradients, *held, 1))
     # Autograd calls the context's `apply`. A function in C does not bind as a method does, so this binds it.
     function._backward_cls.apply = property(functools.partial(functools.partial, backward))
 
 
 if extension:
-    _put_in_c(EagerConvolution)
+    _saving = applied(setattr, 0, constant("to_save"), together(3, 4))
+    _result = item(together(_saving, applied(operator.call, 2, 3, 4, 5)), 1)
+    put_in_c(EagerConvolution, _result, with_shortcuts(backward_in_python, plan_backward))
 
 # Skips the Python part of Function.apply, which only `torch.func`'s transforms need.
 _recorded: Callable[..., Tensor] = super(torch.autograd.Function, EagerConvolution).apply

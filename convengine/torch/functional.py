@@ -16,13 +16,14 @@ from torch._subclasses.fake_tensor import is_fake
 from convengine.arrays.torch import PLAIN_TYPES
 from convengine.engine import Engine
 from convengine.errors import ArgumentError, ArgumentTypeError
+from convengine.torch import casting
 from convengine.torch.arguments import find_pass
 from convengine.torch.eager import Prepared
 from convengine.torch.engines import engine_numbered, require_engine
 from convengine.torch.handbacks import hand_back, reason_for
 from convengine.torch.observers import is_intercepted
 from convengine.torch.operator import dispatch
-from convengine.torch.passes import Pass, is_channels_last
+from convengine.torch.passes import Pass, is_channels_last, is_recorded
 from convengine.torch.shortcuts import Expression, applied, constant, with_shortcuts
 from convengine.torch.visits import is_recording
 
@@ -163,7 +164,13 @@ def _plan(
         return None
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-        if cast := {place for place, each in tensors.items() if _is_cast(each, dtype)}:
+        cast = {place for place, each in tensors.items() if _is_cast(each, dtype)}
+        if is_recorded(x, w, bias) and x.dtype is not torch.float64 and casting.can_cast(w, bias):
+            prepared = _recall(is_deconv, axes, x, w, steps)
+            if x.dtype is dtype and isinstance(prepared, Prepared):
+                return casting.shortcut(prepared, engine, (x, w, bias), 6, 2, 3, 4)
+            cast = cast & {2} or cast
+        if cast:
             given = (applied(Tensor.to, i, constant(dtype)) if i in cast else i for i in range(7))
             return applied(convolve_eagerly, *given)
     prepared = _recall(is_deconv, axes, x, w, steps)

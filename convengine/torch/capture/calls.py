@@ -105,10 +105,12 @@ def _updates_statistics(node: fx.Node, name: str) -> bool:
 
 def bases_of(node: fx.Node) -> list[fx.Node]:
     """The inputs whose memory the node's value may share."""
+    # A write in place that has become a new tensor still has the example of what it wrote.
+    if node.meta.get("is_new"):
+        return []
     if name_of(node) in VIEWS:
         return node.all_input_nodes[:1]
-    # A write in place that has become a new tensor still has the example of what it wrote.
-    own = set() if node.meta.get("is_new") else _storages(node)
+    own = _storages(node)
     return [each for each in node.all_input_nodes if own & _storages(each)]
 
 

@@ -41,8 +41,8 @@ def compile_leftovers(graph: fx.Graph, engine: Engine | None) -> int:
             stretches[-1][node] = None
         elif stretches[-1]:
             stretches.append({})
-    # Between fused layers, a gate's or a classifier's small tensors are not worth another node of autograd.
-    is_fusable = _is_large if any("norm" in node.meta for node in graph.nodes) else _can_be_fused
+    # Between segments, a gate's or a classifier's small tensors are not worth another node of autograd.
+    is_fusable = _is_large if any("is_segment" in node.meta for node in graph.nodes) else _can_be_fused
     chosen = [list(each) for each in stretches if sum(map(is_fusable, each)) >= _MIN_OPERATIONS]
     if chosen and (reason := _obstacle(engine)):
         count_unfused(engine, f"what stays with PyTorch is not compiled, since {reason}")

@@ -1,1 +1,1 @@
-"""What `torch.compile` runs between the convolutions of a model that trains."""
+"""What `torch.compile` runs for the fused layers of a model that trains."""

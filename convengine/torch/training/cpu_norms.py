@@ -67,23 +67,27 @@ class CpuNorm:
     def backward(
         self, saved: Saved, gradients: Gradients, needed: tuple[bool, ...]
     ) -> tuple[Tensor | None, ...]:
-        dy, (of_sums, of_gradient) = gradients.dy, self._backward[saved.mask is not None]
-        dy = (
-            self.dense(dy)
-            if saved.mask is None
-            else _relu_backward(dy, saved.mask, 0, grad_input=self._empty())
-        )
+        (dy, second, addend), (of_sums, of_gradient) = gradients, self._backward[saved.mask is not None]
+        own = None if second is None and saved.mask is None else self._empty()
+        dy = dy if second is None else torch.add(dy, second, out=own)
+        dy = self.dense(dy) if saved.mask is None else _relu_backward(dy, saved.mask, 0, grad_input=own)
         x, statistics = dy if saved.x is None else self.dense(saved.x), saved.statistics
         sums = dx = None
-        if self._norm.groups or any(needed[2:]):
+        if self._norm.groups or any(needed[2:4]):
             sums = dy.new_empty(SUMS, *self._plane)
             self._summing(of_sums, dy, Operands(*addresses(x, statistics, sums, None, dy)))
-            if needed[2] and not self._norm.groups:
+            if any(needed[2:3]) and not self._norm.groups:
                 sums[1] *= (statistics[4] + self._norm.epsilon).rsqrt()
         if needed[0]:
             dx = self._empty()
             of_gradient(Operands(*addresses(x, statistics, dx, sums, dy)), 0, 0)
-        return dx, dy, *((None, None) if sums is None else (sums[1], sums[0]))
+            dx = dx if addend is None else dx.add_(addend)
+        if sums is None:
+            return dx, dy, None, None
+        of_shift, of_scale = (
+            sums[:2].sum(1) if self._norm.groups or not self._norm.is_per_sample else sums[:2]
+        )
+        return dx, dy, of_scale, of_shift
 
     def _empty(self) -> Tensor:
         tensor: Tensor = self._factory(0)[0]

@@ -12,7 +12,7 @@ from convengine.ir.tensor import MAX_ALIGNMENT, DType
 from convengine.runtimes.cuda.training.norms import mask_bytes
 from convengine.runtimes.graph_steps import STATISTICS
 from convengine.runtimes.training_steps import NormBackward, NormForward
-from convengine.torch.training.gpu import Images, Kernel, maker
+from convengine.torch.training.gpu import Images, Kernel, maker, reducer
 from convengine.torch.training.norm import Gradients, Norm, Parameters, Saved
 from convengine.torch.training.tensors import has_plain_values
 
@@ -40,6 +40,9 @@ class GpuNorm:
         self._plane = maker(
             (samples, channels) if norm.is_per_sample else (channels,), parameter_dtype, device
         )
+        self._sum = None
+        if norm.groups and norm.is_per_sample:
+            self._sum = reducer((1, samples, channels), (channels,), "sum", parameter_dtype, device)
         self._mask = maker((mask_bytes(tensor),), torch.uint8, device)
         self._forwards: dict[tuple[object, ...], Kernel] = {}
         self._backwards: dict[tuple[object, ...], Kernel] = {}
@@ -66,26 +69,42 @@ class GpuNorm:
     def backward(
         self, saved: Saved, gradients: Gradients, needed: tuple[bool, ...]
     ) -> tuple[Tensor | None, ...]:
-        (x, statistics, mask), (dy, second, addend), norm = saved, gradients, self._norm
-        second_stride = image_rows = 0
-        if second is not None:
-            if second_stride := self._image_stride(second):
-                image_rows = math.prod(self._shape[2:])
-            else:
-                second, second_stride = self._rows(second)
-        dy, dy_stride = self._rows(dy)
-        keeps, sums = needed[1] and (mask is not None or second is not None), needed[2] or needed[3]
-        flags = mask is not None, x is not None, sums, addend is not None, keeps
-        variant: Any = *flags, dy_stride, second_stride, image_rows
+        (x, statistics, mask), (*terms, addend), norm = saved, gradients, self._norm
+        dy, second, strides = self._arranged(*terms)
+        _, of_residual, of_scale, of_shift = (*needed, False, False, False)[:4]
+        keeps = of_residual and (mask is not None or second is not None)
+        variant: Any = (
+            mask is not None,
+            x is not None,
+            of_scale or of_shift,
+            addend is not None,
+            keeps,
+            *strides,
+        )
         if not (kernel := self._backwards.get(variant)):
             activation = norm.activation if mask is None else None
             step = NormBackward(self._tensor, norm.groups, norm.epsilon, activation, *self._types, *variant)
             kernel = self._backwards[variant] = Kernel(step, self._device)
         x, addend = x if x is None else self.dense(x), addend if addend is None else self.dense(addend)
         dx, kept = self._inputs.empty(), self._results.empty() if keeps else None
-        of_scale, of_shift = self._plane() if needed[2] else None, self._plane() if needed[3] else None
-        kernel(x, statistics, mask, dy, second, addend, dx, kept, of_scale, of_shift)
-        return dx, kept if keeps else dy, of_scale, of_shift
+        planes = self._plane() if of_scale else None, self._plane() if of_shift else None
+        kernel(x, statistics, mask, dy, second, addend, dx, kept, *planes)
+        sums = [each if each is None else self._sum(each) for each in planes] if self._sum else planes
+        return dx, kept if keeps else dy, *sums
+
+    def _arranged(self, dy: Any, second: Any) -> tuple[Tensor | None, Tensor | None, tuple[int, int, int]]:
+        """The result's gradients as a NormBackward reads them, with its last three fields."""
+        if second is None and self._results.has(dy):
+            return dy, None, (self._shape[1], 0, 0)
+        if self._image_stride(dy):
+            dy, second = second, dy
+        dy, dy_stride = (None, 0) if dy is None else self._rows(dy)
+        if second is None:
+            return dy, None, (dy_stride, 0, 0)
+        if stride := self._image_stride(second):
+            return dy, second, (dy_stride, stride, math.prod(self._shape[2:]))
+        second, stride = self._rows(second)
+        return dy, second, (dy_stride, stride, 0)
 
     def _packed(self, values: Tensor | None) -> Tensor | None:
         """A parameter with all of its channels side by side."""

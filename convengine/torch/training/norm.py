@@ -70,4 +70,7 @@ class Kernels(Protocol):
     def backward(
         self, saved: Saved, gradients: Gradients, needed: tuple[bool, ...]
     ) -> tuple[Tensor | None, ...]:
-        """The gradients of x and the residual, and each sample's of the scale and the shift."""
+        """The gradients of x, the residual, the scale and the shift.
+
+        Without groups, the last two are not summed over the samples.
+        """

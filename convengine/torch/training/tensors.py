@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -34,12 +31,17 @@ def are_plain(*gradients: Tensor | None) -> bool:
     if torch.is_grad_enabled() or is_intercepted():
         return False
     for each in gradients:
-        if not (each is None or (type(each) in PLAIN_TYPES and torch._C._has_storage(each))):
+        if not (
+            each is None
+            or (type(each) in PLAIN_TYPES and torch._C._has_storage(each) and has_plain_values(each))
+        ):
             return False
     return True
 
 
-def applier(function: Any) -> Callable[..., Any]:
-    """An autograd function's `apply`, without the part in Python that only `torch.func`'s transforms need."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
-    return apply
+def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Copies in that type, which take few kernels on a GPU."""
+    copies = [torch.empty_like(each, dtype=dtype) for each in tensors]
+    if copies:
+        torch._foreach_copy_(copies, tensors)
+    return copies

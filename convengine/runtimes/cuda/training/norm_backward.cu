@@ -1,7 +1,8 @@
 // A norm's backward pass: `sum_gradients`, `conclude` and `write_gradient`.
 //
-// Each pass adds the result's gradient to a SECOND one, and takes that back through the ACTIVATION or the
-// MASK. The one that KEEPS it writes it out as the residual's. GROUPS says that the statistics depend on x.
+// Each pass adds a FIRST and a SECOND gradient of the result, and takes that back through the ACTIVATION or
+// the MASK. The one that KEEPS it writes it out as the residual's. GROUPS says that the statistics depend on
+// x.
 
 #include "derivatives.cuh"
 #include "walk.cuh"
@@ -47,7 +48,7 @@ __device__ inline Inputs read_row(const Arguments& a, const Walk& walk, long lon
     Inputs inputs = {};
     if (ReadsX) inputs.x = fetch(a.x + walk.at(row));
     if (ADDEND) inputs.addend = fetch(a.addend + walk.at(row));
-    inputs.dy = fetch(a.dy + row * a.dy_stride + walk.channel);
+    if (FIRST) inputs.dy = fetch(a.dy + row * a.dy_stride + walk.channel);
     if (Second::SECOND != Second::none) {
         const long long index = Second::SECOND == Second::by_row ? row : row / a.image_rows;
         inputs.second = fetch(a.second + index * a.second_stride + walk.channel);

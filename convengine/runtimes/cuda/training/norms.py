@@ -99,7 +99,12 @@ def backward(gpu: Gpu, step: NormBackward) -> Prepared:
 
     cut, launches, has_sums = cut_for(step.dy_stride), [], bool(step.groups) or step.has_parameter_gradients
     second = "by_image" if step.image_rows else "by_row" if step.second_stride else "none"
-    first = {"GROUPS": bool(step.groups), "SECOND": second, "KEEPS": step.keeps_gradient}
+    first = {
+        "GROUPS": bool(step.groups),
+        "FIRST": step.dy_stride > 0,
+        "SECOND": second,
+        "KEEPS": step.keeps_gradient,
+    }
     if has_sums:
         launches += cut.concluded(
             cut.launch("sum_gradients", ROLES, **first, SUMS=True, READS_X=step.has_x, ADDEND=False)
@@ -107,7 +112,7 @@ def backward(gpu: Gpu, step: NormBackward) -> Prepared:
     last = first | {"SUMS": False, "READS_X": bool(step.groups or step.activation), "ADDEND": step.has_addend}
     roles = _BACKWARD_ROLES
     if has_sums and step.keeps_gradient:  # The first pass has left all that this one needs in one tensor.
-        last |= {"SECOND": "none", "KEEPS": False, "MASK": False}
+        last |= {"FIRST": True, "SECOND": "none", "KEEPS": False, "MASK": False}
         cut, roles = cut_for(channels), roles | {"dy": roles["residual_gradient"]}
     launches.append(cut.launch("write_gradient", tuple(roles.values()), **last))
     pairs = samples * channels * (1 + cut.spans) * has_sums

@@ -1,9 +1,8 @@
-"""What the rewrites for training ask of a graph's nodes. A *layer* is a node that one of them has made."""
+"""What the rewrites for training ask of a graph's nodes."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from convengine.errors import UnsupportedError
 from convengine.torch.capture.calls import example, is_plain, is_pure, name_of, records_gradient, tensors_in
 from convengine.torch.functional import DTYPES
 from convengine.torch.training import gpu
+from convengine.torch.training.layer import Layer
 
 _CPU_DTYPES = torch.float32, torch.float64
 
@@ -34,21 +34,41 @@ def require_kernels(node: fx.Node) -> None:
         raise UnsupportedError("its tensors are empty, or differ in type or device")
 
 
-def is_layer(node: fx.Node) -> bool:
-    """Whether the node is a layer, or one of a layer's results."""
-    return node.meta.get("kind") == "layer"
+def layer_of(node: fx.Node) -> Layer | None:
+    """The layer that the node stands for."""
+    return node.meta.get("layer")
 
 
-def mark_layer(node: fx.Node, value: Tensor | None) -> fx.Node:
-    """Makes a new node a layer, with that example."""
+def mark(node: fx.Node, value: Tensor | None) -> fx.Node:
+    """Gives a node whose result is new, and may be channels-last, its example."""
     node.meta = {"example_value": value, "has_grad_mode": True, "is_new": True, "kind": "layer"}
     return node
 
 
-def result_of(call: fx.Node, index: int, value: Tensor) -> fx.Node:
-    """A new node for one of a layer's results."""
-    with call.graph.inserting_after(call):
-        return mark_layer(call.graph.call_function(operator.getitem, (call, index)), value)
+def put_layer(
+    layer: Layer, operands: Sequence[Any], chain: Sequence[fx.Node], place: fx.Node, value: Tensor
+) -> fx.Node:
+    """Replaces a chain of nodes by one for the layer, which stands before `place`.
+
+    It has the layer's operands for arguments, and as `inputs` the nodes that its `definition` takes.
+    """
+    graph, own, twins = place.graph, fx.Graph(), dict[fx.Node, fx.Node]()
+    inputs = list(dict.fromkeys(each for node in chain for each in node.all_input_nodes if each not in chain))
+    twins |= {each: own.placeholder(each.name) for each in inputs}
+    for node in chain:
+        twins[node] = own.node_copy(node, twins.__getitem__)
+        twins[node].meta = {}
+    own.output(twins[chain[-1]])
+    with graph.inserting_before(place):
+        call = mark(graph.call_function(layer.forward, tuple(operands), {"inputs": inputs}), value)
+    call.meta |= {"layer": layer, "definition": own, "has_effect": not all(map(is_pure, chain))}
+    layer.needed = tuple(
+        isinstance(each, fx.Node) and getattr(example(each), "requires_grad", False) for each in operands
+    )
+    chain[-1].replace_all_uses_with(call)
+    for node in reversed(chain):
+        graph.erase_node(node)
+    return call
 
 
 def shape_of(node: fx.Node) -> list[Any]:
@@ -106,11 +126,3 @@ def read_example(node: fx.Node) -> Tensor:
 
 def _convolves(user: fx.Node, x: fx.Node) -> bool:
     return name_of(user) == "convolution" and records_gradient(user) and x not in user.args[3:5]
-
-
-def erase(nodes: Iterable[fx.Node], call: fx.Node) -> None:
-    """Has the readers of the last of a chain of nodes read the call instead, and removes the chain."""
-    chain = list(nodes)
-    chain[-1].replace_all_uses_with(call)
-    for each in reversed(chain):
-        call.graph.erase_node(each)

@@ -7,21 +7,19 @@ from typing import Any
 
 from torch import fx
 
-from convengine.engine import Engine
 from convengine.errors import UnsupportedError
 from convengine.runtimes.training_steps import Window
 from convengine.torch.arguments import per_axis
 from convengine.torch.capture.calls import argument, example, label_of, name_of
 from convengine.torch.capture.trained.nodes import (
-    erase,
     is_image,
-    mark_layer,
     on_gpu,
+    put_layer,
     read_example,
     require_kernels,
     shape_of,
 )
-from convengine.torch.training.pooling import Pooling, global_mean
+from convengine.torch.training.pooling import GlobalMean, Pooling, Upsampling
 
 WINDOWS = "max_pool2d", "avg_pool2d", "interpolate"
 _MAX_TAPS = 64  # A kernel's loop over them is unrolled.
@@ -41,30 +39,26 @@ def replace_mean(node: fx.Node) -> None:
     else:
         is_global = name_of(node).endswith(f"{rank - 2}d") and all(n == 1 for n in shape[2:])
     if rank > 2 and is_global and is_image(x) and example(x).dtype is example(node).dtype:
-        _replace(node, global_mean, (x, len(shape) == rank), example(node))
+        put_layer(GlobalMean(len(shape) == rank), (x,), [node], node, example(node))
 
 
-def replace_windows(node: fx.Node, engine: Engine | None) -> str:
-    """Replaces one of WINDOWS after a fused norm, and returns its name. Elsewhere Inductor may fuse it."""
+def replace_windows(node: fx.Node) -> str:
+    """Replaces one of WINDOWS, and returns its name."""
     x: Any = argument(node, 0, "input")
     if name_of(node) == "max_pool2d" and isinstance(example(node), tuple):
         raise UnsupportedError("it gives its indices")
     require_kernels(node)
-    window = _upsampling(node, x) if name_of(node) == "interpolate" else _pooling(node)
-    follows_norm = any("norm" in each.meta for each in node.graph.nodes)
-    if not (on_gpu(node) and example(x).dim() == 4 and follows_norm and math.prod(window.taps) <= _MAX_TAPS):
+    if not (on_gpu(node) and example(x).dim() == 4):
         raise UnsupportedError("no kernel has its images")
     if name_of(node) == "interpolate":
         value = read_example(node)
-        _replace(node, Pooling(window, engine).upsample, (x, value.dtype), value).meta["repeats"] = (
-            window.taps
-        )
+        put_layer(Upsampling(_factors(node, x), value.dtype), (x,), [node], node, value)
     else:
-        _replace(node, Pooling(window, engine).pool, (x,), example(node))
+        put_layer(Pooling(_window(node)), (x,), [node], node, example(node))
     return f"{label_of(node)} ({node.name})"
 
 
-def _pooling(node: fx.Node) -> Window:
+def _window(node: fx.Node) -> Window:
     taps = per_axis(argument(node, 1, "kernel_size"), 2, 1)
     stride, padding = (
         per_axis(argument(node, 2, "stride") or taps, 2, 1),
@@ -76,12 +70,14 @@ def _pooling(node: fx.Node) -> Window:
     else:
         counts_all = argument(node, 5, "count_include_pad", True) is True or not any(padding)
         is_plain = counts_all and argument(node, 6, "divisor_override") is None
-    if not (is_plain and taps and stride and padding) or argument(node, 4 + is_max, "ceil_mode"):
+    if not (is_plain and taps and math.prod(taps) <= _MAX_TAPS and stride and padding) or argument(
+        node, 4 + is_max, "ceil_mode"
+    ):
         raise UnsupportedError("no kernel has its windows")
     return Window(taps, stride, padding, is_max, 1.0 if is_max else 1 / math.prod(taps))
 
 
-def _upsampling(node: fx.Node, x: fx.Node) -> Window:
+def _factors(node: fx.Node, x: fx.Node) -> tuple[int, ...]:
     scale = argument(node, 2, "scale_factor")
     scales = scale if isinstance(scale, tuple | list) else [scale] * 2
     ratios = [new / old for new, old in zip(shape_of(node)[2:], shape_of(x)[2:], strict=True)]
@@ -90,11 +86,4 @@ def _upsampling(node: fx.Node, x: fx.Node) -> Window:
     is_nearest = argument(node, 3, "mode", "nearest") in ("nearest", "nearest-exact")
     if not (is_nearest and all(factors) and (scale is None or tuple(scales) == factors)):
         raise UnsupportedError("it is no repetition of pixels")
-    return Window(factors, factors, (0,) * len(factors))
-
-
-def _replace(node: fx.Node, function: Any, arguments: tuple[Any, ...], value: Any) -> fx.Node:
-    with node.graph.inserting_before(node):
-        layer = mark_layer(node.graph.call_function(function, arguments), value)
-    erase([node], layer)
-    return layer
+    return factors
