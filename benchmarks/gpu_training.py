@@ -26,7 +26,9 @@ from convengine.planning.report import format_seconds
 
 _IMAGES = (3, 224, 224), (8, 128)  # The shape of a sample, and the two batches.
 _SIZES = {"vae_decoder": ((4, 32, 32), (8, 32))}
-_WARM_UP_STEPS = 3
+_ROW_MAJOR = "Inductor, row-major"  # For those networks, whose group norms PyTorch computes in that layout.
+_WARM_UP_STEPS = 4
+_MAX_GAP = 0.9  # Between two sides' gradients in 16 bits. Zeros are off by 1.
 _BUDGET_S = 2.0
 _MAX_ERROR = 2  # Of any filter's gradient, times the largest of stock PyTorch's.
 
@@ -54,8 +56,19 @@ class Result(NamedTuple):
     peak_bytes: dict[str, int]  # What a step allocates beyond the weights and the optimizer's state.
 
 
-def _error(name: str, models: dict[str, nn.Module], x: Tensor) -> tuple[float, ...]:
-    """Checks our gradients against those of float32, which the small batch has room for."""
+def _errors(name: str, models: dict[str, nn.Module], x: Tensor | None) -> tuple[float, ...]:
+    """Checks our gradients against those of float32 on x. A large batch has room only for stock PyTorch's."""
+    if x is None:
+        theirs = {layer: each for layer, each in checks.filter_gradients(models[EAGER]).items() if each.any()}
+        for side in (BACKEND, CONVERTED):
+            ours = checks.filter_gradients(models[side])
+            if wrong := [
+                layer
+                for layer, each in theirs.items()
+                if not (ours[layer] - each).norm() < each.norm() * _MAX_GAP
+            ]:
+                raise AssertionError(f"{name}, {side}: the gradient of {wrong[0]} is not PyTorch's")
+        return ()
     exact = copy.deepcopy(models[EAGER])
     exact.zero_grad()
     with torch.backends.cudnn.flags(True, benchmark=False, allow_tf32=False):
@@ -85,6 +98,17 @@ def _peak_bytes(model: nn.Module, work: Callable[[], Any]) -> tuple[int, Any]:
     return torch.cuda.max_memory_allocated() - before, result
 
 
+def _seconds(works: dict[str, Any]) -> dict[str, float]:
+    return dict(zip(works, median_seconds([*works.values()], "cuda", _BUDGET_S), strict=True))
+
+
+def _at_their_best(by_side: dict[str, Any]) -> dict[str, Any]:
+    """With the better of Inductor's two layouts."""
+    if _ROW_MAJOR in by_side:
+        by_side[INDUCTOR] = min(by_side[INDUCTOR], by_side.pop(_ROW_MAJOR))
+    return by_side
+
+
 def prepare(folder: str, sides: Sequence[str], job: Job) -> Callable[[], Result]:
     """Tunes and compiles each side."""
     (shape, batches), layout = _SIZES.get(job.name, _IMAGES), torch.channels_last
@@ -94,27 +118,32 @@ def prepare(folder: str, sides: Sequence[str], job: Job) -> Callable[[], Result]
     model = seeded(job.name).requires_grad_().to("cuda", memory_format=layout)  # type: ignore[call-overload]
     x = noise(batches[job.is_large], *shape).to("cuda", memory_format=layout)
     models, works = {side: copy.deepcopy(model) for side in sides}, dict[str, Work]()
-    for side in sides:
-        works[side] = training_step(SIDES[side](models[side], engine), x)
+    inputs, wrappers = dict.fromkeys(sides, x), SIDES | {_ROW_MAJOR: SIDES[INDUCTOR]}
+    if job.name in _SIZES and INDUCTOR in sides:
+        models[_ROW_MAJOR], inputs[_ROW_MAJOR] = (
+            model.to(memory_format=torch.contiguous_format),
+            x.contiguous(),
+        )
+    for side, own in models.items():
+        works[side] = training_step(wrappers[side](own, engine), inputs[side])
         for _ in range(_WARM_UP_STEPS):
             works[side]()
             torch.cuda.empty_cache()  # For the other processes.
-    errors = () if job.is_large else _error(job.name, models, x)
+    errors = _errors(job.name, models, None if job.is_large else x)
 
     def measure() -> Result:
-        direct_s = dict(zip(sides, median_seconds([*works.values()], "cuda", _BUDGET_S), strict=True))
-        peak_bytes, replays = {}, {}
-        for side in (BACKEND, INDUCTOR) * job.is_large:
-            if side in sides:
-                peak_bytes[side], replays[side] = _peak_bytes(
-                    models[side], functools.partial(in_a_graph, works[side])
-                )
-        in_graphs_s = dict(zip(replays, median_seconds([*replays.values()], "cuda", _BUDGET_S), strict=True))
+        direct_s, peak_bytes, replays = _seconds(works), {}, {}
+        for side in (side for side in (BACKEND, INDUCTOR, _ROW_MAJOR) if job.is_large and side in works):
+            peak_bytes[side], replays[side] = _peak_bytes(
+                models[side], functools.partial(in_a_graph, works[side])
+            )
+        in_graphs_s = _seconds(replays)
         replays.clear()
         for each in models.values():
             each.zero_grad()
         torch.cuda.empty_cache()
-        return Result(*job, errors, direct_s, in_graphs_s, peak_bytes)
+        measured: list[dict[str, Any]] = [direct_s, in_graphs_s, peak_bytes]
+        return Result(*job, errors, *map(_at_their_best, measured))
 
     return measure
 

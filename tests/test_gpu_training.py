@@ -9,6 +9,7 @@ from torch import nn
 
 from benchmarks.models import in_a_graph
 from convengine.torch.training import gpu, gpu_norms
+from convengine.torch.training.convolutions import Convolution
 from tests.support import engine
 from tests.test_torch_training import BODIES, Trained, bottleneck, check, exactly, excited, gradients, twins
 from tests.test_training_networks import outcome
@@ -174,6 +175,15 @@ def test_each_gradient_and_statistic_is_within_twice_pytorchs_error(mode, mean, 
     assert [visit.folded.compiled_stretches for visit in visits_of(autocasting(model, dtype), x)] == [0]
 
 
+def test_a_result_that_only_convolutions_read_has_their_type_and_its_gradient(emulated_training, monkeypatch):
+    stock, x = Trained(lambda m, x: m.conv(m.groups(x))).float(), image("cpu").float()
+    model, seen, forward = autocasting(twins(stock)[0], torch.bfloat16), [], Convolution.forward
+    monkeypatch.setattr(Convolution, "forward", lambda *given: seen.append(given[1].dtype) or forward(*given))
+    found, expected = (torch.autograd.grad(each(x).sin().sum(), x) for each in (model, stock))
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=0.05)
+    assert seen == [torch.bfloat16]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_cuda_graph_has_a_side_stream_and_deterministic_mode_the_same_bits(dtype, monkeypatch):
@@ -189,7 +199,7 @@ def test_a_cuda_graph_has_a_side_stream_and_deterministic_mode_the_same_bits(dty
     for _ in range(5):
         x.normal_()
         torch.testing.assert_close(replay(), outcome(autocasting(second, dtype), other, x), rtol=0, atol=0)
-    assert len(runs) == 5
+    assert len(runs) == 3  # The two dense 3x3 convolutions are too large for it.
 
 
 @pytest.mark.gpu

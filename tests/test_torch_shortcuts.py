@@ -72,7 +72,7 @@ def test_a_warm_step_runs_no_python_below_the_modules_own_method(way, device):
     model = torch.compile(model, backend="aot_eager") if way == "compiled" else model
     bounds = {"rtol": 0.05, "atol": 0.02} if way == "autocast" else {}
     with cet.override(way == "override"), torch.autocast(device[:4], torch.bfloat16, way == "autocast"):
-        for _ in range(3):
+        for _ in range(4):  # Under autocast, one shortcut leads to the next.
             with our_functions() as names:
                 found = step(model, x := torch.randn(2, 3, 6, 6, device=device))
     close(found, step(stock.double(), x.double()), check_dtype=False, **bounds)

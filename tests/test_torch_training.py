@@ -232,7 +232,7 @@ def test_a_norm_that_stays_with_pytorch_is_counted_and_explained():
     with torch.autocast("cpu"):
         close(model(x), stock(x), atol=0.05)
         assert "1 x batch_norm: no norm is fused for training in torch.bfloat16" in cet.explain(model, x)
-    assert ce.default_engine().stats().unfused == 2
+    assert ce.default_engine().stats().unfused == 1
     assert "norm + relu (batch_norm), forward and backward" in cet.explain(model, x)
 
 

@@ -36,8 +36,7 @@ def engine_numbered(number: int) -> Engine | None:
 
 def gpu_switches() -> tuple[object, ...]:
     """The switches of PyTorch's that decide how a GPU computes a graph."""
-    precision = torch._C._get_fp32_precision_getter
-    return precision("cuda", "conv"), precision("cuda", "matmul"), torch._C._get_cudnn_deterministic()
+    return torch._C._get_fp32_precision_getter("cuda", "matmul"), *(read() for read in SWITCHES)
 
 
 def engine_for(tensor: torch.Tensor, is_filter: bool = False) -> Engine:

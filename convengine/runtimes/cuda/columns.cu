@@ -17,6 +17,13 @@ struct Arguments {
     Finish finish;
 };
 
+// What a block adds its threads' totals in, one after another. For 16 bits, float32 has digits to spare.
+#if WIDE
+using Total = double;
+#else
+using Total = MATH;
+#endif
+
 extern "C" __global__ void __launch_bounds__(THREADS) fold(const Arguments a) {
     const unsigned tile = blockIdx.x % a.tiles, span = blockIdx.x / a.tiles % a.spans;
     const long long outer = blockIdx.x / a.tiles / a.spans, left = (long long)tile * a.across * LANES;
@@ -36,14 +43,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) fold(const Arguments a) {
     if (writes) a.partials[(outer * a.spans + span) * a.columns + left + threadIdx.x] = total;
 #else
     using F = Fold<FOLD>;
-    __shared__ MATH all[kBlockTotals];
+    __shared__ Total all[kBlockTotals];
     MATH totals[LANES];
     UNROLL (i, LANES) totals[i] = F::start();
     rows.each([&](const MATH(&values)[LANES], int) {
         UNROLL (i, LANES) totals[i] = F::join(totals[i], F::term(values[i]));
     });
+    Total wide[LANES];
+    UNROLL (i, LANES) wide[i] = totals[i];
     const MATH total =
-        a.finish(fold_block(totals, all, a.across, [](MATH x, MATH y) { return F::join(x, y); }));
+        a.finish(fold_block(wide, all, a.across, [](Total x, Total y) { return F::join(x, y); }));
     if (writes) store<1>(a.result + (outer * a.spans + span) * a.result_stride + left + threadIdx.x, &total);
 #endif
 }

@@ -153,7 +153,12 @@ def _reduction(gpu: Gpu, step: Reduce) -> Prepared:
     first, finish = _Columns(gpu, x), _finish(reduction, x.shape[1])
 
     def defines(target: TensorSpec, maps: bool) -> dict[str, object]:
-        return {"MOMENTS": False, "RESULT": target.dtype, "FOLD": _fold(reduction, maps)}
+        return {
+            "MOMENTS": False,
+            "WIDE": x.dtype.itemsize > 2,
+            "RESULT": target.dtype,
+            "FOLD": _fold(reduction, maps),
+        }
 
     if first.spans == 1:
         return Prepared([first.launch(("y", "x"), defines(result, True), result.strides[0], finish)])

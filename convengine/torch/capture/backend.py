@@ -23,6 +23,7 @@ from convengine.torch.capture import canonical
 from convengine.torch.capture.calls import ancestors, example, is_plain, name_of
 from convengine.torch.capture.folded import Folded
 from convengine.torch.capture.replays import Samples
+from convengine.torch.capture.translator import NEEDS_GRADIENT
 from convengine.torch.capture.watch import Watch
 from convengine.torch.engines import engine_numbered, gpu_switches, require_engine
 from convengine.torch.functional import convolution
@@ -186,7 +187,10 @@ class Captured:
                 instance.samples = Samples(sampled)
                 if instance.samples.may_be_replayed:
                     count_unfused(self._engine, _SAMPLING)
-            for reason in {reason for operation, reason in folded.left if operation == "convolution"}:
+            reasons = {reason for operation, reason in folded.left if operation == "convolution"}
+            for reason in (
+                reasons if self._is_frozen else reasons - {NEEDS_GRADIENT}
+            ):  # Training is no slower way.
                 count_unfused(self._engine, f"a convolution is not fused, since {reason}")
             if folded.watch.compares_memory:
                 count_unfused(

@@ -26,6 +26,8 @@ from convengine.torch.capture.quantized import BYTES, DEQUANTIZE, DEQUANTIZE_CHA
 from convengine.torch.capture.sizes import Sizes
 from convengine.torch.capture.translations import TRANSLATIONS, Site
 
+NEEDS_GRADIENT = "its gradient is needed"
+
 
 class Translator:
     """Translates nodes of one type and device. A tensor that is neither translated nor constant is a feed."""
@@ -102,7 +104,7 @@ def require_translatable(node: fx.Node, constants: Container[fx.Node] = ()) -> N
     if not is_pure(node):
         raise UnsupportedError("it writes to memory that something else reads, or has several results")
     if records_gradient(node):
-        raise UnsupportedError("its gradient is needed")
+        raise UnsupportedError(NEEDS_GRADIENT)
     tensors = tensors_in([example(each) for each in (node, *node.all_input_nodes)])
     if not all(map(is_plain, tensors)):
         raise UnsupportedError("one of its tensors is empty or not dense")

@@ -121,7 +121,8 @@ def read_example(node: fx.Node) -> Tensor:
     """The node's example. If only convolutions read it, that has the type that autocast gives them."""
     value: Tensor = example(node)
     dtypes = {example(user).dtype if _convolves(user, node) else value.dtype for user in node.users}
-    return value.to(dtypes.pop()) if len(dtypes) == 1 and gpu.holds(value) else value
+    with torch.enable_grad():  # The example says whether a gradient is needed.
+        return value.to(dtypes.pop()) if len(dtypes) == 1 and gpu.holds(value) else value
 
 
 def _convolves(user: fx.Node, x: fx.Node) -> bool:

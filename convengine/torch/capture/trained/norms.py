@@ -121,7 +121,7 @@ def _scaling(chain: list[fx.Node]) -> list[Any]:
     args: Any = node.args if is_pure(node) and len(node.args) == 2 else (None, None)
     x, scale = args[:: 1 if is_like(args[0], node) else -1]
     if not (is_like(x, node) and _is_by_channel(scale, node) and is_image(x)):
-        raise UnsupportedError("its gradient is needed")
+        raise UnsupportedError("it is no scaling by channel")
     shift = _summand(chain)
     if not (shift and _is_by_channel(shift, node) and example(shift).dtype is example(scale).dtype):
         return [x, scale]
