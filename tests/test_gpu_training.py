@@ -65,7 +65,7 @@ def check_body(name, device, monkeypatch):
     monkeypatch.setattr(
         gpu_norms.GpuNorm, "backward", lambda *given: seen.append(given[2]) or backward(*given)
     )
-    assert check(Trained(body).to(device), image(device)) == fused
+    assert check(Trained(body).to(device, memory_format=torch.channels_last), image(device)) == fused
     assert sum(each is not None for given in seen for each in given[1:]) == added
 
 

@@ -194,3 +194,27 @@ def test_it_runs_with_jit_disabled():
             print(cej.conv(x, x).item(), jax.grad(lambda w: cej.conv(x, w).sum())(x).sum())
     """
     assert run_python(code) == "6.0 6.0\n"
+
+
+def test_a_gpus_warm_calls_skip_the_dispatcher_until_the_engine_drops_their_launch(device):
+    code = """
+        from convengine.jax import callback
+        callback._is_repeated = lambda on_gpu: True
+        names, calls = ("NHWC", "HWIO", "NHWC"), []
+        lend = callback._lend
+        callback._lend = lambda *given: calls.append(1) or lend(*given)
+        def step(convolve):
+            loss = lambda x, w: jnp.sin(convolve(x, w, (1, 1), "SAME", dimension_numbers=names)).sum()
+            return jax.jit(jax.value_and_grad(loss, (0, 1)))
+        ours, theirs = step(cej.conv_general_dilated), step(jax.lax.conv_general_dilated)
+        for expected in (9, 9, 9, 18, 18):
+            if expected > len(calls):
+                ce.default_engine()._launches.clear()
+            x, w = random((2, 6, 5, 4)), random((3, 3, 4, 8))
+            close(ours(x, w), theirs(x, w))
+            assert len(calls) == expected
+        ce.default_engine().close()
+        with pytest.raises(Exception, match="closed"):
+            jax.block_until_ready(ours(x, w))
+    """
+    check(code, device)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,7 +15,8 @@ from convengine.config import CacheConfig
 from convengine.dispatch.call_key import identify
 from convengine.dispatch.launch import Launch, ScratchShortage
 from convengine.dispatch.launch_cache import LaunchCache
-from convengine.errors import BackendError, ConvEngineWarning
+from convengine.dispatch.repeat import Repeat
+from convengine.errors import BackendError, ConvEngineWarning, OutOfMemoryError
 from convengine.ir.problem import Kind
 from convengine.ir.roles import POSITIONS
 from convengine.planning.planner import Planner
@@ -90,6 +93,20 @@ class Dispatcher(ABC):
             if planner and program.status is Status.FAILED:
                 self._fast_paths.clear()
         return self._call_in_python(kind, arrays, stream, options, workspace)
+
+    def _repeat(
+        self, kind: Kind, arrays: Sequence[Any], stream: int, options: tuple[Any, ...]
+    ) -> weakref.ref[Repeat] | None:
+        """The Repeat of a call that has just been made, if its launch is settled. It leaves with that."""
+        key = identify(kind, arrays, stream, options)[0]
+        launch = self._launches.recall(key)
+        if launch is None or not self._is_settled(launch) or launch.is_one_off:
+            return None
+        by_stream = self._fast_paths.repeats.setdefault(key, {})
+        if stream not in by_stream:
+            with contextlib.suppress(OutOfMemoryError):
+                by_stream[stream] = launch.repeat(stream, self._lru_updates(key, launch))
+        return weakref.ref(repeat) if (repeat := by_stream.get(stream)) else None
 
     def _is_settled(self, launch: Launch) -> bool:
         return not self._replanner or self._replanner.is_settled(launch.program)

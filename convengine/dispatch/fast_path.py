@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from convengine.arrays import fast_readers
 from convengine.dispatch.call_key import extension
+from convengine.dispatch.repeat import Repeat
 from convengine.executor import Native
 from convengine.ir.problem import Kind
 from convengine.runtimes import thread_count
@@ -54,6 +55,9 @@ class FastPaths:
 
     def __init__(self) -> None:
         self._paths: dict[bytes, FastPath] = {}
+        self.repeats: dict[
+            Hashable, dict[int, Repeat | None]
+        ] = {}  # By call key and stream. They leave likewise.
         self._names: dict[Hashable, list[bytes]] = {}
         self.call: Callable[[Kind, Sequence[Any], object, object], Any] = (
             functools.partial(extension.call, fast_readers, thread_count, self._paths)
@@ -73,6 +77,7 @@ class FastPaths:
 
     def discard(self, key: Hashable) -> None:
         """Drops the fast paths of a call key, for all streams."""
+        self.repeats.pop(key, None)
         for name in self._names.pop(key, ()):
             self._paths.pop(name, None)
 
@@ -80,3 +85,4 @@ class FastPaths:
         """Drops all the fast paths."""
         self._paths.clear()
         self._names.clear()
+        self.repeats.clear()

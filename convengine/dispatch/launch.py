@@ -12,6 +12,7 @@ from convengine._support.caching import cached
 from convengine.arrays import adapters, fast_readers
 from convengine.dispatch.fast_path import FastPath, pack_binding
 from convengine.dispatch.packed import PackedForm, PackedWeights
+from convengine.dispatch.repeat import MAX_SCRATCH_BYTES, Repeat
 from convengine.dispatch.request import Request, require_stream_fits, share_memory
 from convengine.dispatch.streams import are_of_one_library, hold_producers, other_libraries_streams
 from convengine.dispatch.workspace import Allocator, device_context, locate_buffer, scratch_factory
@@ -232,6 +233,12 @@ class Launch:
             steps,
             self._form,
         )
+
+    def repeat(self, stream: int, lru_updates: tuple[Callable[[], object], ...]) -> Repeat | None:
+        """The Repeat of this launch, unless its scratch is large or is the allocator's to give."""
+        if self._allocator or self._kernel.workspace_bytes > MAX_SCRATCH_BYTES:
+            return None
+        return Repeat(self._kernel, self._runtime, stream, self._by_role, lru_updates)
 
     def _order_and_keep_alive(
         self,

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from convengine.api import default_engine
-from convengine.arrays import protocols, register_array_adapter
+from convengine.arrays import dlpack, protocols, register_array_adapter
 from convengine.arrays.adapter import Inspected, Located
 from convengine.arrays.foreign import ForeignAdapter
+from convengine.dispatch.repeat import Repeat
 from convengine.engine import Engine
 from convengine.ir.arguments import Options
 from convengine.ir.problem import KINDS
-from convengine.ir.tensor import DType, Ints, TensorSpec, alignment_of
+from convengine.ir.tensor import MAX_ALIGNMENT, DType, Ints, TensorSpec, alignment_of
 
 _RESULT_SHAPE = Options._fields.index("result_shape")
 
@@ -90,11 +92,31 @@ def callback(convolution: Convolution, result: str, on_gpu: bool) -> Callable[..
     kind = KINDS[convolution.is_deconv, result]
     before, after = convolution.options[:_RESULT_SHAPE], convolution.options[_RESULT_SHAPE + 1 :]
 
+    repeats: dict[object, weakref.ref[Repeat] | None] = {}
+
     def call(context: Any, *buffers: Any) -> None:
         stream = context.stream if on_gpu else None
-        out, first, second = (_lend(buffer, stream or 0) for buffer in buffers)
-        options = (*before, None if result == "y" else out.spec.shape, *after)
-        engine = _engine_for(convolution, on_gpu and out.spec.dtype is DType.FLOAT32)
-        engine._call(kind, (first, second, None, None, out), stream, options)
+        out, first, second = addresses = [_address(buffer) for buffer in buffers]
+        # XLA gives one callback the same types and strides each time, but parts of a batch may differ.
+        alignments = tuple([address % MAX_ALIGNMENT for address in addresses])
+        key = convolution.engine or default_engine(), stream, buffers[1].shape, alignments
+        if (known := repeats.get(key)) and (repeat := known()) and repeat(first, second, out):
+            return
+        lent, *inputs = (_lend(buffer, stream or 0) for buffer in buffers)
+        options = (*before, None if result == "y" else lent.spec.shape, *after)
+        engine = _engine_for(convolution, on_gpu and lent.spec.dtype is DType.FLOAT32)
+        engine._call(kind, arrays := (*inputs, None, None, lent), stream, options)
+        if _is_repeated(on_gpu):
+            repeats[key] = engine._repeat(kind, arrays, stream or 0, options)
 
     return call
+
+
+def _address(buffer: Any) -> int:
+    tensor = dlpack.open_capsule(_capsule := buffer.__dlpack__())[0]
+    return int((tensor.data or 0) + tensor.byte_offset)
+
+
+def _is_repeated(on_gpu: bool) -> bool:
+    """A GPU waits for its host. A CPU's kernel must follow the thread count, and its time hides ours."""
+    return on_gpu

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from convengine.engine import Engine
@@ -70,6 +71,8 @@ def _bias_gradient(dy: Tensor) -> Tensor:
 
 def doubling_weights(w: Tensor) -> Tensor:
     """Those of the deconv that is a doubling by the nearest pixel, and then a 3x3 conv with `w`."""
-    with torch._C._DisableAutocast():  # Each pixel meets two neighbouring taps on each axis.
-        sums = torch.nn.functional.avg_pool2d(w, 2, 1, 1, divisor_override=1)
+    # Each pixel meets two neighbouring taps on each axis. The pooling's own padding would not do: with that,
+    # PyTorch 2.11's gradient is wrong on a GPU, for channels-last weights.
+    with torch._C._DisableAutocast():
+        sums = F.avg_pool2d(F.pad(w, (1,) * 4), 2, 1, divisor_override=1)
     return sums.flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
