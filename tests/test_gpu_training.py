@@ -10,6 +10,7 @@ from torch import nn
 from benchmarks.models import in_a_graph
 from convengine.torch.training import gpu, gpu_norms
 from convengine.torch.training.convolutions import Convolution
+from convengine.torch.training.norms import FusedNorm
 from tests.support import engine
 from tests.test_torch_training import BODIES, Trained, bottleneck, check, exactly, excited, gradients, twins
 from tests.test_training_networks import outcome
@@ -173,6 +174,24 @@ def test_each_gradient_and_statistic_is_within_twice_pytorchs_error(mode, mean, 
         assert found[name].dtype is theirs[name].dtype
         assert ours <= 2 * max(pytorchs, torch.finfo(dtype).eps / 2 * exact.double().norm()), name
     assert [visit.folded.compiled_stretches for visit in visits_of(autocasting(model, dtype), x)] == [0]
+
+
+@pytest.mark.long
+def test_a_gradient_of_another_type_is_cast_before_a_kernel_reads_it(emulated_training):
+    layer, x = FusedNorm(False, None, torch.bfloat16), torch.randn(2, 8, 3, 3).bfloat16()
+    layer.needed, dy = (True,), torch.randn(2, 8, 3, 3).contiguous(memory_format=torch.channels_last)
+    _, memo, saved = layer.forward(x)
+    torch.testing.assert_close(layer.backward(memo, saved, (dy, None, None), None)[0], dy.bfloat16())
+
+
+@pytest.mark.gpu
+def test_a_backward_pass_under_autocast_is_as_one_outside():
+    stock = Trained(lambda m, x: (y := m.norm(m.conv(x))) * m.gate(y.mean((2, 3), keepdim=True)).sigmoid())
+    stock.gate = nn.Conv2d(4, 1, 1)
+    model, x = autocasting(twins(stock.to("cuda", torch.float32))[0], torch.bfloat16), image("cuda").float()
+    with torch.autocast("cuda", torch.bfloat16):
+        inside = torch.autograd.grad(model(x).sin().sum(), x)
+    torch.testing.assert_close(inside, torch.autograd.grad(model(x).sin().sum(), x), rtol=0, atol=0)
 
 
 def test_a_result_that_only_convolutions_read_has_their_type_and_its_gradient(emulated_training, monkeypatch):

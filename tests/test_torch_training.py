@@ -102,7 +102,37 @@ def written_copy(m, x):
     return part.contiguous().mul_(2) + part + y.sum()
 
 
+def written_under_a_view(m, x):
+    y = m.norm(m.conv(x))
+    view = y.flatten(1)
+    F.relu(y, inplace=True)
+    return view
+
+
+def detached_later(m, x):
+    residual = m.gate(x)
+    return (m.norm(m.conv(x)) + residual).relu() + residual.detach_()
+
+
+def written_after_its_activation(m, x):
+    y = m.norm(m.conv(x)).contiguous(memory_format=torch.channels_last)
+    z = m.other(m.gate(y))
+    squashed = z.tanh()
+    z[:, :2] = 0
+    return squashed + z
+
+
 BODIES = {
+    "a write in place under a view": (written_under_a_view, [[]]),
+    "a residual that is detached later": (detached_later, []),
+    "a tensor that is written after its tanh": (written_after_its_activation, [[], []]),
+    "named arguments": (lambda m, x: torch.cat(tensors=[m.norm(m.conv(x)), x], dim=1).mean((2, 3)), [[]]),
+    "the mean of a number": (lambda m, x: m.norm(m.conv(x)).square().sum().mean(-1), [[]]),
+    "padding before a convolution": (
+        lambda m, x: m.other(m.conv(F.pad(m.norm(x), (0, 1, 2, 0)))),
+        [[], [], ["conv"]],
+    ),
+    "padding with ones": (lambda m, x: m.other(m.conv(F.pad(m.norm(x), (0, 1), value=1.0))), [[], []]),
     "a residual block": (bottleneck, [[], ["add", "relu"]]),
     "squeeze and excite": (excited, [["silu"], [], ["add"]]),
     "a frozen norm": (frozen_norm, [["add", "add", "relu"]]),
@@ -275,3 +305,16 @@ def test_a_shift_may_be_written_before_the_backward_pass_unless_that_is_recorded
     exactly(*(torch.autograd.grad(y.sin().sum(), x, retain_graph=True) for y in results))
     with pytest.raises(RuntimeError, match="modified in place"):
         torch.autograd.grad(results[0].sum(), x, create_graph=True)
+
+
+def test_a_returned_tensor_gets_the_gradient_from_its_later_readers():
+    stock, x = Trained(lambda m, x: (y := m.norm(m.conv(x)).relu(), m.other(m.gate(y)))), image()
+    exactly(*(torch.autograd.grad(z.sin().sum(), y) for y, z in (twins(stock)[0](x), stock(x))))
+
+
+def test_one_row_major_sample_gets_a_row_major_gradient():
+    """For any other, the backward pass of PyTorch's own instance norm is wrong on a CPU."""
+    stock, x = Trained(lambda m, x: m.groups(m.conv(x))), image(1, 4, 5, 6)
+    exactly(
+        *(torch.autograd.grad(each(F.instance_norm(x)).sin().sum(), x) for each in (twins(stock)[0], stock))
+    )

@@ -63,6 +63,8 @@ def obstacle(graph: fx.Graph) -> str:
     for node in graph.nodes:
         if _RESHAPING.fullmatch(name_of(node)):
             return "the model reshapes a tensor in place"
+        if name_of(node) in ("detach_", "requires_grad_"):
+            return "the model changes in place whether a tensor needs a gradient"
         if any(part in getattr(node.target, "__name__", "") for part in _TRANSFORMS):
             return "the model uses forward mode or torch.func"
     return ""

@@ -42,12 +42,12 @@ class Images:
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
         self.strides = TensorSpec(shape, dtype).dense(Layout.CHANNELS_LAST).strides
-        self.empty = maker(shape, dtype, device, Layout.CHANNELS_LAST)
+        self.dtype, self.empty = dtype, maker(shape, dtype, device, Layout.CHANNELS_LAST)
 
     def has(self, x: Tensor) -> bool:
         """Whether a kernel can read the tensor as it is."""
         is_laid_out = (x.stride() == self.strides and has_plain_values(x)) or is_dense(x)
-        return is_laid_out and not x.data_ptr() % MAX_ALIGNMENT
+        return is_laid_out and x.dtype is self.dtype and not x.data_ptr() % MAX_ALIGNMENT
 
     def dense(self, x: Tensor) -> Tensor:
         """The tensor, or a copy that a kernel can read."""

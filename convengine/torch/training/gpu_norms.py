@@ -139,4 +139,5 @@ class GpuNorm:
         is_whole = step > 0 and not step % math.gcd(
             self._shape[1], MAX_ALIGNMENT // self._tensor.dtype.itemsize
         )
-        return is_whole and has_plain_values(dy) and not dy.data_ptr() % MAX_ALIGNMENT
+        is_readable = dy.dtype is self._results.dtype and has_plain_values(dy)
+        return is_whole and is_readable and not dy.data_ptr() % MAX_ALIGNMENT

@@ -153,6 +153,10 @@ class _Segment(torch.autograd.Function):
             segment,
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False),
         )
+        # For one such sample and a channels-last gradient, PyTorch's own norms go wrong on a CPU.
+        ctx.row_major = [
+            slot for slot in segment.images if len(inputs[slot]) == 1 and inputs[slot].is_contiguous()
+        ]
         ctx.save_for_backward(*kept, *saved)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -163,17 +167,29 @@ class _Segment(torch.autograd.Function):
         """The gradients of the inputs."""
         saved, count, held = list(ctx.saved_tensors), len(ctx.needs_input_grad) - 1, ctx.held
         ctx.maybe_clear_saved_tensors()
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
+        if is_last and any(each is not None for each in saved):  # Autograd then refuses another pass.
             del ctx.held
         if are_plain(*gradients):
             del saved[:count], held
-            found = ctx.segment.backward(ctx.memos, saved, gradients)
+            with torch._C._DisableAutocast():
+                found = ctx.segment.backward(ctx.memos, saved, gradients)
         else:
             count_unfused(
                 ctx.segment.engine, "a backward pass is recorded, batched or traced, so PyTorch runs it"
             )
             found = _by_definition(ctx, saved[:count], held, gradients)
+        for slot in ctx.row_major:
+            found[slot] = (
+                None if found.get(slot) is None else found[slot].clone(memory_format=torch.contiguous_format)
+            )
         return None, *map(found.get, range(count))
+
+
+def _like(y: Tensor, dy: Tensor) -> Tensor:
+    return (
+        dy.to(y.dtype).clone(memory_format=torch.contiguous_format) if y.is_contiguous() else dy.to(y.dtype)
+    )
 
 
 def _version_of(value: Any) -> int:
@@ -199,12 +215,14 @@ def _by_definition(
         # Copies, since one input may depend on another, and running statistics must not move twice.
         inputs = [each.clone() if isinstance(each, Tensor) else each for each in inputs]
         pairs = [
-            (y, dy) for y, dy in zip(ctx.segment.define(*inputs), gradients, strict=True) if dy is not None
+            (y, dy)
+            for y, dy in zip(ctx.segment.define(*inputs), gradients, strict=True)
+            if dy is not None and y.requires_grad
         ]
     found = torch.autograd.grad(
         [y for y, _ in pairs],
         [inputs[slot] for slot in slots],
-        [dy.to(y.dtype) for y, dy in pairs],
+        [_like(y, dy) for y, dy in pairs],
         create_graph=is_recorded,
         allow_unused=True,
     )

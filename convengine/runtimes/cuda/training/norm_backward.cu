@@ -2,7 +2,7 @@
 //
 // Each pass adds a FIRST and a SECOND gradient of the result, and takes that back through the ACTIVATION or
 // the MASK. The one that KEEPS it writes it out as the residual's. GROUPS says that the statistics depend on
-// x.
+// x. If they do not, x's gradient needs no sum, and one pass does all.
 
 #include "derivatives.cuh"
 #include "walk.cuh"
@@ -79,6 +79,16 @@ __device__ inline void go_back(const Arguments& a, const Walk& walk, const Norma
     }
 }
 
+// Writes x's gradient, with any ADDEND.
+__device__ inline void write_row(const Arguments& a, const Walk& walk, const Inputs& inputs, long long row,
+                                 MATH (&gradients)[LANES]) {
+    MATH addends[LANES];
+    load<LANES>(addends, inputs.addend.lane);
+    if (ADDEND)
+        UNROLL (i, LANES) gradients[i] += addends[i];
+    store<LANES>(a.dx + walk.at(row), gradients);
+}
+
 #if SUMS
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) sum_gradients(const Arguments a) {
@@ -91,8 +101,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) sum_gradients(co
                            [&](const Inputs& inputs, long long row) {
                                MATH centred[LANES], gradients[LANES];
                                go_back(a, walk, norm, inputs, row, centred, gradients);
-                               UNROLL (i, LANES)
+                               UNROLL (i, LANES) {
                                    totals[i] = totals[i] + Sums{gradients[i], gradients[i] * centred[i]};
+                                   gradients[i] *= norm.factors[i];
+                               }
+                               if (!GROUPS) write_row(a, walk, inputs, row, gradients);
                            });
     walk.write_partials(a.partials(), totals);
 }
@@ -115,11 +128,11 @@ extern "C" __global__ void conclude(const Arguments a) {
     for (int first = group.first; first < group.end; first += 32 / team) {
         const int own = first + group.lane / team, channel = lesser(own, group.end - 1);
         const long long index = cut.at(0, group.sample, channel);
-        const double factor = statistic(kFactors, channel);
+        const double factor = statistic(kFactors, channel), own_variance = statistic(kVariances, channel);
         Moments total = sum_of(a.partials() + index * cut.spans, group.lane % team, cut.spans, team);
         for (int gap = team / 2; gap; gap /= 2) total = total + of_lane_across(total, gap);
         if (own != channel || group.lane % team) continue;
-        total.second = (total.second - remainder * total.first) * rsqrt(variance + cut.epsilon);
+        total.second = (total.second - remainder * total.first) * rsqrt(own_variance + cut.epsilon);
         const MATH of_shift = total.first, of_scale = total.second;
         if (a.shift_gradient) store<1>(a.shift_gradient + index, &of_shift);
         if (a.scale_gradient) store<1>(a.scale_gradient + index, &of_scale);
@@ -148,15 +161,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) write_gradient(c
             walk.load_plane(intercepts, a.coefficients, kIntercepts);
     walk.each<false, BATCH>([&](long long row) { return read_row<READS_X>(a, walk, row); },
                             [&](const Inputs& inputs, long long row) {
-                                MATH centred[LANES], gradients[LANES], addends[LANES];
+                                MATH centred[LANES], gradients[LANES];
                                 go_back(a, walk, norm, inputs, row, centred, gradients);
-                                load<LANES>(addends, inputs.addend.lane);
                                 UNROLL (i, LANES) {
                                     gradients[i] *= norm.factors[i];
                                     if (GROUPS) gradients[i] += centred[i] * slopes[i] + intercepts[i];
-                                    if (ADDEND) gradients[i] += addends[i];
                                 }
-                                store<LANES>(a.dx + walk.at(row), gradients);
+                                write_row(a, walk, inputs, row, gradients);
                             });
 }
 

@@ -14,8 +14,9 @@ from convengine.runtimes.training_steps import BackwardOperands, NormBackward, N
 _THREADS = 256
 _GROUP_THREADS = 128  # Of `conclude`, which has a warp for each group.
 _TILE_VECTORS = 16
+_FEW_SPANS = 8  # One lane adds up so many alone.
 _BATCH = 4  # The rows that a thread has in flight.
-_RESIDENT = {NormForward: 2, NormBackward: 2}  # Blocks on each multiprocessor.
+_RESIDENT = 2  # Blocks on each multiprocessor.
 _pack_cut = struct.Struct("q6i3d").pack
 _pack_forward = struct.Struct("d2i").pack
 _pack_backward = struct.Struct("3q").pack
@@ -45,10 +46,12 @@ class _Cut:
     def __init__(self, gpu: Gpu, step: NormForward | NormBackward, file: str, constants: bytes) -> None:
         (samples, rows, channels), term = step.tensor.shape, step.activation
         self._lanes, tiles, across = _tiles(step.tensor)
-        self._step, self._file, groups = step, file, step.groups or channels
-        room = _RESIDENT[type(step)] * gpu.processors // (samples * tiles)
+        self._step, self._file = step, file
+        room = _RESIDENT * gpu.processors // (samples * tiles)
         self.spans = max(min(room, -(-rows // (_THREADS // across * _BATCH))), 1)
         self._blocks = samples * tiles * self.spans
+        # With given statistics, a group is only a warp's share of the sums.
+        groups = step.groups or channels // math.gcd(channels, 32 if self.spans <= _FEW_SPANS else 1)
         self._group_blocks = -(-samples * groups * 32 // _GROUP_THREADS)
         scalars = *(term[2:] if term else (0, 0)), step.epsilon
         cut = _pack_cut(rows, samples, channels, channels // groups, self.spans, tiles, across, *scalars)
@@ -63,7 +66,7 @@ class _Cut:
             "PARAMETER": step.parameter_dtype,
             "MATH": step.tensor.dtype.accumulator,
             "THREADS": _THREADS,
-            "RESIDENT": _RESIDENT[type(step)],
+            "RESIDENT": _RESIDENT,
             "BATCH": _BATCH,
             "LANES": self._lanes,
             "ACTIVATION": step.activation.function if step.activation else "none",
@@ -97,23 +100,27 @@ def backward(gpu: Gpu, step: NormBackward) -> Prepared:
             gpu, step, "norm_backward.cu", _pack_backward(dy_stride, step.second_stride, step.image_rows)
         )
 
-    cut, launches, has_sums = cut_for(step.dy_stride), [], bool(step.groups) or step.has_parameter_gradients
+    cut, has_sums = cut_for(step.dy_stride), bool(step.groups) or step.has_parameter_gradients
     second = "by_image" if step.image_rows else "by_row" if step.second_stride else "none"
-    first = {
+    flags = {
         "GROUPS": bool(step.groups),
         "FIRST": step.dy_stride > 0,
         "SECOND": second,
         "KEEPS": step.keeps_gradient,
     }
-    if has_sums:
-        launches += cut.concluded(
-            cut.launch("sum_gradients", ROLES, **first, SUMS=True, READS_X=step.has_x, ADDEND=False)
+    flags |= {"SUMS": has_sums, "READS_X": step.has_x, "ADDEND": step.has_addend}
+    if not has_sums:
+        launches = [cut.launch("write_gradient", ROLES, **flags)]
+    elif not step.groups:
+        launches = cut.concluded(cut.launch("sum_gradients", ROLES, **flags))
+    else:
+        launches, roles = (
+            cut.concluded(cut.launch("sum_gradients", ROLES, **flags | {"ADDEND": False})),
+            _BACKWARD_ROLES,
         )
-    last = first | {"SUMS": False, "READS_X": bool(step.groups or step.activation), "ADDEND": step.has_addend}
-    roles = _BACKWARD_ROLES
-    if has_sums and step.keeps_gradient:  # The first pass has left all that this one needs in one tensor.
-        last |= {"FIRST": True, "SECOND": "none", "KEEPS": False, "MASK": False}
-        cut, roles = cut_for(channels), roles | {"dy": roles["residual_gradient"]}
-    launches.append(cut.launch("write_gradient", tuple(roles.values()), **last))
+        if step.keeps_gradient:  # The first pass has left all that the second needs in one tensor.
+            flags |= {"FIRST": True, "SECOND": "none", "KEEPS": False, "MASK": False}
+            cut, roles = cut_for(channels), roles | {"dy": roles["residual_gradient"]}
+        launches.append(cut.launch("write_gradient", tuple(roles.values()), **flags | {"SUMS": False}))
     pairs = samples * channels * (1 + cut.spans) * has_sums
     return Prepared(launches, 2 * pairs * step.tensor.dtype.accumulator.itemsize)

@@ -9,7 +9,7 @@ from torch import fx
 from convengine.engine import Engine
 from convengine.errors import UnsupportedError
 from convengine.torch.arguments import find_geometry
-from convengine.torch.capture.calls import example, label_of
+from convengine.torch.capture.calls import argument, example, label_of, name_of
 from convengine.torch.capture.trained.nodes import (
     is_like,
     layer_of,
@@ -41,6 +41,8 @@ def replace_convolution(node: fx.Node, engine: Engine | None) -> list[str]:
         source, upsampled = x.args[0], _restored(x)
         chain, names, geometry = [upsampled, *chain], ["upsampling", *names], deconv
         operands = source, weights, *operands[2:]
+    elif padded := _padded(x, geometry):
+        chain, names, geometry, operands = [x, *chain], ["pad", *names], padded, (x.args[0], *operands[1:])
     put_layer(Convolution(geometry, engine), operands, chain, chain[-1], example(chain[-1]))
     return [f"{' + '.join(names)} ({node.name})"] * (len(names) > 1)
 
@@ -53,10 +55,13 @@ def _geometry(node: fx.Node) -> Geometry | None:
         require_kernels(node)
     except UnsupportedError:
         return None
+    sources = x.all_input_nodes if name_of(x) == "pad" else [x]
     taps = example(w).shape[2:]
     is_plain = example(x).dim() == axes + 2 and all(type(each) is int for each in taps)
     return (
-        find_geometry(is_deconv, taps, *steps) if is_plain and any(map(layer_of, (x, *node.users))) else None
+        find_geometry(is_deconv, taps, *steps)
+        if is_plain and any(map(layer_of, (*sources, *node.users)))
+        else None
     )
 
 
@@ -66,6 +71,21 @@ def _doubling(x: fx.Node, w: fx.Node, geometry: Geometry) -> Geometry | None:
     is_plain = geometry == Geometry(False, (1, 1), ((1, 1),) * 2, (0, 0), (1, 1), 1)
     fits = is_doubling and is_plain and list(x.users) == [x.next] and example(w).shape[2:] == (3, 3)
     return geometry._replace(is_deconv=True, stride=(2, 2)) if fits else None
+
+
+def _padded(x: fx.Node, geometry: Geometry) -> Geometry | None:
+    """The conv that also does the padding with zeros just before it, as models from TensorFlow have."""
+    if name_of(x) != "pad" or geometry.is_deconv or list(x.users) != [x.next] or not x.args:
+        return None
+    ends, axes = argument(x, 1, "pad"), len(geometry.padding)
+    has_zeros = argument(x, 2, "mode", "constant") == "constant" and argument(x, 3, "value") in (None, 0)
+    if not (has_zeros and isinstance(ends, tuple | list) and len(ends) <= 2 * axes):
+        return None
+    if not all(type(end) is int and end >= 0 for end in ends):
+        return None
+    ends = [*ends, *[0] * (2 * axes - len(ends))]  # The last axis comes first.
+    pairs = zip(geometry.padding, ends[-2::-2], ends[::-2], strict=True)
+    return geometry._replace(padding=tuple((own[0] + before, own[1] + after) for own, before, after in pairs))
 
 
 def _restored(layer: fx.Node) -> fx.Node:

@@ -84,7 +84,7 @@ def is_like(one: Any, other: fx.Node) -> bool:
 def is_image(node: Any) -> bool:
     """Whether a tensor comes from a convolution or a layer, so that its second axis has the channels."""
     while not (name_of(node) == "convolution" or "kind" in node.meta):
-        if not (is_pure(node) and is_like(node.args[0], node)):
+        if not (is_pure(node) and node.args and is_like(node.args[0], node)):
             return False
         node = node.args[0]
     return True

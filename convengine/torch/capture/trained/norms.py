@@ -72,7 +72,10 @@ def replace_norm(node: fx.Node) -> str:
 
 def replace_activation(node: fx.Node) -> None:
     """Makes a layer of the node if it is an activation of a layer's result, as in a gate."""
-    if (term := _activation_in(node)) and layer_of(x := node.all_input_nodes[0]) and example(x).dim() > 2:
+    term, x = _activation_in(node), next(iter(node.all_input_nodes), node)
+    if (
+        term and layer_of(x) and len(x.users) == 1 and example(x).dim() > 2
+    ):  # It saves x, so none may write that.
         with contextlib.suppress(UnsupportedError):
             _require_kernels(node)
             put_layer(FusedNorm(False, term, example(node).dtype), (x,), [node], node, example(node))
@@ -144,7 +147,11 @@ def _is_by_channel(one: Any, other: fx.Node) -> bool:
 
 
 def _activation_in(node: fx.Node) -> Term | None:
-    if name_of(node) not in _ACTIVATIONS or len(node.all_input_nodes) != 1 or not node.args:
+    if (
+        name_of(node) not in _ACTIVATIONS
+        or len(node.all_input_nodes) != 1
+        or not (node.args and is_pure(node))
+    ):
         return None
     graph = Graph("float64")
     with contextlib.suppress(UnsupportedError, ArgumentError, ArgumentTypeError, TypeError):

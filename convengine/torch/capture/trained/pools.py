@@ -30,6 +30,8 @@ def replace_mean(node: fx.Node) -> None:
     require_kernels(node)
     x: Any = argument(node, 0, "input")
     rank, shape = example(x).dim(), shape_of(node)
+    if rank < 3:
+        return
     if name_of(node) == "mean":
         axes = argument(node, 1, "dim")
         axes = axes if isinstance(axes, tuple | list) else [axes]
@@ -38,7 +40,7 @@ def replace_mean(node: fx.Node) -> None:
         }
     else:
         is_global = name_of(node).endswith(f"{rank - 2}d") and all(n == 1 for n in shape[2:])
-    if rank > 2 and is_global and is_image(x) and example(x).dtype is example(node).dtype:
+    if is_global and is_image(x) and example(x).dtype is example(node).dtype:
         put_layer(GlobalMean(len(shape) == rank), (x,), [node], node, example(node))
 
 

@@ -25,17 +25,27 @@ def replace_layers(graph: fx.Graph, engine: Engine | None) -> None:
     """Rewrites the graph. A segment stays open until another node reads from it, or may have an effect."""
     members: dict[fx.Node, None] = {}
     for node in list(graph.nodes):
-        if layer_of(node):
-            # A segment has one device, and has its convolutions' weights from the start.
-            device = example(next(iter(members), node)).device
-            ends = device != example(node).device or any(each in members for each in _weights_of(node))
-        else:
-            ends = not _can_go_first(node, members)
-        if members and ends:
+        if members and not (_can_join if layer_of(node) else _can_go_first)(node, members):
             _replace(list(members), node, engine)
             members.clear()
         if layer_of(node):
             members[node] = None
+
+
+def _can_join(node: fx.Node, members: dict[fx.Node, None]) -> bool:
+    """A segment has one device, and has its convolutions' weights from the start.
+
+    Autograd must see the readers of what the model returns, for the sake of its hooks and its gradient.
+    """
+    is_returned = (
+        any(user.op == "output" for user in each.users) for each in node.all_input_nodes if each in members
+    )
+    has_weights = all(each not in members for each in _weights_of(node))
+    return (
+        example(next(iter(members), node)).device == example(node).device
+        and has_weights
+        and not any(is_returned)
+    )
 
 
 def _can_go_first(node: fx.Node, members: dict[fx.Node, None]) -> bool:
