@@ -36,7 +36,7 @@ test-long: $(VENV)/bench.stamp $(VENV)/exporters $(VENV)/quantizers
 	$(PYTEST) --long -m long
 	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_cpu_steps.py tests/test_files.py tests/test_limits.py \
 		tests/test_families.py tests/test_graph_properties.py tests/test_training_steps.py \
-		tests/test_quantized_calls.py tests/test_quantized_graphs.py $(ARGS)
+		tests/test_gpu_training_steps.py tests/test_quantized_calls.py tests/test_quantized_graphs.py $(ARGS)
 
 test-huge: $(VENV)/dev.stamp
 	$(BIN)/pytest --huge -m huge $(ARGS)

@@ -118,16 +118,6 @@ def test_second_and_batched_derivatives_are_pytorchs_and_are_counted(body, train
     assert own.stats().unfused >= 2
 
 
-def test_an_evaluation_between_steps_sees_the_new_statistics(training_gpu):
-    stock, x = Trained().to(training_gpu), image(training_gpu)
-    model, _ = twins(stock)
-    for _ in range(2):
-        for each in (model, stock):
-            each.train()(x)
-        with torch.no_grad():
-            exactly(model.eval()(x), stock.eval()(x))
-
-
 class Mixed(nn.Module):
     """A stem, a residual block, a gate and a decoder's block. No rounding can flip its activations."""
 

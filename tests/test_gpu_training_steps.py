@@ -8,9 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from convengine.ir.formula import Term
-from convengine.runtimes.training_steps import Window
+from convengine.ir.tensor import TensorSpec
+from convengine.runtimes.cuda import compiler
+from convengine.runtimes.cuda.training import norms, windows
+from convengine.runtimes.training_steps import NormBackward, NormForward, Window, Windows
 from convengine.torch.training.norms import FusedNorm, Scaling
 from convengine.torch.training.pooling import Pooling, Upsampling
+from tests.emulator import EmulatedGpu
 
 HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 # Of x, the result and the parameters.
@@ -138,3 +142,18 @@ def test_pooling_of_any_size(dtype, training_gpu, seed):
 def test_upsampling(factors, training_gpu):
     x = torch.randn(2, 12, 5, 7, device=training_gpu)
     check_layer(Upsampling(factors, x.dtype), lambda x: F.interpolate(x, scale_factor=factors), x)
+
+
+@pytest.mark.parametrize(
+    "capability", [75, *(pytest.param(each, marks=pytest.mark.long) for each in (80, 90, 120))]
+)
+def test_the_kernels_compile(capability):
+    tensor, images = TensorSpec((2, 50, 24), "bfloat16"), TensorSpec((2, 8, 8, 24), "float16")
+    norm = tensor, 4, 1e-5, Term("gelu", (0,), 0, 0), tensor.dtype, tensor.dtype.accumulator, False
+    steps = (
+        norms.forward(EmulatedGpu(), NormForward(*norm, True, 0.1, (0, 0))),
+        norms.backward(EmulatedGpu(), NormBackward(*norm, True, True, True, False, 24, 24, 50)),
+        windows.prepare(Windows(images, images, Window((3, 3), (1, 1), (1, 1), True), False)),
+    )
+    for source in {launch.source for step in steps for launch in step.launches}:
+        assert compiler.compile_cubin(source, compiler.architecture_of(capability))[1:4] == b"ELF"

@@ -196,6 +196,7 @@ def test_it_runs_with_jit_disabled():
     assert run_python(code) == "6.0 6.0\n"
 
 
+@pytest.mark.long
 def test_a_gpus_warm_calls_skip_the_dispatcher_until_the_engine_drops_their_launch(device):
     code = """
         from convengine.jax import callback

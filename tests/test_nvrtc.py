@@ -182,7 +182,7 @@ def sources(capability):
 
 
 @pytest.mark.parametrize(
-    "capability", [pytest.param(c, marks=[pytest.mark.long] * (c not in (75, 90, 120))) for c in CARDS]
+    "capability", [pytest.param(c, marks=[pytest.mark.long] * (c not in (75, 90))) for c in CARDS]
 )
 def test_every_kernel_compiles(capability):
     compiled = {

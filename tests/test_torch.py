@@ -111,7 +111,10 @@ def test_torch_func(name, device):
     assert selections() > 3
 
 
-@pytest.mark.parametrize("varied", ["x", "w", "b", "xw", "xb", "wb", "xwb"])
+@pytest.mark.parametrize(
+    "varied",
+    ["x", "w", "b", "xwb", *(pytest.param(each, marks=pytest.mark.long) for each in ("xw", "xb", "wb"))],
+)
 @pytest.mark.parametrize("name", ["conv1d", "conv_transpose2d"])
 def test_every_nesting_of_both_modes_to_the_third_order(name, varied, device):
     ours, theirs, tensors = call(name, device)

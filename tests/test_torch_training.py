@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import convengine as ce
 import convengine.torch as cet
+from convengine.torch.training import recorded
 from convengine.torch.training.convolutions import Convolution
-from convengine.torch.training.segment import Segment
 from tests.support import engine
 from tests.torch_models import Block, close, visits_of
 
@@ -193,8 +193,10 @@ def test_other_ranks_deconvs_and_new_sizes(axes):
 
 def segments_of(model, x, monkeypatch):
     """Each segment that a call runs, with its inputs."""
-    seen, forward = [], Segment.forward
-    monkeypatch.setattr(Segment, "forward", lambda *given: seen.append(given) or forward(*given))
+    seen, apply = [], recorded._apply
+    monkeypatch.setattr(
+        recorded, "_apply", lambda call, *inputs: seen.append((call, inputs)) or apply(call, *inputs)
+    )
     model(x)
     return seen
 
@@ -246,8 +248,8 @@ def test_a_checkpoint_and_a_compiled_step_go_round_it():
     exactly([step(model, x), [each.grad for each in other.norm.parameters()]], [step(stock, x)] * 2)
 
 
-def test_an_evaluation_between_steps_sees_the_new_statistics():
-    stock, x = Trained(), image()
+def test_an_evaluation_between_steps_sees_the_new_statistics(device):
+    stock, x = Trained().to(device), image().to(device)
     model, _ = twins(stock)
     for _ in range(2):
         for each in (model, stock):

@@ -47,42 +47,13 @@ class NormGradient(NormStep):
     """Writes the gradient of x. It reads the result's as `side_input`, and with groups the sums as `bias`."""
 
 
-class ForwardOperands(NamedTuple):
-    """The addresses that a NormForward takes in the places of Operands. Those that it lacks are 0."""
-
-    x: int
-    scale: int
-    shift: int
-    residual: int
-    running_mean: int  # With no groups these two are only read.
-    running_variance: int
-    y: int
-    statistics: int
-    mask: int
-    unused: int = 0
-
-
-class BackwardOperands(NamedTuple):
-    """Likewise for a NormBackward."""
-
-    x: int
-    statistics: int
-    mask: int
-    dy: int
-    second: int  # Another gradient of the result, from another of its readers.
-    addend: int  # The gradient of x from its other readers.
-    dx: int
-    residual_gradient: int
-    scale_gradient: int  # These two are [sample, channel].
-    shift_gradient: int
-
-
 @dataclass(frozen=True)
 class WholeNorm(NormStep):
     """What a GPU's two steps share. Their large tensors are aligned to 16 bytes.
 
-    The residual has the result's type, and the running statistics that of the scale and the shift. A mask has
-    a bit for each element that a ReLU has let through. In the backward pass it takes the activation's place.
+    Their operands take the places of Operands in order, and any may be absent that is not needed. The
+    residual has the result's type, and the running statistics that of the scale and the shift. A mask has a
+    bit for each element that a ReLU has let through. In the backward pass it takes the activation's place.
     """
 
     result_dtype: DType
@@ -92,7 +63,11 @@ class WholeNorm(NormStep):
 
 @dataclass(frozen=True)
 class NormForward(WholeNorm):
-    """Writes the statistics and the result, and updates the running statistics."""
+    """Writes the statistics and the result, and updates the running statistics.
+
+    Its operands are x, the scale, the shift, the residual, the running mean and variance, the result, the
+    statistics and the mask. With no groups it only reads the running statistics.
+    """
 
     has_residual: bool
     momentum: float
@@ -101,7 +76,12 @@ class NormForward(WholeNorm):
 
 @dataclass(frozen=True)
 class NormBackward(WholeNorm):
-    """Writes the gradients and, if it `keeps_gradient`, the residual's."""
+    """Writes the gradients.
+
+    It reads x, the statistics, the mask, two gradients of the result, and an addend to that of x. Its other
+    operands are the gradients of x, of the residual if it `keeps_gradient`, and each sample's of the scale
+    and the shift.
+    """
 
     has_x: bool
     has_parameter_gradients: bool

@@ -12,13 +12,13 @@ from convengine.ir.tensor import Layout, TensorSpec
 from convengine.runtimes import runtime_for
 from convengine.runtimes.graph_steps import STATISTICS, GroupStatistics, span_sums_bytes
 from convengine.runtimes.training_steps import SUMS, NormGradient, NormResult, NormSums
-from convengine.torch.training.norm import Gradients, Norm, Parameters, Saved
+from convengine.torch.training.norm import Gradients, Kernels, Norm, Parameters, Saved
 from convengine.torch.training.tensors import addresses, is_dense
 
 _relu_backward = torch.ops.aten.threshold_backward
 
 
-class CpuNorm:
+class CpuNorm(Kernels):
     """The Kernels of a CPU. The mask is the result itself, and all tensors have one type."""
 
     def __init__(self, norm: Norm, shape: torch.Size, dtype: torch.dtype) -> None:

@@ -13,11 +13,11 @@ from convengine.runtimes.cuda.training.norms import mask_bytes
 from convengine.runtimes.graph_steps import STATISTICS
 from convengine.runtimes.training_steps import NormBackward, NormForward
 from convengine.torch.training.gpu import Images, Kernel, maker, reducer
-from convengine.torch.training.norm import Gradients, Norm, Parameters, Saved
+from convengine.torch.training.norm import Gradients, Kernels, Norm, Parameters, Saved
 from convengine.torch.training.tensors import has_plain_values
 
 
-class GpuNorm:
+class GpuNorm(Kernels):
     """The Kernels of a GPU. The mask has a bit for each element."""
 
     def __init__(
@@ -32,20 +32,19 @@ class GpuNorm:
         self._tensor = tensor = norm.spec_of(shape, dtype)
         self._types: Any = DType.of(norm.dtype or dtype), DType.of(parameter_dtype)
         self._inputs, self._results = Images(shape, dtype, device), Images(shape, norm.dtype or dtype, device)
-        self.dense = self._inputs.dense
         samples, _, channels = tensor.shape
-        self._statistics = maker(
-            (STATISTICS, samples, channels), getattr(torch, tensor.dtype.accumulator), device
-        )
-        self._plane = maker(
-            (samples, channels) if norm.is_per_sample else (channels,), parameter_dtype, device
-        )
+        plane = (samples, channels) if norm.is_per_sample else (channels,)
+        self._statistics = maker((STATISTICS, samples, channels), tensor.dtype.accumulator, device)
+        self._plane = maker(plane, parameter_dtype, device)
         self._sum = None
         if norm.groups and norm.is_per_sample:
             self._sum = reducer((1, samples, channels), (channels,), "sum", parameter_dtype, device)
         self._mask = maker((mask_bytes(tensor),), torch.uint8, device)
         self._forwards: dict[tuple[object, ...], Kernel] = {}
         self._backwards: dict[tuple[object, ...], Kernel] = {}
+
+    def dense(self, x: Tensor) -> Tensor:
+        return self._inputs.dense(x)
 
     def forward(
         self, x: Tensor, parameters: Parameters, residual: Tensor | None, masks: bool
@@ -60,7 +59,7 @@ class GpuNorm:
             kernel = self._forwards[variant] = Kernel(step, self._device)
         y, statistics, mask = self._results.empty(), self._statistics(), self._mask() if masks else None
         residual = residual if residual is None else self._results.dense(residual)
-        kernel(x, scale, shift, residual, mean, variance, y, statistics, mask, None)
+        kernel(x, scale, shift, residual, mean, variance, y, statistics, mask)
         for running, copy in (parameters.mean, mean), (parameters.variance, variance):
             if running is not None and copy is not None and copy is not running:
                 running.data.copy_(copy)
@@ -73,14 +72,8 @@ class GpuNorm:
         dy, second, strides = self._arranged(*terms)
         _, of_residual, of_scale, of_shift = (*needed, False, False, False)[:4]
         keeps = of_residual and (mask is not None or second is not None)
-        variant: Any = (
-            mask is not None,
-            x is not None,
-            of_scale or of_shift,
-            addend is not None,
-            keeps,
-            *strides,
-        )
+        flags = mask is not None, x is not None, of_scale or of_shift, addend is not None, keeps
+        variant: Any = *flags, *strides
         if not (kernel := self._backwards.get(variant)):
             activation = norm.activation if mask is None else None
             step = NormBackward(self._tensor, norm.groups, norm.epsilon, activation, *self._types, *variant)
@@ -108,9 +101,9 @@ class GpuNorm:
 
     def _packed(self, values: Tensor | None) -> Tensor | None:
         """A parameter with all of its channels side by side."""
-        if values is None or (
-            values.is_contiguous() and values.shape[-1] == self._shape[1] and not values.is_neg()
-        ):
+        if values is None:
+            return None
+        if values.is_contiguous() and values.shape[-1] == self._shape[1] and not values.is_neg():
             return values
         return values.expand(*values.shape[:-1], self._shape[1]).resolve_neg().contiguous()
 
@@ -124,11 +117,9 @@ class GpuNorm:
             return dy, channels
         step, strides = dy.stride(-1), self._results.strides
         wider = tuple(1 if axis == 1 else each // channels * step for axis, each in enumerate(strides))
-        return (
-            (dy, step)
-            if dy.stride() == wider and self._is_aligned(dy, step)
-            else (self._results.dense(dy), channels)
-        )
+        if dy.stride() == wider and self._is_aligned(dy, step):
+            return dy, step
+        return self._results.dense(dy), channels
 
     def _image_stride(self, dy: Tensor) -> int:
         """That of a gradient that is the same at all positions of an image, as a mean's is, and else 0."""
@@ -136,8 +127,7 @@ class GpuNorm:
         return step if of_channels == 1 and not any(others) and self._is_aligned(dy, step) else 0
 
     def _is_aligned(self, dy: Tensor, step: int) -> bool:
-        is_whole = step > 0 and not step % math.gcd(
-            self._shape[1], MAX_ALIGNMENT // self._tensor.dtype.itemsize
-        )
+        lanes = math.gcd(self._shape[1], MAX_ALIGNMENT // self._tensor.dtype.itemsize)
+        is_whole = step > 0 and not step % lanes
         is_readable = dy.dtype is self._results.dtype and has_plain_values(dy)
         return is_whole and is_readable and not dy.data_ptr() % MAX_ALIGNMENT

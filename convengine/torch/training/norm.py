@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ class Norm(NamedTuple):
     epsilon: float = 0.0
     activation: Term | None = None
     momentum: float = 0.0
-    dtype: torch.dtype | None = None  # Of the result and the residual, if it may differ from that of x.
+    dtype: torch.dtype | None = None  # Of the result and the residual. By default it is that of x.
 
     def spec_of(self, shape: torch.Size, dtype: torch.dtype) -> TensorSpec:
         """A channels-last x as the steps see it."""
@@ -56,17 +57,20 @@ class Gradients(NamedTuple):
     addend: Tensor | None = None
 
 
-class Kernels(Protocol):
+class Kernels(ABC):
     """Those of one norm at one size."""
 
+    @abstractmethod
     def dense(self, x: Tensor) -> Tensor:
         """The tensor as the kernels read it, which may be a copy."""
 
+    @abstractmethod
     def forward(
         self, x: Tensor, parameters: Parameters, residual: Tensor | None, masks: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The result for a `dense` x, the statistics, and if it `masks` what shows where a ReLU was flat."""
 
+    @abstractmethod
     def backward(
         self, saved: Saved, gradients: Gradients, needed: tuple[bool, ...]
     ) -> tuple[Tensor | None, ...]:

@@ -37,11 +37,3 @@ def are_plain(*gradients: Tensor | None) -> bool:
         ):
             return False
     return True
-
-
-def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Copies in that type, which take few kernels on a GPU."""
-    copies = [torch.empty_like(each, dtype=dtype) for each in tensors]
-    if copies:
-        torch._foreach_copy_(copies, tensors)
-    return copies

@@ -19,7 +19,7 @@ struct alignas(2 * sizeof(MATH)) Sums {
     }
 };
 
-// The kernels' parameter. The addresses are those of a BackwardOperands.
+// The kernels' parameter. The addresses are the operands of a NormBackward, and the workspace.
 struct Arguments {
     const ELEMENT* x;
     const MATH* statistics;

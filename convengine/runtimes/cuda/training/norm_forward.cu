@@ -4,7 +4,7 @@
 
 #include "walk.cuh"
 
-// The kernels' parameter. The addresses are those of a ForwardOperands.
+// The kernels' parameter. The addresses are the operands of a NormForward, and the workspace.
 struct Arguments {
     const ELEMENT* x;
     const PARAMETER *scale, *shift;

@@ -9,7 +9,7 @@ from convengine.ir.roles import ROLES, WORKSPACE
 from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
 from convengine.plugin_api.gpu import Gpu, Source
 from convengine.runtimes.cuda.reductions import MOMENTS_BYTES, Launch, Prepared
-from convengine.runtimes.training_steps import BackwardOperands, NormBackward, NormForward
+from convengine.runtimes.training_steps import NormBackward, NormForward
 
 _THREADS = 256
 _GROUP_THREADS = 128  # Of `conclude`, which has a warp for each group.
@@ -20,7 +20,7 @@ _RESIDENT = 2  # Blocks on each multiprocessor.
 _pack_cut = struct.Struct("q6i3d").pack
 _pack_forward = struct.Struct("d2i").pack
 _pack_backward = struct.Struct("3q").pack
-_BACKWARD_ROLES = dict(zip(BackwardOperands._fields, ROLES, strict=True))
+_DY, _KEPT = 3, 7  # Among the operands of a NormBackward.
 
 
 def _tiles(tensor: TensorSpec) -> tuple[int, int, int]:
@@ -114,13 +114,11 @@ def backward(gpu: Gpu, step: NormBackward) -> Prepared:
     elif not step.groups:
         launches = cut.concluded(cut.launch("sum_gradients", ROLES, **flags))
     else:
-        launches, roles = (
-            cut.concluded(cut.launch("sum_gradients", ROLES, **flags | {"ADDEND": False})),
-            _BACKWARD_ROLES,
-        )
+        first, roles = cut.launch("sum_gradients", ROLES, **flags | {"ADDEND": False}), list(ROLES)
+        launches = cut.concluded(first)
         if step.keeps_gradient:  # The first pass has left all that the second needs in one tensor.
             flags |= {"FIRST": True, "SECOND": "none", "KEEPS": False, "MASK": False}
-            cut, roles = cut_for(channels), roles | {"dy": roles["residual_gradient"]}
-        launches.append(cut.launch("write_gradient", tuple(roles.values()), **flags | {"SUMS": False}))
+            cut, roles[_DY] = cut_for(channels), ROLES[_KEPT]
+        launches.append(cut.launch("write_gradient", tuple(roles), **flags | {"SUMS": False}))
     pairs = samples * channels * (1 + cut.spans) * has_sums
     return Prepared(launches, 2 * pairs * step.tensor.dtype.accumulator.itemsize)

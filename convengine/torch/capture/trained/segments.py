@@ -16,6 +16,7 @@ from convengine.torch.capture.trained.nodes import layer_of, mark
 from convengine.torch.capture.translations import VIEWS
 from convengine.torch.training.convolutions import Convolution, doubling_weights
 from convengine.torch.training.norms import Scaling
+from convengine.torch.training.recorded import Recorded
 from convengine.torch.training.segment import Segment, Step
 
 _WEIGHTS = slice(1, 3)  # Of a convolution's operands.
@@ -67,19 +68,16 @@ def _replace(members: list[fx.Node], before: fx.Node, engine: Engine | None) -> 
     )
     outputs = [node for node in members if not inside.issuperset(node.users)]
     table = _Table(inputs, members, outputs)
-    segment = Segment(
-        table.steps,
-        table.rest,
-        [table.slots[node] for node in outputs],
-        table.casts,
+    recorded = Recorded(
+        Segment(table.steps, table.rest, [table.slots[node] for node in outputs], table.casts),
+        _definition(inputs, members, outputs),
         [slot for slot, node in enumerate(inputs) if any(member.args[0] is node for member in members)],
         [slot for slot, node in enumerate(inputs) if _may_be_written(node)],
-        _definition(inputs, members, outputs),
         example(members[0]).device,
         engine,
     )
     with graph.inserting_before(before):
-        call = mark(graph.call_function(segment.run, tuple(inputs)), None)
+        call = mark(graph.call_function(recorded.run, tuple(inputs)), None)
         call.meta["is_segment"] = True
         for index, node in enumerate(outputs):
             result = mark(graph.call_function(operator.getitem, (call, index)), example(node))
