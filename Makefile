@@ -36,7 +36,7 @@ test-long: $(VENV)/bench.stamp $(VENV)/exporters $(VENV)/quantizers
 	$(PYTEST) --long -m long
 	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_cpu_steps.py tests/test_files.py tests/test_limits.py \
 		tests/test_families.py tests/test_graph_properties.py tests/test_training_steps.py \
-		tests/test_gpu_training_steps.py tests/test_quantized_calls.py tests/test_quantized_graphs.py $(ARGS)
+		tests/test_training_layers.py tests/test_quantized_calls.py tests/test_quantized_graphs.py $(ARGS)
 
 test-huge: $(VENV)/dev.stamp
 	$(BIN)/pytest --huge -m huge $(ARGS)
@@ -52,7 +52,8 @@ test-asan: $(VENV)/dev.stamp
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(ASAN)/lib $(PYTEST) -o pythonpath="$(ASAN)/lib ." \
 		-m "not gpu" tests/test_sanitized.py tests/test_warm_path.py tests/test_torch_shortcuts.py tests/test_launch_modules.py \
-		tests/test_executor.py tests/test_native_plans.py tests/test_cpu_steps.py tests/test_training_steps.py $(ARGS)
+		tests/test_executor.py tests/test_native_plans.py tests/test_cpu_steps.py tests/test_training_steps.py \
+		tests/test_training_layers.py $(ARGS)
 
 bench: $(VENV)/bench.stamp $(VENV)/exporters
 	@$(BIN)/python -m benchmarks $(ARGS)

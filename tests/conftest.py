@@ -9,10 +9,12 @@ import torch
 
 import convengine.api
 from convengine.cli import main
+from convengine.ir.tensor import DType
+from convengine.runtimes.cpu.graph import native_steps
 from convengine.runtimes.cpu.runtime import CpuRuntime
 from convengine.runtimes.cuda.runtime import CudaRuntime
 from convengine.torch import casting
-from convengine.torch.training import gpu, norms, pooling
+from convengine.torch.training import kernels, norms, pooling
 from convengine_simd import builds
 from tests.emulator import EmulatedRuntime
 
@@ -121,16 +123,32 @@ def emulated_training(monkeypatch):
     """Tensors on the CPU train as those on a GPU do, with its kernels in the emulator."""
     runtime = EmulatedRuntime()
     runtime.gpu.processors = 2
-    monkeypatch.setattr(gpu, "holds", lambda tensor: True)
-    monkeypatch.setattr(gpu, "_open", lambda device: (runtime, lambda: 0))
-    yield
-    for cache in (norms.kernels_for, pooling.kernels_for, gpu.reducer, casting._caster):
+    monkeypatch.setattr(kernels, "on_gpu", lambda tensor: True)
+    monkeypatch.setattr(kernels, "runtime_for", lambda device: runtime)
+
+
+@pytest.fixture(autouse=True)
+def new_training_kernels():
+    """Those of the emulator and of the CPU's builds have the same keys."""
+    for cache in (norms.kernels_for, pooling.kernels_for, kernels.reducer, casting._caster):
         cache.cache_clear()
 
 
-@pytest.fixture(
-    params=[pytest.param("emulator", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+GPUS = pytest.param("emulator", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=[*native_steps.builds(DType.FLOAT32), *GPUS])
+def training_device(request, monkeypatch):
+    """The device, for each build of the CPU's kernels and for a GPU's."""
+    builds = native_steps.builds
+    if request.param == "emulator":
+        request.getfixturevalue("emulated_training")
+    elif request.param != "cuda":
+        monkeypatch.setattr(native_steps, "builds", lambda dtype: {"": builds(dtype)[request.param]})
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(params=GPUS)
 def training_gpu(request):
     """The device of tensors that train with a GPU's kernels."""
     if request.param == "emulator":

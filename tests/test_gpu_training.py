@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.models import in_a_graph
-from convengine.torch.training import gpu, gpu_norms
+from convengine.torch.training import gpu_norms, side_stream
 from convengine.torch.training.convolutions import Convolution
 from convengine.torch.training.norms import FusedNorm
+from tests.conftest import GPUS
 from tests.support import engine
 from tests.test_torch_training import BODIES, Trained, bottleneck, check, exactly, excited, gradients, twins
 from tests.test_training_networks import outcome
@@ -147,12 +148,15 @@ def autocasting(model, dtype):
 
 @pytest.mark.parametrize("mean", [0, 30])
 @pytest.mark.parametrize("mode", ["float32", "bfloat16", "bfloat16 autocast", "float16 autocast"])
-def test_each_gradient_and_statistic_is_within_twice_pytorchs_error(mode, mean, training_gpu):
+@pytest.mark.parametrize("where", ["cpu", *GPUS])
+def test_each_gradient_and_statistic_is_within_twice_pytorchs_error(mode, mean, where, request):
+    if where == "emulator":
+        where = request.getfixturevalue("emulated_training") or "cpu"
     dtype = getattr(torch, mode.split()[0])
     stored = torch.float32 if "autocast" in mode else dtype
     stock, x = (
-        Mixed().to(training_gpu, stored),
-        (torch.randn(8, 3, 12, 12, device=training_gpu) + mean).to(stored),
+        Mixed().to(where, stored),
+        (torch.randn(8, 3, 12, 12, device=where) + mean).to(stored),
     )
     (model, twin), wide = (
         twins(stock, options={"engine": engine(selection="heuristic", precision="strict")}),
@@ -197,8 +201,8 @@ def test_a_result_that_only_convolutions_read_has_their_type_and_its_gradient(em
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_cuda_graph_has_a_side_stream_and_deterministic_mode_the_same_bits(dtype, monkeypatch):
     stock, x, own = Mixed(64).cuda(), torch.randn(32, 3, 64, 64, device="cuda"), engine(deterministic=True)
-    runs, run = [], gpu.SideStream.run
-    monkeypatch.setattr(gpu.SideStream, "run", lambda *given: runs.append(1) or run(*given))
+    runs, run = [], side_stream.SideStream.run
+    monkeypatch.setattr(side_stream.SideStream, "run", lambda *given: runs.append(1) or run(*given))
     (first, twin), (second, other) = (twins(stock, options={"engine": own}) for _ in range(2))
     replay = in_a_graph(
         lambda: {k: v.detach() for k, v in outcome(autocasting(first, dtype), twin, x, seeds=False).items()}

@@ -132,6 +132,10 @@ BODIES = {
         lambda m, x: m.other(m.conv(F.pad(m.norm(x), (0, 1, 2, 0)))),
         [[], [], ["conv"]],
     ),
+    "pooling and upsampling": (
+        lambda m, x: m.gate(F.interpolate(F.max_pool2d(m.norm(m.conv(x)), 3, 2, 1), scale_factor=4)),
+        [[], [], []],
+    ),
     "padding with ones": (lambda m, x: m.other(m.conv(F.pad(m.norm(x), (0, 1), value=1.0))), [[], []]),
     "a residual block": (bottleneck, [[], ["add", "relu"]]),
     "squeeze and excite": (excited, [["silu"], [], ["add"]]),
@@ -259,13 +263,10 @@ def test_an_evaluation_between_steps_sees_the_new_statistics(device):
 
 
 def test_a_norm_that_stays_with_pytorch_is_counted_and_explained():
-    stock, x = Trained().float(), image().float()
-    model, _ = twins(stock)
-    with torch.autocast("cpu"):
-        close(model(x), stock(x), atol=0.05)
-        assert "1 x batch_norm: no norm is fused for training in torch.bfloat16" in cet.explain(model, x)
+    model, _ = twins(Trained(lambda m, x: m.conv(F.group_norm(x.flatten(1), 2).view_as(x))))
+    assert "1 x group_norm: its input has no positions" in cet.explain(model, image())
     assert ce.default_engine().stats().unfused == 1
-    assert "norm + relu (batch_norm), forward and backward" in cet.explain(model, x)
+    assert "norm + relu (batch_norm), forward and backward" in cet.explain(twins(Trained())[0], image())
 
 
 @pytest.mark.parametrize("body", [bottleneck, excited])

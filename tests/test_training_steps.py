@@ -9,10 +9,9 @@ import torch.nn.functional as F
 
 from convengine.errors import UnsupportedError
 from convengine.ir.formula import Term
-from convengine.ir.tensor import DType
 from convengine.runtimes.cpu.graph import native_steps
 from convengine.runtimes.cpu.runtime import cpu_runtime
-from convengine.torch.training import gpu
+from convengine.torch.training import kernels
 from convengine.torch.training.norm import Gradients, Norm, Parameters, Saved
 from convengine.torch.training.norms import kernels_for
 from tests.support import ACTIVATIONS, CALL_ACTIVATIONS
@@ -26,36 +25,15 @@ FUNCTIONS = ACTIVATIONS | {
 }
 
 
-GPUS = pytest.param("emulator", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)
-
-
-@pytest.fixture(autouse=True)
-def new_kernels():
-    kernels_for.cache_clear()
-    yield
-    kernels_for.cache_clear()
-
-
-@pytest.fixture(params=[*native_steps.builds(DType.FLOAT32), *GPUS])
-def where(request, monkeypatch):
-    """The device, for each build of the CPU's kernels and for a GPU's."""
-    builds = native_steps.builds
-    if request.param == "emulator":
-        request.getfixturevalue("emulated_training")
-    elif request.param != "cuda":
-        monkeypatch.setattr(native_steps, "builds", lambda dtype: {"": builds(dtype)[request.param]})
-    return "cuda" if request.param == "cuda" else "cpu"
-
-
 def term_of(name):
     return name and Term(name, (0,), *SCALARS.get(name, (0, 0)))
 
 
 def ours(norm, x, scale, shift, dy, where="cpu"):
     x, scale, shift, dy = (each.to(where) for each in (x, scale, shift, dy))
-    kernels = kernels_for(norm, x.shape, x.dtype, x.dtype, x.device if gpu.holds(x) else None)
-    y, statistics, _ = kernels.forward(kernels.dense(x), Parameters(scale, shift), None, False)
-    dx, _, *sums = kernels.backward(Saved(x, statistics, None), Gradients(dy), (True,) * 4)
+    own = kernels_for(norm, x.shape, x.dtype, x.dtype, x.device if kernels.on_gpu(x) else None)
+    y, statistics, _ = own.forward(own.dense(x), Parameters(scale, shift), None, False)
+    dx, _, *sums = own.backward(Saved(x, statistics, None), Gradients(dy), (True,) * 4)
     return [each.cpu() for each in (y, dx, *(each.sum_to_size(scale.shape) for each in sums))]
 
 
@@ -85,7 +63,7 @@ def operands(shape, dtype=torch.float32, seed=0):
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 2e-6), (torch.float64, 1e-12)])
-def test_each_activation_and_kind_of_norm_at_any_size(dtype, bound, where, seed):
+def test_each_activation_and_kind_of_norm_at_any_size(dtype, bound, training_device, seed):
     random = np.random.default_rng(seed)
     for index, name in enumerate([None, *CALL_ACTIVATIONS] * 3):
         groups, size = random.choice([1, 3, 8, 11]), random.choice([1, 2, 5, 16])
@@ -98,17 +76,17 @@ def test_each_activation_and_kind_of_norm_at_any_size(dtype, bound, where, seed)
         # A sum of a few terms may cancel, so its error is measured against one term's size.
         exact = pytorchs(norm, *(each.double() for each in tensors))
         with cpu_runtime(3).activate():
-            found = ours(norm, *tensors, where)
+            found = ours(norm, *tensors, training_device)
         for one, other in zip(found, exact, strict=True):
             assert (one - other).norm() <= bound * max(other.norm(), tensors[3].norm()), (norm, shape)
 
 
 @pytest.mark.parametrize("name", CALL_ACTIVATIONS)
-def test_corners_and_far_values_have_pytorchs_gradients(name, where):
+def test_corners_and_far_values_have_pytorchs_gradients(name, training_device):
     x = torch.tensor([[[-1e12, -200, -3, -1, -0.0, 0, 2, 3, 6, 200, 1e12]]])
     tensors, norm = (x, torch.ones(1), torch.zeros(1), torch.ones_like(x)), Norm(0, False, 0, term_of(name))
     torch.testing.assert_close(
-        ours(norm, *tensors, where)[1].double(),
+        ours(norm, *tensors, training_device)[1].double(),
         pytorchs(norm, *(t.double() for t in tensors))[1],
         rtol=1e-5,
         atol=1e-6,
@@ -117,14 +95,16 @@ def test_corners_and_far_values_have_pytorchs_gradients(name, where):
 
 @pytest.mark.parametrize("norm", [Norm(20, False, 1e-5), Norm(4, True, 1e-5)])
 @pytest.mark.parametrize("data", ["plain", "large mean", "first is an outlier"])
-def test_errors_are_within_twice_pytorchs_on_hard_inputs(norm, data, where):
+def test_errors_are_within_twice_pytorchs_on_hard_inputs(norm, data, training_device):
     x, *rest = operands((4, 20, 5000))
     if data == "large mean":
         x += 1e4
     elif data == "first is an outlier":
         x = torch.full_like(x, 0.1).index_fill(2, torch.tensor(0), 30.3)
     for own, stock in zip(
-        errors(partial(ours, where=where), norm, x, *rest), errors(pytorchs, norm, x, *rest), strict=True
+        errors(partial(ours, where=training_device), norm, x, *rest),
+        errors(pytorchs, norm, x, *rest),
+        strict=True,
     ):
         assert own <= min(2 * max(stock, 5e-8), 1e-6)
 
@@ -137,11 +117,13 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
-def test_a_nan_spoils_its_own_group_alone(where):
+def test_a_nan_spoils_its_own_group_alone(training_device):
     x, *rest = operands((2, 6, 40))
     x[1, 4, 17] = torch.nan
     norm = Norm(3, True, 1e-5, term_of("relu"))
-    for found, expected in zip(ours(norm, x, *rest, where)[:3], pytorchs(norm, x, *rest), strict=False):
+    for found, expected in zip(
+        ours(norm, x, *rest, training_device)[:3], pytorchs(norm, x, *rest), strict=False
+    ):
         assert torch.equal(found.isnan(), expected.isnan())
 
 

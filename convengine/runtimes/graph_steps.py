@@ -75,7 +75,7 @@ class GroupStatistics:
 
     It reads the norm's scale as `w` and its shift as `bias`. It writes a dense [5, sample, channel] of
     centres, factors, offsets, remainders and variances. The norm is `(x - centre) * factor + offset`, and the
-    mean is `centre + remainder`.
+    mean is `centre + remainder`. Of a CPU's graph steps, only this one reads 16-bit types.
     """
 
     source: TensorSpec

@@ -38,8 +38,10 @@ class NormSums(NormStep):
     """Sums the result's gradient, which it reads as `side_input`, back through the activation.
 
     It writes a dense [4, sample, channel]: the gradients of the shift and of the scale, and then what
-    NormGradient needs. With no groups, the scale's is not yet divided by the deviation. Its workspace
-    has `span_sums_bytes`.
+    NormGradient needs. With no groups, the scale's is not yet divided by the deviation.
+
+    The three places after `side_input` may hold a second gradient, a mask that is a ReLU's result, and a
+    tensor for what those make of the first gradient.
     """
 
 
@@ -104,7 +106,7 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """Pools a dense [image, row, column, channel] on a GPU or, if it `spreads`, gives a pooling's gradient.
+    """Pools a dense [image, row, column, channel] or, if it `spreads`, gives a pooling's gradient.
 
     Its operands are the source, the result and, for a maximum, a byte for each pooled element that names the
     tap that was taken.

@@ -31,7 +31,7 @@ from convengine.torch.shortcuts import (
     together,
     with_shortcuts,
 )
-from convengine.torch.training import gpu
+from convengine.torch.training import kernels
 from convengine.torch.training.tensors import REMEMBERED
 
 
@@ -42,7 +42,7 @@ def _caster(
     """`Tensor.to`, as a function in C, for an aligned tensor whose `count` elements leave no gap."""
     assert step_list.extension
     result, source = (TensorSpec((count,), each, str(device)) for each in (new, old))
-    kernel = gpu.Kernel(Elementwise(result, source), device)
+    kernel = kernels.Kernel(Elementwise(result, source), device)
     table: list[Expression] = [constant(0)] * (len(SLOTS) + 1)
     table[SLOTS["x"]], table[SLOTS["y"]] = applied(Tensor.data_ptr, 0), applied(Tensor.data_ptr, 1)
     context = applied(operator.attrgetter("context"), constant(kernel.steps.native))
@@ -109,7 +109,7 @@ def can_cast(*weights: Tensor | None) -> bool:
 
 def _is_castable(w: Tensor) -> bool:
     is_dense = w.is_contiguous() or w.movedim(1 % w.dim(), -1).is_contiguous()
-    return gpu.holds(w) and w.dtype is torch.float32 and is_dense and not w.data_ptr() % MAX_ALIGNMENT
+    return kernels.on_gpu(w) and w.dtype is torch.float32 and is_dense and not w.data_ptr() % MAX_ALIGNMENT
 
 
 def shortcut(

@@ -19,7 +19,7 @@ _TILE_ELEMENTS = 2048
 _MAX_LIMITS = 8
 _SOURCE, _SLOPE = 1, 4
 _REAL, _ABSENT, _FLOAT32 = 0, -1, -2
-_HALVES = {DType.FLOAT16: 1, DType.BFLOAT16: 2}
+HALVES = {DType.FLOAT16: 1, DType.BFLOAT16: 2}  # As in halves.h, where 0 is `real`.
 _ACTIVATIONS = None, *Activation
 
 _TRANSPOSED_LANES = 64  # Then a tile takes whole cache lines of both tensors.
@@ -69,7 +69,7 @@ def _type(spec: TensorSpec | None, accumulator: DType) -> int:
     if spec is None:
         return _ABSENT
     if spec.dtype.accumulator is accumulator:
-        return _HALVES.get(spec.dtype, _REAL)
+        return HALVES.get(spec.dtype, _REAL)
     if spec.dtype is not DType.FLOAT32:
         raise UnsupportedError(f"a step in {accumulator} cannot read {spec.dtype}")
     return _FLOAT32

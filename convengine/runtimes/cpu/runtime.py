@@ -29,7 +29,7 @@ from convengine.runtimes.cpu.memory import free_bytes, host_bytes
 from convengine.runtimes.cpu.openmp import openmp
 from convengine.runtimes.graph_steps import GraphStep, Pointwise
 from convengine.runtimes.steps import Elementwise, FrameSum, Step
-from convengine.runtimes.training_steps import NormStep, Windows
+from convengine.runtimes.training_steps import NormStep, NormSums, Windows
 
 _MIN_CHECKED_BYTES = 1 << 25
 _COMPARE_BLOCK = 1 << 18
@@ -109,13 +109,13 @@ class CpuRuntime(Runtime):
     def build(self, step: Step) -> Run:
         if isinstance(step, FrameSum):
             return frames.build(step, self.build)
-        if isinstance(step, NormStep):
-            return native_graph_steps.build_norm(step)
+        if isinstance(step, NormStep | Windows):
+            return native_graph_steps.build_training(step)
         if isinstance(step, Elementwise) and step.source and step.source.dtype.is_integer:
             step = Pointwise(step.result, (step.source,), Formula())  # Integers are only ever copied.
         if isinstance(step, GraphStep):
             return native_graph_steps.build(step) or numpy_graph_steps.build(step)
-        assert not isinstance(step, graph_steps.GroupNorm | Windows)
+        assert not isinstance(step, graph_steps.GroupNorm)
         return native_steps.build(step) or numpy_steps.build(step, self._threads)
 
     def activating(self, steps: StepList) -> Run:
@@ -131,6 +131,8 @@ class CpuRuntime(Runtime):
         return self.is_current
 
     def workspace_bytes(self, step: Step) -> int:
+        if isinstance(step, NormSums):
+            return graph_steps.span_sums_bytes(step.tensor)
         return graph_steps.workspace_bytes(step)
 
     def download(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:

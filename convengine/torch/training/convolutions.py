@@ -14,8 +14,9 @@ from convengine.torch.eager import Prepared
 from convengine.torch.engines import engine_for
 from convengine.torch.passes import Geometry, Pass, sum_by_channel
 from convengine.torch.profiling import call
-from convengine.torch.training import gpu
+from convengine.torch.training import kernels
 from convengine.torch.training.layer import Layer, Tensors
+from convengine.torch.training.side_stream import SideStream
 
 # Of a filter gradient on the side stream. Larger ones fill the card alone, and lose by sharing it.
 _MAX_SIDE_PRODUCTS = 4 * 10**9
@@ -39,7 +40,7 @@ class Convolution(Layer):
         y = call(self._engine or engine_for(x, prepared.is_filter), kind, options, x, w, bias, residual)
         return y, (prepared, tuple(x.shape), dtype), (x if self.needed[1] else None, w)
 
-    def backward(self, memo: Any, saved: Any, gradients: Any, side: gpu.SideStream | None) -> Tensors:
+    def backward(self, memo: Any, saved: Any, gradients: Any, side: SideStream | None) -> Tensors:
         (prepared, shape, dtype), (x, w), (dy,), needed = memo, saved, gradients, self.needed
         engine, dx = self._engine or engine_for(dy, prepared.is_filter), None
 
@@ -61,12 +62,10 @@ class Convolution(Layer):
 
 
 def _bias_gradient(dy: Tensor) -> Tensor:
-    if not gpu.holds(dy):
+    if not kernels.on_gpu(dy):
         return sum_by_channel(dy)
-    channels = dy.shape[1]
-    return gpu.reducer((1, dy.numel() // channels, channels), (channels,), "sum", dy.dtype, dy.device)(
-        gpu.dense(dy)
-    )
+    source = 1, dy.numel() // dy.shape[1], dy.shape[1]
+    return kernels.reducer(source, source[2:], "sum", dy.dtype, dy.device)(kernels.dense(dy))
 
 
 def doubling_weights(w: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from convengine.ir.tensor import MAX_ALIGNMENT, DType
 from convengine.runtimes.cuda.training.norms import mask_bytes
 from convengine.runtimes.graph_steps import STATISTICS
 from convengine.runtimes.training_steps import NormBackward, NormForward
-from convengine.torch.training.gpu import Images, Kernel, maker, reducer
+from convengine.torch.training.kernels import Images, Kernel, maker, reducer
 from convengine.torch.training.norm import Gradients, Kernels, Norm, Parameters, Saved
 from convengine.torch.training.tensors import has_plain_values
 

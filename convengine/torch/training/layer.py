@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from convengine.torch.training.gpu import SideStream
+from convengine.torch.training.side_stream import SideStream
 
 Tensors: TypeAlias = Sequence[Tensor | None]
 

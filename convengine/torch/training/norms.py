@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from convengine.ir.formula import Term
-from convengine.torch.training import gpu
+from convengine.torch.training import kernels
 from convengine.torch.training.cpu_norms import CpuNorm
 from convengine.torch.training.gpu_norms import GpuNorm
 from convengine.torch.training.layer import Layer, Tensors
@@ -26,7 +26,11 @@ def kernels_for(
     device: torch.device | None,
 ) -> Kernels:
     """Those of that GPU, or else of the CPU."""
-    return GpuNorm(norm, shape, dtype, parameter_dtype, device) if device else CpuNorm(norm, shape, dtype)
+    return (
+        GpuNorm(norm, shape, dtype, parameter_dtype, device)
+        if device
+        else CpuNorm(norm, shape, dtype, parameter_dtype)
+    )
 
 
 class FusedNorm(Layer):
@@ -58,12 +62,12 @@ class FusedNorm(Layer):
         groups = x.shape[1] if groups is None else groups
         norm = Norm(groups, self._is_per_sample, epsilon, self._activation, momentum, self._dtype)
         like = scale if scale is not None else shift if shift is not None else x if mean is None else mean
-        kernels = kernels_for(norm, x.shape, x.dtype, like.dtype, x.device if gpu.holds(x) else None)
+        own = kernels_for(norm, x.shape, x.dtype, like.dtype, x.device if kernels.on_gpu(x) else None)
         needs_x = bool(groups) or any(self.needed[2:3])
         masks = self._is_relu and (residual is not None or not needs_x)
-        x = kernels.dense(x)
-        y, statistics, mask = kernels.forward(x, Parameters(scale, shift, mean, variance), residual, masks)
-        return y, kernels, (x if needs_x or (self._activation and not masks) else None, statistics, mask)
+        x = own.dense(x)
+        y, statistics, mask = own.forward(x, Parameters(scale, shift, mean, variance), residual, masks)
+        return y, own, (x if needs_x or (self._activation and not masks) else None, statistics, mask)
 
     def backward(self, memo: Kernels, saved: Any, gradients: Any, side: object) -> Tensors:
         x, statistics, mask = saved
@@ -76,13 +80,13 @@ class Scaling(FusedNorm):
 
     def forward(self, x: Tensor, residual: Tensor | None, *factors: Any) -> tuple[Tensor, Any, Tensors]:  # type: ignore[override]
         planes = [each.reshape((*[1] * (x.dim() - each.dim()), *each.shape)[:2]) for each in factors]
-        y, kernels, saved = super().forward(x, residual, *planes)
+        y, own, saved = super().forward(x, residual, *planes)
         shapes = [(plane.shape, each.shape) for plane, each in zip(planes, factors, strict=True)]
-        return y, (kernels, shapes), saved
+        return y, (own, shapes), saved
 
     def backward(self, memo: Any, saved: Any, gradients: Any, side: object) -> Tensors:
-        kernels, shapes = memo
-        dx, of_residual, *planes = super().backward(kernels, saved, gradients, side)
+        own, shapes = memo
+        dx, of_residual, *planes = super().backward(own, saved, gradients, side)
         of_factors = (
             None if each is None else each.reshape(-1, each.shape[-1]).sum_to_size(plane).reshape(shape)
             for each, (plane, shape) in zip(planes, shapes, strict=False)

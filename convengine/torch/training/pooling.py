@@ -12,8 +12,8 @@ from torch import Tensor
 
 from convengine.ir.tensor import TensorSpec
 from convengine.runtimes.training_steps import Window, Windows
-from convengine.torch.training import gpu
-from convengine.torch.training.gpu import Images, Kernel, maker
+from convengine.torch.training import kernels
+from convengine.torch.training.kernels import Images, Kernel, maker
 from convengine.torch.training.layer import Layer, Tensors
 from convengine.torch.training.tensors import REMEMBERED
 
@@ -27,9 +27,9 @@ class GlobalMean(Layer):
     def forward(self, x: Tensor) -> tuple[Tensor, Any, Tensors]:
         samples, channels, *positions = x.shape
         shape = samples, channels, *[1] * (len(positions) * self._keepdim)
-        if gpu.holds(x):
+        if kernels.on_gpu(x):
             source = samples, math.prod(positions), channels
-            return gpu.reducer(source, shape, "mean", x.dtype, x.device)(gpu.dense(x)), x.shape, ()
+            return kernels.reducer(source, shape, "mean", x.dtype, x.device)(kernels.dense(x)), x.shape, ()
         return x.mean(tuple(range(2, x.dim())), self._keepdim), x.shape, ()
 
     def backward(self, memo: torch.Size, saved: Tensors, gradients: Any, side: object) -> Tensors:
@@ -38,7 +38,7 @@ class GlobalMean(Layer):
 
 
 class _Kernels:
-    """The two kernels that go between a GPU's images of one size and their pooled ones."""
+    """The two kernels that go between images of one size and their pooled ones."""
 
     def __init__(
         self, window: Window, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
@@ -67,31 +67,31 @@ kernels_for = functools.lru_cache(REMEMBERED)(_Kernels)
 
 
 class Pooling(Layer):
-    """`max_pool2d` or `avg_pool2d`, on a GPU."""
+    """`max_pool2d` or `avg_pool2d`."""
 
     def __init__(self, window: Window) -> None:
         self._window = window
 
     def forward(self, x: Tensor) -> tuple[Tensor, Any, Tensors]:
-        kernels = kernels_for(self._window, x.shape, x.dtype, x.device)
-        y, choices = kernels.gather(x)
-        return y, kernels, (choices,)
+        own = kernels_for(self._window, x.shape, x.dtype, x.device)
+        y, choices = own.gather(x)
+        return y, own, (choices,)
 
     def backward(self, memo: _Kernels, saved: Tensors, gradients: Any, side: object) -> Tensors:
         return (memo.spread(gradients[0], saved[0]),)
 
 
 class Upsampling(Layer):
-    """Repeats each pixel, on a GPU. The result has that type."""
+    """Repeats each pixel. The result has that type."""
 
     def __init__(self, factors: tuple[int, ...], dtype: torch.dtype) -> None:
         self.factors, self._dtype = factors, dtype
 
     def forward(self, x: Tensor) -> tuple[Tensor, Any, Tensors]:
         shape = *x.shape[:2], *map(operator.mul, x.shape[2:], self.factors)
-        kernels = kernels_for(Window(self.factors, self.factors, (0, 0)), shape, self._dtype, x.device)
-        return kernels.spread(x.to(self._dtype)), (kernels, x.dtype), ()
+        own = kernels_for(Window(self.factors, self.factors, (0, 0)), shape, self._dtype, x.device)
+        return own.spread(x.to(self._dtype)), (own, x.dtype), ()
 
     def backward(self, memo: Any, saved: Tensors, gradients: Any, side: object) -> Tensors:
-        kernels, dtype = memo
-        return (kernels.gather(gradients[0])[0].to(dtype),)
+        own, dtype = memo
+        return (own.gather(gradients[0])[0].to(dtype),)

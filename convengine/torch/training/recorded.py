@@ -12,8 +12,8 @@ from torch import Tensor
 from convengine.engine import Engine
 from convengine.torch.eager import outside_dynamo
 from convengine.torch.handbacks import count_unfused
-from convengine.torch.training.gpu import SideStream
 from convengine.torch.training.segment import Segment
+from convengine.torch.training.side_stream import SideStream
 from convengine.torch.training.tensors import are_plain
 
 

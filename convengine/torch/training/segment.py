@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from convengine.torch.training.gpu import SideStream
 from convengine.torch.training.layer import Layer
+from convengine.torch.training.side_stream import SideStream
 
 Pending: TypeAlias = dict[int, list[Any]]  # For each slot, the terms of its gradient.
 

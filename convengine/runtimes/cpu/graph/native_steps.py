@@ -15,7 +15,7 @@ from convengine.ir.encoding import Encoding
 from convengine.ir.epilogue import Activation
 from convengine.ir.formula import Formula, Function
 from convengine.ir.tensor import DType, TensorSpec
-from convengine.runtimes.cpu.native_steps import tiled
+from convengine.runtimes.cpu.native_steps import HALVES, tiled
 from convengine.runtimes.graph_steps import (
     SOURCE_ROLES,
     GraphStep,
@@ -29,7 +29,7 @@ from convengine.runtimes.graph_steps import (
     span_rows,
 )
 from convengine.runtimes.steps import loops_over
-from convengine.runtimes.training_steps import NormGradient, NormResult, NormStep, NormSums
+from convengine.runtimes.training_steps import NormGradient, NormResult, NormStep, NormSums, Windows
 
 # As in the C.
 _TILE_ELEMENTS = 1024
@@ -56,7 +56,7 @@ def builds(dtype: DType) -> dict[str, ModuleType]:
 def build(step: GraphStep) -> Run | None:
     """The step's kernel, or None if the C is not built."""
     dtype = (step.source if isinstance(step, GroupStatistics) else step.result).dtype
-    dtype = DType.FLOAT32 if dtype.is_integer else dtype
+    dtype = DType.FLOAT32 if dtype.is_integer else dtype.accumulator
     if not (module := next(iter(builds(dtype).values()), None)):
         return None
     match step:
@@ -71,7 +71,9 @@ def build(step: GraphStep) -> Run | None:
         case GroupStatistics(source, groups, epsilon):
             return native_run(
                 module.RUN_GROUP_STATISTICS,
-                struct.pack("7ld", groups, *_columns(source), span_rows(source), epsilon),
+                struct.pack(
+                    "8ld", groups, HALVES.get(source.dtype, 0), *_columns(source), span_rows(source), epsilon
+                ),
             )
         case RowNorm(result, source, kind, epsilon):
             numbers = _ROW_NORMS.index(kind), *source.shape, source.strides[0], result.strides[0]
@@ -80,18 +82,25 @@ def build(step: GraphStep) -> Run | None:
             return native_run(module.RUN_RESAMPLE, _resample(step))
 
 
-def build_norm(step: NormStep) -> Run:
+def build_training(step: NormStep | Windows) -> Run:
     """The kernel of a step of training. NumPy does not stand in, since the host framework's is faster."""
-    if not (module := next(iter(builds(step.tensor.dtype).values()), None)):
-        raise UnsupportedError("the C kernels for norms are not built")
+    dtype = (step.source if isinstance(step, Windows) else step.tensor).dtype
+    if not (module := next(iter(builds(dtype.accumulator).values()), None)):
+        raise UnsupportedError("the C kernels for training are not built")
+    if isinstance(step, Windows):
+        (images, *extents, channels), window = step.result.shape, step.window
+        pairs = *step.source.shape[1:3], *extents, *window.taps, *window.stride, *window.padding
+        fields = HALVES.get(dtype, 0), step.spreads, window.is_max, images, channels, *pairs, window.factor
+        return native_run(module.RUN_WINDOWS, struct.pack("15ld", *fields))
     functions = {
         NormResult: module.RUN_NORM_RESULT,
         NormSums: module.RUN_NORM_SUMS,
         NormGradient: module.RUN_NORM_GRADIENT,
     }
     function, _, *scalars = step.activation or (None, (), 0, 0)
-    numbers = step.groups, (None, *Activation).index(function), *_columns(step.tensor), span_rows(step.tensor)
-    return native_run(functions[type(step)], struct.pack("8l3d", *numbers, step.epsilon, *scalars))
+    kinds = step.groups, (None, *Activation).index(function), HALVES.get(dtype, 0)
+    numbers = *kinds, *_columns(step.tensor), span_rows(step.tensor)
+    return native_run(functions[type(step)], struct.pack("9l3d", *numbers, step.epsilon, *scalars))
 
 
 def _columns(source: TensorSpec) -> tuple[int, ...]:

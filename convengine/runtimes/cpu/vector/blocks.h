@@ -31,9 +31,6 @@ INLINE vec apply_post_ops(vec value, long lane, const PostOps* post_ops) {
                  splat(post_ops->high));
 }
 
-// The bytes in one element.
-INLINE long size_of(Type type) { return type == REAL ? sizeof(real) : 2; }
-
 // Copies a view into a block. It writes `filled` lanes of each column, with zeros past the block's own lanes.
 void gather(const Block* to, long filled, const StridedView* from);
 // Copies a block to a view, through the post-ops. It may read the rest of each column's last vector.

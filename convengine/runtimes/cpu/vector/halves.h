@@ -110,3 +110,19 @@ INLINE void store_whole(char* to, vec value, Type type) { store((real*)to, value
 #define FOR_TYPE(type, function, ...) function(REAL, __VA_ARGS__)
 
 #endif
+
+// The bytes in one element.
+INLINE long size_of(Type type) { return type == REAL ? sizeof(real) : 2; }
+
+// Loads `count` elements from the one at `index`, or LANES if `count` is larger. Other lanes are zeros.
+INLINE vec load_elements(Type type, const void* tensor, long index, long count) {
+    const char* from = (const char*)tensor + index * size_of(type);
+    return count >= LANES ? load_whole(from, type) : decode(load_bytes(from, count * size_of(type)), type);
+}
+
+// Stores as many.
+INLINE void store_elements(Type type, void* tensor, long index, long count, vec value) {
+    char* to = (char*)tensor + index * size_of(type);
+    if (count >= LANES) store_whole(to, value, type);
+    else store_bytes(to, encode(value, type), count * size_of(type));
+}

@@ -14,6 +14,7 @@ from convengine.torch.capture.trained.nodes import (
     is_like,
     layer_of,
     mark,
+    on_gpu,
     put_layer,
     require_kernels,
     summand_of,
@@ -66,8 +67,11 @@ def _geometry(node: fx.Node) -> Geometry | None:
 
 
 def _doubling(x: fx.Node, w: fx.Node, geometry: Geometry) -> Geometry | None:
-    """The deconv that does both a doubling and the 3x3 conv after it, with 4 products in place of 9."""
-    is_doubling = isinstance(layer := layer_of(x), Upsampling) and layer.factors == (2, 2)
+    """The deconv that does both a doubling and the 3x3 conv after it, with 4 products in place of 9.
+
+    On a CPU, Winograd's transform saves more.
+    """
+    is_doubling = isinstance(layer := layer_of(x), Upsampling) and layer.factors == (2, 2) and on_gpu(x)
     is_plain = geometry == Geometry(False, (1, 1), ((1, 1),) * 2, (0, 0), (1, 1), 1)
     fits = is_doubling and is_plain and list(x.users) == [x.next] and example(w).shape[2:] == (3, 3)
     return geometry._replace(is_deconv=True, stride=(2, 2)) if fits else None

@@ -11,23 +11,21 @@ from torch import Tensor, fx
 from convengine.errors import UnsupportedError
 from convengine.torch.capture.calls import example, is_plain, is_pure, name_of, records_gradient, tensors_in
 from convengine.torch.functional import DTYPES
-from convengine.torch.training import gpu
+from convengine.torch.training import kernels
 from convengine.torch.training.layer import Layer
-
-_CPU_DTYPES = torch.float32, torch.float64
 
 
 def on_gpu(node: fx.Node) -> bool:
     """Whether the node's tensor is on a GPU."""
-    return gpu.holds(example(node))
+    return kernels.on_gpu(example(node))
 
 
 def require_kernels(node: fx.Node) -> None:
-    """Raises UnsupportedError unless kernels can take the node's tensors. Only a GPU's mix types."""
+    """Raises UnsupportedError unless kernels can take the node's tensors."""
     value, *inputs = tensors_in([example(each) for each in (node, *node.all_input_nodes)])
-    if value.dtype not in (DTYPES if gpu.holds(value) else _CPU_DTYPES * value.is_cpu):
+    if value.dtype not in DTYPES or not (value.is_cpu or value.is_cuda):
         raise UnsupportedError(f"no norm is fused for training in {value.dtype} on {value.device.type}")
-    dtypes = DTYPES[:3] if gpu.holds(value) and value.dtype is not torch.float64 else (value.dtype,)
+    dtypes = (value.dtype,) if value.dtype is torch.float64 else DTYPES[:3]
     if not all(
         is_plain(each) and each.dtype in dtypes and each.device == value.device for each in (value, *inputs)
     ):
@@ -122,7 +120,7 @@ def read_example(node: fx.Node) -> Tensor:
     value: Tensor = example(node)
     dtypes = {example(user).dtype if _convolves(user, node) else value.dtype for user in node.users}
     with torch.enable_grad():  # The example says whether a gradient is needed.
-        return value.to(dtypes.pop()) if len(dtypes) == 1 and gpu.holds(value) else value
+        return value.to(dtypes.pop()) if len(dtypes) == 1 and kernels.on_gpu(value) else value
 
 
 def _convolves(user: fx.Node, x: fx.Node) -> bool:

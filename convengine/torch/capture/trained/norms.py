@@ -47,6 +47,8 @@ def replace_norm(node: fx.Node) -> str:
     parameters = tensors_in([example(each) for each in rest if isinstance(each, fx.Node)])
     if len({each.dtype for each in parameters}) > 1:
         raise UnsupportedError("its parameters differ in type")
+    if not on_gpu(node) and example(x).dtype is not example(node).dtype:
+        raise UnsupportedError("it changes its input's type, on a CPU")
     if (other := _summand(chain)) and is_like(other, node) and example(other).dtype is example(node).dtype:
         residual = other
         chain += chain[-1].users

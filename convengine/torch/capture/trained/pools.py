@@ -1,4 +1,4 @@
-"""Replaces global means and, on a GPU, pooling and upsampling."""
+"""Replaces global means, pooling and upsampling."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from convengine.torch.arguments import per_axis
 from convengine.torch.capture.calls import argument, example, label_of, name_of
 from convengine.torch.capture.trained.nodes import (
     is_image,
-    on_gpu,
     put_layer,
     read_example,
     require_kernels,
@@ -50,7 +49,7 @@ def replace_windows(node: fx.Node) -> str:
     if name_of(node) == "max_pool2d" and isinstance(example(node), tuple):
         raise UnsupportedError("it gives its indices")
     require_kernels(node)
-    if not (on_gpu(node) and example(x).dim() == 4):
+    if example(x).dim() != 4:
         raise UnsupportedError("no kernel has its images")
     if name_of(node) == "interpolate":
         value = read_example(node)

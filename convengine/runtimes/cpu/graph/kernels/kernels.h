@@ -33,3 +33,4 @@ int run_resample(void* context, const convengine_operands* operands, void* works
 int run_norm_result(void* context, const convengine_operands* operands, void* workspace, void* stream);
 int run_norm_sums(void* context, const convengine_operands* operands, void* workspace, void* stream);
 int run_norm_gradient(void* context, const convengine_operands* operands, void* workspace, void* stream);
+int run_windows(void* context, const convengine_operands* operands, void* workspace, void* stream);

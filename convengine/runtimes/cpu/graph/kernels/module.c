@@ -16,6 +16,7 @@ static int add_constants(PyObject* module) {
            PyModule_AddIntConstant(module, "RUN_NORM_RESULT", (intptr_t)run_norm_result) |
            PyModule_AddIntConstant(module, "RUN_NORM_SUMS", (intptr_t)run_norm_sums) |
            PyModule_AddIntConstant(module, "RUN_NORM_GRADIENT", (intptr_t)run_norm_gradient) |
+           PyModule_AddIntConstant(module, "RUN_WINDOWS", (intptr_t)run_windows) |
            PyModule_AddIntConstant(module, "RUN_RESAMPLE", (intptr_t)run_resample);
 }
 

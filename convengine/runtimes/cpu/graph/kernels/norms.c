@@ -6,15 +6,15 @@
 #include "spans.h"
 
 typedef struct {
-    long groups;
+    long groups, type;
     Columns source;
     double epsilon;
 } GroupStatistics;
 
 // Sums the differences from the sample's first row, and their squares. That row may be an outlier, which
 // float32 would not bear.
-INLINE void sum_tile(Tile t, const real* x, const real* first_row, Sums sums) {
-    vec values[ROWS], pivot = load_first(first_row + t.lane, t.lanes);
+INLINE void sum_tile(Tile t, const void* x, long first_row, Sums sums) {
+    vec values[ROWS], pivot = FOR_TYPE(t.type, load_elements, x, first_row + t.lane, t.lanes);
     load_tile(values, x, t, pivot);
     UNROLL (part, PARTS) {
         wide_vec sum = {0}, squares = {0};
@@ -27,26 +27,30 @@ INLINE void sum_tile(Tile t, const real* x, const real* first_row, Sums sums) {
     }
 }
 
-static void sum_span(const Columns c, const real* x, Span span, Sums sums) {
-    FOR_TILES(c, span, sum_tile, x, x + span.sample * c.outer_step, sums);
+static void sum_span(const Columns c, const void* x, Span span, Sums sums) {
+    FOR_TILES(c, span, sum_tile, x, span.sample * c.outer_step, sums);
+}
+
+static double first_of(const GroupStatistics* p, const void* x, long sample, long lane) {
+    return FOR_TYPE(p->type, load_elements, x, sample * p->source.outer_step + lane, 1)[0];
 }
 
 static void finish_group(const GroupStatistics* p, const convengine_operands* operands, void* workspace,
                          long sample, long group) {
     const Columns c = p->source;
     const long size = c.lanes / p->groups, first = group * size;
-    const real* x = (const real*)operands->x + sample * c.outer_step;
+    const double pivot = first_of(p, operands->x, sample, first);
     double sum = 0, squares = 0;  // Of the differences from the group's first element.
     for (long i = first; i < first + size; ++i) {
-        double own_sum, own_squares, offset = (double)x[i] - x[first];
+        double own_sum, own_squares, offset = first_of(p, operands->x, sample, i) - pivot;
         total_of(&c, workspace, sample, i, &own_sum, &own_squares);
         sum += own_sum + c.rows * offset;
         squares += own_squares + offset * (2 * own_sum + c.rows * offset);
     }
     const double shift = sum / (size * c.rows), spread = squares / (size * c.rows) - shift * shift;
     const double variance = spread < 0 ? 0 : spread, inverse = 1 / sqrt(variance + p->epsilon);
-    const real *scales = operands->w, *shifts = operands->bias, centre = x[first] + shift;
-    const double remainder = ((double)x[first] - centre) + shift;
+    const real *scales = operands->w, *shifts = operands->bias, centre = pivot + shift;
+    const double remainder = (pivot - centre) + shift;
     real* y = (real*)operands->y + sample * c.lanes;
     for (long i = first, plane = c.outer * c.lanes; i < first + size; ++i) {
         y[CENTRES * plane + i] = centre;
@@ -63,7 +67,8 @@ int run_group_statistics(void* context, const convengine_operands* operands, voi
 #pragma omp parallel if (is_worth_threads(&c))
     {
         for (Share share = share_of(spans_of(&c)); share.start < share.stop; ++share.start)
-            sum_span(c, operands->x, span_of(&c, share.start), cleared_sums_of(&c, workspace, share.start));
+            sum_span(c, operands->x, span_of(&c, share.start, p->type),
+                     cleared_sums_of(&c, workspace, share.start));
 #pragma omp barrier
         for (Share share = share_of(c.outer * p->groups); share.start < share.stop; ++share.start)
             finish_group(p, operands, workspace, share.start / p->groups, share.start % p->groups);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "folds.h"
+#include "halves.h"
 
 enum { SUMS_ALIGNMENT = 16 };  // In lanes, as in graph_steps.py.
 
@@ -29,6 +30,7 @@ enum { CENTRES, FACTORS, OFFSETS, REMAINDERS, VARIANCES };
 
 typedef struct {
     long sample, start, rows;  // It starts at that element of the tensor.
+    Type type;
 } Span;
 
 INLINE long spans_of(const Columns* c) { return c->outer * chunks_of(c); }
@@ -36,9 +38,9 @@ INLINE bool is_worth_threads(const Columns* c) {
     return c->outer * c->rows * c->lanes >= MIN_THREADED_ELEMENTS;
 }
 
-INLINE Span span_of(const Columns* c, long task) {
+INLINE Span span_of(const Columns* c, long task, Type type) {
     const long row = pop_digit(&task, chunks_of(c)) * c->chunk_rows;
-    return (Span){task, task * c->outer_step + row * c->row_step, min(c->rows - row, c->chunk_rows)};
+    return (Span){task, task * c->outer_step + row * c->row_step, min(c->rows - row, c->chunk_rows), type};
 }
 
 enum { ROWS = 4, PREFETCH_BYTES = 4096 };
@@ -48,39 +50,51 @@ typedef struct {
     long start, step, rows, lanes;
     long sample, lane;
     long ahead;  // How many elements further on a later tile is prefetched.
+    Type type;
 } Tile;
 
 // Only the builds that matter for speed are worth compiling each kernel twice.
 enum { IS_TUNED = PRECISION == 32 && LANES > 4 };
 
 // Calls an INLINE function with each tile of a span, and with constant extents for those that are whole.
-#define FOR_TILES(c, span, function, ...)                                                                    \
-    for (long row = 0,                                                                                       \
-              ahead = ROWS * (c).row_step * ceil_div(PREFETCH_BYTES, ROWS * (c).lanes * sizeof(real));       \
-         row < (span).rows; row += ROWS) {                                                                   \
-        for (long lane = 0, rows = (span).rows - row; lane < (c).lanes; lane += LANES) {                     \
-            const long start = (span).start + row * (c).row_step + lane, lanes = (c).lanes - lane;           \
-            if (IS_TUNED && rows >= ROWS && lanes >= LANES)                                                  \
-                function((Tile){start, (c).row_step, ROWS, LANES, (span).sample, lane, ahead}, __VA_ARGS__); \
-            else                                                                                             \
-                function((Tile){start, (c).row_step, rows, lanes, (span).sample, lane, ahead}, __VA_ARGS__); \
-        }                                                                                                    \
+#define FOR_TILES(c, span, function, ...)                                                                   \
+    for (long row = 0, ahead = ROWS * (c).row_step *                                                        \
+                               ceil_div(PREFETCH_BYTES, ROWS * (c).lanes * size_of((span).type));           \
+         row < (span).rows; row += ROWS) {                                                                  \
+        for (long lane = 0, rows = (span).rows - row; lane < (c).lanes; lane += LANES) {                    \
+            const long start = (span).start + row * (c).row_step + lane, lanes = (c).lanes - lane;          \
+            if (IS_TUNED && rows >= ROWS && lanes >= LANES)                                                 \
+                function((Tile){start, (c).row_step, ROWS, LANES, (span).sample, lane, ahead, (span).type}, \
+                         __VA_ARGS__);                                                                      \
+            else                                                                                            \
+                function((Tile){start, (c).row_step, rows, lanes, (span).sample, lane, ahead, (span).type}, \
+                         __VA_ARGS__);                                                                      \
+        }                                                                                                   \
     }
+
+INLINE void prefetch_row(Type type, const void* tensor, Tile t, int row) {
+    __builtin_prefetch((const char*)tensor + (t.start + row * t.step + t.ahead) * size_of(type), 0, 2);
+}
+
+INLINE void load_rows(Type type, vec to[ROWS], const void* from, Tile t, vec blank) {
+    UNROLL (r, ROWS) {
+        prefetch_row(type, from, t, r);
+        to[r] = r < t.rows ? load_elements(type, from, t.start + r * t.step, t.lanes) : blank;
+    }
+}
+
+INLINE void store_rows(Type type, void* to, const vec from[ROWS], Tile t) {
+    UNROLL (r, ROWS) {
+        prefetch_row(type, to, t, r);
+        if (r < t.rows) store_elements(type, to, t.start + r * t.step, t.lanes, from[r]);
+    }
+}
 
 // Rows past the tile's last get `blank`.
-INLINE void load_tile(vec to[ROWS], const real* from, Tile t, vec blank) {
-    UNROLL (r, ROWS) {
-        __builtin_prefetch(from + t.start + r * t.step + t.ahead, 0, 2);
-        to[r] = r < t.rows ? load_first(from + t.start + r * t.step, t.lanes) : blank;
-    }
+INLINE void load_tile(vec to[ROWS], const void* from, Tile t, vec blank) {
+    FOR_TYPE(t.type, load_rows, to, from, t, blank);
 }
-
-INLINE void store_tile(real* to, const vec from[ROWS], Tile t) {
-    UNROLL (r, ROWS) {
-        __builtin_prefetch(to + t.start + r * t.step + t.ahead, 0, 2);
-        if (r < t.rows) store_first(to + t.start + r * t.step, from[r], t.lanes);
-    }
-}
+INLINE void store_tile(void* to, const vec from[ROWS], Tile t) { FOR_TYPE(t.type, store_rows, to, from, t); }
 
 // A task's two sums for each lane.
 typedef struct {

@@ -7,7 +7,7 @@
 #include "spans.h"
 
 typedef struct {
-    long groups, activation;
+    long groups, activation, type;
     Columns tensor;
     double epsilon, alpha, beta;
 } Norm;
@@ -41,12 +41,35 @@ INLINE void differentiate_tile(Activation activation, const vec x[ROWS], vec gra
     UNROLL (r, ROWS) gradients[r] = differentiated(activation, x[r], gradients[r], alpha, beta);
 }
 
+// What a NormSums may have in the places after `side_input`.
+typedef struct {
+    void *second, *mask, *joined;
+} Joining;
+
+// Adds the second gradient, applies the mask, and writes that down. The sums must be of the rounded values.
+INLINE void join_gradients(Joining j, Tile t, vec gradients[ROWS]) {
+    vec others[ROWS];
+    if (j.second) {
+        load_tile(others, j.second, t, splat(0));
+        UNROLL (r, ROWS) gradients[r] += others[r];
+    }
+    if (j.mask) {
+        load_tile(others, j.mask, t, splat(0));
+        UNROLL (r, ROWS) gradients[r] = unless(others[r] <= 0, gradients[r]);
+    }
+    store_tile(j.joined, gradients, t);
+    if (t.type != REAL)
+        UNROLL (r, ROWS) gradients[r] = decode(encode(gradients[r], t.type), t.type);
+}
+
 // Loads the centred x, and the gradient of the activation's argument.
 INLINE void load_backward(const Norm* p, const convengine_operands* operands, Tile t, vec centred[ROWS],
-                          vec gradients[ROWS]) {
+                          vec gradients[ROWS], bool may_join) {
     vec arguments[ROWS];
     load_normalised(p, operands, t, centred, arguments);
     load_tile(gradients, operands->side_input, t, splat(0));
+    const Joining joining = {operands->packed, operands->x_scale, operands->x_shift};
+    if (may_join && joining.joined) join_gradients(joining, t, gradients);
     FOR_ACTIVATION(p->activation, differentiate_tile, arguments, gradients, splat(p->alpha), splat(p->beta));
 }
 
@@ -63,7 +86,7 @@ INLINE void result_tile(Tile t, const Norm* p, const convengine_operands* operan
 
 INLINE void sum_tile(Tile t, const Norm* p, const convengine_operands* operands, Sums sums) {
     vec centred[ROWS], gradients[ROWS], sum = {0}, products = {0};
-    load_backward(p, operands, t, centred, gradients);
+    load_backward(p, operands, t, centred, gradients, true);
     UNROLL (r, ROWS) {
         sum += gradients[r];
         products += gradients[r] * centred[r];
@@ -73,7 +96,7 @@ INLINE void sum_tile(Tile t, const Norm* p, const convengine_operands* operands,
 
 INLINE void gradient_tile(Tile t, const Norm* p, const convengine_operands* operands) {
     vec centred[ROWS] = {0}, gradients[ROWS];
-    if (p->groups || p->activation) load_backward(p, operands, t, centred, gradients);
+    if (p->groups || p->activation) load_backward(p, operands, t, centred, gradients, false);
     else load_tile(gradients, operands->side_input, t, splat(0));
     const vec factor = load_plane(p, operands->w, FACTORS, t);
     UNROLL (r, ROWS) gradients[r] *= factor;
@@ -130,7 +153,7 @@ static int write_all(void write(Norm, convengine_operands, Span), const Norm* p,
                      const convengine_operands* operands) {
 #pragma omp parallel if (is_worth_threads(&p->tensor))
     for (Share share = share_of(spans_of(&p->tensor)); share.start < share.stop;)
-        write(*p, *operands, span_of(&p->tensor, --share.stop));
+        write(*p, *operands, span_of(&p->tensor, --share.stop, p->type));
     return CONVENGINE_OK;
 }
 
@@ -149,7 +172,7 @@ int run_norm_sums(void* context, const convengine_operands* operands, void* work
 #pragma omp parallel if (is_worth_threads(&c))
     {
         for (Share share = share_of(spans_of(&c)); share.start < share.stop; ++share.start)
-            sum_gradients(*p, *operands, span_of(&c, share.start),
+            sum_gradients(*p, *operands, span_of(&c, share.start, p->type),
                           cleared_sums_of(&c, workspace, share.start));
 #pragma omp barrier
         for (Share share = share_of(c.outer * groups); share.start < share.stop; ++share.start)

@@ -1,4 +1,4 @@
-"""What only a GPU's training kernels do: mixed types, masks, several gradients, and pooling."""
+"""Single layers of training, with mixed types, masks and several gradients, against PyTorch in float64."""
 
 import random
 from itertools import compress
@@ -12,6 +12,7 @@ from convengine.ir.tensor import TensorSpec
 from convengine.runtimes.cuda import compiler
 from convengine.runtimes.cuda.training import norms, windows
 from convengine.runtimes.training_steps import NormBackward, NormForward, Window, Windows
+from convengine.torch.training import kernels
 from convengine.torch.training.norms import FusedNorm, Scaling
 from convengine.torch.training.pooling import Pooling, Upsampling
 from tests.emulator import EmulatedGpu
@@ -84,8 +85,10 @@ def test_a_residual_blocks_last_norm(emulated_training):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("types", TYPES, ids=lambda types: "-".join(str(each)[6:] for each in types))
-def test_norms_of_any_size_with_any_gradients(kind, types, training_gpu, seed):
+def test_norms_of_any_size_with_any_gradients(kind, types, training_device, seed):
     choose = random.Random(f"{seed} {kind} {types}").choice
+    if not kernels.on_gpu(torch.empty(0, device=training_device)):
+        types = types[0], types[0], types[2]  # A CPU's result has the type of x.
     torch.manual_seed(seed)
     for _ in range(3):
         shape = choose([2, 3, 5]), choose([1, 6, 12, 24, 67, 144, 272]), choose([1, 7, 12]), choose([5, 16])
@@ -93,7 +96,7 @@ def test_norms_of_any_size_with_any_gradients(kind, types, training_gpu, seed):
         has_residual = activation != "silu" and choose([True, False])
         forms = choose(FORMS), choose([None, *FORMS]), choose([None, "dense", "row-major"])
         check_norm(
-            training_gpu, kind, shape, types, activation, has_residual, forms, choose([True, True, False])
+            training_device, kind, shape, types, activation, has_residual, forms, choose([True, True, False])
         )
 
 
@@ -128,19 +131,21 @@ def test_a_stems_pooling(emulated_training):
 
 
 @pytest.mark.parametrize("dtype", [BRAIN, SINGLE, DOUBLE], ids=str)
-def test_pooling_of_any_size(dtype, training_gpu, seed):
+def test_pooling_of_any_size(dtype, training_device, seed):
     choose = random.Random(f"{seed} {dtype}").choice
     torch.manual_seed(seed)
     for is_max in (True, False) * 2:
         taps, stride = ((choose([1, 2, 3, 5]), choose([2, 3, 4])) for _ in range(2))
         padding = tuple(choose(range(each // 2 + 1)) for each in taps)
         window = Window(taps, stride, padding, is_max, 1 if is_max else 1 / (taps[0] * taps[1]))
-        check_pooling(training_gpu, window, (choose([1, 3]), choose([3, 8, 72]), 9, choose([5, 40])), dtype)
+        check_pooling(
+            training_device, window, (choose([1, 3]), choose([3, 8, 72]), 9, choose([5, 40])), dtype
+        )
 
 
 @pytest.mark.parametrize("factors", [(2, 2), (1, 4)], ids=str)
-def test_upsampling(factors, training_gpu):
-    x = torch.randn(2, 12, 5, 7, device=training_gpu)
+def test_upsampling(factors, training_device):
+    x = torch.randn(2, 12, 5, 7, device=training_device)
     check_layer(Upsampling(factors, x.dtype), lambda x: F.interpolate(x, scale_factor=factors), x)
 
 

@@ -1,33 +1,37 @@
-"""Allocates PyTorch's tensors for a GPU's steps, and runs those on its current device and stream."""
+"""Allocates PyTorch's tensors for steps, and runs those. A GPU must be the current device."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from convengine.arrays import adapters
-from convengine.executor import chain
+from convengine.executor import StepList, chain
 from convengine.ir.roles import ROLES
 from convengine.ir.tensor import MAX_ALIGNMENT, Layout, TensorSpec
-from convengine.runtimes import Runtime, Step, runtime_for
+from convengine.runtimes import Step, runtime_for
 from convengine.runtimes.graph_steps import Reduce
 from convengine.torch.training.tensors import REMEMBERED, addresses, has_plain_values, is_dense
 
-T = TypeVar("T")
 
-
-def holds(tensor: Tensor) -> bool:
-    """Whether the tensor is on a GPU."""
+def on_gpu(tensor: Tensor) -> bool:
+    """Whether the tensor takes a GPU's kernels."""
     return tensor.is_cuda
 
 
-def _open(device: torch.device) -> tuple[Runtime, Callable[[], int]]:
-    """The device's runtime, and a function that gives its current stream."""
-    return runtime_for(str(device)), functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+def _load(step: Step, device: torch.device) -> tuple[StepList, int, Callable[[], int]]:
+    """The step's kernel, the size of its scratch, and a function that gives the current stream."""
+    runtime = runtime_for(str(device))
+    nbytes = runtime.workspace_bytes(step)
+    if device.type == "cpu":  # Such a kernel takes the caller's number of threads.
+        return chain(runtime.build(step)), nbytes, lambda: 0
+    with runtime.activate():
+        steps = chain(runtime.activating(chain(runtime.build(step))))
+    return steps, nbytes, functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
 def maker(
@@ -66,10 +70,7 @@ class Kernel:
     """One step, which any thread may run."""
 
     def __init__(self, step: Step, device: torch.device) -> None:
-        runtime, self.stream = _open(device)
-        with runtime.activate():
-            self.steps = chain(runtime.activating(chain(runtime.build(step))))
-        nbytes = runtime.workspace_bytes(step)
+        self.steps, nbytes, self.stream = _load(step, device)
         self._workspace = maker((nbytes,), torch.uint8, device) if nbytes else None
 
     def __call__(self, *operands: Tensor | None) -> None:
@@ -96,29 +97,3 @@ def reducer(
         return y
 
     return reduce
-
-
-class SideStream:
-    """A second branch of a CUDA graph, for the gradients of weights, which nothing waits for until the end.
-
-    Their kernels fill the gaps between those of the main branch. Outside a capture, the events would cost the
-    host more than the GPU gains.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._inputs: object = None
-
-    def run(self, work: Callable[[], T], inputs: object) -> T:
-        """Queues the work behind that of the current stream. Its inputs are kept until it is joined."""
-        self.join()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        self._inputs = inputs
-        with torch.cuda.stream(self._stream):
-            return work()
-
-    def join(self) -> None:
-        """Makes the current stream wait for the latest work."""
-        if self._inputs is not None:
-            torch.cuda.current_stream().wait_stream(self._stream)
-            self._inputs = None
