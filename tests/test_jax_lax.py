@@ -23,7 +23,7 @@ RECORD = """
         def recording(engine, kind, arrays, *others):
             seen.add((str(kind), arrays[0].spec.shape[0], engine.config.precision))
             return call(engine, kind, arrays, *others)
-        ce.Engine._call = recording
+        ce.Engine._call, ce.Engine._repeat = recording, lambda *_: None  # A repeat would go round it.
         def problems(work):
             seen.clear()
             jax.block_until_ready(work())

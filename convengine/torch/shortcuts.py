@@ -123,5 +123,6 @@ def gradients_of(
     gradients = [
         applied(runner(each, x), *pair, NOTHING) for each, pair in zip(passes, operands, strict=True)
     ]
-    gradients.append(applied(Tensor.sum, dy, constant((0, *range(2, x.dim())))))
+    total = functools.partial(Tensor.sum, dtype=x.dtype)  # Or autocast would give it another type.
+    gradients.append(applied(total, dy, constant((0, *range(2, x.dim())))))
     return [each if is_needed else NOTHING for each, is_needed in zip(gradients, needed, strict=True)]
