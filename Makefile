@@ -46,6 +46,7 @@ test-avx2: $(VENV)/dev.stamp
 		tests/test_operations.py tests/test_properties.py tests/test_quantized_calls.py $(ARGS)
 
 # libstdc++ is preloaded for the sanitizer's sake, which must see where exceptions are thrown from.
+# Under the sanitizer, NVRTC does not find its second library.
 test-asan: $(VENV)/dev.stamp
 	CFLAGS="-fsanitize=address" LDFLAGS="-fsanitize=address" \
 		$(BIN)/python setup.py --quiet build --build-base $(ASAN) --build-lib $(ASAN)/lib
@@ -53,7 +54,7 @@ test-asan: $(VENV)/dev.stamp
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(ASAN)/lib $(PYTEST) -o pythonpath="$(ASAN)/lib ." \
 		-m "not gpu" tests/test_sanitized.py tests/test_warm_path.py tests/test_torch_shortcuts.py tests/test_launch_modules.py \
 		tests/test_executor.py tests/test_native_plans.py tests/test_cpu_steps.py tests/test_training_steps.py \
-		tests/test_training_layers.py $(ARGS)
+		tests/test_training_layers.py --deselect tests/test_training_layers.py::test_the_kernels_compile $(ARGS)
 
 bench: $(VENV)/bench.stamp $(VENV)/exporters
 	@$(BIN)/python -m benchmarks $(ARGS)

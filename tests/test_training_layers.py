@@ -25,13 +25,19 @@ KINDS = "batch_norm", "frozen", "group_norm", "scale"
 FORMS = "dense", "row-major", "some channels", "broadcast", "misaligned"
 
 
-def values(shape, dtype, device, form="dense"):
+def noise(shape, dtype, device, form):
+    """Two gradients' sum is rounded, as autograd's is. Theirs are in 16ths, so that this changes nothing."""
+    exact = torch.randn(shape, device=device)
+    return ((exact * 16).round() / 16 if form else exact).to(dtype)
+
+
+def values(shape, dtype, device, form=None):
     n, c, h, w = shape
     if form == "misaligned":
-        return torch.randn(n * h * w * c + 1, device=device).to(dtype)[1:].view(n, h, w, c).movedim(3, 1)
+        return noise(n * h * w * c + 1, dtype, device, form)[1:].view(n, h, w, c).movedim(3, 1)
     own = {"some channels": (n, 2 * c + 8, h, w), "broadcast": (n, c, 1, 1)}.get(form, shape)
     layout = torch.contiguous_format if form == "row-major" else torch.channels_last
-    whole = torch.randn(own, device=device).to(dtype).contiguous(memory_format=layout)
+    whole = noise(own, dtype, device, form).contiguous(memory_format=layout)
     return whole[:, -c:].expand(shape)
 
 
