@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from convengine.errors import UnsupportedError
-from convengine.ir.formula import Term
+from convengine.ir.formula import Formula, Term
+from convengine.ir.tensor import DType, TensorSpec
 from convengine.runtimes.cpu.graph import native_steps
 from convengine.runtimes.cpu.runtime import cpu_runtime
+from convengine.runtimes.graph_steps import GroupStatistics, Pointwise
 from convengine.torch.training import kernels
 from convengine.torch.training.norm import Gradients, Norm, Parameters, Saved
 from convengine.torch.training.norms import kernels_for
@@ -131,3 +133,9 @@ def test_without_the_c_there_is_a_reason(monkeypatch):
     monkeypatch.setattr(native_steps, "builds", lambda dtype: {})
     with pytest.raises(UnsupportedError, match="not built"):
         ours(Norm(1, True), *operands((1, 2, 3)))
+
+
+def test_of_the_graphs_steps_only_the_statistics_have_c_for_16_bits():
+    halves = TensorSpec((1, 4, 8), DType.FLOAT16)
+    assert native_steps.build(GroupStatistics(halves, 2, 1e-5))
+    assert not native_steps.build(Pointwise(halves, (halves,), Formula()))

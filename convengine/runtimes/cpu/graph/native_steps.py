@@ -55,8 +55,8 @@ def builds(dtype: DType) -> dict[str, ModuleType]:
 
 def build(step: GraphStep) -> Run | None:
     """The step's kernel, or None if the C is not built."""
-    dtype = (step.source if isinstance(step, GroupStatistics) else step.result).dtype
-    dtype = DType.FLOAT32 if dtype.is_integer else dtype.accumulator
+    dtype = step.source.dtype.accumulator if isinstance(step, GroupStatistics) else step.result.dtype
+    dtype = DType.FLOAT32 if dtype.is_integer else dtype
     if not (module := next(iter(builds(dtype).values()), None)):
         return None
     match step:
