@@ -321,3 +321,15 @@ def test_one_row_major_sample_gets_a_row_major_gradient():
     exactly(
         *(torch.autograd.grad(each(F.instance_norm(x)).sin().sum(), x) for each in (twins(stock)[0], stock))
     )
+
+
+def test_a_recorded_backward_pass_skips_a_result_that_needs_no_gradient():
+    def body(m, x):
+        fixed = m.other(m.gate(x.detach()))
+        fixed *= m.norm(m.conv(x))
+        return fixed
+
+    stock, x = Trained(body), image()
+    for each in (stock.gate, stock.other):
+        each.requires_grad_(False)
+    exactly(*(gradients(each, x, create_graph=True) for each in (twins(stock)[0], stock)))
