@@ -48,9 +48,8 @@ class Result(NamedTuple):
 
     name: str
     is_large: bool
-    errors: tuple[
-        float, ...
-    ]  # Of the backend's filter gradients over stock PyTorch's: the median and the largest.
+    # Of the backend's filter gradients over stock PyTorch's: the median and the largest.
+    errors: tuple[float, ...]
     direct_s: dict[str, float]
     in_graphs_s: dict[str, float]
     peak_bytes: dict[str, int]  # What a step allocates beyond the weights and the optimizer's state.

@@ -55,9 +55,8 @@ class FastPaths:
 
     def __init__(self) -> None:
         self._paths: dict[bytes, FastPath] = {}
-        self.repeats: dict[
-            Hashable, dict[int, Repeat | None]
-        ] = {}  # By call key and stream. They leave likewise.
+        # By call key and stream. They leave with their launches too.
+        self.repeats: dict[Hashable, dict[int, Repeat | None]] = {}
         self._names: dict[Hashable, list[bytes]] = {}
         self.call: Callable[[Kind, Sequence[Any], object, object], Any] = (
             functools.partial(extension.call, fast_readers, thread_count, self._paths)

@@ -95,18 +95,19 @@ def callback(convolution: Convolution, result: str, on_gpu: bool) -> Callable[..
     repeats: dict[object, weakref.ref[Repeat] | None] = {}
 
     def call(context: Any, *buffers: Any) -> None:
-        stream = context.stream if on_gpu else None
-        out, first, second = addresses = [_address(buffer) for buffer in buffers]
-        # XLA gives one callback the same types and strides each time, but parts of a batch may differ.
-        alignments = tuple([address % MAX_ALIGNMENT for address in addresses])
-        key = convolution.engine or default_engine(), stream, buffers[1].shape, alignments
-        if (known := repeats.get(key)) and (repeat := known()) and repeat(first, second, out):
-            return
+        stream, key = context.stream if on_gpu else None, None
+        if _is_repeated(on_gpu):
+            out, first, second = addresses = [_address(buffer) for buffer in buffers]
+            # XLA gives one callback the same types and strides each time, but parts of a batch may differ.
+            alignments = tuple([address % MAX_ALIGNMENT for address in addresses])
+            key = convolution.engine or default_engine(), stream, buffers[1].shape, alignments
+            if (known := repeats.get(key)) and (repeat := known()) and repeat(first, second, out):
+                return
         lent, *inputs = (_lend(buffer, stream or 0) for buffer in buffers)
         options = (*before, None if result == "y" else lent.spec.shape, *after)
         engine = _engine_for(convolution, on_gpu and lent.spec.dtype is DType.FLOAT32)
         engine._call(kind, arrays := (*inputs, None, None, lent), stream, options)
-        if _is_repeated(on_gpu):
+        if key:
             repeats[key] = engine._repeat(kind, arrays, stream or 0, options)
 
     return call

@@ -188,9 +188,8 @@ class Captured:
                 if instance.samples.may_be_replayed:
                     count_unfused(self._engine, _SAMPLING)
             reasons = {reason for operation, reason in folded.left if operation == "convolution"}
-            for reason in (
-                reasons if self._is_frozen else reasons - {NEEDS_GRADIENT}
-            ):  # Training is no slower way.
+            # Training is no slower way.
+            for reason in reasons if self._is_frozen else reasons - {NEEDS_GRADIENT}:
                 count_unfused(self._engine, f"a convolution is not fused, since {reason}")
             if folded.watch.compares_memory:
                 count_unfused(

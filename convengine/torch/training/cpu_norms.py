@@ -36,12 +36,8 @@ class CpuNorm(Kernels):
     def forward(
         self, x: Tensor, parameters: Parameters, residual: Tensor | None, masks: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        norm, statistics, y, (mean, variance) = (
-            self._norm,
-            self._new_statistics(),
-            self._images.empty(),
-            parameters[2:],
-        )
+        norm, (mean, variance) = self._norm, parameters[2:]
+        statistics, y = self._new_statistics(), self._images.empty()
         scale, shift = (
             statistics.new_full(x.shape[1:2], otherwise)
             if each is None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from convengine.ir.tensor import MAX_ALIGNMENT, DType
+from convengine.runtimes.cuda.reductions import lanes_of
 from convengine.runtimes.cuda.training.norms import mask_bytes
 from convengine.runtimes.graph_steps import STATISTICS
 from convengine.runtimes.training_steps import NormBackward, NormForward
@@ -32,7 +33,7 @@ class GpuNorm(Kernels):
         self._tensor = tensor = norm.spec_of(shape, dtype)
         self._types: Any = DType.of(norm.dtype or dtype), DType.of(parameter_dtype)
         self._inputs, self._results = Images(shape, dtype, device), Images(shape, norm.dtype or dtype, device)
-        samples, _, channels = tensor.shape
+        (samples, _, channels), self._lanes = tensor.shape, lanes_of(tensor, 2)
         plane = (samples, channels) if norm.is_per_sample else (channels,)
         self._statistics = maker((STATISTICS, samples, channels), tensor.dtype.accumulator, device)
         self._plane = maker(plane, parameter_dtype, device)
@@ -127,7 +128,6 @@ class GpuNorm(Kernels):
         return step if of_channels == 1 and not any(others) and self._is_aligned(dy, step) else 0
 
     def _is_aligned(self, dy: Tensor, step: int) -> bool:
-        lanes = math.gcd(self._shape[1], MAX_ALIGNMENT // self._tensor.dtype.itemsize)
-        is_whole = step > 0 and not step % lanes
+        is_whole = step > 0 and not step % self._lanes
         is_readable = dy.dtype is self._results.dtype and has_plain_values(dy)
         return is_whole and is_readable and not dy.data_ptr() % MAX_ALIGNMENT

@@ -6,9 +6,9 @@ import math
 import struct
 
 from convengine.ir.roles import ROLES, WORKSPACE
-from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
+from convengine.ir.tensor import TensorSpec
 from convengine.plugin_api.gpu import Gpu, Source
-from convengine.runtimes.cuda.reductions import MOMENTS_BYTES, Launch, Prepared
+from convengine.runtimes.cuda.reductions import MOMENTS_BYTES, Launch, Prepared, lanes_of
 from convengine.runtimes.training_steps import NormBackward, NormForward
 
 _THREADS = 256
@@ -25,9 +25,8 @@ _DY, _KEPT = 3, 7  # Among the operands of a NormBackward.
 
 def _tiles(tensor: TensorSpec) -> tuple[int, int, int]:
     """The channels of a vector, the tiles of a row, and the vectors of a tile, which has whole sectors."""
-    channels = tensor.shape[2]
-    lanes = math.gcd(MAX_ALIGNMENT // tensor.dtype.itemsize, channels)
-    vectors = channels // lanes
+    lanes = lanes_of(tensor, 2)
+    vectors = tensor.shape[2] // lanes
     if vectors < 2 * _TILE_VECTORS:
         return lanes, 1, vectors
     across = -(-vectors // -(-vectors // _TILE_VECTORS))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import struct
 
 from convengine.ir.roles import ROLES
-from convengine.ir.tensor import MAX_ALIGNMENT
 from convengine.plugin_api.gpu import Source
-from convengine.runtimes.cuda.reductions import Launch, Prepared
+from convengine.runtimes.cuda.reductions import Launch, Prepared, lanes_of
 from convengine.runtimes.training_steps import Windows
 
 _THREADS = 128
@@ -18,7 +16,7 @@ _pack = struct.Struct("6id").pack
 def prepare(step: Windows) -> Prepared:
     """How the step is launched."""
     dtype, (images, rows, columns, channels) = step.source.dtype, step.result.shape
-    lanes = math.gcd(MAX_ALIGNMENT // dtype.itemsize, channels)
+    lanes = lanes_of(step.result, 3)
     source = Source.of(
         __package__,
         "windows.cu",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 from torch import fx
 
@@ -11,10 +11,11 @@ from convengine.errors import UnsupportedError
 from convengine.torch.arguments import find_geometry
 from convengine.torch.capture.calls import argument, example, label_of, name_of
 from convengine.torch.capture.trained.nodes import (
-    is_like,
+    is_residual,
     layer_of,
     mark,
     on_gpu,
+    paste_definition,
     put_layer,
     require_kernels,
     summand_of,
@@ -30,11 +31,7 @@ def replace_convolution(node: fx.Node, engine: Engine | None) -> list[str]:
         return []
     operands: Any = node.args[2:5]
     (x, w, _), chain, names = operands, [node], [label_of(node)]
-    if (
-        (residual := summand_of(node))
-        and is_like(residual, node)
-        and example(residual).dtype is example(node).dtype
-    ):
+    if (residual := summand_of(node)) and is_residual(residual, node):
         chain, names, operands = [node, *node.users], [*names, "add"], (*operands, residual)
     if deconv := _doubling(x, w, geometry):
         with node.graph.inserting_before(x):
@@ -94,13 +91,9 @@ def _padded(x: fx.Node, geometry: Geometry) -> Geometry | None:
 
 def _restored(layer: fx.Node) -> fx.Node:
     """Puts a layer's definition back in its place."""
-    graph, definition = layer.graph, layer.meta["definition"]
-    inputs: Any = layer.kwargs["inputs"]
-    with graph.inserting_before(layer):
-        node: Any = graph.graph_copy(
-            definition, dict(zip(definition.find_nodes(op="placeholder"), inputs, strict=True))
-        )
+    with layer.graph.inserting_before(layer):
+        node = paste_definition(layer, layer.graph, lambda each: each)
     node.meta = {"example_value": example(layer)}
     layer.replace_all_uses_with(node)
-    graph.erase_node(layer)
-    return cast(fx.Node, node)
+    layer.graph.erase_node(layer)
+    return node

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -45,7 +45,7 @@ def mark(node: fx.Node, value: Tensor | None) -> fx.Node:
 
 def put_layer(
     layer: Layer, operands: Sequence[Any], chain: Sequence[fx.Node], place: fx.Node, value: Tensor
-) -> fx.Node:
+) -> None:
     """Replaces a chain of nodes by one for the layer, which stands before `place`.
 
     It has the layer's operands for arguments, and as `inputs` the nodes that its `definition` takes.
@@ -66,7 +66,13 @@ def put_layer(
     chain[-1].replace_all_uses_with(call)
     for node in reversed(chain):
         graph.erase_node(node)
-    return call
+
+
+def paste_definition(layer: fx.Node, graph: fx.Graph, twin_of: Callable[[fx.Node], fx.Node]) -> fx.Node:
+    """Copies a layer's definition into a graph, where it reads the twins of its inputs."""
+    definition, inputs = layer.meta["definition"], cast(list[fx.Node], layer.kwargs["inputs"])
+    twins = dict(zip(definition.find_nodes(op="placeholder"), map(twin_of, inputs), strict=True))
+    return cast(fx.Node, graph.graph_copy(definition, twins))
 
 
 def shape_of(node: fx.Node) -> list[Any]:
@@ -113,6 +119,11 @@ def summand_of(node: fx.Node) -> fx.Node | None:
     return (
         others[0] if others and is_like(user, node) and example(user).dtype is example(node).dtype else None
     )
+
+
+def is_residual(other: fx.Node, node: fx.Node) -> bool:
+    """Whether a layer can add the other tensor to the node's, since it has that shape and type."""
+    return is_like(other, node) and example(other).dtype is example(node).dtype
 
 
 def read_example(node: fx.Node) -> Tensor:

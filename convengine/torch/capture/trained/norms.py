@@ -18,6 +18,7 @@ from convengine.torch.capture.calls import example, is_pure, label_of, name_of, 
 from convengine.torch.capture.trained.nodes import (
     is_image,
     is_like,
+    is_residual,
     layer_of,
     on_gpu,
     put_layer,
@@ -49,7 +50,7 @@ def replace_norm(node: fx.Node) -> str:
         raise UnsupportedError("its parameters differ in type")
     if not on_gpu(node) and example(x).dtype is not example(node).dtype:
         raise UnsupportedError("it changes its input's type, on a CPU")
-    if (other := _summand(chain)) and is_like(other, node) and example(other).dtype is example(node).dtype:
+    if (other := _summand(chain)) and is_residual(other, node):
         residual = other
         chain += chain[-1].users
     if (

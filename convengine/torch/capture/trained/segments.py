@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from convengine.engine import Engine
 from convengine.torch.capture.calls import example, is_pure, name_of, reads_tensors
-from convengine.torch.capture.trained.nodes import layer_of, mark
+from convengine.torch.capture.trained.nodes import layer_of, mark, paste_definition
 from convengine.torch.capture.translations import VIEWS
 from convengine.torch.training.convolutions import Convolution, doubling_weights
 from convengine.torch.training.norms import Scaling
@@ -88,9 +88,10 @@ def _replace(members: list[fx.Node], before: fx.Node, engine: Engine | None) -> 
 
 def _may_be_written(node: fx.Node) -> bool:
     """Whether a value is no tensor, or something other than its known readers has access to its memory."""
-    is_private = "kind" in node.meta or (is_pure(node) and name_of(node) not in VIEWS)
-    readers = ("kind" in user.meta or (is_pure(user) and name_of(user) not in VIEWS) for user in node.users)
-    return not (isinstance(example(node), Tensor) and is_private and all(readers))
+    is_private = all(
+        "kind" in each.meta or (is_pure(each) and name_of(each) not in VIEWS) for each in (node, *node.users)
+    )
+    return not (isinstance(example(node), Tensor) and is_private)
 
 
 class _Table:
@@ -160,10 +161,7 @@ def _definition(inputs: list[fx.Node], members: list[fx.Node], outputs: list[fx.
     graph = fx.Graph()
     twins: dict[fx.Node, Any] = {node: graph.placeholder(node.name) for node in inputs}
     for node in members:
-        own, given = node.meta["definition"], cast(list[fx.Node], node.kwargs["inputs"])
-        twins[node] = graph.graph_copy(
-            own, dict(zip(own.find_nodes(op="placeholder"), [twins[each] for each in given], strict=True))
-        )
+        twins[node] = paste_definition(node, graph, twins.__getitem__)
     graph.output([twins[node] for node in outputs])
     module = functools.cache(lambda: fx.GraphModule({}, graph))  # Most are never run.
 
