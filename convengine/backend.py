@@ -22,6 +22,7 @@ from convengine.plugin_api.kernel import (
     Packing,
     Tier,
 )
+from convengine.plugin_api.quantized import encoding_macros, packed_encodings
 from convengine.runtimes import device_model, gpu_for
 from convengine.runtimes.cuda.libraries import nvidia_library
 
@@ -57,10 +58,12 @@ __all__ = [
     "align_scratch",
     "chain",
     "device_model",
+    "encoding_macros",
     "gpu_for",
     "hookimpl",
     "native_run",
     "nvidia_library",
     "optional_extension",
+    "packed_encodings",
     "source_digest",
 ]

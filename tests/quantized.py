@@ -69,6 +69,9 @@ class QuantizedCase(Case):
         y = y + given["bias"].reshape(by_channel) if epilogue.bias else y
         if sums := encodings.sums:
             y = (snapped(y, sums) - sums.zero_point) * sums.scale
+        if table := encodings.table:
+            picks = (y / sums.scale).round().long() + sums.unsigned.zero_point
+            y = (torch.tensor([*encodings.entries]).double()[picks] - table.unsigned.zero_point) * table.scale
         if epilogue.side_input:
             scale, zero_point, *_ = encodings.side_input or (1, 0)
             y = y + (given["side_input"] - zero_point) * scale * epilogue.side_input_scale
@@ -123,7 +126,10 @@ def quantized_lines(draw, for_graphs=True):
     words += [f"y_encoding={draw(_encoding(draw(dtypes)))}"] * draw(one_of(1, 1, 1, 0))
     words += ["side_input"] * (has_side := draw(st.booleans()))
     words += [f"side_input_encoding={draw(_encoding(draw(dtypes)))}"] * (has_side and draw(one_of(1, 1, 0)))
-    words += [f"sums_encoding={draw(_encoding('uint8'))}"] * (for_graphs and draw(one_of(0, 0, 1)))
+    rounding = draw(_encoding("uint8"))
+    words += [f"{role}_encoding={rounding}" for role in ("sums", "table")][
+        : for_graphs and draw(one_of(0, 0, 0, 1, 2))
+    ]
     return " ".join(filter(None, (problem.kind, *words)))
 
 
@@ -177,6 +183,11 @@ class QuantizedGraph:
     def add_activation(self, x):
         gate = self.rounded(self.graph.activation(x, self.pick("sigmoid", "hardsigmoid", "leaky_relu")))
         return self.graph.elementwise("multiply", x, gate)
+
+    def add_activated_conv(self, x):
+        y = self.rounded(self.conv(x, x.shape[1], self.pick(1, 3), self.pick(1, x.shape[1])))
+        y = self.add_activation(y)
+        return self.pick(y, self.graph.elementwise("add", self.rounded(y), x))
 
     def add_gate(self, x):
         means = self.rounded(self.graph.reduce(x, self.pick("mean", "max", "l2"), (2, 3)))

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from convengine.arrays.foreign import ForeignAdapter
+from convengine.backend import encoding_macros
 from convengine.dispatch.workspace import device_context
 from convengine.ir.epilogue import Activation, Epilogue
 from convengine.ir.formula import Formula, Function, Term
@@ -21,17 +22,19 @@ from convengine.reference import ReferenceBackend
 from convengine.rewrites import REWRITES
 from convengine.rewrites.compose import compose
 from convengine.runtimes import Elementwise, gpu_for, runtime_for
-from convengine.runtimes.cuda import compiler, elementwise, group_norm, reductions, resample
+from convengine.runtimes.cuda import compiler, elementwise, group_norm, lookup, reductions, resample
 from convengine.runtimes.cuda.runtime import PATTERNS
 from convengine.runtimes.graph_steps import (
     GroupNorm,
     GroupStatistics,
+    Lookup,
     Pointwise,
     Reduce,
     Resample,
     RowNorm,
     Taps,
 )
+from convengine_cudnn import integers
 from convengine_nvrtc import any_size, pipeline
 from convengine_nvrtc.backend import KERNELS
 from convengine_nvrtc.geometry import Geometry
@@ -148,6 +151,25 @@ def graph_sources(gpu):
     yield elementwise.prepare(Pointwise(rows, (rows, rows.dense(shape=(1, 64))), Formula(2, terms)))[0]
 
 
+def integer_sources(gpu):
+    words = "channels_last sums_encoding table_encoding y_encoding side_input side_input_encoding prepacked"
+    for dtype in ("uint8", "int8"):
+        problem = parse_problem(f"conv {dtype} x=1x16x8x8 w=16x16x3x3 {words}", "cuda")
+        yield pipeline.Layer(problem, gpu).source(
+            pipeline.Tiling(**pipeline.candidates(problem, gpu)[0].params)
+        )
+        geometry = Geometry(parse_problem(f"conv {dtype} x=1x16x8x8 w=16x1x3x3 groups=16 {words}", "cuda"))
+        for kernel in KERNELS.values():
+            yield from (
+                each.launch_configuration(geometry, gpu).source
+                for each in [*kernel.tilings(geometry, gpu)][:1]
+            )
+    yield any_size.plain_source(problem.dtype, 2, False, True, **encoding_macros(problem))
+    yield integers.source_for(problem)
+    rows = TensorSpec((9, 64), "uint8", "cuda")
+    yield lookup.prepare(Lookup(rows, rows, bytes(256))).source
+
+
 def sources(capability):
     gpu = emulator.EmulatedGpu(CARDS[capability].processors)
     gpu.capability, gpu.shared_bytes = capability, CARDS[capability].shared_kib * 2**10
@@ -176,6 +198,7 @@ def sources(capability):
     ):
         yield elementwise.prepare(step)[0]
     yield from graph_sources(gpu)
+    yield from integer_sources(gpu)
     yield PATTERNS
     yield Source.of(PATTERNS.package, "spectra.cu", REAL="float32")
     yield Source.of(PATTERNS.package, "frames.cu", REAL="float32", RANK=4)
@@ -190,7 +213,12 @@ def test_every_kernel_compiles(capability):
         for source in sources(capability)
         if compiler.compile_cubin(source, compiler.architecture_of(capability))[1:4] == b"ELF"
     }
-    files = {name for name in compiler._texts("convengine_nvrtc") if name.endswith(".cu")}
+    files = {
+        name
+        for each in ("nvrtc", "cudnn")
+        for name in compiler._texts(f"convengine_{each}")
+        if name.endswith(".cu")
+    }
     assert files - compiled == ({"mma.cu", "mma_filter.cu"} if capability < 80 else set())
 
 

@@ -44,9 +44,10 @@ def rounded(graph, x, scale=0.05, zero_point=128):
     return graph.dequantize(graph.quantize(x, scale, zero_point), scale, zero_point)
 
 
-def steps_of(make, x=(1, 8, 6, 6)):
+def steps_of(make, card=None, x=(1, 8, 6, 6)):
     graph = graph_of(lambda graph, x: rounded(graph, make(graph, rounded(graph, x)), 0.07), x=x)
-    assert_right(compiled := graph.compile(engine(selection="heuristic")), graph, {"x": normal(*x)})
+    compiled = graph.compile(card or engine(selection="heuristic"), device="cuda" if card else "cpu")
+    assert_right(compiled, graph, {"x": normal(*x)})
     return [step.operation.partition(" y=")[0].partition(" x=")[0] for step in compiled._report()][1:-1]
 
 
@@ -58,8 +59,8 @@ def test_each_pass_keeps_the_meaning_alone_and_when_it_alone_is_left_out(seed):
     for index in range(6):
         each = QuantizedGraph([seed, index])
         expected = reference.run(network_of(each.graph), feeds := each.feeds())
-        for one in PASSES:
-            for passes in ([one], [p for p in PASSES if p is not one]):
+        for one in {*PASSES, *GPU_PASSES}:
+            for passes in ([one], *([p for p in usual if p is not one] for usual in (PASSES, GPU_PASSES))):
                 for name, found in reference.run(optimised(network_of(each.graph), passes), feeds).items():
                     assert (abs(found - expected[name]) > 1e-5).mean() < 0.03, one
 
@@ -77,8 +78,7 @@ def test_graphs_run_right_with_all_passes_none_and_some(build, seed, monkeypatch
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("index", range(4))
-@pytest.mark.filterwarnings("ignore:.*slow reference")
+@pytest.mark.parametrize("index", range(12))
 def test_graphs_run_right_on_a_gpu(own, index):  # noqa: F811
     each = QuantizedGraph([9, index])
     assert_right(compiled_with(each.graph, GPU_PASSES, "cuda", own), each.graph, each.feeds())
@@ -93,15 +93,37 @@ def test_graphs_run_right_on_a_gpu(own, index):  # noqa: F811
         (lambda g, x: g.pool(x, "mean", 2), ["average pool uint8"]),
         (lambda g, x: g.reduce(rounded(g, conv(g, x)), "mean", (2, 3)), ["conv uint8", "mean uint8"]),
         (lambda g, x: g.concat([conv(g, x), x]), ["conv uint8", "table of another scale uint8"]),
-        (
-            lambda g, x: g.elementwise("multiply", x, rounded(g, g.activation(x, "sigmoid"), 1 / 256, 0)),
-            ["table of sigmoid, multiply uint8"],
-        ),
+        (lambda g, x: silu(g, x), ["table of sigmoid, multiply uint8"]),
     ],
     ids=["activation", "residual", "max pool", "average pool", "mean", "concat", "table"],
 )
 def test_a_block_stays_in_integers(make, expected):
     assert steps_of(make) == expected
+
+
+def silu(graph, x):
+    return graph.elementwise("multiply", x, rounded(graph, graph.activation(x, "sigmoid"), 1 / 256, 0))
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda g, x: silu(g, rounded(g, conv(g, x), 0.031)), ["conv uint8"]),
+        (
+            lambda g, x: g.elementwise(
+                "add", rounded(g, silu(g, rounded(g, conv(g, x), 0.031)), 0.0277, 9), x
+            ),
+            ["conv uint8"],
+        ),
+        (lambda g, x: g.pool(x, "mean", 3, padding=1), ["average pool uint8"]),
+        (lambda g, x: g.pool(x, "max", 2), ["table of another scale uint8", "max pool uint8"]),
+        (lambda g, x: g.reduce(rounded(g, conv(g, x)), "mean", (2, 3)), ["conv uint8", "mean uint8"]),
+        (lambda g, x: g.reduce(x, "max", (2, 3)), ["max uint8"]),
+    ],
+    ids=["activation", "activation and residual", "average pool", "max pool", "mean", "max"],
+)
+def test_a_block_stays_in_integers_on_a_gpu(own, make, expected):  # noqa: F811
+    assert steps_of(make, own) == expected
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,7 @@ class _NodeLowering:
     def __init__(self, lowerer: Lowerer, placement: Placement, node: Node, shape: Ints) -> None:
         self._lowerer, self._placement, self._node, self._shape = lowerer, placement, node, shape
         self._wish = lowerer.layouts.wishes.get(node)
+        self._is_on_cpu = lowerer.device == "cpu"
         self._axes = tuple(range(len(shape)))
 
     def of(self, operation: Any, *inputs: Tensor) -> Tensor:
@@ -119,7 +120,10 @@ class _NodeLowering:
                 y = self._home(self._wish or max(inputs, key=lambda x: x.spec.size).order)
                 return self._placement.compute(self._node, formula, self._unrounded(inputs), y)
             case ops.Quantize():
-                return self._placement.copy(self._node, inputs[0], self._home(self._wish or inputs[0].order))
+                # An image's few channels make no vectors, and a GPU's kernels read them in any order.
+                is_image = not self._is_on_cpu and math.prod(self._shape[1:2]) < _MIN_LANES
+                order = inputs[0].order if is_image else self._wish or inputs[0].order
+                return self._placement.copy(self._node, inputs[0], self._home(order))
             case ops.Reinterpret(source, target):
                 return self._placement.held_as(self._node, inputs[0], source)._replace(encoding=target)
             case ops.Constant(array):
@@ -143,12 +147,12 @@ class _NodeLowering:
                 return self._look_up(operation, *inputs)
             case ops.Resampling():
                 return self._resample(operation, *inputs)
-            case ops.Reduce("mean" | "max", axes) if (
-                inputs[0].encoding and axes == self._axes[2:5] == self._axes[2:]
-            ):
-                return self._resample(
-                    ops.AdaptivePool(operation.reduction == "max", self._shape[2:]), *inputs
-                )
+            case ops.Reduce("mean" | "max", axes) if inputs[0].encoding:
+                if self._is_on_cpu and axes == self._axes[2:5] == self._axes[2:]:
+                    pool = ops.AdaptivePool(operation.reduction == "max", self._shape[2:])
+                    return self._resample(pool, *inputs)
+                if not self._is_on_cpu and self._node.encoding:
+                    return self._reduce(operation, *inputs)
         x = self._placement.held_as(self._node, inputs[0], None)
         match operation:
             case ops.GroupNorm():
@@ -194,7 +198,7 @@ class _NodeLowering:
         placement, node = self._placement, self._node
         if conv.w_scale is None:
             tensors = {role: placement.held_as(node, each, None) for role, each in tensors.items()}
-        else:
+        elif self._is_on_cpu:
             tensors = {role: self._with_dense_channels(each) for role, each in tensors.items()}
         for role in tensors.keys() & {"x_scale", "x_shift"}:
             rows = tensors[role]
@@ -211,7 +215,7 @@ class _NodeLowering:
         return y
 
     def _with_dense_channels(self, x: Tensor) -> Tensor:
-        """The kernels for integers need that."""
+        """A CPU's kernels for integers need that."""
         if x.spec.shape[1] == 1 or x.spec.strides[1] == 1:
             return x
         room = self._placement.temporary(x.spec.shape, channels_last(len(x.spec.shape)), x.encoding)
@@ -271,9 +275,10 @@ class _NodeLowering:
         reduced = tuple(axis for axis in order if axis in reduce.axes)
         groups = [tuple(axis for axis in order if axis not in reduced + inner), reduced, inner]
         rows, home = self._placement.reading(self._node, x, groups), self._home(x.order)
-        y = self._placement.temporary(self._shape, x.order) if home.encoding else home
+        y = self._placement.temporary(self._shape, x.order) if home.encoding and not x.encoding else home
         with self._placement.writing(self._node, y, groups) as to:
-            self._placement.add(self._node, steps.Reduce(to.spec, rows.spec, reduce.reduction), x=rows, y=to)
+            step = steps.Reduce(to.spec, rows.spec, reduce.reduction, (y.encoding, x.encoding))
+            self._placement.add(self._node, step, x=rows, y=to)
         return self._placement.copy(self._node, y, home)
 
     def _resample(self, operation: Any, x: Tensor) -> Tensor:
@@ -290,8 +295,6 @@ class _NodeLowering:
             )
         tables = list(taps_of(operation, x.spec.shape, self._shape).items())
         has_lanes = order[-1] not in dict(tables) and self._shape[order[-1]] >= _MIN_LANES
-        takes_integers = self._lowerer.device == "cpu"
-        x = x if takes_integers else placement.held_as(node, x, None)
         if has_lanes and not x.has_order(order):
             x = placement.copy(node, x, placement.temporary(x.spec.shape, order, x.encoding))
         home = self._home(order)
@@ -299,11 +302,7 @@ class _NodeLowering:
             taps, tables = dict(tables[:_RESAMPLED_AXES]), tables[_RESAMPLED_AXES:]
             shape = tuple(self._shape[axis] if axis in taps else n for axis, n in enumerate(x.spec.shape))
             is_direct = not tables and (home.has_order(order) or not has_lanes)
-            y = (
-                home
-                if is_direct and (takes_integers or not home.encoding)
-                else placement.temporary(shape, order)
-            )
+            y = home if is_direct else placement.temporary(shape, order)
             placement.add(
                 node, steps.Resample(y.spec, x.spec, taps, is_max, blank, (y.encoding, x.encoding)), x=x, y=y
             )

@@ -111,7 +111,8 @@ class Conv(Encodable):
     It may have no spatial axis. `roles` names the node's inputs as a Problem does: `x`, and any of
     `side_input`, `x_scale` and `x_shift`. Padding may be negative.
 
-    With `w_scale`, the weights are int8 times that, and the sums are exact. `sums` is as in Encodings.
+    With `w_scale`, the weights are int8 times that, and the sums are exact. `sums` is as in Encodings, and
+    `table` then replaces the rounded sums.
     """
 
     weights: NDArray[Any]
@@ -127,6 +128,7 @@ class Conv(Encodable):
     slope: NDArray[Any] | None = None  # A PReLU's, for each output channel.
     w_scale: NDArray[Any] | None = None  # Likewise.
     sums: Encoding | None = None
+    table: Lookup | None = None
     why_floats: str = ""  # If the model had it in integers.
 
     @property

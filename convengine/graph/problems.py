@@ -42,6 +42,7 @@ def pose(node: Node, conv: Any, given: dict[str, Tensor], w_bits: int) -> tuple[
     encodings = None
     if "w_scale" in specs:
         held: dict[str, Any] = {role: each.encoding for role, each in tensors.items() if each.encoding}
+        held |= {"table": conv.table.encoding, "entries": conv.table.table} if conv.table else {}
         encodings = Encodings(specs["w_scale"], sums=conv.sums, w_bits=w_bits, **held)
     w = _weights_spec(
         conv.weights.shape + (1,) * (not conv.stride), DType.INT8 if encodings else x.dtype, x.device

@@ -128,7 +128,8 @@ def _conv(conv: Any, given: Mapping[str, Array]) -> Array:
         reference.compute(Problem(Kind.DECONV if conv.transposed else Kind.CONV, *geometry), arrays)
     y = y if conv.w_scale is None else y * _by_channel(conv.w_scale, y)
     y = y if conv.bias is None else y + _by_channel(conv.bias, y)
-    y = (conv.sums.rounded(y) if conv.sums else y) + given.get("side_input", 0.0)
+    y = conv.sums.rounded(y) if conv.sums else y
+    y = (compute(conv.table, y) if conv.table else y) + given.get("side_input", 0.0)
     return (
         _activated(y, conv.activation)
         if conv.slope is None

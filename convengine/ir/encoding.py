@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import zlib
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from convengine.ir.tensor import DType, TensorSpec
 
 MAX_TERMS = (2**31 - 1) // (255 * 128)  # The products that an int32 is sure to hold the sum of.
 _NARROW_WEIGHT = 64  # Two products of a uint8 with weights up to this fit in an int16.
+DEFAULT_ENTRIES = bytes(reversed(range(256)))  # Those of a table in a problem's line, which lists none.
 
 
 class Encoding(NamedTuple):
@@ -103,7 +105,8 @@ class Encodings:
     Products are summed exactly. The epilogue then works on real numbers, and its bias is float32.
 
     With `sums`, which only a graph poses, `conv_scale * value + bias` is rounded to that encoding before the
-    rest of the epilogue.
+    rest of the epilogue. With a `table` too, the rounded value picks one of 256 `entries`, which takes its
+    place. Those have that encoding. Both they and their order are those of uint8.
     """
 
     w_scale: TensorSpec
@@ -112,16 +115,18 @@ class Encodings:
     side_input: Encoding | None = None
     sums: Encoding | None = None
     w_bits: int = 8  # As `weight_bits` gives them. Only prepacked weights are known to have 7.
+    table: Encoding | None = None
+    entries: bytes = b""
 
     @property
     def by_role(self) -> dict[str, Encoding]:
-        """Those that it has of x, y, side_input and sums."""
+        """Those that it has of x, y, side_input, sums and table."""
         return {role: each for role, each in vars(self).items() if isinstance(each, Encoding)}
 
     @property
     def scalars(self) -> tuple[float, ...]:
-        """All its scales and zero points, but for the weights'."""
-        return tuple([number for each in self.by_role.values() for number in each[:2]])
+        """All its scales and zero points, but for the weights', and a digest of any entries."""
+        return *(number for each in self.by_role.values() for number in each[:2]), zlib.crc32(self.entries)
 
     @property
     def weight_bounds(self) -> tuple[int, int]:
@@ -131,7 +136,7 @@ class Encodings:
     def with_default_scalars(self) -> Encodings:
         """The same with scales of 1 and zero points of 0. Those that agree in this share a selection."""
         plain: dict[str, Any] = {role: each.plain for role, each in self.by_role.items()}
-        return replace(self, **plain)
+        return replace(self, entries=self.entries and DEFAULT_ENTRIES, **plain)
 
     def finish(
         self, sums: NDArray[Any], epilogue: Epilogue, bias: Any, side_input: Any, slope: Any
@@ -141,7 +146,11 @@ class Encodings:
         The other arrays broadcast against the sums, or are None.
         """
         values: NDArray[Any] = sums * (self.x.scale * epilogue.conv_scale) + (0 if bias is None else bias)
-        values = self.sums.rounded(values) if self.sums else values
+        if self.sums and self.table:
+            picks = self.sums.unsigned.encode(values).astype(int)
+            values = self.table.unsigned.decode(np.frombuffer(self.entries, np.uint8)[picks])
+        elif self.sums:
+            values = self.sums.rounded(values)
         if side_input is not None:
             side = self.side_input.decode(side_input) if self.side_input else side_input
             values = values + epilogue.side_input_scale * side

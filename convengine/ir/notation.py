@@ -7,7 +7,7 @@ from typing import Any
 from convengine._support.limits import MAX_LINE_LENGTH
 from convengine.errors import ArgumentError, brief, nearest_known
 from convengine.ir.arguments import Options, checked_activation, describe
-from convengine.ir.encoding import Encoding
+from convengine.ir.encoding import DEFAULT_ENTRIES, Encoding
 from convengine.ir.epilogue import Activation
 from convengine.ir.problem import Kind, Problem
 from convengine.ir.prologue import Prologue
@@ -19,7 +19,7 @@ EXAMPLE = "conv x=1x64x56x56 w=64x64x3x3 padding=1 bias activation=relu"
 _PER_AXIS = ("stride", "padding", "output_padding", "dilation")
 _NUMBERS = {"groups": int, "conv_scale": float, "side_input_scale": float, "alpha": float, "beta": float}
 _PROLOGUE = ("x_scale", "x_shift", "x_activation", "x_alpha", "x_beta")
-_ENCODINGS = ("x_encoding", "y_encoding", "side_input_encoding", "sums_encoding")
+_ENCODINGS = ("x_encoding", "y_encoding", "side_input_encoding", "sums_encoding", "table_encoding")
 _QUANTIZED = (*_ENCODINGS, "w_bits")
 _FIELDS = ("x", "w", "y", "bias", "side_input", "activation", *_PER_AXIS, *_NUMBERS, *_PROLOGUE, *_QUANTIZED)
 _FLAGS = (
@@ -90,7 +90,9 @@ def parse_problem(line: str, device: str = "cpu") -> Problem:
     specs = {"x": x, "w": w, "y": y, "bias": bias, "side_input": side_input}
     problem = describe(forward, specs, options, "prepacked" in fields, int(fields.get("w_bits", 8)))[0]
     if problem.encodings:
-        problem = replace(problem, encodings=replace(problem.encodings, sums=encodings.get("sums")))
+        sums, table = encodings.get("sums"), encodings.get("table")
+        rounding = replace(problem.encodings, sums=sums, table=table, entries=DEFAULT_ENTRIES * bool(table))
+        problem = replace(problem, encodings=rounding)
     if fields.get("activation") == Activation.PRELU:
         slope = problem.y.dense(shape=y.shape[1:2], dtype=real).canonical()
         problem = replace(
@@ -115,6 +117,10 @@ def _encodings(fields: dict[str, str], kind: Kind, dtype: DType) -> dict[str, En
         raise ArgumentError(f"{kind} cannot be in {dtype}; only conv and deconv are quantized")
     if fields.get("w_bits", "8") not in ("7", "8"):
         raise ArgumentError(f"w_bits is {fields['w_bits']!r}; expected 7 or 8")
+    if "table_encoding" in fields and "sums_encoding" not in fields:
+        raise ArgumentError(
+            "table_encoding is given alone; expected sums_encoding too, which picks its entry"
+        )
     encodings = {"x": Encoding(dtype=dtype)}
     for name in filter(fields.__contains__, _ENCODINGS):
         role, parts = name.removesuffix("_encoding"), (fields[name] or "1:0").split(":")

@@ -193,7 +193,11 @@ class Problem:
         activations = self.epilogue.activation, self.prologue.activation
         newer = [str(each) for each in activations if each and each not in BASIC_ACTIVATIONS]
         if self.encodings:
-            newer += ["int8", *["rounded_sums"] * bool(self.encodings.sums)]
+            newer += [
+                "int8",
+                *["rounded_sums"] * bool(self.encodings.sums),
+                *["table"] * bool(self.encodings.table),
+            ]
         return frozenset(newer + ["prologue"] * bool(self.prologue))
 
     @property

@@ -70,7 +70,11 @@ def family_of(problem: Problem) -> str:
         "prepacked" * problem.prepacked,
     )
     if encodings := problem.encodings:
-        extras += f"{encodings.w_bits} bits", "rounded" * bool(encodings.sums)
+        extras += (
+            f"{encodings.w_bits} bits",
+            "rounded" * bool(encodings.sums),
+            "table" * bool(encodings.table),
+        )
     return _spell_family(problem.kind, axes, storages, extras)
 
 

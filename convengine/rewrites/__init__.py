@@ -9,6 +9,7 @@ from convengine.rewrites.layout import ChangeLayout
 from convengine.rewrites.lowering import Rewrite
 from convengine.rewrites.merge_groups import MergeGroups
 from convengine.rewrites.overlap_add import OverlapAdd
+from convengine.rewrites.pad_channels import PadChannels
 from convengine.rewrites.padding import ExplicitPadding
 from convengine.rewrites.prologue import SeparatePrologue
 from convengine.rewrites.space_to_batch import SpaceToBatch
@@ -34,5 +35,6 @@ REWRITES: tuple[Rewrite, ...] = (
     MergeGroups(),
     Unfuse(),
     ExplicitPadding(),
+    PadChannels(),
     ChangeLayout(),
 )

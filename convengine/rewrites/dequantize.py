@@ -5,10 +5,11 @@ from dataclasses import replace
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.formula import Formula, FormulaWriter, Function
 from convengine.ir.problem import Problem
-from convengine.ir.tensor import DType
+from convengine.ir.tensor import DType, Layout
 from convengine.plugin_api.kernel import Candidate, Note
-from convengine.rewrites.lowering import Lowering, Rewrite
+from convengine.rewrites.lowering import Lowering, Rewrite, Transform
 from convengine.rewrites.view import View
+from convengine.runtimes.graph_steps import Lookup
 
 
 class Dequantize(Rewrite):
@@ -48,8 +49,15 @@ def requantize(lowering: Lowering, sums: View) -> None:
     value = writer.add(Function.MULTIPLY, 0, writer.times(1, encodings.x.scale * epilogue.conv_scale))
     if epilogue.bias:
         writer.add(Function.ADD, value, 2)
-    scaled = lowering.temporary(sums.spec.dense(dtype=encodings.sums.dtype)) if encodings.sums else sums
-    lowering.pointwise(scaled, sources, writer.formula, encodings.sums)
+    scaled = lowering.temporary(sums.spec.dense(dtype=DType.UINT8)) if encodings.sums else sums
+    lowering.pointwise(scaled, sources, writer.formula, encodings.sums and encodings.sums.unsigned)
+    if encodings.table:
+        row = View(
+            scaled.buffer,
+            scaled.spec.dense(Layout.ROW_MAJOR, shape=(1, scaled.spec.size)),
+            scaled.offset_bytes,
+        )
+        lowering.add(Transform(Lookup(row.spec, row.spec, encodings.entries), {"y": row, "x": row}))
 
     sources = [scaled, *(operands[role] for role in ("side_input", "slope") if role in operands)]
     writer = FormulaWriter(len(sources))
@@ -57,6 +65,12 @@ def requantize(lowering: Lowering, sums: View) -> None:
         writer.add(Function.ADD, 0, writer.times(1, epilogue.side_input_scale)) if epilogue.side_input else 0
     )
     writer.activate(value, epilogue, len(sources) - 1)
+    rounded = encodings.table or encodings.sums
     lowering.pointwise(
-        operands["y"], sources, writer.formula, encodings.y, encodings.sums, encodings.side_input
+        operands["y"],
+        sources,
+        writer.formula,
+        encodings.y,
+        rounded and rounded.unsigned,
+        encodings.side_input,
     )

@@ -18,8 +18,11 @@ class ChangeLayout(Rewrite):
 
     def competes(self, problem: Problem, candidate: Candidate, fast_copies: bool) -> bool:
         if problem.encodings:  # Kernels for integers have the channels innermost.
+            packs = problem.device == "cpu" or problem.prepacked
             return candidate.params["to"] == Layout.CHANNELS_LAST and not all(
-                spec.has_layout(Layout.CHANNELS_LAST) for role, spec in problem.tensors.items() if role != "w"
+                spec.has_layout(Layout.CHANNELS_LAST)
+                for role, spec in problem.tensors.items()
+                if role != "w" or not packs
             )
         # Leaving channels-last pays only where a filter meets one channel, as in depthwise layers.
         leaves = (

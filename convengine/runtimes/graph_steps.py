@@ -47,7 +47,7 @@ class Pointwise:
 
 @dataclass(frozen=True)
 class Lookup:
-    """`result = table[source]` in uint8, on [rows, dense columns]. Only a CPU has it.
+    """`result = table[source]` in uint8, on [rows, dense columns].
 
     The source may be the result itself.
     """
@@ -62,11 +62,14 @@ class Reduce:
     """Reduces the middle axis of a source that is [outer, reduced, inner], by a graph's `Reduction`.
 
     The inner axis is dense in both tensors or, if that has a length of 1, the reduced axis is.
+
+    On a GPU, a "mean" or a "max" may be of integers. `encodings` then has the result's and the source's.
     """
 
     result: TensorSpec
     source: TensorSpec
     reduction: str
+    encodings: tuple[Encoding | None, Encoding | None] = None, None
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ class Taps(NamedTuple):
 class Resample:
     """Pooling, resizing or padding: a weighted sum, or the maximum, over the taps of up to three axes.
 
-    The other axes are copied. An element that has no tap gets `blank`. On a CPU either tensor may be uint8.
+    The other axes are copied. An element that has no tap gets `blank`. Either tensor may be uint8.
     `encodings` has the result's and the source's.
     """
 

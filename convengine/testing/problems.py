@@ -77,6 +77,7 @@ _QUANTIZED_FUSIONS = (
     "uint8 y_encoding=0.1:128 side_input conv_scale=0.5 activation=prelu",
     "uint8 y_encoding=0.1:3 sums_encoding=0.13:120 bias side_input side_input_encoding=0.08:9 prepacked",
     "uint8 sums_encoding=0.13:120 bias activation=gelu",
+    "uint8 y_encoding=0.1:70 sums_encoding=0.13:120 table_encoding=0.05:31 side_input prepacked",
 )
 
 

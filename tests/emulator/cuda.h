@@ -24,6 +24,13 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+    unsigned word = 0;
+    for (int i = 0; i < 4; ++i)
+        word |= ((low | (unsigned long)high << 32) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+    return word;
+}
+
 namespace emulator {
 
 constexpr int kMaxThreads = 1024, kMaxCluster = 8, kStackBytes = 1 << 16, kGuardBytes = 1024;

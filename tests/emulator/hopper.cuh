@@ -20,7 +20,7 @@ struct Mailbox {
         emulator::wait(emulator::cluster_barrier, cluster_generations[emulator::current]);
     }
 
-    void send(void* place, int rank, const float* values) {
+    void send(void* place, int rank, const void* values) {
         const auto there = [&](void* here) {
             return emulator::shared[rank] + (static_cast<char*>(here) - aligned_shared());
         };
@@ -46,11 +46,11 @@ inline int warpgroup() { return threadIdx.x / 128; }
 inline void publish_tiles() {}
 inline void open_products() {}
 inline void close_products() {}
-inline void finish_products(float*) {}
+inline void finish_products(void*) {}
 
 // One thread's sums of a warpgroup's product. The swizzle works on the bits of each address.
-inline void emulate_product(int columns, float* sums, TilePlace a, TilePlace b,
-                            float dot(unsigned, unsigned)) {
+template <typename Sum>
+void emulate_product(int columns, Sum* sums, TilePlace a, TilePlace b, Sum dot(unsigned, unsigned)) {
     const auto word = [](TilePlace tile, int row, int k) {
         const size_t address = tile.address + 128 * row + 4 * k;
         return *reinterpret_cast<const unsigned*>(address ^ (address >> 3 & 0x70));
@@ -62,11 +62,13 @@ inline void emulate_product(int columns, float* sums, TilePlace a, TilePlace b,
     }
 }
 
-#define DEFINE_PRODUCT(type)                                              \
-    template <int Columns>                                                \
-    void start_product_of_##type(float* sums, TilePlace a, TilePlace b) { \
-        emulate_product(Columns, sums, a, b, dot_of_##type);              \
+#define DEFINE_PRODUCT(type)                                            \
+    template <int Columns, typename Sum>                                \
+    void start_product_of_##type(Sum* sums, TilePlace a, TilePlace b) { \
+        emulate_product(Columns, sums, a, b, dot_of_##type);            \
     }
 DEFINE_PRODUCT(halves)
 DEFINE_PRODUCT(bfloats)
 DEFINE_PRODUCT(tf32)
+DEFINE_PRODUCT(int8)
+DEFINE_PRODUCT(uint8)

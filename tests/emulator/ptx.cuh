@@ -18,6 +18,19 @@ inline unsigned round_to_bfloats(float low, float high) {
     return round(low) | round(high) << 16;
 }
 
+inline unsigned round_to_bytes(const float (&values)[4]) {
+    unsigned word = 0;
+    for (int i = 0; i < 4; ++i) word |= unsigned(fminf(fmaxf(rintf(values[i]), 0), 255)) << 8 * i;
+    return word;
+}
+
+template <bool Signed>
+int add_byte_products(int sum, unsigned bytes, unsigned weights) {
+    for (int i = 0; i < 4; ++i, bytes >>= 8, weights >>= 8)
+        sum += (Signed ? (signed char)bytes : (unsigned char)bytes) * (signed char)weights;
+    return sum;
+}
+
 template <bool Clamps>
 float affine_of(float x, float scale, float shift) {
     x = fmaf(x, scale, shift);
@@ -94,8 +107,8 @@ void finish_groups() {
 }
 
 // One warp-wide MMA, in which `dot` multiplies the elements of two words and adds the products.
-template <typename Dot>
-void emulate_mma(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2], Dot dot) {
+template <typename Sum, typename Dot>
+void emulate_mma(Sum (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2], Dot dot) {
     struct Words {
         unsigned a[4], b[2];
     };
@@ -120,6 +133,11 @@ inline float dot_of_tf32(unsigned x, unsigned y) {
     return __uint_as_float(x & 0xffffe000) * __uint_as_float(y & 0xffffe000);
 }
 
+inline int dot_of_int8(unsigned x, unsigned y) { return add_byte_products<true>(0, x, y); }
+inline int dot_of_uint8(unsigned x, unsigned y) { return add_byte_products<false>(0, x, y); }
+
+#define mma_int8(...) emulate_mma(__VA_ARGS__, dot_of_int8)
+#define mma_uint8(...) emulate_mma(__VA_ARGS__, dot_of_uint8)
 #define mma_halves(...) emulate_mma(__VA_ARGS__, dot_of_halves)
 #define mma_bfloats(...) emulate_mma(__VA_ARGS__, dot_of_bfloats)
 #define mma_tf32(...) emulate_mma(__VA_ARGS__, dot_of_tf32)

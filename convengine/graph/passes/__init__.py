@@ -15,14 +15,13 @@ from convengine.graph.passes.integers import dequantize_weights, fuse_rounding, 
 from convengine.graph.passes.norms import recognise_norms
 from convengine.graph.passes.padding import fold_padding
 from convengine.graph.passes.prologues import fuse_prologues
-from convengine.graph.passes.tables import tabulate
+from convengine.graph.passes.tables import fuse_tables, tabulate
 from convengine.graph.passes.upsampling import fold_upsampling
 from convengine.graph.passes.views import merge_views
 
 Pass = Callable[[Network], Network]
 
-# Chains come late, since the others match formulas of one term.
-_ON_ANY_DEVICE: tuple[Pass, ...] = (
+_FOLDS: tuple[Pass, ...] = (
     fold_constants,
     recognise_activations,
     recognise_norms,
@@ -31,12 +30,11 @@ _ON_ANY_DEVICE: tuple[Pass, ...] = (
     nest_concats,
     fold_padding,
     fold_affines,
-    fuse_epilogues,
-    fuse_prologues,
-    fuse_chains,
 )
-PASSES = (*_ON_ANY_DEVICE, tabulate, fuse_rounding)
-GPU_PASSES = (*_ON_ANY_DEVICE, fold_upsampling, fuse_rounding)
+# Chains come late, since the others match formulas of one term.
+_FUSIONS: tuple[Pass, ...] = fuse_epilogues, fuse_prologues, fuse_chains
+PASSES = (*_FOLDS, *_FUSIONS, tabulate, fuse_rounding)
+GPU_PASSES = (*_FOLDS, tabulate, fuse_tables, *_FUSIONS, fold_upsampling, fuse_rounding)
 
 
 def optimised(network: Network, passes: Iterable[Pass] = PASSES) -> Network:

@@ -51,6 +51,8 @@ def _changes(affine: Affine) -> dict[str, NDArray[Any]]:
 
 
 def _conv_changes(conv: ops.Conv, factors: NDArray[Any], offsets: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    if conv.sums:
+        return {}
     changes = {"bias": offsets + factors * (0 if conv.bias is None else conv.bias)}
     if (factors == 1).all():
         return changes

@@ -43,6 +43,8 @@ def _fused(node: Node, is_private: Callable[[Node], bool], depths: dict[Node, in
         conv = x.operation
         if not (isinstance(conv, ops.Conv) and is_open(x) and fits and "side_input" not in conv.roles):
             continue
-        if conv.w_scale is not None or not sums:
+        if conv.table and sums in (None, conv.table.encoding):
+            return x.changed([*x.inputs, other], roles=(*conv.roles, "side_input"))
+        if not conv.table and (conv.w_scale is not None or not sums):
             return x.changed([*x.inputs, other], roles=(*conv.roles, "side_input"), sums=sums)
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ class _Function(NamedTuple):
 
 
 def tabulate(network: Network) -> Network:
-    """A table includes any rounding on the way, and so gives just what its nodes would. It is for a CPU."""
+    """A table includes any rounding on the way, and so gives just what its nodes would."""
     functions: dict[Node, _Function] = {}
 
     def function_of(node: Node) -> _Function | None:
@@ -55,5 +56,25 @@ def tabulate(network: Network) -> Network:
         lookup = ops.Lookup(x.encoding, table, ", ".join(names) or "another scale", encoding=node.encoding)
         functions[node := Node(lookup, [x], node.name)] = _Function(x, values, names)
         return node
+
+    return network.rewritten(rule)
+
+
+def fuse_tables(network: Network) -> Network:
+    """Has a convolution look up its own rounded sums. It is for a GPU, where that saves a launch."""
+
+    def rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
+        if not isinstance(lookup := node.operation, ops.Lookup):
+            return None
+        rounded = node.inputs[0]
+        if not (isinstance(rounded.operation, ops.Quantize) and is_private(rounded)):
+            return None
+        conv = (x := rounded.inputs[0]).operation
+        if not (isinstance(conv, ops.Conv) and conv.w_scale is not None and is_private(x)):
+            return None
+        if conv.activation or conv.sums or "side_input" in conv.roles:
+            return None
+        fused = x.changed(sums=rounded.encoding, table=lookup)
+        return Node(ops.Quantize(encoding=lookup.encoding), [fused], node.name)
 
     return network.rewritten(rule)

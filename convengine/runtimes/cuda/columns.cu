@@ -53,7 +53,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) fold(const Arguments a) {
     UNROLL (i, LANES) wide[i] = totals[i];
     const MATH total =
         a.finish(fold_block(wide, all, a.across, [](Total x, Total y) { return F::join(x, y); }));
-    if (writes) store<1>(a.result + (outer * a.spans + span) * a.result_stride + left + threadIdx.x, &total);
+    if (writes)
+        store<1>(a.result + (outer * a.spans + span) * a.result_stride + left + threadIdx.x, &total,
+                 a.finish.encoder);
 #endif
 }
 

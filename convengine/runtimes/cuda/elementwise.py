@@ -127,11 +127,10 @@ def _on_integers(step: Pointwise) -> Formula:
     for function, arguments, alpha, beta in step.formula.terms:
         values.append(writer.add(function, *(values[i] for i in arguments), alpha=alpha, beta=beta))
     if own:
-        rounded = writer.add(Function.ROUND, writer.with_number(Function.DIVIDE, values[-1], own.scale))
-        low, high = own.bounds
-        writer.add(
-            Activation.CLIP, writer.with_number(Function.ADD, rounded, own.zero_point), alpha=low, beta=high
-        )
+        # Only a division quantizes floats to just ONNX's integers. The store saturates.
+        function, number = (Function.MULTIPLY, 1 / own.scale) if any(others) else (Function.DIVIDE, own.scale)
+        rounded = writer.add(Function.ROUND, writer.with_number(function, values[-1], number))
+        writer.with_number(Function.ADD, rounded, own.zero_point)
     return writer.formula
 
 

@@ -25,9 +25,12 @@ using Sum = Fold<Map::none, Combine::sum>;
 // The last step of a reduction.
 struct Finish {
     double factor;
-    long long takes_root;
+    int takes_root, zero_point;  // That of the source, if it has integers.
+    Encoder encoder;
 
-    __device__ MATH operator()(MATH total) const { return takes_root ? sqrt(total) : total * MATH(factor); }
+    __device__ MATH operator()(MATH total) const {
+        return takes_root ? sqrt(total) : total * MATH(factor) - zero_point;
+    }
 };
 
 // The value of the lane whose number differs from this one's in the bit `gap`.

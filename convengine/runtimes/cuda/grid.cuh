@@ -64,13 +64,14 @@ struct Operand {
 
     // A lane that is not `inside` is not read, and gets zero. Only gathered lanes may differ in that.
     template <typename Inside>
-    __device__ static void read(MATH (&values)[LANES], const Grid& g, const T* first, Inside inside) {
+    __device__ static void read(MATH (&values)[LANES], const Grid& g, const T* first, Inside inside,
+                                int zero_point = 0) {
         if constexpr (reading == kVector) {
-            load<LANES>(values, first, inside(0));
+            load<LANES>(values, first, inside(0), zero_point);
         } else {
             UNROLL (i, LANES) {
                 if (reading == kBroadcast && i) values[i] = values[0];
-                else load<1>(values + i, first + Index(g.lane[row][i]), inside(i));
+                else load<1>(values + i, first + Index(g.lane[row][i]), inside(i), zero_point);
             }
         }
     }

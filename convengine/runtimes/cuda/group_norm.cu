@@ -56,10 +56,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(const Arguments 
     Moments total = moments_of_block(rows, {}, shared.all, a.across);
 #if CLUSTERS
     if (has_channel) {
-        float words[4];
-        memcpy(words, &total, sizeof total);
         for (int rank = 0; rank < a.spans; ++rank)
-            shared.mailbox.send(inbox + span * width + threadIdx.x, rank, words);
+            shared.mailbox.send(inbox + span * width + threadIdx.x, rank, &total);
         shared.mailbox.receive();
         total = inbox[threadIdx.x];
 #pragma unroll 4

@@ -31,13 +31,15 @@ struct Mailbox {
 
     __device__ void await_others() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-    // Writes four numbers to the shared memory of the block `rank`, where this block has `place`.
-    __device__ void send(void* place, int rank, const float* values) const {
+    // Writes 16 bytes to the shared memory of the block `rank`, where this block has `place`.
+    __device__ void send(void* place, int rank, const void* bytes) const {
+        unsigned words[4];
+        memcpy(words, bytes, sizeof words);
         asm volatile(
             "{.reg .u32 to, box; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 box, %1, %2;"
-            " st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [box];}" ::
+            " st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [box];}" ::
                 "r"(unsigned(__cvta_generic_to_shared(place))),
-            "r"(address()), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+            "r"(address()), "r"(rank), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
             : "memory");
     }
 
@@ -62,11 +64,13 @@ __device__ inline void publish_tiles() { asm volatile("fence.proxy.async.shared:
 // Products start between the first two of these, and their sums are ready after the third.
 __device__ inline void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int Count>
-__device__ inline void finish_products(float (&sums)[Count]) {
+__device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+__device__ inline void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+template <typename Sum, int Count>
+__device__ inline void finish_products(Sum (&sums)[Count]) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
-    for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+    for (int i = 0; i < Count; ++i) pin(sums[i]);
 }
 
 // A place in a tile whose rows have 128 bytes, and where row r holds piece p of 16 bytes at place p ^ r % 8.
@@ -89,27 +93,29 @@ __device__ inline int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0
     PLACES_64                                                                          \
     ", %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49" \
     ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65"
-#define SUMS_8(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 4), SUMS_8(i + 8), SUMS_8(i + 12)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 16)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 32)
-#define PRODUCT(n, form, flags)                                                                      \
+#define SUMS_8(place, i) place(sums[i]), place(sums[i + 1]), place(sums[i + 2]), place(sums[i + 3])
+#define SUMS_32(place, i) SUMS_8(place, i), SUMS_8(place, i + 4), SUMS_8(place, i + 8), SUMS_8(place, i + 12)
+#define SUMS_64(place, i) SUMS_32(place, i), SUMS_32(place, i + 16)
+#define SUMS_128(place, i) SUMS_64(place, i), SUMS_64(place, i + 32)
+#define PRODUCT(n, place, form, flags)                                                               \
     if constexpr (Columns == n)                                                                      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n form " {" PLACES_##n "}, %0, %1, " flags ";" \
-                 : "+l"(a), "+l"(b), SUMS_##n(0))
+                 : "+l"(a), "+l"(b), SUMS_##n(place, 0))
 
 // Defines the start of one warpgroup's `sums += a * b`, for 64 rows of the tile `a` and 32, 64 or 128 of `b`,
 // over 32 bytes of each row. A warp holds 16 rows of sums, as it would from one MMA for each 8 columns.
-#define DEFINE_PRODUCT(name, form, flags)                                       \
-    template <int Columns>                                                      \
-    __device__ inline void name(float* sums, TilePlace left, TilePlace right) { \
-        unsigned long long a = left.descriptor(), b = right.descriptor();       \
-        PRODUCT(32, form, flags);                                               \
-        PRODUCT(64, form, flags);                                               \
-        PRODUCT(128, form, flags);                                              \
+#define DEFINE_PRODUCT(name, Sum, place, form, flags)                         \
+    template <int Columns>                                                    \
+    __device__ inline void name(Sum* sums, TilePlace left, TilePlace right) { \
+        unsigned long long a = left.descriptor(), b = right.descriptor();     \
+        PRODUCT(32, place, form, flags);                                      \
+        PRODUCT(64, place, form, flags);                                      \
+        PRODUCT(128, place, form, flags);                                     \
     }
-DEFINE_PRODUCT(start_product_of_halves, "k16.f32.f16.f16", "1, 1, 1, 0, 0")
-DEFINE_PRODUCT(start_product_of_bfloats, "k16.f32.bf16.bf16", "1, 1, 1, 0, 0")
-DEFINE_PRODUCT(start_product_of_tf32, "k8.f32.tf32.tf32", "1, 1, 1")
+DEFINE_PRODUCT(start_product_of_halves, float, "+f", "k16.f32.f16.f16", "1, 1, 1, 0, 0")
+DEFINE_PRODUCT(start_product_of_bfloats, float, "+f", "k16.f32.bf16.bf16", "1, 1, 1, 0, 0")
+DEFINE_PRODUCT(start_product_of_tf32, float, "+f", "k8.f32.tf32.tf32", "1, 1, 1")
+DEFINE_PRODUCT(start_product_of_int8, int, "+r", "k32.s32.s8.s8", "1")
+DEFINE_PRODUCT(start_product_of_uint8, int, "+r", "k32.s32.u8.s8", "1")
 
 #endif

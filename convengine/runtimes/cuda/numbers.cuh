@@ -8,7 +8,7 @@
 
 using float64 = double;
 using float32 = float;
-using int8 = signed char;  // Only whole numbers within their range are stored as these two.
+using int8 = signed char;
 using uint8 = unsigned char;
 
 // An IEEE half-precision number. Both 16-bit types convert in pairs, as the low and high half of a word.
@@ -41,11 +41,51 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packet {
     T lane[N];
 };
 
+// An unsigned integer of so many bytes, or of four.
+template <int Count>
+struct WordOf {
+    using type = unsigned;
+};
+template <>
+struct WordOf<2> {
+    using type = unsigned short;
+};
+template <>
+struct WordOf<1> {
+    using type = unsigned char;
+};
+
+// So many bytes, in as few registers as hold them.
+template <int Count>
+using Bytes = Packet<typename WordOf<Count>::type, (Count + 3) / 4>;
+
+// A float32 that is this plus a small number holds it as a whole one, in its lowest bits.
+constexpr float kWhole = 3 << 22;
+constexpr unsigned kWholeBits = 0x4b400000, kEachByte = 0x01010101;
+
+// What turns an int8 into the uint8 of the same rank, as a sum or as a flip of its top bit. Otherwise 0.
+template <typename T>
+constexpr int kFlip = 0;
+template <>
+constexpr int kFlip<int8> = 128;
+
+// A word of four such bytes.
+__device__ inline unsigned repeated(int byte) { return (byte & 255) * kEachByte; }
+
 // Loads and converts N contiguous elements, or gives zeros if they are not `inside` their tensor. They must
-// be aligned as their Packet is.
+// be aligned as their Packet is. Integers have their zero point taken away.
 template <int N, typename Math, typename T>
-__device__ inline void load(Math* values, const T* from, bool inside = true) {
-    if constexpr (sizeof(T) != 2) {
+__device__ inline void load(Math* values, const T* from, bool inside = true, int zero_point = 0) {
+    if constexpr (sizeof(T) == 1) {
+        Bytes<N> words;
+        UNROLL (i, (N + 3) / 4) words.lane[i] = repeated(zero_point);
+        if (inside) words = *reinterpret_cast<const Bytes<N>*>(from);
+        const float origin = __uint_as_float(kWholeBits + kFlip<T> + zero_point);
+        UNROLL (i, N) {  // A conversion would take four times as long.
+            const unsigned word = words.lane[i / 4] ^ kFlip<T> * kEachByte;
+            values[i] = __uint_as_float(__byte_perm(word, kWholeBits, 0x7650 + i % 4)) - origin;
+        }
+    } else if constexpr (sizeof(T) != 2) {
         Packet<T, N> packet = {};
         if (inside) packet = *reinterpret_cast<const Packet<T, N>*>(from);
         UNROLL (i, N) values[i] = packet.lane[i];
@@ -61,10 +101,26 @@ __device__ inline void load(Math* values, const T* from, bool inside = true) {
     }
 }
 
-// Converts and stores N contiguous elements, which must be aligned as their Packet is.
+// How real numbers become integers: times a factor, rounded with ties to even, plus a zero point, saturated.
+struct Encoder {
+    float factor = 1;
+    int zero_point = 0;
+};
+
+// Converts and stores N contiguous elements, which must be aligned as their Packet is. Only integers heed
+// the encoder.
 template <int N, typename Math, typename T>
-__device__ inline void store(T* to, const Math* values) {
-    if constexpr (sizeof(T) != 2) {
+__device__ inline void store(T* to, const Math* values, Encoder encoder = {}) {
+    if constexpr (sizeof(T) == 1) {
+        const float origin = __uint_as_float(kWholeBits - kFlip<T> - encoder.zero_point);
+        Bytes<N> words;
+        UNROLL (i, (N + 3) / 4) {
+            float whole[4] = {};
+            UNROLL (j, N < 4 ? N : 4) whole[j] = fmaf(values[4 * i + j], encoder.factor, kWhole) - origin;
+            words.lane[i] = round_to_bytes(whole) ^ kFlip<T> * kEachByte;
+        }
+        *reinterpret_cast<Bytes<N>*>(to) = words;
+    } else if constexpr (sizeof(T) != 2) {
         Packet<T, N> packet;
         UNROLL (i, N) packet.lane[i] = values[i];
         *reinterpret_cast<Packet<T, N>*>(to) = packet;
@@ -128,11 +184,11 @@ __device__ __forceinline__ Math activate(Activation kind, Math x, Math alpha, Ma
     }
 }
 
-// Likewise for a result of that type. For one of 16 bits, the slow functions give way to forms that are
+// Likewise for a result of that type. For one of 8 or 16 bits, the slow functions give way to forms that are
 // within 1e-6 of them, since they would take longer than the memory does.
 template <typename Result, typename Math>
 __device__ __forceinline__ Math activate_for(Activation kind, Math x, Math alpha, Math beta) {
-    if constexpr (sizeof(Result) == 2 && sizeof(Math) == 4) {
+    if constexpr (sizeof(Result) <= 2 && sizeof(Math) == 4) {
         constexpr float kLog2e = 1.44269504f;
         const auto sigmoid = [](float x) { return quick_reciprocal(1 + quick_exp2(-kLog2e * x)); };
         if (kind == Activation::sigmoid) return sigmoid(x);

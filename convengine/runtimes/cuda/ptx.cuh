@@ -36,6 +36,25 @@ __device__ inline unsigned round_to_bfloats(float low, float high) {
 #endif
 }
 
+// Rounds four numbers to the nearest uint8, and packs them into one word. A NaN gives 0.
+__device__ inline unsigned round_to_bytes(const float (&values)[4]) {
+    unsigned word;
+    asm("{.reg .s32 a, b, c, d, high;"
+        " cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"
+        " cvt.pack.sat.u8.s32.b32 high, d, c, 0; cvt.pack.sat.u8.s32.b32 %0, b, a, high;}"
+        : "=r"(word)
+        : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+    return word;
+}
+
+// Adds the products of four bytes, which are int8 if `Signed`, with four int8 weights.
+template <bool Signed>
+__device__ inline int add_byte_products(int sum, unsigned bytes, unsigned weights) {
+    if constexpr (Signed) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(weights));
+    else asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(weights));
+    return sum;
+}
+
 // The start of the block's dynamic shared memory.
 template <typename T>
 __device__ inline T* dynamic_shared() {
@@ -129,17 +148,17 @@ __device__ inline void finish_groups() {
 __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Defines one warp's `sums += a * b`, with M = 16, N = 8 and K = 8 words.
-#define DEFINE_MMA(name, shape, type)                                                               \
-    __device__ inline void name(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) { \
-        asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                 \
-            ".f32"                                                                                  \
-            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                            \
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                    \
+#define DEFINE_MMA(name, Sum, place, form)                                                              \
+    __device__ inline void name(Sum(&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {        \
+        asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+            : place(sums[0]), place(sums[1]), place(sums[2]), place(sums[3])                            \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                        \
     }
-DEFINE_MMA(mma_halves, "m16n8k16", "f16")
-DEFINE_MMA(mma_bfloats, "m16n8k16", "bf16")
-DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
+DEFINE_MMA(mma_halves, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+DEFINE_MMA(mma_bfloats, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(mma_tf32, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
+DEFINE_MMA(mma_int8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+DEFINE_MMA(mma_uint8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
 
 // One warp loads four matrices of 8 rows by 4 words. Lane 8 * m + r points at row r of matrix m.
 __device__ inline void load_matrices(unsigned (&words)[4], const void* row) {

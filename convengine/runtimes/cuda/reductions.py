@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from convengine.executor import Run
+from convengine.ir.encoding import Encoding
 from convengine.ir.roles import WORKSPACE
 from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
 from convengine.plugin_api.gpu import Gpu, Source
@@ -21,8 +23,18 @@ _MAX_LONE_BYTES = 2**17  # With less for each block, a second launch would cost 
 _BLOCKS_EACH = 4  # For each multiprocessor.
 MOMENTS_BYTES = 16  # Of a Moments in columns.cuh.
 _MAPS = {"l1": "abs", "l2": "square", "sum_of_squares": "square"}
-_pack_rows = struct.Struct("4q2dq").pack
-_pack_columns = struct.Struct("7q4I2dq").pack
+_pack_rows = struct.Struct("4q2d2ifi").pack
+_pack_columns = struct.Struct("7q4I2d2ifi").pack
+
+
+class _Finish(NamedTuple):
+    """The struct of folds.cuh."""
+
+    factor: float = 1
+    takes_root: bool = False
+    zero_point: int = 0
+    result_factor: float = 1
+    result_zero_point: int = 0
 
 
 class Launch(NamedTuple):
@@ -53,12 +65,14 @@ class Prepared(NamedTuple):
 def prepare(gpu: Gpu, step: Reduce | GroupStatistics | RowNorm) -> Prepared:
     """How the step is launched."""
     if isinstance(step, RowNorm):
-        return Prepared([_rows(step.result, step.source, step.kind, "mean", step.epsilon)])
+        finish = _finish("mean", step.source.shape[1])
+        return Prepared([_rows(step.result, step.source, step.kind, "mean", finish, step.epsilon)])
     if isinstance(step, GroupStatistics):
         return _statistics(gpu, step)
+    finish = _finish(step.reduction, step.source.shape[1], step.encodings)
     if step.source.shape[2] == 1:
-        return Prepared([_rows(step.result, step.source, "reduce", step.reduction)])
-    return _reduction(gpu, step)
+        return Prepared([_rows(step.result, step.source, "reduce", step.reduction, finish)])
+    return _reduction(gpu, step, finish)
 
 
 def _fold(reduction: str, maps: bool = True) -> tuple[str, str]:
@@ -66,8 +80,10 @@ def _fold(reduction: str, maps: bool = True) -> tuple[str, str]:
     return f"Map::{_MAPS.get(reduction, 'none') if maps else 'none'}", f"Combine::{combine}"
 
 
-def _finish(reduction: str, count: int) -> tuple[float, bool]:
-    return (1 / count if count else math.nan) if reduction == "mean" else 1, reduction == "l2"
+def _finish(reduction: str, count: int, encodings: Iterable[Encoding | None] = (None, None)) -> _Finish:
+    to, of = (each or Encoding() for each in encodings)
+    factor = (1 / count if count else math.nan) if reduction == "mean" else 1
+    return _Finish(factor, reduction == "l2", of.zero_point, of.scale / to.scale, to.zero_point)
 
 
 def lanes_of(spec: TensorSpec, dense_axis: int) -> int:
@@ -76,7 +92,9 @@ def lanes_of(spec: TensorSpec, dense_axis: int) -> int:
     return math.gcd(min(spec.alignment, MAX_ALIGNMENT) // spec.dtype.itemsize, spec.shape[dense_axis], *steps)
 
 
-def _rows(result: TensorSpec, x: TensorSpec, kind: str, reduction: str, epsilon: float = 0) -> Launch:
+def _rows(
+    result: TensorSpec, x: TensorSpec, kind: str, reduction: str, finish: _Finish, epsilon: float = 0
+) -> Launch:
     rows, columns = x.shape[:2]
     lanes = lanes_of(x, 1) if kind == "reduce" else min(lanes_of(x, 1), lanes_of(result, 1))
     vectors = max(columns // lanes, 1)
@@ -87,6 +105,7 @@ def _rows(result: TensorSpec, x: TensorSpec, kind: str, reduction: str, epsilon:
         __package__,
         "rows.cu",
         ELEMENT=x.dtype,
+        RESULT=result.dtype,
         MATH=x.dtype.accumulator,
         KIND=kind,
         FOLD=_fold(reduction),
@@ -96,9 +115,7 @@ def _rows(result: TensorSpec, x: TensorSpec, kind: str, reduction: str, epsilon:
         HELD=min(-(-vectors // team), _HELD),
         FITS=vectors <= team * _HELD,
     )
-    constants = _pack_rows(
-        rows, columns, result.strides[0], x.strides[0], epsilon, *_finish(reduction, columns)
-    )
+    constants = _pack_rows(rows, columns, result.strides[0], x.strides[0], epsilon, *finish)
     return Launch(
         source, "normalise", threads, -(-rows * team // threads), ("y", "x", "w", "bias"), constants
     )
@@ -135,7 +152,7 @@ class _Columns:
         roles: tuple[str, str],
         defines: dict[str, object],
         result_stride: int,
-        finish: tuple[float, bool] = (1, False),
+        finish: _Finish = _Finish(),  # noqa: B008 - a tuple
         norm: tuple[int, float] = (0, 0),
     ) -> Launch:
         """The launch of `fold`, from the second of `roles` to the first."""
@@ -148,9 +165,9 @@ class _Columns:
         return Launch(source, "fold", _THREADS, blocks, (*roles, "w", "bias", WORKSPACE), constants)
 
 
-def _reduction(gpu: Gpu, step: Reduce) -> Prepared:
+def _reduction(gpu: Gpu, step: Reduce, finish: _Finish) -> Prepared:
     x, result, reduction = step.source, step.result, step.reduction
-    first, finish = _Columns(gpu, x), _finish(reduction, x.shape[1])
+    first = _Columns(gpu, x)
 
     def defines(target: TensorSpec, maps: bool) -> dict[str, object]:
         return {

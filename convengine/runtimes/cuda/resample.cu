@@ -7,6 +7,7 @@
 #include <grid.cuh>
 
 using Source = Operand<kFirstSource, SOURCE0>;
+constexpr bool kReadsBytes = sizeof(Source::Element) == 1;
 
 struct alignas(2 * sizeof(MATH)) Tap {
     int index;  // Negative if there is none.
@@ -18,7 +19,9 @@ struct Arguments {
     Grid grid;
     const Tap* tables[3];  // Each is [index, tap].
     long long taps[3], stride[3];
-    double blank;
+    double blank;          // In the source's units, as the totals are.
+    Encoder encoder;       // A result in floats is multiplied by its factor too.
+    long long zero_point;  // The source's.
 };
 
 // Calls `visit(offset, weight, exists)` for each combination of taps on the axes from `axis` on.
@@ -56,12 +59,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) resample(const Arguments a
     bool has_tap = false;
     each_tap(a, rows, 0, 1, true, [&](Index offset, MATH weight, bool exists) {
         MATH values[LANES];
-        Source::read(values, a.grid, first + offset, [&](int) { return exists; });
+        Source::read(values, a.grid, first + offset, [&](int) { return exists; }, a.zero_point);
         has_tap |= exists;
         UNROLL (i, LANES)
             if (!IS_MAX) totals[i] += weight * values[i];
-            else if (exists) totals[i] = larger(totals[i], values[i]);
+            else if (exists)
+                totals[i] = kReadsBytes ? fmax(totals[i], values[i]) : larger(totals[i], values[i]);
     });
     UNROLL (i, LANES) totals[i] = has_tap ? totals[i] : MATH(a.blank);
-    store<LANES>(Result::at(a.grid, position), totals);
+    if (kReadsBytes && sizeof(Result::Element) > 1)
+        UNROLL (i, LANES) totals[i] *= a.encoder.factor;
+    store<LANES>(Result::at(a.grid, position), totals, a.encoder);
 }

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from convengine.errors import UnsupportedError
 from convengine.executor import Run
+from convengine.ir.encoding import Encoding
 from convengine.ir.tensor import DType
 from convengine.plugin_api.gpu import Gpu, Source
 from convengine.runtimes.base import Runtime
@@ -58,7 +59,9 @@ def prepare(step: Resample) -> tuple[Source, int, bytes, bytes]:
     )
     counts = [axis.extent for axis in lanes.axes]
     head = grid.packed(lanes, lanes.axes, counts, [0] * _AXES)
-    return source, -(-math.prod(counts) // THREADS), head, struct.pack("6qd", *widths, *strides, step.blank)
+    to, of = (each or Encoding() for each in step.encodings)
+    numbers = step.blank / of.scale, of.scale / to.scale, to.zero_point, of.zero_point
+    return source, -(-math.prod(counts) // THREADS), head, struct.pack("6qdfiq", *widths, *strides, *numbers)
 
 
 def _axes(step: Resample) -> list[tuple[int | None, Taps]]:

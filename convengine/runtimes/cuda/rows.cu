@@ -9,7 +9,7 @@ enum class Kind { layer_norm, softmax, log_softmax, reduce };
 
 // The kernel's parameter, as reductions.py packs it.
 struct Arguments {
-    ELEMENT* result;
+    RESULT* result;
     const ELEMENT* source;
     const MATH *scale, *shift;
     long long rows, columns, result_stride, source_stride;
@@ -54,7 +54,7 @@ struct Share {
 
 // Writes a function of each of the share's values to its row, which a layer norm then scales and shifts.
 template <typename Function>
-__device__ inline void write(const Arguments& a, Share& share, ELEMENT* row, Function function) {
+__device__ inline void write(const Arguments& a, Share& share, RESULT* row, Function function) {
     share.each([&](const MATH(&values)[LANES], long long column) {
         MATH results[LANES];
         UNROLL (i, LANES) results[i] = function(values[i]);
@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(const Arguments 
     const long long number = (long long)blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM;
     const bool exists = number < a.rows;
     Share share{a.source + (exists ? number : a.rows - 1) * a.source_stride, a.columns};
-    ELEMENT* const result = a.result + number * a.result_stride;
+    RESULT* const result = a.result + number * a.result_stride;
     constexpr Kind kind = Kind::KIND;
     if (const int column = 32 * threadIdx.x; kind == Kind::layer_norm && column < a.columns)
         prefetch_constant(a.scale + column), prefetch_constant(a.shift + column);
@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(const Arguments 
     } else if constexpr (kind == Kind::reduce) {
         using F = Fold<FOLD>;
         const MATH total = a.finish(share.fold<F>([](MATH x) { return F::term(x); }));
-        if (exists && threadIdx.x % TEAM == 0) store<1>(result, &total);
+        if (exists && threadIdx.x % TEAM == 0) store<1>(result, &total, a.finish.encoder);
     } else {
         const MATH top = share.fold<Fold<Map::none, Combine::max>>([](MATH x) { return x; });
         const MATH total = share.fold<Sum>([&](MATH x) { return exp(x - top); });

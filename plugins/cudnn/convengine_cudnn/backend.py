@@ -20,6 +20,7 @@ from convengine.backend import (
     source_digest,
 )
 from convengine_cudnn import constants as c
+from convengine_cudnn import integers
 from convengine_cudnn.constants import Descriptor, NumericalNote
 from convengine_cudnn.context import context_for
 from convengine_cudnn.graph import operation_graph
@@ -41,6 +42,7 @@ class CudnnBackend:
     name = "cudnn"
     device_type = "cuda"
     api_version = 1
+    features = frozenset({"int8", "rounded_sums", "table"})
     adapting_s = 0.002
 
     def fingerprint(self, device: str) -> str:
@@ -56,8 +58,7 @@ class CudnnBackend:
         )
 
     def candidates(self, problem: Problem, tier: Tier) -> Iterator[Candidate]:
-        _require_support(problem)
-        cudnn = library()
+        problem, cudnn = _supported(problem), library()
         with context_for(problem.device).building() as target:
             mode = c.HEURISTIC_A if tier is Tier.FIRST else c.HEURISTIC_FALLBACK
             query = {c.HEURISTICS_GRAPH: operation_graph(problem, target), c.HEURISTICS_MODE: mode}
@@ -75,15 +76,18 @@ class CudnnBackend:
 
     def estimated_cost(self, problem: Problem) -> float:
         """Ranks it after kernels that are compiled for the shape, and before any others."""
-        _require_support(problem)
+        _supported(problem)
         return 2
 
     def adapt(self, problem: Problem, candidate: Candidate) -> Candidate:
         """The same engine and knobs. Building them tells whether they take these extents."""
-        _require_support(problem)
+        _supported(problem)
         return candidate
 
     def build(self, problem: Problem, candidate: Candidate) -> Kernel:
+        if problem.encodings:
+            convolution = self.build(integers.sums_problem(problem), candidate)
+            return integers.requantized(problem, convolution, gpu_for(problem.device))
         cudnn = library()
         with context_for(problem.device).building() as target:
             index = int(candidate.name.removeprefix("engine").removesuffix("_jit"))
@@ -155,7 +159,10 @@ def _misleads_compiled_engines(problem: Problem) -> bool:
     )
 
 
-def _require_support(problem: Problem) -> None:
+def _supported(problem: Problem) -> Problem:
+    """The part of a problem that cuDNN computes. Raises UnsupportedError if it cannot."""
+    if problem.encodings:
+        return integers.sums_problem(problem)
     if len(problem.axes) == 1:
         raise UnsupportedError("cuDNN takes 2 or 3 spatial axes")
     if problem.epilogue and problem.dtype is DType.FLOAT64:
@@ -168,6 +175,7 @@ def _require_support(problem: Problem) -> None:
         raise UnsupportedError("some of cuDNN's backward engines go out of bounds when padding is uneven")
     if any(axis.evenest_after < 0 for axis in problem.axes):
         raise UnsupportedError("cuDNN has no output padding of a whole stride")
+    return problem
 
 
 def _is_uneven(problem: Problem) -> bool:

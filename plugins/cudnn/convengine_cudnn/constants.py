@@ -6,7 +6,8 @@ from typing import Any
 
 from convengine.backend import DType
 
-DATA_TYPES = {DType.FLOAT32: 0, DType.FLOAT64: 1, DType.FLOAT16: 2, DType.BFLOAT16: 9}
+DATA_TYPES = {DType.FLOAT32: 0, DType.FLOAT64: 1, DType.FLOAT16: 2, DType.BFLOAT16: 9, DType.INT8: 3}
+INT32 = 4
 CROSS_CORRELATION = 1
 HEURISTIC_A, HEURISTIC_FALLBACK = 3, 2
 RUNTIME_COMPILATION = 0  # A behaviour note.

@@ -37,6 +37,8 @@ def operation_graph(problem: Problem, target: Target) -> Handle:
     kind, epilogue = problem.kind, problem.epilogue
     specs = normalized_specs(problem)
     tensors = {role: _tensor(spec, tensor_id(role)) for role, spec in specs.items()}
+    if problem.dtype is DType.INT8:
+        tensors["y"] = _tensor(specs["y"], tensor_id("y"), data_type=c.INT32)
     virtual_ids = itertools.count(len(Operands._fields))
     stages = [role for role in ("side_input", "bias") if role in tensors] + ["activation"] * bool(
         epilogue.activation
@@ -71,9 +73,9 @@ def operation_graph(problem: Problem, target: Target) -> Handle:
     return target.make(Descriptor.GRAPH, {c.GRAPH_OPERATIONS: operations})
 
 
-def _tensor(spec: TensorSpec, identity: int, virtual: bool = False) -> Handle:
+def _tensor(spec: TensorSpec, identity: int, virtual: bool = False, data_type: int | None = None) -> Handle:
     attributes = {
-        c.TENSOR_DATA_TYPE: c.DATA_TYPES[spec.dtype],
+        c.TENSOR_DATA_TYPE: data_type or c.DATA_TYPES[spec.dtype],
         c.TENSOR_SHAPE: list(spec.shape),
         c.TENSOR_STRIDES: list(spec.strides),
         c.TENSOR_ID: identity,
@@ -86,7 +88,9 @@ def _tensor(spec: TensorSpec, identity: int, virtual: bool = False) -> Handle:
 def _convolution(problem: Problem, tensors: dict[str, Handle]) -> Handle:
     kind, axes = problem.kind, problem.axes
     geometry = {
-        c.CONVOLUTION_PRECISION: c.DATA_TYPES[problem.dtype.accumulator],
+        c.CONVOLUTION_PRECISION: c.INT32
+        if problem.dtype is DType.INT8
+        else c.DATA_TYPES[problem.dtype.accumulator],
         c.CONVOLUTION_MODE: c.CROSS_CORRELATION,
         c.CONVOLUTION_AXES: len(axes),
         c.CONVOLUTION_BEFORE: [axis.before for axis in axes],

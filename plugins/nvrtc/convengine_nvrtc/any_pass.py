@@ -7,13 +7,22 @@ import math
 import struct
 from collections.abc import Sequence
 
-from convengine.backend import Activation, Axis, Layout, Problem, TensorSpec, UnsupportedError
+from convengine.backend import (
+    Activation,
+    Axis,
+    Layout,
+    Problem,
+    TensorSpec,
+    UnsupportedError,
+    packed_encodings,
+)
 from convengine_nvrtc.geometry import UNIT_AXIS, VECTOR_BYTES, ceil_div, round_up
 
 _MAX_INDEX = 2**30  # Leaves an int room for the tiles and windows that overhang a tensor.
 _ACTIVATIONS = {activation: code for code, activation in enumerate((None, *Activation))}
+ROLES = "bias", "side_input", "w_scale"  # The addresses of a Pass, after those of x, w and y.
 _NO_STRIDES = (0,) * 5
-_LAYOUTS = {axes: struct.Struct(f"{'q4i' * 4}2q{'6I8i' * axes}15I6i4f4x") for axes in (1, 2, 3)}
+_LAYOUTS = {axes: struct.Struct(f"{'q4i' * 4}2q{'6I8i' * axes}15I6i2f4x") for axes in (1, 2, 3)}
 
 
 def has_channels_innermost(spec: TensorSpec) -> bool:
@@ -148,8 +157,9 @@ class Pass:
             epilogue.side_input is not None,
             _ACTIVATIONS[epilogue.activation],
             self.result_run(4) == 4,
-            *epilogue.all_scalars,
-        )
+            epilogue.alpha,
+            epilogue.beta,
+        ) + packed_encodings(problem)
 
 
 def _run(spec: TensorSpec, strides: Sequence[int], channels: int, most: int) -> int:

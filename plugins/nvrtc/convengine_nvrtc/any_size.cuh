@@ -11,6 +11,9 @@
 #include "indices.cuh"
 
 using Element = ELEMENT;
+using Weight = OperandsOf<Element>::Weight;
+using Result = OperandsOf<Element>::Result;
+using Side = OperandsOf<Element>::Side;
 
 // A tensor's strides. For the weights, `outer` is that of the channel that the pass writes.
 struct Strides {
@@ -29,10 +32,12 @@ enum BiasKind { kNoBias, kElementBias, kFloatBias };
 
 // A kernel's parameter, or the most of it.
 struct Pass {
-    const Element *source, *weights;
-    Element* target;
+    const Element* source;
+    const Weight* weights;
+    Result* target;
     const void* bias;
-    const Element* side;
+    const Side* side;
+    const float* w_scale;
     Strides source_strides, weight_strides, target_strides, side_strides;
     long long group_stride, bias_stride;
     Axis axes[AXES];
@@ -42,7 +47,8 @@ struct Pass {
     int bias_kind, has_side, activation;
     int has_result_vectors;  // Whether each four channels of a group are an aligned vector in `target` and
                              // `side`.
-    float conv_scale, side_scale, alpha, beta;
+    float alpha, beta;
+    Encodings encodings;
 };
 
 // One phase of the stride. A forward pass has only one.
@@ -135,13 +141,13 @@ struct Window {
 
 // The weights that one output channel sums.
 struct Filter {
-    const Element* start;
+    const Weight* start;
 
     Filter() = default;
     __device__ Filter(const Pass& a, int group, int output)
         : start(a.weights + group * a.group_stride + output * a.weight_strides.outer) {}
 
-    __device__ const Element* address(const Term& term) const { return start + term.weight_offset; }
+    __device__ const Weight* address(const Term& term) const { return start + term.weight_offset; }
     __device__ bool holds(const Pass&, const Term& term) const { return term.exists; }
 };
 
@@ -152,9 +158,14 @@ __device__ inline float bias_of(const Pass& a, int channel) {
     return a.bias_kind == kFloatBias ? static_cast<const float*>(a.bias)[offset] : 0;
 }
 
+// What a channel's sums are multiplied by.
+__device__ inline float factor_of(const Pass& a, int channel) {
+    return kQuantized ? a.encodings.unit * a.w_scale[channel] : a.encodings.unit;
+}
+
 // Out of line, since a copy for each output would double the time to compile.
 __device__ __noinline__ float activate_any(Activation kind, float x, float alpha, float beta) {
-    return activate_for<Element>(kind, x, alpha, beta);
+    return activate_for<Result>(kind, x, alpha, beta);
 }
 
 // Where one position's outputs go.
@@ -175,30 +186,30 @@ struct Destination {
         }
     }
 
-    // Stores activation(conv_scale * sum + side_scale * side + bias) for `count` channels from `first` on, of
-    // at most N. With `vectors`, both tensors hold them as one aligned vector.
+    // Stores activation(value + side_scale * side) for `count` channels from `first` on, of at most N. The
+    // values are sums with their factors and biases. With `vectors`, both tensors hold them as one aligned
+    // vector.
     template <int N>
-    __device__ void write(const Pass& a, int first, int count, bool vectors, const float* sums,
-                          const float* biases) const {
+    __device__ void write(const Pass& a, int first, int count, bool vectors, const float* biased) const {
         if (!exists) return;
         float values[N] = {};
         if (a.has_side) {
             const long long step = a.side_strides.channel;
-            const Element* const side = a.side + side_offset + first * step;
-            if (vectors) load<N>(values, side);
+            const Side* const side = a.side + side_offset + first * step;
+            if (vectors) load<N>(values, side, true, a.encodings.side_zero_point);
             else
-                UNROLL (i, N) values[i] = value_of(side + i * step, i < count);
+                UNROLL (i, N) values[i] = value_of(side + i * step, i < count, a.encodings.side_zero_point);
         }
         const Activation kind = Activation(a.activation);
-        UNROLL (i, N) values[i] = a.conv_scale * sums[i] + a.side_scale * values[i] + biases[i];
+        UNROLL (i, N) values[i] = biased[i] + a.encodings.side_scale * values[i];
         if (kind == Activation::relu)
             UNROLL (i, N) values[i] = activate(Activation::relu, values[i], 0.f, 0.f);
         else if (a.activation)
             UNROLL (i, N) values[i] = activate_any(kind, values[i], a.alpha, a.beta);
         const long long step = a.target_strides.channel;
-        Element* const target = a.target + target_offset + first * step;
-        if (vectors) return store<N>(target, values);
+        Result* const target = a.target + target_offset + first * step;
+        if (vectors) return store_results<N>(a.encodings, target, values);
         UNROLL (i, N)
-            if (i < count) store<1>(target + i * step, values + i);
+            if (i < count) store_results<1>(a.encodings, target + i * step, values + i);
     }
 };

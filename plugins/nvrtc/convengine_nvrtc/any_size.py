@@ -17,9 +17,10 @@ from convengine.backend import (
     Note,
     Problem,
     Source,
+    encoding_macros,
 )
-from convengine_nvrtc.any_pass import Pass, has_channels_innermost
-from convengine_nvrtc.geometry import ceil_div
+from convengine_nvrtc.any_pass import ROLES, Pass, has_channels_innermost
+from convengine_nvrtc.geometry import ceil_div, sums_exactly_in_floats
 
 NAMES = "gemm", "plain"
 # The rows and columns of each tile of gemm.cu, the largest first, with its depth in words. A small tile is
@@ -33,13 +34,21 @@ _COMPILE_S = 0.5
 _SMALL_WORK, _SHORT_SUM_BYTES, _FEW_OUTPUTS = 2**31, 2**12, 2**20  # Each is some 10 microseconds on an H200.
 
 
+def takes(problem: Problem) -> bool:
+    """Whether one of the kernels can run a problem. Only plain.cu has integers."""
+    if problem.kind.result == "w" or problem.prologue or problem.epilogue.slope:
+        return False
+    channels = max(problem.x.shape[1], problem.y.shape[1]) // problem.groups
+    return not problem.encodings or (channels <= _MAX_PLAIN_CHANNELS and sums_exactly_in_floats(problem))
+
+
 def candidates(problem: Problem, gpu: Gpu, has_rivals: bool = False) -> Iterator[Candidate]:
     """The one kernel that suits the problem and, if that rounds to TF32, its twin that does not.
 
     One that is expected to lose is UNLIKELY, unless the backend `has_rivals` to it that would oust it from a
     tuning. It must be checked there to be lent.
     """
-    if problem.kind.result == "w" or problem.prologue or problem.epilogue.slope:
+    if not takes(problem):
         return
     pass_, notes = Pass(problem), frozenset([Note.UNLIKELY] * (not has_rivals and not may_lead(problem)))
     if max(pass_.inputs, pass_.outputs) <= _MAX_PLAIN_CHANNELS:
@@ -63,7 +72,7 @@ def may_lead(problem: Problem) -> bool:
     """Whether a pass is so small that a cheap launch counts for more than a library's better kernel."""
     itemsize = problem.dtype.itemsize
     return (
-        problem.kind.result != "w"
+        takes(problem)
         and problem.flops * itemsize <= _SMALL_WORK
         and problem.terms * itemsize <= _SHORT_SUM_BYTES
         and problem.result.size <= _FEW_OUTPUTS
@@ -78,7 +87,11 @@ def build(problem: Problem, candidate: Candidate, gpu: Gpu) -> Kernel:
     if candidate.name == "plain":
         cuts = pass_.outputs * problem.groups, ceil_div(pass_.positions, _PLAIN_POSITIONS)
         count = math.prod(cuts) * pass_.phases
-        source, blocks, shared_bytes = plain_source(*common), ceil_div(count, _THREADS), 0
+        source, blocks, shared_bytes = (
+            plain_source(*common, **encoding_macros(problem)),
+            ceil_div(count, _THREADS),
+            0,
+        )
     else:
         tile = int(candidate.params["tile"])
         cuts = ceil_div(pass_.outputs, tile), ceil_div(pass_.positions, tile)
@@ -91,14 +104,16 @@ def build(problem: Problem, candidate: Candidate, gpu: Gpu) -> Kernel:
         rivals = (gemm_source(*family, other, *usual) for other in reversed(TILES))
     arguments = pass_.arguments(cuts, count)
     launcher = gpu.load(source, "convolve", _THREADS, shared_bytes, rivals).launcher(blocks)
-    roles = problem.kind.inputs[0], "w", problem.kind.result, "bias", "side_input"
+    roles = problem.kind.inputs[0], "w", problem.kind.result, *ROLES
     return Kernel(launcher.bind(roles, arguments), resident_bytes=len(arguments))
 
 
 @functools.cache
-def plain_source(dtype: DType, axes: int, transposed: bool, channels_innermost: bool) -> Source:
+def plain_source(
+    dtype: DType, axes: int, transposed: bool, channels_innermost: bool, **macros: object
+) -> Source:
     """The source of plain.cu for one family of passes."""
-    defines = _defines(dtype, axes, transposed, channels_innermost)
+    defines = _defines(dtype, axes, transposed, channels_innermost) | macros
     return Source.of(__package__, "plain.cu", THREADS=_THREADS, POSITIONS=_PLAIN_POSITIONS, **defines)
 
 

@@ -59,7 +59,20 @@ class NvrtcBackend:
     name = "nvrtc"
     device_type = "cuda"
     api_version = 1
-    features = frozenset({"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh", "prelu", "prologue"})
+    features = frozenset(
+        {
+            "hardswish",
+            "hardsigmoid",
+            "mish",
+            "clip",
+            "gelu_tanh",
+            "prelu",
+            "prologue",
+            "int8",
+            "rounded_sums",
+            "table",
+        }
+    )
 
     def fingerprint(self, device: str) -> str:
         return f"{gpu_for(device).compiler}, {source_digest(*_SOURCES)}"
@@ -75,6 +88,8 @@ class NvrtcBackend:
         general = pipeline.candidates(problem, gpu) or any_size.candidates(problem, gpu, bool(own))
         if offered := [*own, *general]:
             return offered
+        if problem.encodings:
+            raise UnsupportedError("its kernel for a dense quantized layer needs prepacked weights")
         if problem.kind.result != "w":
             raise UnsupportedError(
                 "it fuses a prologue or a PReLU only into dense layers with constant weights"
@@ -86,15 +101,12 @@ class NvrtcBackend:
 
     def estimated_cost(self, problem: Problem) -> float:
         """Ranks it before cuDNN where it has a kernel for the shape, the problem is tiny, or it fuses on
-        Hopper's warpgroups. Otherwise it comes last.
+        Hopper's warpgroups or on integers. Otherwise it comes last.
         """
         if problem.dtype is DType.FLOAT64:
             return math.inf
-        fuses = (
-            problem.dtype.itemsize == 2
-            and pipeline.takes(problem)
-            and gpu_for(problem.device).capability == 90
-        )
+        is_on_warpgroups = problem.dtype.itemsize == 2 and gpu_for(problem.device).capability == 90
+        fuses = pipeline.takes(problem) and (is_on_warpgroups or problem.encodings)
         return 1 if fuses or _offers(problem) or any_size.may_lead(problem) else math.inf
 
     def adapt(self, problem: Problem, candidate: Candidate) -> Candidate:

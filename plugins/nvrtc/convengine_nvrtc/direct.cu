@@ -1,5 +1,5 @@
 // Forward and backward-data passes as direct float32 sums on the CUDA cores, for groups with few channels.
-// Tensors may have any strides.
+// Tensors may have any strides. Integers must have few enough terms for those sums to be exact.
 //
 // A thread computes a ROWS x COLUMNS register tile of one output plane, for one unit. A unit is a set of
 // output channels: OWN_OUTPUTS of each of OWN_GROUPS groups. The thread walks down the tile's input patch and
@@ -13,7 +13,6 @@
 #include "tiles.cuh"
 
 using Input = Tensor<INPUT>;
-using Output = Tensor<OUTPUT>;
 using Rows = TiledAxis<Height, ROWS, TRANSPOSED>;
 using Columns = TiledAxis<Width, COLUMNS, TRANSPOSED>;
 
@@ -93,6 +92,8 @@ __device__ int input_plane_of(int plane, int tap) {
 
 extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments a) {
     __shared__ Filter filters[kRounds][Depth::taps];
+    __shared__ Table table;
+    a.encodings.share(table);
     Digits block{blockIdx.x};
     const int first_unit = block.take(ceil_div(kUnits, UNITS)) * UNITS;
     if (!PREPACKED) await_earlier_kernels();
@@ -109,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
     const int patch_left = Columns::patch_origin(left), patch_top = Rows::patch_origin(top);
 
     float sums[ROWS][COLUMNS][kWrites] = {};
-    prefetch_bias(a, unit * kWrites);
+    Affine::prefetch(a, unit * kWrites);
 #pragma unroll 1
     for (int step = 0; step < kRounds * Depth::taps; ++step) {
         const int round = step / Depth::taps, z = step % Depth::taps, input_plane = input_plane_of(plane, z);
@@ -123,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
             if (!UNROLLED && !inside) continue;
             float values[Columns::Patch::count][kReads];
             read_row<Input, Columns::Patch>(values, patch + Rows::Patch::at(i) * Input::row, patch_left,
-                                            inside);
+                                            inside, a.encodings.x_zero_point);
             UNROLL (y, ROWS)
                 if (const int tap = Rows::tap(i, y); tap >= 0)
                     accumulate(sums[y], values, filters[round][z][tap], unit_in_block());
@@ -131,18 +132,20 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
     }
 
     const int channel = unit * kWrites;
-    float bias[kWrites];
-    UNROLL (c, kWrites) bias[c] = bias_of(a, channel + c);
+    Affine affines[kWrites];
+    UNROLL (c, kWrites) affines[c] = Affine(a, channel + c);
     UNROLL (y, ROWS) {
         if (!Rows::Tile::holds(top, Rows::Tile::at(y))) break;
         const int row = top + Rows::Tile::at(y);
         float side[COLUMNS][kWrites] = {};
 #ifdef SIDE
         read_row<Tensor<SIDE>, Columns::Tile>(side, Tensor<SIDE>::at(a, sample, channel, plane, row, left),
-                                              left, true);
+                                              left, true, a.encodings.side_zero_point);
 #endif
         UNROLL (x, COLUMNS)
-            UNROLL (c, kWrites) sums[y][x][c] = apply_epilogue(a, sums[y][x][c], bias[c], side[x][c]);
-        write_row<Output, Columns::Tile>(Output::at(a, sample, channel, plane, row, left), sums[y], left);
+            UNROLL (c, kWrites)
+                sums[y][x][c] = apply_epilogue(a, sums[y][x][c], affines[c], side[x][c], table);
+        write_row<Output, Columns::Tile>(Output::at(a, sample, channel, plane, row, left), sums[y], left,
+                                         a.encodings);
     }
 }

@@ -7,7 +7,14 @@ from collections import Counter
 from typing import NamedTuple
 
 from convengine.backend import Axis, Gpu, Note
-from convengine_nvrtc.geometry import VECTOR_BYTES, Geometry, ceil_div, divisors
+from convengine_nvrtc.geometry import (
+    TABLE_BYTES,
+    VECTOR_BYTES,
+    Geometry,
+    ceil_div,
+    divisors,
+    sums_exactly_in_floats,
+)
 from convengine_nvrtc.launch import REDUCE_WARPS, LaunchConfiguration, wall_cycles
 
 _MAX_NARROWER_CHANNELS = 8  # In a group. With more on both sides, only the tensor cores can keep up.
@@ -17,7 +24,8 @@ _MAX_REGISTERS = 200
 _KEPT_WEIGHTS = 48  # About how many the compiler leaves in registers.
 _MAX_UNROLLED_PRODUCTS = 2000
 _MAX_COMPILE_S = 1.35
-_STATIC_SHARED_BYTES = 48 * 2**10
+_STATIC_SHARED_BYTES = 48 * 2**10 - TABLE_BYTES
+_CONVERSION_INSTRUCTIONS = {1: 2, 2: 1, 4: 0}  # For an element of so many bytes.
 
 
 class Direct(NamedTuple):
@@ -42,6 +50,8 @@ class Direct(NamedTuple):
         channels = min(geometry.inputs, geometry.outputs)
         is_heavy = geometry.groups == 1 and channels > 1 and channels * geometry.taps > _MAX_DENSE_PRODUCTS
         if channels > _MAX_NARROWER_CHANNELS or is_heavy:
+            return {}
+        if geometry.problem.encodings and not sums_exactly_in_floats(geometry.problem):
             return {}
         taps = geometry.height.taps
         bands = (
@@ -203,7 +213,7 @@ class _TilingModel:
         across = 1 if along > 1 else g.across(role, step)
         accesses = rows * channels // along * (ceil_div(columns, across) + (across > 1 and columns > step))
         apart_bytes = (channels if g.channels_innermost else step) * g.itemsize
-        conversions = rows * columns * channels * (g.itemsize == 2)
+        conversions = rows * columns * channels * _CONVERSION_INSTRUCTIONS[g.itemsize]
         return 2 * accesses + conversions, accesses * max(min(apart_bytes, 128) / 4, 2)
 
     def cycles(self, gpu: Gpu) -> float:

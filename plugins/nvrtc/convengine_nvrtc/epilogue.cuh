@@ -4,30 +4,39 @@
 
 #include "problem.cuh"
 
-// A channel's bias, or 0 if there is none.
-__device__ inline float bias_of(const Arguments& a, int channel) {
-#ifdef BIAS
-    return value_of(Tensor<BIAS>::at(a, 0, channel));
-#else
-    return 0;
-#endif
-}
+using Output = Tensor<OUTPUT>;
 
-// Asks for a channel's bias, which would otherwise be waited for after the sums.
-__device__ inline void prefetch_bias(const Arguments& a, int channel) {
-#ifdef BIAS
-    prefetch_constant(Tensor<BIAS>::at(a, 0, channel));
-#endif
-}
+// What one output channel's sums are multiplied by, and its bias.
+struct Affine {
+    float factor, bias = 0;
 
-// Computes activation(conv_scale * sum + side_scale * side + bias).
-__device__ inline float apply_epilogue(const Arguments& a, float sum, float bias, float side) {
-    if (SCALED) sum *= a.conv_scale;
+    Affine() = default;
+    __device__ Affine(const Arguments& a, int channel) : factor(a.encodings.unit) {
+        if (kQuantized) factor *= a.w_scale[channel];
+#ifdef BIAS
+        bias = value_of(Tensor<BIAS>::at(a, 0, channel));
+#endif
+    }
+
+    // Asks for those of a channel, which would otherwise be waited for after the sums.
+    __device__ static void prefetch(const Arguments& a, int channel) {
+        if (kQuantized) prefetch_constant(a.w_scale + channel);
+#ifdef BIAS
+        prefetch_constant(Tensor<BIAS>::at(a, 0, channel));
+#endif
+    }
+};
+
+// Computes activation(factor * sum + bias + side_scale * side).
+__device__ inline float apply_epilogue(const Arguments& a, float sum, Affine affine, float side,
+                                       const Table& table) {
+    if (SCALED || kQuantized) sum *= affine.factor;
+#ifdef BIAS
+    sum += affine.bias;
+#endif
+    sum = a.encodings.rounded(sum, table);
 #ifdef SIDE
-    sum += a.side_scale * side;
+    sum += a.encodings.side_scale * side;
 #endif
-#ifdef BIAS
-    sum += bias;
-#endif
-    return activate_for<Weights<WEIGHTS>::Element>(Activation::ACTIVATION, sum, a.alpha, a.beta);
+    return activate_for<Output::Element>(Activation::ACTIVATION, sum, a.alpha, a.beta);
 }

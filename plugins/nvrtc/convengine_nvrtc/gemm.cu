@@ -46,7 +46,7 @@ struct Loader {
             UNROLL (i, kOwn) {
                 const Element* const from = rows[i].address(term);
                 const bool inside = rows[i].holds(a, term);
-                if (!Vectors) held[i].lane[e / kPerWord] |= bits_of(from, inside) << e % kPerWord * 16;
+                if (!Vectors) held[i].lane[e / kPerWord] |= bits_of(from, inside, e);
                 else if (inside) held[i] = *reinterpret_cast<const Piece*>(from);
             }
         }
@@ -155,9 +155,11 @@ extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments 
     for (unsigned index = threadIdx.x; index < ROWS * COLUMNS / 4; index += kThreads) {
         const int row = TARGET_CHANNELS ? index / (COLUMNS / 4) : index % ROWS;
         const int quad = TARGET_CHANNELS ? index % (COLUMNS / 4) : index / ROWS, column = left + 4 * quad;
-        const Quad own = staged[row][quad], its_biases = biases[quad];
+        Quad own = staged[row][quad];
+        const Quad its_biases = biases[quad];
+        UNROLL (i, 4) own.lane[i] = a.encodings.unit * own.lane[i] + its_biases.lane[i];
         if (column < outputs)
             destinations[row].write<4>(a, group * outputs + column, outputs - column,
-                                       TARGET_CHANNELS && a.has_result_vectors, own.lane, its_biases.lane);
+                                       TARGET_CHANNELS && a.has_result_vectors, own.lane);
     }
 }

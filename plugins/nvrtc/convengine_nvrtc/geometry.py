@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from convengine.backend import Axis, Layout, Operands, Problem, Source, TensorSpec
+from convengine.backend import Axis, Layout, Operands, Problem, Source, TensorSpec, encoding_macros
 
 VECTOR_BYTES = 16
+TABLE_BYTES = 256  # The most shared memory that encodings.cuh's Table takes.
 UNIT_AXIS = Axis(wide=1, narrow=1, taps=1, stride=1, dilation=1, before=0, after=0)
 
 
@@ -23,6 +24,11 @@ def round_up(a: int, b: int) -> int:
 def divisors(number: int, most: int) -> list[int]:
     """The divisors of `number` up to `most`, in ascending order."""
     return [d for d in range(1, min(number, most) + 1) if number % d == 0]
+
+
+def sums_exactly_in_floats(problem: Problem) -> bool:
+    """Whether float32 holds every partial sum of a quantized problem's integers."""
+    return problem.terms * 255 * 128 <= 2**24
 
 
 class Geometry:
@@ -87,6 +93,7 @@ class Geometry:
             PREPACKED=self.problem.prepacked,
             SCALED=epilogue.conv_scale != 1,
             ACTIVATION=epilogue.activation or "none",
+            **encoding_macros(self.problem),
             **defines,
         )
 

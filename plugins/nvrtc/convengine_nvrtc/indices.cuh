@@ -1,7 +1,7 @@
 // Integer helpers that all kernels share.
 #pragma once
 
-#include <numbers.cuh>
+#include <encodings.cuh>
 
 __device__ constexpr int floor_div(int a, int b) { return a / b - (a % b < 0); }
 __device__ constexpr int ceil_div(int a, int b) { return floor_div(a + b - 1, b); }
@@ -34,8 +34,8 @@ struct Digits {
 
 // Loads one element as a float32, or gives 0 if it is not `inside` its tensor.
 template <typename T>
-__device__ inline float value_of(const T* element, bool inside = true) {
+__device__ inline float value_of(const T* element, bool inside = true, int zero_point = 0) {
     float value;
-    load<1>(&value, element, inside);
+    load<1>(&value, element, inside, zero_point);
     return value;
 }

@@ -6,13 +6,13 @@ import math
 import struct
 from typing import NamedTuple
 
-from convengine.backend import Gpu, Kernel, Packing, Problem, Run, Source, chain
+from convengine.backend import Gpu, Kernel, Packing, Problem, Run, Source, chain, packed_encodings
 from convengine_nvrtc.geometry import ceil_div
 
 REDUCE_WARPS = 16  # The warps in a thread block of split_k.cuh's reduction.
 _PACK_THREADS = 128
 _FRAGMENT_BYTES = 8
-_ADDRESSES = "x", "w", "y", "bias", "side_input", "packed", "workspace"  # In problem.cuh's Arguments.
+_ADDRESSES = "x", "w", "y", "bias", "side_input", "packed", "w_scale", "workspace"  # In problem.cuh.
 
 
 class LaunchConfiguration(NamedTuple):
@@ -51,7 +51,8 @@ def build_kernel(launch: LaunchConfiguration, problem: Problem, gpu: Gpu) -> Ker
     source, epilogue = launch.source, problem.epilogue
     function = gpu.load(source, "convolve", launch.threads, launch.shared_bytes)
     splits = split_count(launch.max_splits, launch.blocks, function.resident_blocks)
-    constants = struct.pack("2i4f", problem.x.shape[0], splits, *epilogue.all_scalars)
+    constants = struct.pack("2i2f", problem.x.shape[0], splits, epilogue.alpha, epilogue.beta)
+    constants += packed_encodings(problem)
     convolve = function.launcher(launch.blocks * splits).bind(_ADDRESSES, constants)
 
     def helper(name: str, threads: int, blocks: int) -> Run:

@@ -21,12 +21,14 @@ def suits_tensor_cores(geometry: Geometry, gpu: Gpu) -> bool:
         and min(geometry.inputs, geometry.outputs) <= _MAX_NARROWER_CHANNELS
         and geometry.taps <= _MAX_TAPS
         and geometry.height.narrow >= _MIN_ROWS
-        and not is_depthwise
+        and not (is_depthwise and geometry.itemsize > 1)  # Bytes cost the CUDA cores more to convert.
     )
 
 
 def tensor_core_notes(geometry: Geometry) -> frozenset[Note]:
     """The notes of the tensor-core kernels: INDIRECT, as they pad channels, taps and groups with zeros."""
+    if geometry.problem.encodings:  # Integers are exact, and have no NaN to spread.
+        return frozenset()
     return frozenset({Note.INDIRECT, Note.TF32} if geometry.itemsize == 4 else {Note.INDIRECT})
 
 

@@ -18,7 +18,6 @@
 #include "staging.cuh"
 
 using Input = Tensor<INPUT>;
-using Output = Tensor<OUTPUT>;
 
 // Maps the GEMM's positions and filter steps on one axis to indices of the tensors. Position `q` and step `u`
 // read input `q * stride + u * gap - Lead`. Phase `p` of that position is output `q * phases + p - Shift`.
@@ -98,7 +97,7 @@ __device__ Fragment fragment_of(const Arguments& a, const ChannelBlock& channels
             const int word = 8 * k_block + 4 * half + quarter, x = X::tap(word / WORDS, to.x);
             const int input = word % WORDS * kPerWord + part - to.channel / OUTPUTS * INPUTS;
             const auto* weight = Weights<WEIGHTS>::at(a, group, to.channel % OUTPUTS, input, z, y, x);
-            fragment.lane[half] |= bits_of(weight, (z | y | x) >= 0 && within(input, INPUTS)) << 16 * part;
+            fragment.lane[half] |= bits_of(weight, (z | y | x) >= 0 && within(input, INPUTS), part);
         }
     return {rounded<Element>(fragment.lane[0]), rounded<Element>(fragment.lane[1])};
 }
@@ -112,7 +111,21 @@ extern "C" __global__ void pack(const Arguments a) {
             fragment_of(a, ChannelBlock(index / kFragments), index % kFragments);
 }
 
-using Sums = float[WARP_ROWS][WARP_OCTETS][4];
+using Sums = Sum[WARP_ROWS][WARP_OCTETS][4];
+
+// Starts each sum at minus what an input that is all zero point would give.
+__device__ void subtract_zero_point(Sums& sums, const Filter& filter, int zero_point) {
+    const unsigned word = repeated(zero_point);
+    Sum totals[WARP_OCTETS][4] = {};
+    const Fragment* const own = reinterpret_cast<const Fragment*>(&filter) + threadIdx.x % 32;
+#pragma unroll 4
+    for (int step = 0; step < Z::steps * kKBlocks * Y::steps; ++step)
+        UNROLL (octet, WARP_OCTETS)
+            multiply(totals[octet], {word, word, word, word}, own[(step * WARP_OCTETS + octet) * 32].lane);
+    UNROLL (row, WARP_ROWS)
+        UNROLL (octet, WARP_OCTETS)
+            UNROLL (i, 4) sums[row][octet][i] = -totals[octet][i % 2];
+}
 
 // Computes one warp tile. An MMA's 16 positions are 8 columns of two rows that are WARP_ROWS apart. So the
 // input fragment that one row of positions uses with a filter row is, register for register, the one that the
@@ -143,8 +156,8 @@ __device__ void accumulate(Sums& sums, const unsigned* corner, const Filter& fil
 }
 
 // Applies the epilogue to a warp tile, and stores what lies inside the output.
-__device__ void write(const Sums& sums, const Arguments& a, int merged_group, int chunk, int sample,
-                      int plane, int top, int left) {
+__device__ void write(const Sums& sums, const Arguments& a, const Table& table, int merged_group, int chunk,
+                      int sample, int plane, int top, int left) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int held = 0; held < 2 * WARP_OCTETS; held += kVector) {
@@ -152,8 +165,8 @@ __device__ void write(const Sums& sums, const Arguments& a, int merged_group, in
         const int channel = merged_group * kOutputs + to.channel;
         const int z = Z::output(plane, to.z), x = X::output(left + lane / 4, to.x);
         if (to.z >= Z::phases || !within(z, Z::outputs) || !within(x, X::outputs)) continue;
-        float bias[kVector];
-        UNROLL (c, kVector) bias[c] = bias_of(a, channel + c);
+        Affine affines[kVector];
+        UNROLL (c, kVector) affines[c] = Affine(a, channel + c);
         UNROLL (row, 2 * WARP_ROWS) {
             const int y = Y::output(top + row, to.y);
             if (!within(y, Y::outputs)) continue;
@@ -162,13 +175,14 @@ __device__ void write(const Sums& sums, const Arguments& a, int merged_group, in
             constexpr int kSide = smaller(kVector, Tensor<SIDE>::along);
 #pragma unroll
             for (int c = 0; c < kVector; c += kSide)
-                load<kSide>(values + c, Tensor<SIDE>::at(a, sample, channel + c, z, y, x));
+                load<kSide>(values + c, Tensor<SIDE>::at(a, sample, channel + c, z, y, x), true,
+                            a.encodings.side_zero_point);
 #endif
             UNROLL (c, kVector) {
                 const float sum = sums[row % WARP_ROWS][(held + c) / 2][row / WARP_ROWS * 2 + (held + c) % 2];
-                values[c] = apply_epilogue(a, sum, bias[c], values[c]);
+                values[c] = apply_epilogue(a, sum, affines[c], values[c], table);
             }
-            store<kVector>(Output::at(a, sample, channel, z, y, x), values);
+            store_results<kVector>(a.encodings, Output::at(a, sample, channel, z, y, x), values);
         }
     }
 }
@@ -178,11 +192,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
     Fragment* const fragments = reinterpret_cast<Fragment*>(shared_tile + Staged::words);
     const int number = blockIdx.x % ChannelBlock::count, split = blockIdx.x / ChannelBlock::count;
     const ChannelBlock channels(number);
+    __shared__ Table table;
+    a.encodings.share(table);
+    const int zero_point = a.encodings.x_zero_point;
     if constexpr (PREPACKED) {
         const Fragment* packed = static_cast<const Fragment*>(a.operand[5]) + number * kFragments;
         for (int i = 2 * threadIdx.x; i < kFragments; i += 2 * kThreads)
             start_copy(fragments + i, packed + i, true);
-        prefetch_bias(a, channels.first_merged_group * kOutputs);
+        Affine::prefetch(a, channels.first_merged_group * kOutputs);
         await_earlier_kernels();
     } else {
         await_earlier_kernels();
@@ -198,7 +215,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
         const int plane = digits.take(Z::positions), sample = digits.rest;
         Staged::fill<Z::inputs, Y::inputs, X::inputs>(
             shared_tile, Input::at(a, sample, channels.first_merged_group * kInputs), Z::input(plane),
-            Y::input(top), X::input(left), Z::gap);
+            Y::input(top), X::input(left), Z::gap, zero_point);
         await_shared_tiles();
 #pragma unroll 1
         for (int warp_tile = threadIdx.x / 32;
@@ -207,12 +224,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
             const int filter_chunk = parts.take(kFilterChunks), x = parts.take(COLUMNS / 8) * 8,
                       y = parts.rest * 2 * WARP_ROWS;
             if (left + x >= X::positions || top + y >= Y::positions) continue;
+            const Filter& filter = reinterpret_cast<const Filter*>(fragments)[filter_chunk];
             Sums sums = {};
+            if (zero_point) subtract_zero_point(sums, filter, zero_point);
             accumulate(sums,
                        shared_tile + y * Y::stride * Staged::row + x * X::stride * PITCH +
                            filter_chunk / CHUNKS * WORDS,
-                       reinterpret_cast<const Filter*>(fragments)[filter_chunk]);
-            write(sums, a, channels.first_merged_group + filter_chunk / CHUNKS,
+                       filter);
+            write(sums, a, table, channels.first_merged_group + filter_chunk / CHUNKS,
                   channels.first_chunk + filter_chunk % CHUNKS, sample, plane, top + y, left + x);
         }
         __syncthreads();

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from convengine.backend import Axis, Gpu, Note
-from convengine_nvrtc.geometry import Geometry, ceil_div, divisors, round_up
+from convengine_nvrtc.geometry import TABLE_BYTES, Geometry, ceil_div, divisors, round_up
 from convengine_nvrtc.launch import LaunchConfiguration, split_count, wall_cycles
 from convengine_nvrtc.merged_groups import group_mergings, suits_tensor_cores, tensor_core_notes
 
@@ -158,7 +158,7 @@ class _TilingModel:
     def fits(self) -> bool:
         """Whether the tiling stays within the GPU's limits and the kernel's own."""
         return (
-            self.shared_bytes <= self._gpu.shared_bytes
+            self.shared_bytes + TABLE_BYTES <= self._gpu.shared_bytes
             and self._registers <= _MAX_REGISTERS
             and (2 * self._warp_tiles > self.tiling.warps or self.tiling.warps == 4)
         )

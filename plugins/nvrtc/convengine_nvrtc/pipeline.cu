@@ -12,21 +12,28 @@
 // One access takes SOURCE_RUN channels of the source, and RESULT_RUN of the result. Runs of 1 may have any
 // stride. SCALES, SHIFTS and X_ACTIVATION are the prologue. ACTIVATION takes a slope for each channel if
 // SLOPES.
+//
+// Integers are multiplied as they are, in int32. The epilogue takes the zero point's share out of each sum.
 
 #include "stages.cuh"
 
 constexpr int kParts = COLUMNS / 32;  // A thread holds eight channels of each, in two rows.
 constexpr int kRuns = 8 / RESULT_RUN;
 // The parts of the side input that a thread reads at once. If they are few, it does so before the sums.
-constexpr bool kReadsEarly = kParts * sizeof(Element) <= 4 && RESULT_RUN > 1;
+constexpr bool kReadsEarly = kParts * sizeof(Side) <= 4 && RESULT_RUN > 1;
 constexpr int kBatch = kReadsEarly ? kParts : RESULT_RUN == 1 ? 1 : kParts % 2 ? kParts : 2;
 
-using Quad = Packet<float, 4>;
-using Run = Packet<Element, RESULT_RUN>;
+using Quad = Packet<Sum, 4>;
+using Run = Bytes<RESULT_RUN * sizeof(Side)>;
 
 // The start of shared memory. The stages follow it, as many as there are rounds to fill them.
 struct alignas(1024) Header {
-    float biases[COLUMNS], slopes[SLOPES ? COLUMNS : 1];
+    float biases[COLUMNS], slopes[SLOPES ? COLUMNS : 4];
+#ifdef QUANTIZED
+    float factors[COLUMNS];
+    int offsets[COLUMNS];
+#endif
+    Table table;
 #if SPLITS
     Mailbox mailbox;
     Quad inbox[8 * kParts][2][32];
@@ -64,7 +71,7 @@ struct Writer {
         return (long long)(first_channel + 32 * part + run * RESULT_RUN) *
                (RESULT_RUN > 1 ? 1 : strides.channel);
     }
-    __device__ const Element* side(int half, int part, int run) const {
+    __device__ const Side* side(int half, int part, int run) const {
         return a.side + rows[half].side_offset + offset(a.side_strides, part, run);
     }
 
@@ -88,7 +95,7 @@ struct Writer {
     }
 
     // The sum for one of its eight channels.
-    __device__ static float& sum(Sums& sums, int half, int part, int channel) {
+    __device__ static Sum& sum(Sums& sums, int half, int part, int channel) {
         return sums[16 * part + channel / 2 * 4 + 2 * half + channel % 2];
     }
 
@@ -101,7 +108,7 @@ struct Writer {
         UNROLL (part, kParts)
             UNROLL (half, 2)
                 UNROLL (quad, 2) {
-                    float values[4];
+                    Sum values[4];
                     UNROLL (c, 4) values[c] = sum(sums, half, part, 4 * quad + c);
                     header.mailbox.send(&header.inbox[slot(half, part, rank)][quad][lane], owner(half, part),
                                         values);
@@ -125,24 +132,41 @@ struct Writer {
     __device__ void finish(Sums& sums, const Header& header) {
         UNROLL (part, kParts) {
             if (!kReadsEarly && part % kBatch == 0 && a.has_side) read_sides(part);
-            float biases[8], slopes[8];
-            load<8>(biases, header.biases + 32 * part + lane % 4 * 8);
-            if (SLOPES) load<8>(slopes, header.slopes + 32 * part + lane % 4 * 8);
+            const int column = 32 * part + lane % 4 * 8;
+            float biases[8], slopes[8], factors[8];
+            load<8>(biases, header.biases + column);
+            if (SLOPES) load<8>(slopes, header.slopes + column);
+#ifdef QUANTIZED
+            load<8>(factors, header.factors + column);
+            if (a.encodings.x_zero_point) {
+                int offsets[8];
+                load<8>(offsets, header.offsets + column);
+                UNROLL (half, 2)
+                    UNROLL (c, 8) sum(sums, half, part, c) -= offsets[c];
+            }
+#else
+            UNROLL (c, 8) factors[c] = a.encodings.unit;
+#endif
             UNROLL (half, 2)
                 UNROLL (run, kRuns) {
                     if (!holds(half, part, run)) continue;
                     const int first = run * RESULT_RUN;
                     float values[RESULT_RUN], side[RESULT_RUN];
                     UNROLL (c, RESULT_RUN)
-                        values[c] = a.conv_scale * sum(sums, half, part, first + c) + biases[first + c];
+                        values[c] = a.encodings.rounded(
+                            factors[first + c] * sum(sums, half, part, first + c) + biases[first + c],
+                            header.table);
                     if (a.has_side) {
-                        load<RESULT_RUN>(side, sides[half][part % kBatch][run].lane);
-                        UNROLL (c, RESULT_RUN) values[c] += a.side_scale * side[c];
+                        load<RESULT_RUN>(side,
+                                         reinterpret_cast<const Side*>(&sides[half][part % kBatch][run]),
+                                         true, a.encodings.side_zero_point);
+                        UNROLL (c, RESULT_RUN) values[c] += a.encodings.side_scale * side[c];
                     }
                     UNROLL (c, RESULT_RUN)
-                        values[c] = activate_for<Element>(Activation::ACTIVATION, values[c],
-                                                          SLOPES ? slopes[first + c] : a.alpha, a.beta);
-                    store<RESULT_RUN>(
+                        values[c] = activate_for<Result>(Activation::ACTIVATION, values[c],
+                                                         SLOPES ? slopes[first + c] : a.alpha, a.beta);
+                    store_results<RESULT_RUN>(
+                        a.encodings,
                         a.target + rows[half].target_offset + offset(a.target_strides, part, run), values);
                 }
         }
@@ -174,6 +198,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
         prefetch_constant(static_cast<const char*>(a.pass.bias) +
                           channel * a.pass.bias_stride *
                               (a.pass.bias_kind == kFloatBias ? 4 : sizeof(Element)));
+#ifdef QUANTIZED
+    const int packed_column = smaller(left + threadIdx.x, a.packed_columns - 1);
+    const int total =
+        has_channel ? a.totals()[(group * a.phases.value + phase_number) * a.packed_columns + packed_column]
+                    : 0;
+    if (has_channel) prefetch_constant(a.pass.w_scale + channel);
+    a.pass.encodings.share(header.table);
+#endif
 #if SPLITS
     header.mailbox.await_others();
 #endif
@@ -189,6 +221,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
     if (has_channel) {
         header.biases[threadIdx.x] = bias_of(a.pass, channel);
         if (SLOPES) header.slopes[threadIdx.x] = value_of(a.slope + channel);
+#ifdef QUANTIZED
+        header.factors[threadIdx.x] = factor_of(a.pass, channel);
+        header.offsets[threadIdx.x] = total * a.pass.encodings.x_zero_point;
+#endif
     }
 
     Sums sums = {};
@@ -196,8 +232,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
     for (int round = 0, full = 0, spent = STAGES - 1; round < rounds; ++round) {
         finish_groups<STAGES - 2>();
         inputs.transform(stages[full], first + round);
+        if (inputs.pads()) inputs.pad(stages[full], first + round);
 #if UNIT == kWarpgroups
-        if (kHasPrologue || kRounds || SOURCE_RUN == 1) publish_tiles();  // These write with plain stores.
+        // These write with plain stores.
+        if (kHasPrologue || kRounds || SOURCE_RUN == 1 || inputs.pads()) publish_tiles();
 #endif
         __syncthreads();
         accumulate(sums, stages[full].inputs, stages[full].weights, [&] {

@@ -22,9 +22,12 @@ from convengine.backend import (
     Problem,
     Source,
     UnsupportedError,
+    chain,
+    encoding_macros,
 )
-from convengine_nvrtc.any_pass import Pass, divisor
-from convengine_nvrtc.geometry import VECTOR_BYTES, ceil_div, round_up
+from convengine_nvrtc import any_size
+from convengine_nvrtc.any_pass import ROLES, Pass, divisor
+from convengine_nvrtc.geometry import TABLE_BYTES, VECTOR_BYTES, ceil_div, round_up
 
 NAME = "pipeline"
 TILES = (64, 32), (64, 64), (64, 128), (128, 32), (128, 64), (128, 96), (128, 128)
@@ -36,12 +39,13 @@ _OFFERED = 3  # The best of these averaged within 1% of the best of all.
 _COMPILE_S = 0.4
 _MIN_CHANNELS = 8  # In a group, on its wider side.
 _ROUND_BYTES = 128
+_MIN_COPY_BYTES = 4  # Of an asynchronous copy.
 _SAMPLES = 4  # As in stages.cuh.
 _STAGES = 2, 8  # The fewest and the most.
 _PACK_THREADS = 128
 _MAX_PIECES = 2**30
-_ROLES = "packed", "x_scale", "x_shift", "slope", "x", "w", "y", "bias", "side_input"
-_pack_own = struct.Struct("3I6i2f4x").pack
+_ROLES = "packed", "x_scale", "x_shift", "slope", "x", "w", "y", *ROLES
+_pack_own = struct.Struct("3I6i2fi").pack
 
 
 class Tiling(NamedTuple):
@@ -56,7 +60,8 @@ class Tiling(NamedTuple):
 def takes(problem: Problem) -> bool:
     """Whether the kernel can run a problem, and may be the fastest for it."""
     channels = max(problem.x.shape[1], problem.y.shape[1]) // problem.groups
-    return problem.prepacked and problem.kind.result == "y" and channels >= _MIN_CHANNELS
+    is_wide = channels >= _MIN_CHANNELS or bool(problem.encodings and not any_size.takes(problem))
+    return problem.prepacked and problem.kind.result == "y" and is_wide
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Candidate]:
@@ -124,6 +129,7 @@ class Layer:
         prologue, epilogue = problem.prologue, problem.epilogue
         runs = (spec.alignment // spec.dtype.itemsize for spec in self._factors)
         overlaps = any(axis.taps > axis.stride for axis in problem.axes)
+        source_run = math.gcd(pass_.source_run(), *runs)
         return _source(
             ELEMENT=problem.dtype,
             AXES=pass_.rank,
@@ -137,13 +143,14 @@ class Layer:
             UNIT=tiling.unit,
             STAGES=self._stages(tiling),
             RESIDENT=_resident(tiling),
-            SOURCE_RUN=math.gcd(pass_.source_run(), *runs),
+            SOURCE_RUN=source_run if source_run * problem.dtype.itemsize >= _MIN_COPY_BYTES else 1,
             RESULT_RUN=pass_.result_run(8),
             SCALES=bool(prologue.scale),
             SHIFTS=bool(prologue.shift),
             X_ACTIVATION=prologue.activation or "none",
             SLOPES=bool(epilogue.slope),
             ACTIVATION=Activation.LEAKY_RELU if epilogue.slope else epilogue.activation or "none",
+            **encoding_macros(problem),
         )
 
     def kernel(self, tiling: Tiling) -> Kernel:
@@ -166,17 +173,27 @@ class Layer:
             ),
             prologue.alpha,
             prologue.beta,
+            pieces,
         )
         source = self.source(tiling)
         convolve = gpu.load(source, "convolve", 2 * tiling.rows, self._shared_bytes(tiling))
-        pack = gpu.load(source, "pack", _PACK_THREADS).launcher(ceil_div(pieces, _PACK_THREADS))
+        totals = problem.groups * pass_.phases * columns * bool(problem.encodings)
+        pack = chain(
+            *(
+                gpu.load(source, name, _PACK_THREADS)
+                .launcher(ceil_div(count, _PACK_THREADS))
+                .bind(_ROLES, arguments)
+                for name, count in (("pack", pieces), ("total", totals))
+                if count
+            )
+        )
         phases = pass_.transposed and (
             problem.stride,
             problem.dilation,
             [each[0] for each in problem.padding],
         )
         key = repr((NAME, problem.w, problem.groups, phases, tiling.unit == CORES))
-        packing = Packing.of(key, pieces * VECTOR_BYTES, pack.bind(_ROLES, arguments))
+        packing = Packing.of(key, pieces * VECTOR_BYTES + 4 * totals, pack)
         return Kernel(
             convolve.launcher(blocks, tiling.splits).bind(_ROLES, arguments),
             packing=replace(packing, is_all_it_reads=True),
@@ -193,7 +210,9 @@ class Layer:
         return _ROUND_BYTES * (tiling.rows + tiling.columns + 2 * _SAMPLES * bool(self._factors))
 
     def _header_bytes(self, tiling: Tiling) -> int:
-        vectors = 4 * (tiling.columns + (tiling.columns if self._problem.epilogue.slope else 0) + 8)
+        encodings = self._problem.encodings
+        count = 1 + bool(self._problem.epilogue.slope) + 2 * bool(encodings)
+        vectors = 4 * count * tiling.columns + 32 + TABLE_BYTES * bool(encodings and encodings.table)
         return round_up(vectors + 4 * tiling.rows * tiling.columns * (tiling.splits > 1), 1024)
 
     def _stages(self, tiling: Tiling) -> int:

@@ -15,6 +15,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const Arguments a
     const int channel = CHANNELS_INNERMOST ? inner : outer, part = CHANNELS_INNERMOST ? outer : inner;
     unsigned phases = 1;
     UNROLL (i, AXES) phases *= TRANSPOSED ? a.axes[i].stride : 1;
+    __shared__ Table table;
+    a.encodings.share(table);
+    if (kQuantized) __syncthreads();
     await_earlier_kernels();
     if (thread.rest >= phases) return;
 
@@ -28,14 +31,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const Arguments a
     Window windows[POSITIONS];
     UNROLL (i, POSITIONS) windows[i] = Window(a, phase, position(i), group.rest);
 
-    const float bias = bias_of(a, channel);
+    const float bias = bias_of(a, channel), factor = factor_of(a, channel);
     float sums[POSITIONS] = {};
 #pragma unroll 3
     for (int number = 0; number < a.terms; ++number) {
         const Term term(a, phase, number);
         const float weight = value_of(filter.address(term), term.exists);
         UNROLL (i, POSITIONS)
-            sums[i] += weight * value_of(windows[i].address(term), windows[i].holds(a, term));
+            sums[i] += weight * value_of(windows[i].address(term), windows[i].holds(a, term),
+                                         a.encodings.x_zero_point);
     }
-    UNROLL (i, POSITIONS) Destination(a, phase, position(i)).write<1>(a, channel, 1, false, sums + i, &bias);
+    UNROLL (i, POSITIONS) {
+        const float value = a.encodings.rounded(sums[i] * factor + bias, table);
+        Destination(a, phase, position(i)).write<1>(a, channel, 1, false, &value);
+    }
 }

@@ -10,10 +10,12 @@
 // The one parameter of every kernel, as launch.py packs it.
 struct Arguments {
     void* operand[6];  // x, w, y, bias, side input and packed weights.
+    const float* w_scale;
     float* workspace;
     int batch;
     int splits;  // How many thread blocks divide the tiles of the same channels among them.
-    float conv_scale, side_scale, alpha, beta;
+    float alpha, beta;
+    Encodings encodings;
 };
 
 // An activation tensor with constant strides, whose address is operand `Slot`. One aligned vector access can

@@ -6,6 +6,7 @@
 // Its lane l holds rows l / 4 and l / 4 + 8, and columns 2 * (l % 4) and the next of each eight.
 #pragma once
 
+#include <encodings.cuh>
 #include <hopper.cuh>
 
 #include "words.cuh"
@@ -15,7 +16,8 @@
 #define kWarpgroups 2
 
 using Piece = Packet<unsigned, 4>;
-using Sums = float[COLUMNS / 2];
+using Sum = OperandsOf<ELEMENT>::Sum;
+using Sums = Sum[COLUMNS / 2];
 
 constexpr int kPieceTerms = sizeof(Piece) / sizeof(ELEMENT);
 
@@ -35,6 +37,14 @@ __device__ inline void start_product(bfloat16*, float* sums, TilePlace a, TilePl
 template <int Columns>
 __device__ inline void start_product(float32*, float* sums, TilePlace a, TilePlace b) {
     start_product_of_tf32<Columns>(sums, a, b);
+}
+template <int Columns>
+__device__ inline void start_product(int8*, int* sums, TilePlace a, TilePlace b) {
+    start_product_of_int8<Columns>(sums, a, b);
+}
+template <int Columns>
+__device__ inline void start_product(uint8*, int* sums, TilePlace a, TilePlace b) {
+    start_product_of_uint8<Columns>(sums, a, b);
 }
 
 // Covers the columns from `First` on with the widest products.
@@ -68,9 +78,22 @@ __device__ inline void accumulate(Sums& sums, const Piece* inputs, const Piece* 
         UNROLL (j, COLUMNS / 16) {
             load_matrices(pair, weights + place_of(16 * j + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
             UNROLL (half, 2)
-                multiply(static_cast<ELEMENT*>(nullptr),
-                         reinterpret_cast<float (&)[4]>(sums[8 * j + 4 * half]), fragment,
-                         {pair[2 * half], pair[2 * half + 1]});
+                multiply(static_cast<ELEMENT*>(nullptr), reinterpret_cast<Sum(&)[4]>(sums[8 * j + 4 * half]),
+                         fragment, {pair[2 * half], pair[2 * half + 1]});
+        }
+    }
+#elif defined(QUANTIZED)
+#pragma unroll 1
+    for (int piece = 0; piece < 8; ++piece) {
+        Piece rows[2];
+        UNROLL (half, 2) rows[half] = inputs[place_of(top + lane / 4 + 8 * half, piece)];
+        UNROLL (j, COLUMNS / 4) {
+            const Piece column = weights[place_of(j / 2 * 8 + lane % 4 * 2 + j % 2, piece)];
+            UNROLL (half, 2) {
+                Sum& sum = sums[j / 2 * 4 + 2 * half + j % 2];
+                UNROLL (i, 4)
+                    sum = add_byte_products<kFlip<ELEMENT> != 0>(sum, rows[half].lane[i], column.lane[i]);
+            }
         }
     }
 #else

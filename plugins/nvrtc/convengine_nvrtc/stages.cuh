@@ -10,16 +10,26 @@ constexpr bool kHasFactors = SCALES || SHIFTS;
 constexpr bool kHasPrologue = kHasFactors || Activation::X_ACTIVATION != Activation::none;
 constexpr bool kRounds = sizeof(Element) == 4 && UNIT != kCores;  // The tensor cores would truncate.
 
+#ifdef QUANTIZED
+using Slope = float;
+#else
+using Slope = Element;
+#endif
+
 // The one parameter of the kernels, as pipeline.py packs it. The pass's `inputs` count the terms of one
 // filter step, which are whole pieces.
 struct Arguments {
     Piece* packed;
-    const Element *x_scale, *x_shift, *slope;
+    const Element *x_scale, *x_shift;
+    const Slope* slope;
     Pass pass;
     Divisor phases;
     int inputs, rounds, packed_columns, split_bits;
     int scale_stride, shift_stride;  // From one sample to the next.
     float x_alpha, x_beta;
+    int pieces;  // Of the packed weights. For integers, the total of each column's weights follows them.
+
+    __device__ int* totals() const { return reinterpret_cast<int*>(packed + pieces); }
 };
 
 struct Stage {
@@ -38,8 +48,7 @@ __device__ inline void copy_piece(Piece* to, const Element* from, long long step
     } else {
         constexpr int kPerWord = kPieceTerms / 4;
         Piece piece = {};
-        UNROLL (i, kPieceTerms)
-            piece.lane[i / kPerWord] |= bits_of(from + i * step, i < count) << i % kPerWord * 16;
+        UNROLL (i, kPieceTerms) piece.lane[i / kPerWord] |= bits_of(from + i * step, i < count, i);
         *to = piece;
     }
 }
@@ -127,6 +136,17 @@ struct InputLoader {
 #endif
     }
 
+    // Whether padding holds a zero point that is not the 0 which the copies leave.
+    __device__ bool pads() const { return !FLAT && a.pass.encodings.x_zero_point; }
+
+    // Puts that in the padding of the pieces that it has copied.
+    __device__ void pad(Stage& stage, int round) const {
+        const Term term = term_of(round);
+        const unsigned word = repeated(a.pass.encodings.x_zero_point);
+        UNROLL (i, kOwn)
+            if (!holds(i, term)) stage.inputs[place(i)] = {{word, word, word, word}};
+    }
+
     // Applies the prologue to the pieces that it has copied, but not to the padding, and rounds them to TF32.
     __device__ void transform(Stage& stage, int round) const {
         if constexpr (kHasPrologue || kRounds) {
@@ -170,8 +190,13 @@ struct WeightLoader {
     }
 };
 
-// Writes the packed weights: [group, phase, round, column, piece]. Each 32 columns are in the order that
-// leaves a thread with eight neighbouring channels, which it can store as one vector.
+// Each 32 columns of the packed weights are in the order that leaves a thread with eight neighbouring
+// channels, which it can store as one vector.
+__device__ inline int channel_of(int column) {
+    return column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
+}
+
+// Writes the packed weights: [group, phase, round, column, piece].
 extern "C" __global__ void pack(const Arguments a) {
     const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
     Digits digits{index};
@@ -179,7 +204,7 @@ extern "C" __global__ void pack(const Arguments a) {
     const Phase phase(a.pass, Digits{unsigned(digits.take(a.phases))});
     await_earlier_kernels();
     if (digits.rest >= a.pass.groups.value) return;
-    const int output = column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
+    const int output = channel_of(column);
     const bool exists = output < a.pass.outputs.value;
     const Filter filter(a.pass, digits.rest, exists ? output : 0);
     const Term term(a.pass, phase, round * kRoundTerms + (place ^ column % 8) * kPieceTerms);
@@ -188,10 +213,28 @@ extern "C" __global__ void pack(const Arguments a) {
     UNROLL (i, kPieceTerms)
         piece.lane[i / kPerWord] |=
             bits_of(filter.address(term) + (long long)i * a.pass.weight_strides.channel,
-                    exists && term.exists && term.channel + i < a.inputs)
-            << i % kPerWord * 16;
+                    exists && term.exists && term.channel + i < a.inputs, i);
 #if UNIT != kCores
     UNROLL (i, 4) piece.lane[i] = rounded<Element>(piece.lane[i]);
 #endif
     a.packed[index] = piece;
 }
+
+#ifdef QUANTIZED
+// Then adds up the packed weights of each [group, phase, column]. The inputs' zero point times that is in
+// each of its sums, padding included.
+extern "C" __global__ void total(const Arguments a) {
+    const unsigned index = blockIdx.x * blockDim.x + threadIdx.x, filter = index / a.packed_columns;
+    await_earlier_kernels();
+    if (filter >= a.pass.groups.value * a.phases.value) return;
+    int sum = 0;
+    for (int round = 0; round < a.rounds; ++round)
+        UNROLL (place, 8) {
+            const Piece piece =
+                a.packed[((filter * a.rounds + round) * a.packed_columns + index % a.packed_columns) * 8 +
+                         place];
+            UNROLL (i, 4) sum = add_byte_products<false>(sum, kEachByte, piece.lane[i]);
+        }
+    a.totals()[index / 32 * 32 + channel_of(index % 32)] = sum;
+}
+#endif

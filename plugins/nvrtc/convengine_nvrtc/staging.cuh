@@ -7,19 +7,20 @@
 #include "words.cuh"
 
 using Element = Tensor<INPUT>::Element;
+using Sum = OperandsOf<Element>::Sum;
 constexpr int kPerWord = 4 / sizeof(Element);
 constexpr int kThreads = 32 * WARPS;
 // The merged groups that a thread block takes. The macro has the name of the stored param `bundles`.
 constexpr int kMergedGroups = BUNDLES;
 
 // One warp-wide MMA, `sums += a * b`.
-__device__ inline void multiply(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+__device__ inline void multiply(Sum (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
     multiply(static_cast<Element*>(nullptr), sums, a, b);
 }
 
-// A tile of a tensor in shared memory, as [plane][row][column][word], with zeros where it lies outside the
-// tensor. A pixel has `Pitch` words. It begins with `MergedGroups` runs of `Words` words, each of which holds
-// `Channels` channels and then zeros.
+// A tile of a tensor in shared memory, as [plane][row][column][word], with the zero point where it lies
+// outside the tensor. A pixel has `Pitch` words. It begins with `MergedGroups` runs of `Words` words, each of
+// which holds `Channels` channels and then zeros.
 template <typename T, int Planes, int Rows, int Columns, int MergedGroups, int Channels, int Words, int Pitch>
 struct SharedTile {
     static constexpr int pitch = Pitch, row = Columns * Pitch, plane = Rows * row;
@@ -29,7 +30,9 @@ struct SharedTile {
     // the given extents. The copy may be asynchronous: call `await_shared_tiles` before reading it.
     template <int Depth, int Height, int Width>
     __device__ static void fill(unsigned* shared_tile, const Element* channel, int z, int y, int x,
-                                int plane_gap) {
+                                int plane_gap, int zero_point = 0) {
+        Piece blank;
+        UNROLL (i, kPiece) blank.lane[i] = repeated(zero_point);
         const auto address = [&](const Position& s) {
             return channel +
                    T::offset(s.merged_group * Channels + s.channel, z + s.z * plane_gap, y + s.y, x + s.x);
@@ -38,11 +41,13 @@ struct SharedTile {
             return within(z + s.z * plane_gap, Depth) && within(y + s.y, Height) && within(x + s.x, Width) &&
                    (Channels == Words * kPerWord || s.channel + c < Channels);
         };
-        if constexpr (kIsVector && kPiece == 4 && kPerWord == 2) {
+        if constexpr (kIsVector && kPiece == 4 && kPerWord > 1) {
 #pragma unroll 2
             for (int index = threadIdx.x; index < kCount; index += kThreads) {
                 const Position position(index);
-                start_copy(shared_tile + position.offset(), address(position), exists(position, 0));
+                unsigned* const to = shared_tile + position.offset();
+                if (zero_point && !exists(position, 0)) *reinterpret_cast<Piece*>(to) = blank;
+                else start_copy(to, address(position), exists(position, 0));
             }
         } else {
             const auto fetch = [&](int index) {
@@ -53,10 +58,9 @@ struct SharedTile {
                 } else {
                     UNROLL (c, kPiece * kPerWord)
                         piece.lane[c / kPerWord] |=
-                            bits_of(address(position) + c * T::channel, exists(position, c))
-                            << c % kPerWord * 16;
+                            bits_of(address(position) + c * T::channel, exists(position, c), c);
                 }
-                return piece;
+                return zero_point && !exists(position, 0) ? blank : piece;
             };
             const auto put = [&](int index, Piece piece) {
 #pragma unroll

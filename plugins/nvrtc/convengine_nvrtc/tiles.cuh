@@ -55,13 +55,14 @@ struct TiledAxis {
 // tensor. `T::across` must divide both the tensor's width and the origin.
 template <typename T, typename S, int Channels>
 __device__ inline void read_row(float (&values)[S::count][Channels], const typename T::Element* row,
-                                int origin, bool row_inside) {
+                                int origin, bool row_inside, int zero_point = 0) {
     if constexpr (T::across > 1) {
         UNROLL (c, Channels)
 #pragma unroll
             for (int x = floor_div(S::first, T::across) * T::across; x <= S::last; x += T::across) {
                 float vector[T::across];
-                load<T::across>(vector, row + c * T::channel + x, row_inside && S::holds(origin, x));
+                load<T::across>(vector, row + c * T::channel + x, row_inside && S::holds(origin, x),
+                                zero_point);
                 UNROLL (j, T::across)
                     if (x + j >= S::first && x + j <= S::last) values[x + j - S::first][c] = vector[j];
             }
@@ -70,28 +71,30 @@ __device__ inline void read_row(float (&values)[S::count][Channels], const typen
 #pragma unroll
             for (int c = 0; c < Channels; c += T::along)
                 load<T::along>(&values[i][c], row + c * T::channel + S::at(i) * T::column,
-                               row_inside && S::holds(origin, S::at(i)));
+                               row_inside && S::holds(origin, S::at(i)), zero_point);
     }
 }
 
 // Writes those of the columns `S` of one row that are inside the tensor.
 template <typename T, typename S, int Channels>
 __device__ inline void write_row(typename T::Element* row, const float (&values)[S::count][Channels],
-                                 int origin) {
+                                 int origin, const Encodings& encodings) {
     if constexpr (T::across > 1) {
         UNROLL (c, Channels)
 #pragma unroll
             for (int x = 0; x < S::count; x += T::across) {
                 float vector[T::across];
                 UNROLL (j, T::across) vector[j] = values[x + j][c];
-                if (S::holds(origin, x)) store<T::across>(row + c * T::channel + x, vector);
+                if (S::holds(origin, x))
+                    store_results<T::across>(encodings, row + c * T::channel + x, vector);
             }
     } else {
         UNROLL (i, S::count)
 #pragma unroll
             for (int c = 0; c < Channels; c += T::along)
                 if (S::holds(origin, S::at(i)))
-                    store<T::along>(row + c * T::channel + S::at(i) * T::column, &values[i][c]);
+                    store_results<T::along>(encodings, row + c * T::channel + S::at(i) * T::column,
+                                            &values[i][c]);
     }
 }
 

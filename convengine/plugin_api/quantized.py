@@ -1,0 +1,52 @@
+"""What a CUDA kernel that includes encodings.cuh is compiled with, and is given, for a problem."""
+
+from __future__ import annotations
+
+import struct
+
+from convengine.ir.encoding import Encoding
+from convengine.ir.problem import Problem
+
+_pack_scales = struct.Struct("2f").pack
+_pack_integers = struct.Struct("2ifififi").pack
+_LARGEST = 3.4028234e38  # Of float32.
+
+
+def encoding_macros(problem: Problem) -> dict[str, object]:
+    """The header's macros. They do not depend on scales and zero points, and floats need none."""
+    if not (encodings := problem.encodings):
+        return {}
+    return {
+        "QUANTIZED": True,
+        "RESULT_ELEMENT": problem.y.dtype,
+        "SIDE_ELEMENT": (problem.epilogue.side_input or problem.y).dtype,
+        "ROUNDS_SUMS": bool(encodings.sums),
+        "HAS_TABLE": bool(encodings.table),
+    }
+
+
+def packed_encodings(problem: Problem) -> bytes:
+    """The header's struct Encodings."""
+    epilogue, encodings = problem.epilogue, problem.encodings
+    if not encodings:
+        return _pack_scales(epilogue.conv_scale, epilogue.side_input_scale)
+    x, y, side, sums = (
+        each or Encoding() for each in (encodings.x, encodings.y, encodings.side_input, encodings.sums)
+    )
+    rounded = (encodings.table or sums).unsigned
+    scales = x.scale * epilogue.conv_scale, side.scale * epilogue.side_input_scale
+    integers = _pack_integers(
+        x.zero_point,
+        side.zero_point,
+        _finite(1 / y.scale),
+        y.zero_point,
+        _finite(1 / sums.scale),
+        sums.unsigned.zero_point,
+        rounded.scale,
+        rounded.zero_point,
+    )
+    return _pack_scales(*map(_finite, scales)) + integers + (encodings.entries or bytes(8))
+
+
+def _finite(factor: float) -> float:
+    return min(max(factor, -_LARGEST), _LARGEST)
