@@ -12,6 +12,7 @@ from benchmarks import (
     flax_steps,
     frozen,
     gpu_frozen,
+    gpu_int8,
     gpu_training,
     graphs,
     hard,
@@ -42,6 +43,7 @@ PARTS = (
     "hard",
     "networks",
     "gpu_frozen",
+    "gpu_int8",
     "gpu_steps",
     "steps",
     "flax",
@@ -127,6 +129,9 @@ def main() -> None:
         results["gpu_frozen"] = gpu_frozen.run(
             arguments.networks, has_inductor, arguments.max_autotune, output
         )
+    quantized = [name for name in int8.NETWORKS if name in arguments.networks]
+    if "gpu_int8" in arguments.parts and device != "cpu":
+        results["gpu_int8"] = gpu_int8.run(quantized, arguments.models, output)
     names = [name for name in training.NETWORKS if name in arguments.networks]
     if "gpu_steps" in arguments.parts and names and device != "cpu":
         results["gpu_steps"] = gpu_training.run(names, has_inductor, output)
@@ -139,8 +144,7 @@ def main() -> None:
         names = [name for name in arguments.networks if name in ZOO]
         results["graphs"] = graphs.run(names, arguments.batches, arguments.models, output)
     if "int8" in arguments.parts and not arguments.no_peers:
-        names = [name for name in int8.NETWORKS if name in arguments.networks]
-        results["int8"] = int8.run(names, arguments.batches, arguments.models, output)
+        results["int8"] = int8.run(quantized, arguments.batches, arguments.models, output)
     if "frozen" in arguments.parts and not arguments.no_peers:
         chosen_runs = arguments.networks, arguments.batches, arguments.models
         results["frozen"] = frozen.run(*chosen_runs, not arguments.no_inductor, output)

@@ -52,6 +52,35 @@ def _distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
     return max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(found, expected, strict=True))
 
 
+def checked_errors(file: Path, x: Any, results: dict[str, Any]) -> dict[str, float]:
+    """Each side's distance from the file's meaning. It raises if ties do not explain ours."""
+    expected = meaning(file, x)
+    errors = {side: _distance(ys, expected) for side, ys in results.items()}
+    floor = _distance(meaning(file, x * np.float32(1 + _NUDGE)), expected)
+    if not errors[OURS] <= _MARGIN * floor:
+        raise AssertionError(
+            f"{file.name}, batch {len(x)}: our error is {errors[OURS]:.1%}, and ties explain {floor:.1%}"
+        )
+    return errors
+
+
+def quantized_files(names: Sequence[str], folder: Path, output: Output) -> dict[str, tuple[Path, Path]]:
+    """Each network's file in float32 and in int8. Those that the folder lacks are made first."""
+    if ONNX_RUNTIME not in installed_binders():
+        output.line(
+            f"\nThe quantized files are left out: {ONNX_RUNTIME}, which makes them, is not installed."
+        )
+        return {}
+    files = {
+        name: (file, file.with_suffix(".int8.onnx")) for name, file in exported(names, folder, output).items()
+    }
+    for name, (source, target) in files.items():
+        if not target.exists():
+            torch.manual_seed(1)
+            quantize(source, target, (samples(name, 2).numpy() for _ in range(_CALIBRATION_BATCHES)))
+    return files
+
+
 def measure(name: str, files: tuple[Path, Path], batch: int, holds_to_avx2: bool) -> Measured:
     """ONNX Runtime cannot be held to AVX2, and is then left out. It must run in a process of its own."""
     import convengine.onnx as ceo
@@ -75,13 +104,7 @@ def measure(name: str, files: tuple[Path, Path], batch: int, holds_to_avx2: bool
         results[peer] = [np.full_like(y, np.nan) for y in results[OURS]]
         works[peer] = bind(Call(files[1], x, results[peer], torch.get_num_threads(), ZOO[name].dynamic_axes))
         works[peer]()
-    expected = meaning(files[1], x)
-    errors = {side: _distance(ys, expected) for side, ys in results.items()}
-    floor = _distance(meaning(files[1], x * np.float32(1 + _NUDGE)), expected)
-    if not errors[OURS] <= _MARGIN * floor:
-        raise AssertionError(
-            f"{name}, batch {batch}: our error is {errors[OURS]:.1%}, and ties explain {floor:.1%}"
-        )
+    errors = checked_errors(files[1], x, results)
     times_s = median_seconds(list(works.values()), "cpu", _BUDGET_S, many_pools=True)
     return Measured(dict(zip(works, times_s, strict=True)), errors)
 
@@ -142,19 +165,7 @@ def _report(title: str, results: dict[str, Measured], output: Output) -> dict[st
 def run(
     names: Sequence[str], batches: Sequence[int], folder: Path, output: Output
 ) -> list[dict[str, object]]:
-    binders = installed_binders()
-    if ONNX_RUNTIME not in binders:
-        output.line(
-            f"\nThe quantized files are left out: {ONNX_RUNTIME}, which makes them, is not installed."
-        )
-        return []
-    files = {
-        name: (file, file.with_suffix(".int8.onnx")) for name, file in exported(names, folder, output).items()
-    }
-    for name, (source, target) in files.items():
-        if not target.exists():
-            torch.manual_seed(1)
-            quantize(source, target, (samples(name, 2).numpy() for _ in range(_CALIBRATION_BATCHES)))
+    binders, files = installed_binders(), quantized_files(names, folder, output)
     best = builds.usable_instruction_sets()[0]
     machines = {" and ".join((best, *extensions_of(best))): False}
     machines |= {"held to avx2": True} if extensions_of(best) and len(binders) > 1 else {}
