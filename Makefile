@@ -14,8 +14,9 @@ NATIVE_SOURCES := $(shell find convengine plugins examples tests -name '*.[ch]' 
 
 # Two workers share the cores, so their idle threads must sleep.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
-# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the package again.
-BYTECODE := $(BIN)/python -m compileall -q convengine plugins
+# Python compiles the few modules that are used, once. pip would take minutes over all of them.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 ASAN := build/asan
 
 .PHONY: run test test-long test-huge test-avx2 test-asan bench clean
@@ -28,11 +29,9 @@ test: $(VENV)/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
-	$(BYTECODE)
 	$(PYTEST) $(ARGS)
 
 test-long: $(VENV)/bench.stamp $(VENV)/exporters $(VENV)/quantizers
-	$(BYTECODE)
 	$(PYTEST) --long -m long
 	$(PYTEST) --seeds 24 tests/test_properties.py tests/test_cpu_steps.py tests/test_files.py tests/test_limits.py \
 		tests/test_families.py tests/test_graph_properties.py tests/test_training_steps.py \
@@ -61,10 +60,10 @@ bench: $(VENV)/bench.stamp $(VENV)/exporters
 
 # benchmarks/export.py finds these, and says why they lie apart. This torchvision goes with the tests' PyTorch.
 $(VENV)/exporters: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ "timm~=1.0" "torchvision~=0.28.0"
+	$(INSTALL) --no-deps --target $@ "timm~=1.0" "torchvision~=0.28.0"
 
 $(VENV)/quantizers: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ "torchao~=0.18.0"
+	$(INSTALL) --no-deps --target $@ "torchao~=0.18.0"
 
 clean:
 	find convengine plugins -name '*.so' -delete
@@ -74,10 +73,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(BUILT): pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) --editable .
 	@touch $@
 
 # An extra's packages. pip reads them from the package that is installed, and compiles nothing.
 $(VENV)/%.stamp: $(BUILT)
-	$(BIN)/python -m pip install --quiet "convengine[$*$(CUDA:%=,%)]"
+	$(INSTALL) "convengine[$*$(CUDA:%=,%)]"
 	@touch $@

@@ -30,8 +30,8 @@ def model_of(nodes, inputs, outputs="y", constants=(), opset=17, **more):
     return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, **more)
 
 
-def load(source):
-    return ceo.load(source, engine(selection="heuristic"))
+def load(source, device="cpu"):
+    return ceo.load(source, engine(selection="heuristic"), device=device)
 
 
 def runtimes(model):

@@ -56,6 +56,13 @@ def test_our_cuda_kernels_conform_inside_rewrites(line):
     ce.testing.assert_conforms("nvrtc", [parse_problem(line, "cuda")], "tf32")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", range(12))
+@pytest.mark.parametrize("backend", ["cudnn", "nvrtc"])
+def test_the_gpus_backends_conform_on_integers(backend, part):
+    ce.testing.assert_conforms(backend, ce.testing.quantized_problems("cuda:0")[part::12])
+
+
 def test_the_reference_conforms(device):
     ce.testing.assert_conforms("reference", ce.testing.problems(device)[:: 1 if device == "cpu" else 7])
 

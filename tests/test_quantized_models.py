@@ -67,17 +67,20 @@ def assert_near(found, expected):
     ids=["uint8", "int8", "7 bits"],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_quantized_file_stays_in_integers_without_onnx_runtime(form, options, tmp_path, monkeypatch):
+def test_a_quantized_file_stays_in_integers_without_onnx_runtime(
+    form, options, device, tmp_path, monkeypatch
+):
     torch.manual_seed(0)
     file = quantized_file(tmp_path, Blocks().eval(), [normal(4, 3, 32, 32)], form, **options)
     monkeypatch.setattr(stages, "onnx_runtime", lambda: None)
-    model = ceo.load(file, counted := engine(selection="heuristic"))
+    model = ceo.load(file, counted := engine(selection="heuristic"), device=device)
     for x in (normal(2, 3, 32, 32), normal(1, 3, 24, 40)):
         for found, expected in zip(model.run(None, {"x": x}), meaning(file, x), strict=True):
             assert_near(found, expected)
     problems = [program.problem for program in model._graphs()[0]._programs()]
     assert [problem.encodings.w_bits for problem in problems] == [8 - ("reduce_range" in options)] * 7
-    assert sum(bool(problem.encodings.sums) for problem in problems) == 1
+    assert sum(bool(problem.encodings.sums and not problem.encodings.table) for problem in problems) == 1
+    assert "dequantize >" not in model.explain()
     assert counted.stats().dequantized == 0
 
 
@@ -163,7 +166,7 @@ def test_the_benchmark_refuses_a_wrong_result(tmp_path, monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
-def test_pretrained_resnet_50_gives_onnx_runtimes_classes(form, tmp_path):
+def test_pretrained_resnet_50_gives_onnx_runtimes_classes(form, device, tmp_path):
     from skimage import data
     from transformers import ResNetForImageClassification
 
@@ -176,7 +179,7 @@ def test_pretrained_resnet_50_gives_onnx_runtimes_classes(form, tmp_path):
     photographs = [
         assets.load_image(Path(data.data_dir, name)) for name in ("chelsea.png", "coffee.png", "rocket.jpg")
     ]
-    model = load(file := quantized_file(tmp_path, module, photographs, form))
+    model = load(file := quantized_file(tmp_path, module, photographs, form), device)
     classes = [int(model.run(None, {"x": x})[0].argmax()) for x in photographs]
     assert classes == [meaning(file, x)[0].argmax() for x in photographs]
     assert "cat" in module.config.id2label[classes[0]]
@@ -206,20 +209,20 @@ class Exported(nn.Module):
 
 
 @pytest.mark.parametrize("high", [255, 127])
-def test_freeze_and_the_backend_keep_pytorchs_quantized_operators_in_integers(high):
+def test_freeze_and_the_backend_keep_pytorchs_quantized_operators_in_integers(high, device):
     torch.manual_seed(0)
     tracer, own = fx.Tracer(), engine(selection="heuristic")
     tracer.proxy_buffer_attributes = True
-    model = fx.GraphModule(root := Exported(high), tracer.trace(root))
-    frozen = cet.freeze(model, torch.randn(2, 8, 9, 9), own)
+    model = fx.GraphModule(root := Exported(high).to(device), tracer.trace(root))
+    frozen = cet.freeze(model, torch.randn(2, 8, 9, 9).to(device), own)
     assert cet.explain(frozen).count("conv uint8") == 2
     compiled = torch.compile(model, backend="convengine", options={"engine": own})
-    x = torch.randn(1, 8, 6, 11)
+    x = torch.randn(1, 8, 6, 11).to(device)
     with torch.no_grad():
         for each in (frozen, copy.deepcopy(frozen), pickle.loads(pickle.dumps(frozen)), compiled):
             for found, expected in zip(each(x), model(x), strict=True):
                 assert found.dtype == expected.dtype
-                assert_near(found.float().numpy(), expected.float().numpy())
+                assert_near(found.float().cpu().numpy(), expected.float().cpu().numpy())
     assert (own.stats().unfused, own.stats().dequantized) == (0, 0)
 
 

@@ -72,8 +72,9 @@ def test_every_rewrite_candidate_matches_pytorch(line, device):
 
 def test_each_rewrite_has_cases_in_every_pass_that_it_serves():
     problems = [parse_problem(line) for line in (*LINES, f"{GEOMETRIES[0]} x_scale", f"{GEOMETRIES[0]} int8")]
+    problems.append(parse_problem(f"{FAMILIES[0]} int8", "cuda"))
     kinds = {r.name: {problem.kind.result for problem in problems if r.candidates(problem)} for r in REWRITES}
-    partial = {"unfuse": {"y"}, "prologue": {"y"}, "dequantize": {"y"}} | {
+    partial = {name: {"y"} for name in ("unfuse", "prologue", "dequantize", "pad_channels")} | {
         name: {"x", "y"} for name in ("flip", "depth_to_space", "overlap_add")
     }
     assert kinds == dict.fromkeys(kinds, {"x", "w", "y"}) | partial  # noqa: RUF024

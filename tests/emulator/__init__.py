@@ -3,6 +3,7 @@
 A misaligned vector or an index outside an array kills the process. Only a GPU shows timing and races.
 """
 
+import atexit
 import ctypes
 import functools
 import subprocess
@@ -23,8 +24,23 @@ FLAGS += " -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
 
 
 @functools.cache
+def _precompiled():
+    """A folder with cuda.h compiled, which takes longer than most kernels do."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    command = ["g++", *FLAGS.split(), "-x", "c++-header", HERE / "cuda.h", "-o", f"{folder.name}/cuda.h.gch"]
+    subprocess.run(command, check=True)
+    return folder.name
+
+
+@functools.cache
 def _library(source):
-    folders = HERE, resources.files("convengine.runtimes.cuda"), resources.files(source.package)
+    folders = (
+        _precompiled(),
+        HERE,
+        resources.files("convengine.runtimes.cuda"),
+        resources.files(source.package),
+    )
     text = f"#include <cuda.h>\n#include <{source.file}>\nDEFINE_LAUNCH\n"
     with tempfile.TemporaryDirectory() as folder:
         options = [*(f"-I{each}" for each in folders), *(f"-D{define}" for define in source.defines)]
