@@ -133,8 +133,19 @@ def quantized_lines(draw, for_graphs=True):
     return " ".join(filter(None, (problem.kind, *words)))
 
 
+def excited(blocks, x, hidden):
+    """x after a squeeze-and-excite block, whose activations are rounded before, after or both."""
+    graph, y = blocks.graph, blocks.rounded(blocks.graph.reduce(x, "mean", (2, 3)))
+    for outputs, names in ((hidden, ("relu", "silu")), (x.shape[1], ("sigmoid", "hardsigmoid"))):
+        y = blocks.conv(y, outputs, 1)
+        y = blocks.rounded(graph.activation(blocks.pick(y, blocks.rounded(y)), blocks.pick(*names)))
+    return graph.elementwise("multiply", x, y)
+
+
 class QuantizedGraph:
     """A seeded graph of the blocks that quantizers write, on the input "x"."""
+
+    weight_ends = 128, 128, 128, 200  # The last is too large for int8.
 
     def __init__(self, seed):
         self.rng, self.graph = np.random.default_rng(seed), ce.Graph()
@@ -161,7 +172,7 @@ class QuantizedGraph:
 
     def conv(self, x, outputs, taps=3, groups=1, function="conv", **geometry):
         shape = (outputs, x.shape[1] // groups) if function == "conv" else (x.shape[1], outputs)
-        w = self.rng.integers(-127, self.pick(128, 128, 128, 200), (*shape, taps, taps))
+        w = self.rng.integers(-127, self.pick(*self.weight_ends), (*shape, taps, taps))
         scales = self.rng.uniform(0.5, 1.5, outputs) / (74 * taps * (x.shape[1] / groups) ** 0.5)
         arguments = {"padding": taps // 2, "groups": groups, "w_scale": scales} | geometry
         return getattr(self.graph, function)(x, w, self.rng.standard_normal(outputs) / 2, **arguments)
@@ -193,6 +204,9 @@ class QuantizedGraph:
         means = self.rounded(self.graph.reduce(x, self.pick("mean", "max", "l2"), (2, 3)))
         gate = self.graph.activation(self.conv(means, x.shape[1], 1), "sigmoid")
         return self.graph.elementwise("multiply", x, self.rounded(gate))
+
+    def add_excite(self, x):
+        return excited(self, x, self.pick(4, 19))
 
     def add_concat(self, x):
         half = self.graph.slice(x, 1, 0, self.pick(None, 2))

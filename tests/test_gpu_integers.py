@@ -28,6 +28,7 @@ RESIDUAL = (
     "uint8 y_encoding=0.1:3 sums_encoding=0.13:120 bias side_input side_input_encoding=0.08:9 channels_last"
 )
 TABLE = f"{RESIDUAL} x_encoding=0.1:255 table_encoding=0.07:99 activation=relu6"
+LAST_TABLE = "uint8 x_encoding=0.1:9 sums_encoding=0.13:120 table_encoding=0.07:99 y_encoding=int8:0.061:5"
 FLOATS = "uint8 x_encoding=0.1:9 bias side_input conv_scale=-1.5 side_input_scale=0.25 channels_last"
 
 # Each has the tile and the splits that the emulator takes.
@@ -37,8 +38,10 @@ DENSE = {
     f"conv x=1x58x9x8 w=58x58x3x3 stride=2 padding=1 {FLOATS} activation=prelu": (64, 32, 2),
     f"conv x=2x3x9x15 w=21x3x7x7 stride=2 padding=3 {SIGNED}": (128, 32, 1),
     f"deconv x=1x40x4x5 w=40x20x3x4 stride=2x3 padding=1 output_padding=1 groups=2 {PLAIN}": (64, 32, 1),
+    f"conv x=1x32x5x7 w=40x32x1x1 {LAST_TABLE} channels_last": (64, 64, 1),
 }
 NARROW = [
+    f"conv x=1x16x4x5 w=16x1x3x3 padding=1 groups=16 {LAST_TABLE} channels_last",
     f"conv x=2x32x9x8 w=32x1x3x3 padding=1 groups=32 {TABLE} prepacked",
     f"conv x=1x70x13x16 w=70x1x5x5 stride=2 padding=2:1 groups=70 {SIGNED}",
     f"conv x=2x3x17x20 w=40x3x7x7 stride=2 padding=3 {PLAIN} prepacked",
@@ -120,7 +123,11 @@ def int32_sums(problem):
 
 
 @needs_compiler
-@pytest.mark.parametrize("words", [TABLE, f"{SIGNED} channels_last", FLOATS], ids=["table", "int8", "floats"])
+@pytest.mark.parametrize(
+    "words",
+    [TABLE, f"{SIGNED} channels_last", f"{LAST_TABLE} channels_last", FLOATS],
+    ids=["table", "int8", "last table", "floats"],
+)
 def test_the_steps_round_cudnn_match_exact_sums_on_padded_channels(words):
     problem = parse_problem(f"conv x=2x19x6x9 w=21x19x3x2 stride=2x1 padding=1:0x0:2 {words}", "cuda")
     (candidate,) = PadChannels().candidates(problem)

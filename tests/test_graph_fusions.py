@@ -99,7 +99,10 @@ def test_every_rewrite_carries_a_prelu():
                 own = engine([Anything()], backends=["anything"], selection="heuristic", pin=pin)
                 assert run_and_check(own, line).built.choice.name.startswith(rewrite.name)
                 checked.add(rewrite.name)
-    assert checked >= {each.name for each in REWRITES if not each.removes_prologue} - {"dequantize"}
+    assert checked >= {each.name for each in REWRITES if not each.removes_prologue} - {
+        "dequantize",
+        "pad_channels",
+    }
 
 
 def test_a_backend_that_declares_no_prelu_serves_it_unfused():

@@ -88,7 +88,7 @@ def test_each_of_our_backends_runs_natively(line, which, device, either_way):
 
 @pytest.mark.parametrize(
     "rewrite",
-    [each for each in REWRITES if each.name not in ("prologue", "dequantize")],
+    [each for each in REWRITES if each.name not in ("prologue", "dequantize", "pad_channels")],
     ids=lambda rewrite: rewrite.name,
 )
 def test_each_rewrite_runs_natively(rewrite, device):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from convengine.arrays.foreign import ForeignAdapter
-from convengine.backend import encoding_macros
+from convengine.backend import Encoding, encoding_macros
 from convengine.dispatch.workspace import device_context
 from convengine.ir.epilogue import Activation, Epilogue
 from convengine.ir.formula import Formula, Function, Term
@@ -22,9 +22,12 @@ from convengine.reference import ReferenceBackend
 from convengine.rewrites import REWRITES
 from convengine.rewrites.compose import compose
 from convengine.runtimes import Elementwise, gpu_for, runtime_for
-from convengine.runtimes.cuda import compiler, elementwise, group_norm, lookup, reductions, resample
+from convengine.runtimes.cuda import compiler, elementwise, excite, group_norm, lookup, reductions, resample
 from convengine.runtimes.cuda.runtime import PATTERNS
 from convengine.runtimes.graph_steps import (
+    Excite,
+    Gate,
+    GateLayer,
     GroupNorm,
     GroupStatistics,
     Lookup,
@@ -167,6 +170,11 @@ def integer_sources(gpu):
     yield any_size.plain_source(problem.dtype, 2, False, True, **encoding_macros(problem))
     yield integers.source_for(problem)
     rows = TensorSpec((9, 64), "uint8", "cuda")
+    layer = GateLayer(
+        np.ones((64, 64), np.int8), None, None, Term(Activation.SILU), Encoding(), b"", Encoding()
+    )
+    sample = rows.dense(shape=(1, 9, 64))
+    yield excite.source_for(Excite(sample, sample, Encoding(), Gate(Encoding(), (layer, layer)), Encoding()))
     yield lookup.prepare(Lookup(rows, rows, bytes(256))).source
 
 

@@ -11,7 +11,7 @@ from convengine.graph.passes import GPU_PASSES, PASSES, optimised
 from convengine.ir.encoding import Encoding
 from convengine.runtimes.cpu.graph import native_steps
 from tests.graphs import compiled_with, graph_of, network_of
-from tests.quantized import QuantizedGraph
+from tests.quantized import QuantizedGraph, excited
 from tests.support import engine, normal
 from tests.test_gpu_graphs import own  # noqa: F401
 
@@ -48,7 +48,8 @@ def steps_of(make, card=None, x=(1, 8, 6, 6)):
     graph = graph_of(lambda graph, x: rounded(graph, make(graph, rounded(graph, x)), 0.07), x=x)
     compiled = graph.compile(card or engine(selection="heuristic"), device="cuda" if card else "cpu")
     assert_right(compiled, graph, {"x": normal(*x)})
-    return [step.operation.partition(" y=")[0].partition(" x=")[0] for step in compiled._report()][1:-1]
+    names = (step.operation.partition(" y=")[0].partition(" x=")[0] for step in compiled._report())
+    return [name for name in names if "uint8" in name][1:]
 
 
 def conv(graph, x):
@@ -124,6 +125,46 @@ def silu(graph, x):
 )
 def test_a_block_stays_in_integers_on_a_gpu(own, make, expected):  # noqa: F811
     assert steps_of(make, own) == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "hidden", "steps"),
+    [
+        ((2, 72, 9, 15), 19, 1),
+        ((1, 7, 1, 1), 3, 1),
+        ((1, 24, 105, 105), 8, 3),
+        pytest.param((1, 1020, 5, 7), 250, 1, marks=pytest.mark.long),
+        pytest.param((3, 8, 181, 181), 1000, 1, marks=pytest.mark.long),
+    ],
+)
+def test_a_gate_is_one_step_on_a_gpu_unless_its_samples_are_large(own, shape, hidden, steps):  # noqa: F811
+    blocks = QuantizedGraph(shape)
+    blocks.weight_ends = (128,)
+    blocks.graph = graph = ce.Graph()
+    graph.output("y", blocks.rounded(excited(blocks, blocks.rounded(graph.input("x", shape)), hidden)))
+    x = normal(*shape) + blocks.rng.standard_normal((*shape[:2], 1, 1), np.float32)
+    assert_right(compiled := graph.compile(own, device="cuda"), graph, {"x": x})
+    tasks = compiled._latest.linker.executable.bound
+    assert sum(str(each.task.node.operation) == "squeeze-and-excite" for each in tasks) >= steps
+    assert not compiled._programs()
+
+
+def test_growing_concats_with_one_scale_rescale_each_part_once():
+    def make(graph, x):
+        parts = [x]
+        for index in range(4):
+            whole = rounded(graph, graph.concat(parts), 0.0613) if index else x
+            w = np.ones((8, whole.shape[1], 1, 1), int)
+            parts.append(rounded(graph, graph.conv(whole, w, w_scale=0.0113), 0.031 + index / 977))
+        return graph.elementwise("add", parts[-1], parts[1])
+
+    assert steps_of(make).count("table of another scale uint8") == 4
+
+
+def test_a_gpus_last_convolution_writes_the_floats_itself(own):  # noqa: F811
+    graph = graph_of(lambda graph, x: rounded(graph, conv(graph, rounded(graph, x)), 0.031), x=(1, 8, 6, 6))
+    assert_right(compiled := graph.compile(own, device="cuda"), graph, {"x": normal(1, 8, 6, 6)})
+    assert len(compiled._latest.linker.executable.bound) == 2
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ class Layouts:
     def _wish_for_inputs(self, node: Node) -> Ints | None:
         own = self.wishes.get(node)
         match node.operation:
-            case ops.Conv() | ops.GroupNorm() | ops.Pool() | ops.AdaptivePool():
+            case ops.Conv() | ops.Excite() | ops.GroupNorm() | ops.Pool() | ops.AdaptivePool():
                 return channels_last(len(node.shape))
             case ops.LayerNorm():
                 return tuple(range(len(node.shape)))

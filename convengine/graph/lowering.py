@@ -16,6 +16,7 @@ from convengine.graph import operations as ops
 from convengine.graph.extents import Values
 from convengine.graph.layouts import Layouts, channels_last
 from convengine.graph.nodes import Network, Node
+from convengine.graph.passes.gates import gate_of
 from convengine.graph.passes.views import inverse
 from convengine.graph.placement import Placement
 from convengine.graph.problems import pose
@@ -34,6 +35,7 @@ _RESAMPLED_AXES = 3  # Of one step.
 _MIN_LANES = 4  # With fewer channels, vectors of them are not worth a copy.
 # (x - centre) * factor + offset.
 _NORMALISATION = Term(Function.SUBTRACT, (0, 1)), Term(Function.MULTIPLY, (4, 2)), Term(Function.ADD, (5, 3))
+_PRODUCT = Formula(2, (Term(Function.MULTIPLY, (0, 1)),))
 
 
 class Lowerer:
@@ -45,6 +47,11 @@ class Lowerer:
         self.wide_biases: set[Node] = set()  # Those that the network's type would round.
         self.network = network.rewritten(self._take_weights)
         self.layouts = Layouts(self.network)
+        self.gates = {
+            node: gate_of(node.operation)
+            for node in self.network.nodes
+            if isinstance(node.operation, ops.Excite)
+        }
         self._constants: dict[tuple[Node, str, DType], Tensor] = {}
 
     def _take_weights(self, node: Node, is_private: object) -> Node | None:
@@ -145,6 +152,8 @@ class _NodeLowering:
         match operation:
             case ops.Lookup():
                 return self._look_up(operation, *inputs)
+            case ops.Excite():
+                return self._excite(*inputs)
             case ops.Resampling():
                 return self._resample(operation, *inputs)
             case ops.Reduce("mean" | "max", axes) if inputs[0].encoding:
@@ -177,6 +186,32 @@ class _NodeLowering:
         with placement.writing(node, y, groups) as to:
             placement.add(node, steps.Lookup(to.spec, rows.spec, lookup.table), ("x",), None, x=rows, y=to)
         return y
+
+    def _excite(self, x: Tensor) -> Tensor:
+        """A large sample has steps of their own for its means and its product."""
+        placement, node, order = self._placement, self._node, channels_last(len(self._shape))
+        gate, groups = self._lowerer.gates[node], [(0,), self._axes[2:], (1,)]
+        x = self._with_dense_channels(x)
+        rows, y = placement.reading(node, x, groups), self._home(order)
+        assert x.encoding
+        if math.prod(self._shape[1:]) <= steps.MAX_EXCITED_BYTES:
+            target = y if y.spec.strides[1] == 1 else placement.temporary(self._shape, order, y.encoding)
+            with placement.writing(node, target, groups) as to:
+                placement.add(
+                    node, steps.Excite(to.spec, rows.spec, x.encoding, gate, y.encoding), x=rows, y=to
+                )
+            return placement.copy(node, target, y)
+        shape = *self._shape[:2], *(1,) * len(self._shape[2:])
+        means, gates = (
+            placement.temporary(shape, order, each) for each in (gate.means, gate.layers[1].result)
+        )
+        flat_means, flat_gates = (placement.reading(node, each, groups) for each in (means, gates))
+        mean = steps.Reduce(flat_means.spec, rows.spec, "mean", (gate.means, x.encoding))
+        placement.add(node, mean, x=rows, y=flat_means)
+        placement.add(
+            node, steps.Excite(flat_gates.spec, flat_means.spec, gate.means, gate), x=flat_means, y=flat_gates
+        )
+        return placement.compute(node, _PRODUCT, [x, gates], y)
 
     def _constants(self, is_wide: bool, **arrays: NDArray[Any] | None) -> dict[str, Tensor]:
         given = ((role, values) for role, values in arrays.items() if values is not None)
@@ -215,7 +250,7 @@ class _NodeLowering:
         return y
 
     def _with_dense_channels(self, x: Tensor) -> Tensor:
-        """A CPU's kernels for integers need that."""
+        """A CPU's kernels for integers need that, and so does a gate."""
         if x.spec.shape[1] == 1 or x.spec.strides[1] == 1:
             return x
         room = self._placement.temporary(x.spec.shape, channels_last(len(x.spec.shape)), x.encoding)

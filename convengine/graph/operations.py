@@ -209,6 +209,17 @@ class Lookup(Encodable):
 
 
 @dataclass(frozen=True, eq=False)
+class Excite(Encodable):
+    """Squeeze-and-excite in integers: the input, times what two 1x1 convolutions make of its means."""
+
+    mean: Reduce
+    layers: tuple[Conv, Conv]
+
+    def __str__(self) -> str:
+        return "squeeze-and-excite"
+
+
+@dataclass(frozen=True, eq=False)
 class Reinterpret(Operation):
     """Rounds its input to `source`, and gives what those integers stand for in `target`."""
 

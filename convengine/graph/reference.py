@@ -57,6 +57,8 @@ def _unrounded(operation: Any, *inputs: Array) -> Array:
             return np.broadcast_to(formula.evaluate(inputs, np.float64), shape)
         case ops.Lookup(source, table, encoding=encoding) if encoding:
             return encoding.decode(np.frombuffer(table, np.uint8)[source.encode(x).astype(int)])
+        case ops.Excite(mean, (squeezing, exciting)):
+            return np.asarray(x * compute(exciting, compute(squeezing, compute(mean, x))))
         case ops.Reinterpret(source, target):
             return target.decode(source.encode(x))
         case ops.GroupNorm(groups, epsilon, scale, shift, activation):

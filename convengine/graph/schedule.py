@@ -8,14 +8,14 @@ from convengine.graph.nodes import Node
 from convengine.graph.tensors import Tensor
 from convengine.graph.weights import Weights
 from convengine.ir.problem import Problem
-from convengine.runtimes.graph_steps import GraphStep, GroupNorm
+from convengine.runtimes.graph_steps import GpuStep, GraphStep
 
 
 class Task(NamedTuple):
     """One convolution or other step of a node, with its tensors by role. It writes `y`."""
 
     node: Node
-    work: Problem | GraphStep | GroupNorm
+    work: Problem | GraphStep | GpuStep
     tensors: dict[str, Tensor]
     overwritable: tuple[str, ...] = ()  # The roles that may be `y` itself.
     weights: Weights | None = None

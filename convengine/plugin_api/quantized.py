@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 
+import numpy as np
+
 from convengine.ir.encoding import Encoding
 from convengine.ir.problem import Problem
 
@@ -22,6 +24,7 @@ def encoding_macros(problem: Problem) -> dict[str, object]:
         "SIDE_ELEMENT": (problem.epilogue.side_input or problem.y).dtype,
         "ROUNDS_SUMS": bool(encodings.sums),
         "HAS_TABLE": bool(encodings.table),
+        "ENDS_WITH_TABLE": _ends_with_table(problem),
     }
 
 
@@ -45,7 +48,17 @@ def packed_encodings(problem: Problem) -> bytes:
         rounded.scale,
         rounded.zero_point,
     )
-    return _pack_scales(*map(_finite, scales)) + integers + (encodings.entries or bytes(8))
+    entries = encodings.entries or bytes(8)
+    if _ends_with_table(problem):
+        entries = y.encode(rounded.decode(np.frombuffer(entries, np.uint8))).astype(y.dtype.numpy).tobytes()
+    return _pack_scales(*map(_finite, scales)) + integers + entries
+
+
+def _ends_with_table(problem: Problem) -> bool:
+    encodings, epilogue = problem.encodings, problem.epilogue
+    return bool(
+        encodings and encodings.table and encodings.y and not (epilogue.side_input or epilogue.activation)
+    )
 
 
 def _finite(factor: float) -> float:

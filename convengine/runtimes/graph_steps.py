@@ -18,6 +18,8 @@ from convengine.ir.tensor import TensorSpec
 
 SOURCE_ROLES = "x", "w", "bias", "side_input"  # Those that a Pointwise step reads, in order.
 MAX_TERMS = 24  # Of its formula.
+MAX_GATE_CHANNELS = 1024  # On each side of a GateLayer.
+MAX_EXCITED_BYTES = 2**18  # Of a sample. One multiprocessor reads it all.
 STATISTICS = 5  # The planes that a GroupStatistics step writes.
 _CHUNK_ELEMENTS = 8192
 _CHUNK_ROWS = 32, 128  # The fewest and the most.
@@ -139,7 +141,42 @@ class Resample:
     encodings: tuple[Encoding | None, Encoding | None] = None, None
 
 
+class GateLayer(NamedTuple):
+    """A small layer on uint8. Its activated sums are rounded, and pick the entries that are its result."""
+
+    weights: NDArray[Any]  # [output, input], in int8.
+    w_scale: NDArray[Any]
+    bias: NDArray[Any]
+    activation: Term | None
+    rounding: Encoding
+    entries: bytes
+    result: Encoding
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """What turns a sample's means, in that encoding, into a factor for each channel."""
+
+    means: Encoding
+    layers: tuple[GateLayer, GateLayer]
+
+
+@dataclass(frozen=True)
+class Excite:
+    """Squeeze-and-excite on uint8 that is [sample, position, dense channels]. Only a GPU has it.
+
+    The result is the source times its gates, in the encoding `product`. Without that, it is the gates.
+    """
+
+    result: TensorSpec
+    source: TensorSpec
+    encoding: Encoding  # The source's.
+    gate: Gate
+    product: Encoding | None = None
+
+
 GraphStep: TypeAlias = Pointwise | Lookup | Reduce | GroupStatistics | RowNorm | Resample
+GpuStep: TypeAlias = GroupNorm | Excite
 
 
 def chunk_rows(source: TensorSpec) -> int:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from convengine.ir.epilogue import Epilogue
 from convengine.ir.tensor import DType, Ints, TensorSpec
-from convengine.runtimes.graph_steps import GraphStep, GroupNorm
+from convengine.runtimes.graph_steps import GpuStep, GraphStep
 from convengine.runtimes.training_steps import NormStep, Windows
 
 
@@ -136,5 +136,5 @@ class FrameSum:
 
 
 Step: TypeAlias = (
-    Copy | Elementwise | Fourier | SpectralProduct | FrameSum | GraphStep | GroupNorm | NormStep | Windows
+    Copy | Elementwise | Fourier | SpectralProduct | FrameSum | GraphStep | GpuStep | NormStep | Windows
 )

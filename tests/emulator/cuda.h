@@ -13,6 +13,7 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __global__
+#define __grid_constant__
 #define __shared__ static
 #define __launch_bounds__(...)
 
@@ -23,6 +24,8 @@ static struct {
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+inline void atomicAdd(int* sum, int term) { *sum += term; }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
     unsigned word = 0;

@@ -11,7 +11,8 @@ from convengine.graph.passes.chains import fuse_chains
 from convengine.graph.passes.concats import nest_concats
 from convengine.graph.passes.constants import fold_constants
 from convengine.graph.passes.epilogues import fuse_epilogues
-from convengine.graph.passes.integers import dequantize_weights, fuse_rounding, hoist_rounding
+from convengine.graph.passes.gates import fuse_gates
+from convengine.graph.passes.integers import decode_outputs, dequantize_weights, fuse_rounding, hoist_rounding
 from convengine.graph.passes.norms import recognise_norms
 from convengine.graph.passes.padding import fold_padding
 from convengine.graph.passes.prologues import fuse_prologues
@@ -34,7 +35,16 @@ _FOLDS: tuple[Pass, ...] = (
 # Chains come late, since the others match formulas of one term.
 _FUSIONS: tuple[Pass, ...] = fuse_epilogues, fuse_prologues, fuse_chains
 PASSES = (*_FOLDS, *_FUSIONS, tabulate, fuse_rounding)
-GPU_PASSES = (*_FOLDS, tabulate, fuse_tables, *_FUSIONS, fold_upsampling, fuse_rounding)
+GPU_PASSES = (
+    *_FOLDS,
+    tabulate,
+    fuse_tables,
+    *_FUSIONS,
+    fold_upsampling,
+    decode_outputs,
+    fuse_rounding,
+    fuse_gates,
+)
 
 
 def optimised(network: Network, passes: Iterable[Pass] = PASSES) -> Network:

@@ -12,8 +12,8 @@ import numpy as np
 from convengine.graph import operations as ops
 from convengine.graph.integers import quantized
 from convengine.graph.nodes import Network, Node
-from convengine.graph.passes.patterns import scaled_weights
-from convengine.ir.encoding import MAX_TERMS
+from convengine.graph.passes.patterns import gives_bare_sums, scaled_weights
+from convengine.ir.encoding import MAX_TERMS, Encoding
 
 _MAX_CROSSED = 8  # The nodes in a row that one rounding moves past.
 
@@ -52,6 +52,8 @@ def _obstacle(conv: ops.Conv, x: Node) -> str:
 
 def hoist_rounding(network: Network) -> Network:
     """Rounds before views, concats and max pools, next to what computes the values."""
+    # Concats of the same parts then still share them, and can lie inside each other.
+    made: dict[tuple[Node, Encoding], Node] = {}
 
     def rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
         if not isinstance(node.operation, ops.Quantize):
@@ -63,7 +65,7 @@ def hoist_rounding(network: Network) -> Network:
         def rounded(x: Node, depth: int = 0) -> Node:
             is_crossed = _commutes(x.operation) and depth < _MAX_CROSSED
             if x.encoding == encoding or not (is_crossed and is_private(x)):
-                return quantized(x, encoding, node.name)
+                return made.setdefault((x, encoding), quantized(x, encoding, node.name))
             return x.changed([rounded(each, depth + 1) for each in x.inputs])
 
         new = rounded(node.inputs[0])
@@ -78,8 +80,22 @@ def _commutes(operation: ops.Operation) -> bool:
     return is_max_pool or isinstance(operation, ops.Transpose | ops.Reshape | ops.Concat)
 
 
+def decode_outputs(network: Network) -> Network:
+    """Has a convolution round its sums and write them as floats, if only the caller reads them."""
+    floats = (node for name, node in network.outputs.items() if name not in network.integers)
+    last = {node.operation for node in floats if network.readers[node] == 1}
+
+    def rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
+        if node.operation in last and isinstance(node.operation, ops.Quantize):
+            x = node.inputs[0]
+            return x.changed(sums=node.encoding) if is_private(x) and gives_bare_sums(x) else None
+        return None
+
+    return network.rewritten(rule)
+
+
 def fuse_rounding(network: Network) -> Network:
-    """Has a node round its own result, where nothing reads that unrounded. No other pass may follow."""
+    """Has a node round its own result, where nothing reads that unrounded. Only `fuse_gates` may follow."""
 
     def rule(node: Node, is_private: Callable[[Node], bool]) -> Node | None:
         if not isinstance(node.operation, ops.Quantize) or not is_private(x := node.inputs[0]):

@@ -48,6 +48,14 @@ def number_of(node: Node) -> float | None:
     return float(node.constant.item()) if node.constant is not None and node.constant.size == 1 else None
 
 
+def gives_bare_sums(node: Node) -> bool:
+    """Whether the node is a convolution of integers whose epilogue has at most a bias."""
+    conv = node.operation
+    if not (isinstance(conv, ops.Conv) and conv.w_scale is not None):
+        return False
+    return not (conv.activation or conv.sums or conv.encoding) and conv.roles == ("x",)
+
+
 def channel_vector(values: NDArray[Any], channels: int) -> NDArray[Any] | None:
     """A value for each channel, if the array varies along no axis but axis 1."""
     is_by_channel = values.ndim > 1 and values.size == values.shape[1] and values.size in (1, channels)

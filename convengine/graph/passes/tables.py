@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from convengine.graph import operations as ops
 from convengine.graph import reference
 from convengine.graph.nodes import Network, Node
-from convengine.graph.passes.patterns import number_of
+from convengine.graph.passes.patterns import gives_bare_sums, number_of
 from convengine.ir.tensor import DType
 
 
@@ -69,10 +69,7 @@ def fuse_tables(network: Network) -> Network:
         rounded = node.inputs[0]
         if not (isinstance(rounded.operation, ops.Quantize) and is_private(rounded)):
             return None
-        conv = (x := rounded.inputs[0]).operation
-        if not (isinstance(conv, ops.Conv) and conv.w_scale is not None and is_private(x)):
-            return None
-        if conv.activation or conv.sums or "side_input" in conv.roles:
+        if not (gives_bare_sums(x := rounded.inputs[0]) and is_private(x)):
             return None
         fused = x.changed(sums=rounded.encoding, table=lookup)
         return Node(ops.Quantize(encoding=lookup.encoding), [fused], node.name)

@@ -115,7 +115,7 @@ class CpuRuntime(Runtime):
             step = Pointwise(step.result, (step.source,), Formula())  # Integers are only ever copied.
         if isinstance(step, GraphStep):
             return native_graph_steps.build(step) or numpy_graph_steps.build(step)
-        assert not isinstance(step, graph_steps.GroupNorm)
+        assert not isinstance(step, graph_steps.GpuStep)
         return native_steps.build(step) or numpy_steps.build(step, self._threads)
 
     def activating(self, steps: StepList) -> Run:

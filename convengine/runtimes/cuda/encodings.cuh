@@ -1,7 +1,8 @@
 // The types of a convolution's operands, and what its integers stand for. The module
 // plugin_api/quantized.py gives the macros, and packs an Encodings.
 //
-// QUANTIZED is defined for a quantized problem, with RESULT_ELEMENT, SIDE_ELEMENT, ROUNDS_SUMS and HAS_TABLE.
+// QUANTIZED is defined for a quantized problem, with RESULT_ELEMENT, SIDE_ELEMENT, ROUNDS_SUMS, HAS_TABLE and
+// ENDS_WITH_TABLE, which says that the entries are the results.
 // For any other, an Encodings changes nothing, so one kernel serves both.
 #pragma once
 
@@ -21,7 +22,8 @@ constexpr bool kQuantized = true;
 
 // The entries of a table, for a place in shared memory.
 struct Table {
-    unsigned words[HAS_TABLE ? 64 : 1];
+    using Part = Packet<unsigned, 2>;
+    Part parts[HAS_TABLE ? 32 : 1];
 };
 
 struct alignas(8) Encodings {
@@ -33,10 +35,20 @@ struct alignas(8) Encodings {
     int rounded_zero_point;
     Table table;
 
+    // Starts to read this thread's part of the table, in a parameter that is `__grid_constant__`. It takes
+    // the way of global memory, since the constant cache would serve one thread at a time.
+    __device__ Table::Part fetch(unsigned number = threadIdx.x) const {
+        const Table::Part* parts = table.parts;
+        if (HAS_TABLE) keep(parts);
+        return HAS_TABLE && number < 32 ? parts[number] : Table::Part{};
+    }
+
     // A block's threads call this together, and a barrier must follow.
-    __device__ void share(Table& shared) const {
-        if (HAS_TABLE)
-            for (unsigned i = threadIdx.x; i < 64; i += blockDim.x) shared.words[i] = table.words[i];
+    __device__ void share(Table& shared, Table::Part fetched) const {
+        if (!HAS_TABLE) return;
+        if (threadIdx.x < 32) shared.parts[threadIdx.x] = fetched;
+#pragma unroll 1
+        for (unsigned i = threadIdx.x + blockDim.x; i < 32; i += blockDim.x) shared.parts[i] = fetch(i);
     }
 
     // A sum with its bias, as the rest of the epilogue takes it.
@@ -46,8 +58,10 @@ struct alignas(8) Encodings {
         value = fmaxf(fmaf(value, sums.factor, kWhole), __uint_as_float(least));
         value = fminf(value, __uint_as_float(least + 255));
         if (!HAS_TABLE) return (value - kWhole) * rounded_scale;
-        const uint8* entries = reinterpret_cast<const uint8*>(shared.words);
-        load<1>(&value, entries + (__float_as_uint(value) - least), true, rounded_zero_point);
+        const uint8* entry =
+            reinterpret_cast<const uint8*>(shared.parts) + int(__float_as_uint(value) - least);
+        if (ENDS_WITH_TABLE) return __uint_as_float(*entry);  // For `store_results` alone.
+        load<1>(&value, entry, true, rounded_zero_point);
         return value * rounded_scale;
     }
 };
@@ -64,13 +78,16 @@ struct OperandsOf {
 
 constexpr bool kQuantized = false;
 
-struct Table {};
+struct Table {
+    struct Part {};
+};
 
 struct alignas(8) Encodings {
     float unit, side_scale;  // The epilogue's two scales.
     static constexpr int x_zero_point = 0, side_zero_point = 0;
 
-    __device__ void share(Table&) const {}
+    __device__ Table::Part fetch() const { return {}; }
+    __device__ void share(Table&, Table::Part) const {}
     __device__ float rounded(float value, const Table&) const { return value; }
 };
 
@@ -79,7 +96,11 @@ struct alignas(8) Encodings {
 // Stores N results.
 template <int N, typename T>
 __device__ inline void store_results(const Encodings& encodings, T* to, const float* values) {
-#ifdef QUANTIZED
+#if defined(QUANTIZED) && ENDS_WITH_TABLE
+    Bytes<N> words = {};
+    UNROLL (i, N) words.lane[i / 4] += __float_as_uint(values[i]) << i % 4 * 8;
+    *reinterpret_cast<Bytes<N>*>(to) = words;
+#elif defined(QUANTIZED)
     store<N>(to, values, encodings.y);
 #else
     store<N>(to, values);

@@ -10,15 +10,20 @@ struct Arguments {
     unsigned table[64];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) look_up(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS) look_up(const __grid_constant__ Arguments a) {
     __shared__ unsigned table[64];
-    if (threadIdx.x < 64) table[threadIdx.x] = a.table[threadIdx.x];
-    __syncthreads();
+    const unsigned* given = a.table;
+    keep(given);  // So it is read as global memory is. The constant cache would serve one thread at a time.
+    const unsigned word = given[threadIdx.x % 64];
     const Unsigned number = (Unsigned)blockIdx.x * THREADS + threadIdx.x;
     const Position position(a.grid, number);
     await_earlier_kernels();
-    if (number >= (Unsigned)a.grid.count) return;
-    const auto picks = *reinterpret_cast<const Bytes<LANES>*>(Source::at(a.grid, position));
+    const bool exists = number < (Unsigned)a.grid.count;
+    Bytes<LANES> picks = {};
+    if (exists) picks = *reinterpret_cast<const Bytes<LANES>*>(Source::at(a.grid, position));
+    if (threadIdx.x < 64) table[threadIdx.x] = word;
+    __syncthreads();
+    if (!exists) return;
     Bytes<LANES> entries = {};
     UNROLL (i, LANES) {
         const unsigned entry = reinterpret_cast<const uint8*>(table)[picks.lane[i / 4] >> i % 4 * 8 & 255];

@@ -6,9 +6,19 @@ from convengine.errors import UnsupportedError
 from convengine.executor import Run, chain
 from convengine.plugin_api.gpu import Gpu
 from convengine.runtimes.base import Runtime
-from convengine.runtimes.cuda import elementwise, frames, group_norm, lookup, reductions, resample, spectra
+from convengine.runtimes.cuda import (
+    elementwise,
+    excite,
+    frames,
+    group_norm,
+    lookup,
+    reductions,
+    resample,
+    spectra,
+)
 from convengine.runtimes.cuda.training import norms, windows
 from convengine.runtimes.graph_steps import (
+    Excite,
     GroupNorm,
     GroupStatistics,
     Lookup,
@@ -30,6 +40,8 @@ def build(runtime: Runtime, gpu: Gpu, step: Step) -> Run:
             return elementwise.build(gpu, step)
         case GroupNorm() if launch := group_norm.prepare(gpu, step):
             return launch.load(gpu)
+        case Excite():
+            return excite.build(runtime, gpu, step)
         case Lookup():
             return lookup.prepare(step).load(gpu)
         case Resample():

@@ -57,9 +57,9 @@ extern "C" __global__ void total(const Arguments a) {
 }
 
 // A thread writes 4 channels.
-extern "C" __global__ void finish(const Arguments a) {
+extern "C" __global__ void finish(const __grid_constant__ Arguments a) {
     __shared__ Table table;
-    a.encodings.share(table);
+    a.encodings.share(table, a.encodings.fetch());
     __syncthreads();
     const unsigned number = thread_number(), channel = number % (a.channels / 4) * 4;
     await_earlier_kernels();
@@ -72,9 +72,9 @@ extern "C" __global__ void finish(const Arguments a) {
     UNROLL (i, 4) {
         const float factor = a.encodings.unit * a.w_scale[channel + i];
         const float bias = HAS_BIAS ? a.bias[(channel + i) * a.bias_stride] : 0;
-        const float value = a.encodings.rounded((sums[i] - totals[i]) * factor + bias, table);
-        values[i] = activate_for<Result>(Activation::ACTIVATION, value + a.encodings.side_scale * sides[i],
-                                         a.alpha, a.beta);
+        float value = a.encodings.rounded((sums[i] - totals[i]) * factor + bias, table);
+        if (HAS_SIDE) value += a.encodings.side_scale * sides[i];
+        values[i] = activate_for<Result>(Activation::ACTIVATION, value, a.alpha, a.beta);
     }
     store_results<4>(a.encodings, a.y + 4ll * number, values);
 }

@@ -201,7 +201,7 @@ struct Destination {
                 UNROLL (i, N) values[i] = value_of(side + i * step, i < count, a.encodings.side_zero_point);
         }
         const Activation kind = Activation(a.activation);
-        UNROLL (i, N) values[i] = biased[i] + a.encodings.side_scale * values[i];
+        UNROLL (i, N) values[i] = a.has_side ? biased[i] + a.encodings.side_scale * values[i] : biased[i];
         if (kind == Activation::relu)
             UNROLL (i, N) values[i] = activate(Activation::relu, values[i], 0.f, 0.f);
         else if (a.activation)

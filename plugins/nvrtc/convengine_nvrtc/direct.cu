@@ -90,14 +90,15 @@ __device__ int input_plane_of(int plane, int tap) {
     return within(input_plane, TRANSPOSED ? Depth::narrow : Depth::wide) ? input_plane : -1;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) convolve(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(kThreads) convolve(const __grid_constant__ Arguments a) {
     __shared__ Filter filters[kRounds][Depth::taps];
     __shared__ Table table;
-    a.encodings.share(table);
+    const Table::Part entries = a.encodings.fetch();
     Digits block{blockIdx.x};
     const int first_unit = block.take(ceil_div(kUnits, UNITS)) * UNITS;
     if (!PREPACKED) await_earlier_kernels();
     stage_weights(filters, a, first_unit);
+    a.encodings.share(table, entries);
     if (PREPACKED) await_earlier_kernels();
     __syncthreads();
 

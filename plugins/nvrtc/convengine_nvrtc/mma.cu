@@ -187,13 +187,14 @@ __device__ void write(const Sums& sums, const Arguments& a, const Table& table, 
     }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
+    convolve(const __grid_constant__ Arguments a) {
     unsigned* const shared_tile = dynamic_shared<unsigned>();
     Fragment* const fragments = reinterpret_cast<Fragment*>(shared_tile + Staged::words);
     const int number = blockIdx.x % ChannelBlock::count, split = blockIdx.x / ChannelBlock::count;
     const ChannelBlock channels(number);
     __shared__ Table table;
-    a.encodings.share(table);
+    const Table::Part entries = a.encodings.fetch();
     const int zero_point = a.encodings.x_zero_point;
     if constexpr (PREPACKED) {
         const Fragment* packed = static_cast<const Fragment*>(a.operand[5]) + number * kFragments;
@@ -216,6 +217,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
         Staged::fill<Z::inputs, Y::inputs, X::inputs>(
             shared_tile, Input::at(a, sample, channels.first_merged_group * kInputs), Z::input(plane),
             Y::input(top), X::input(left), Z::gap, zero_point);
+        if (tile == split) a.encodings.share(table, entries);
         await_shared_tiles();
 #pragma unroll 1
         for (int warp_tile = threadIdx.x / 32;

@@ -173,7 +173,8 @@ struct Writer {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
+    convolve(const __grid_constant__ Arguments a) {
     Header& header = *reinterpret_cast<Header*>(aligned_shared());
     Stage* const stages = reinterpret_cast<Stage*>(&header + 1);
     const int split_bits = SPLITS ? a.split_bits : 0, rank = blockIdx.x & ((1 << split_bits) - 1);
@@ -204,8 +205,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
         has_channel ? a.totals()[(group * a.phases.value + phase_number) * a.packed_columns + packed_column]
                     : 0;
     if (has_channel) prefetch_constant(a.pass.w_scale + channel);
-    a.pass.encodings.share(header.table);
 #endif
+    const Table::Part entries = a.pass.encodings.fetch();
 #if SPLITS
     header.mailbox.await_others();
 #endif
@@ -218,6 +219,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) convolve(const 
         group_copies();
     }
     writer.start();
+    a.pass.encodings.share(header.table, entries);
     if (has_channel) {
         header.biases[threadIdx.x] = bias_of(a.pass, channel);
         if (SLOPES) header.slopes[threadIdx.x] = value_of(a.slope + channel);

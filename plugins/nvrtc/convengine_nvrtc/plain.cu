@@ -7,7 +7,7 @@
 
 using Arguments = Pass;
 
-extern "C" __global__ void __launch_bounds__(THREADS) convolve(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS) convolve(const __grid_constant__ Arguments a) {
     const Divisor &channels = a.cuts[0], &parts = a.cuts[1];
     Digits thread{blockIdx.x * THREADS + threadIdx.x};
     const int inner = thread.take(CHANNELS_INNERMOST ? channels : parts);
@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const Arguments a
     unsigned phases = 1;
     UNROLL (i, AXES) phases *= TRANSPOSED ? a.axes[i].stride : 1;
     __shared__ Table table;
-    a.encodings.share(table);
+    a.encodings.share(table, a.encodings.fetch());
     if (kQuantized) __syncthreads();
     await_earlier_kernels();
     if (thread.rest >= phases) return;
