@@ -40,6 +40,7 @@ def meaning(file: Path, x: NDArray[Any]) -> list[NDArray[Any]]:
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3  # It warns of each initializer that the quantizer has left unused.
     options.add_session_config_entry("session.x64quantprecision", "1")
     outputs: list[NDArray[Any]] = onnxruntime.InferenceSession(file, options).run(None, {"x": x})
     return outputs

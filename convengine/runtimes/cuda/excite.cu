@@ -6,6 +6,8 @@
 
 #include <numbers.cuh>
 
+static_assert(CHANNELS <= THREADS && HIDDEN <= THREADS);
+
 using Piece = Packet<unsigned, 4>;
 
 constexpr int kAcross = CHANNELS / LANES, kDown = THREADS / kAcross;  // Threads, on the two axes.
@@ -57,7 +59,7 @@ struct Share {
         UNROLL (i, kEarly) early[i] = layer.weights[(threadIdx.x + i * THREADS) % L::pieces];
         affine = layer.affines[threadIdx.x % L::outputs];
         if (threadIdx.x < 64) table[threadIdx.x] = layer.table[threadIdx.x];
-        for (int i = threadIdx.x; i < L::outputs; i += THREADS) sums[i] = 0;
+        if (const unsigned i = threadIdx.x; i < L::outputs) sums[i] = 0;
     }
 
     // The block's threads call this together. `sums` are the zeros that the constructor left.
@@ -80,9 +82,8 @@ struct Share {
                 if (first + i * THREADS < L::pieces) add(first + i * THREADS, later[i]);
         }
         __syncthreads();
-        for (int i = threadIdx.x; i < L::outputs; i += THREADS) {
-            const Affine own = i < THREADS ? affine : layer.affines[i];
-            const float sum = (sums[i] - own.offset) * own.factor + own.bias;
+        if (const unsigned i = threadIdx.x; i < L::outputs) {
+            const float sum = (sums[i] - affine.offset) * affine.factor + affine.bias;
             const float value = activate_for<uint8>(L::activation, sum, layer.alpha, layer.beta);
             uint8 pick;
             store<1>(&pick, &value, encoder);
@@ -97,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) excite(const Arguments a) 
     __shared__ unsigned tables[2][64];
     const Share<decltype(Constants::squeezing)> squeezing(a.constants->squeezing, tables[0], hidden_sums);
     const Share<decltype(Constants::exciting)> exciting(a.constants->exciting, tables[1], gate_sums);
-    for (int i = threadIdx.x; i < CHANNELS; i += THREADS) totals[i / kAcross][i % kAcross] = 0;
+    if (const unsigned i = threadIdx.x; i < CHANNELS) totals[i / kAcross][i % kAcross] = 0;
     const int sample = blockIdx.x / a.parts, column = threadIdx.x % kAcross;
     const int top = threadIdx.x < kAcross * kDown ? threadIdx.x / kAcross : a.positions;
     const uint8* const source = a.source + sample * a.source_strides[0] + column * LANES;
@@ -124,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) excite(const Arguments a) 
     if (top < a.positions)
         UNROLL (c, LANES) atomicAdd(&totals[c][column], sums[c]);
     __syncthreads();
-    for (int i = threadIdx.x; i < CHANNELS; i += THREADS) {
+    if (const unsigned i = threadIdx.x; i < CHANNELS) {
         const float mean = float(totals[i % LANES][i / LANES] - a.zero_point * a.positions) / a.positions;
         store<1>(reinterpret_cast<uint8*>(means) + i, &mean, a.means);
     }
