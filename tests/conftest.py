@@ -1,3 +1,4 @@
+import collections
 import gc
 import json
 import os
@@ -38,7 +39,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    counts = collections.Counter()
+    for item in items:
+        sampled = item.get_closest_marker("sampled")
+        if sampled and not (item.get_closest_marker("gpu") or item.get_closest_marker("long")):
+            if counts[item.function] % sampled.args[0]:
+                item.add_marker(pytest.mark.long)
+            counts[item.function] += 1
     skips = {
         "gpu": not torch.cuda.is_available() and "needs a CUDA device",
         "long": not config.getoption("long") and "takes long: run `make test-long`",

@@ -72,6 +72,7 @@ def check(machine, problem, candidate):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.sampled(3)
 def test_one_pixel_and_the_remainders_of_a_tile(machine, layer):
     offered = list(any_size.candidates(parse_problem(layer.format(1, 9, 9), "cuda"), machine.gpu))
     assert offered

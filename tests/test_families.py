@@ -62,6 +62,7 @@ def check_adapted(backend, lender, problems, threads=2):  # noqa: F811
 
 
 @pytest.mark.parametrize("method", LAYERS)
+@pytest.mark.sampled(3)
 def test_one_pixel_and_every_remainder_of_a_tile(backend, method):  # noqa: F811
     is_fft = method == "fft"  # Its reference is slow.
     sizes = [(1, 1, 1), (3, 1, 1), (1, 1, 70), (1, 70, 1)]

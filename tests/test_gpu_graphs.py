@@ -38,6 +38,7 @@ def last(x, dtype="float32"):
 
 
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.sampled(2)
 def test_a_sample_of_the_nodes_agrees_with_the_reference(own, part):
     for case in node_cases()[2 * part :: 25]:
         check_node(case, own, list(DType)[1 + part % 3], "cuda")

@@ -73,6 +73,7 @@ def test_the_pipeline_matches_exact_sums(machine, line):  # noqa: F811
 
 
 @pytest.mark.parametrize("line", NARROW)
+@pytest.mark.sampled(2)
 def test_the_kernels_for_few_channels_match_exact_sums(machine, line):  # noqa: F811
     problem = parse_problem(line, "cuda")
     kernels = list(kernels_of(problem, machine.gpu))
@@ -128,6 +129,7 @@ def int32_sums(problem):
     [TABLE, f"{SIGNED} channels_last", f"{LAST_TABLE} channels_last", FLOATS],
     ids=["table", "int8", "last table", "floats"],
 )
+@pytest.mark.sampled(2)
 def test_the_steps_round_cudnn_match_exact_sums_on_padded_channels(words):
     problem = parse_problem(f"conv x=2x19x6x9 w=21x19x3x2 stride=2x1 padding=1:0x0:2 {words}", "cuda")
     (candidate,) = PadChannels().candidates(problem)

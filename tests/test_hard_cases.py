@@ -59,6 +59,7 @@ def in_all_passes(cases):
 
 
 @pytest.mark.parametrize("line", in_all_passes(CASES))
+@pytest.mark.sampled(2)
 def test_every_candidate_and_the_winner_match_float64(line, device):
     case = Case(line, device)
     assert sum(assert_no_candidate_fails(backend, case.problem) for backend in BACKENDS[device])

@@ -81,6 +81,7 @@ def random_tilings(problem, gpu):
 
 @needs_compiler
 @pytest.mark.parametrize("line", list(samples(0)))
+@pytest.mark.sampled(4)
 def test_any_tiling_matches_float64_in_the_emulator(line):
     problem = parse_problem(line, "cuda")
     kernels = list(random_tilings(problem, emulator.EmulatedGpu()))
@@ -121,6 +122,7 @@ def test_any_tiling_matches_float64_on_the_gpu(line):
         ("conv x=2x70x9x15 w=20x70x1x1 channels_last", "layout"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_copies_of_rewrites_match_float64_in_the_emulator(line, rewrite):
     problem = parse_problem(line, "cuda")
     rewrite = next(each for each in REWRITES if each.name == rewrite)
@@ -212,9 +214,7 @@ def sources(capability):
     yield Source.of(PATTERNS.package, "frames.cu", REAL="float32", RANK=4)
 
 
-@pytest.mark.parametrize(
-    "capability", [pytest.param(c, marks=[pytest.mark.long] * (c not in (75, 90))) for c in CARDS]
-)
+@pytest.mark.parametrize("capability", [pytest.param(c, marks=[pytest.mark.long] * (c != 90)) for c in CARDS])
 def test_every_kernel_compiles(capability):
     compiled = {
         source.file

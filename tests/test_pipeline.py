@@ -69,6 +69,7 @@ def units_of(gpu):
 
 
 @pytest.mark.parametrize("line", LAYERS)
+@pytest.mark.sampled(2)
 def test_one_pixel_and_the_remainders_of_a_tile(machine, line):  # noqa: F811
     unit = units_of(machine.gpu)[-1]
     tilings = Layer(layer_of(line), machine.gpu).tilings(unit)

@@ -123,6 +123,7 @@ def silu(graph, x):
     ],
     ids=["activation", "activation and residual", "average pool", "max pool", "mean", "max"],
 )
+@pytest.mark.sampled(3)
 def test_a_block_stays_in_integers_on_a_gpu(own, make, expected):  # noqa: F811
     assert steps_of(make, own) == expected
 

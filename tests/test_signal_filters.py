@@ -22,6 +22,7 @@ def loud_after_silence(channels, device):
 
 @pytest.mark.parametrize("way", ["eager", "func", "frozen"])
 @pytest.mark.parametrize(("layer", "groups", "outputs"), [(nn.Conv1d, 4, 4), (nn.ConvTranspose1d, 1, 2)])
+@pytest.mark.sampled(3)
 def test_silence_stays_silent_and_the_future_gets_no_gradient(
     layer, groups, outputs, way, device, monkeypatch
 ):

@@ -167,6 +167,7 @@ def row_major_line(seed):
     return f"conv {' '.join(words)}"
 
 
+@pytest.mark.sampled(2)
 def test_row_major_layers_need_no_packing(backend, seed):
     for number in range(30 * seed, 30 * seed + 30):
         problem = parse_problem(row_major_line(number))
@@ -209,6 +210,7 @@ def test_every_method_is_right_on_odd_problems_with_any_number_of_threads(backen
         ("conv float64 x=1x5x300x23 w=5x1x19x16 padding=20:3x0 groups=5 channels_last", "fft"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_fast_algorithms_keep_the_bound_in_all_passes(backend, line, method):
     for each in passes(line):
         assert method in {candidate.name for candidate in verify_all(backend, parse_problem(each, "cpu"))}

@@ -116,6 +116,7 @@ def test_torch_func(name, device):
     ["x", "w", "b", "xwb", *(pytest.param(each, marks=pytest.mark.long) for each in ("xw", "xb", "wb"))],
 )
 @pytest.mark.parametrize("name", ["conv1d", "conv_transpose2d"])
+@pytest.mark.sampled(3)
 def test_every_nesting_of_both_modes_to_the_third_order(name, varied, device):
     ours, theirs, tensors = call(name, device)
     x, w, bias = (t.detach() for t in tensors)

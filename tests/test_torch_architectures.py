@@ -115,6 +115,7 @@ def assert_freezes(model, shapes=IMAGES, method="forward", arguments=lambda x: (
         for index, name in enumerate(TRANSFORMERS)
     ],
 )
+@pytest.mark.sampled(2)
 def test_transformers(name):
     kind = getattr(library("transformers"), name)
     assert_freezes(kind(kind.config_class(**TRANSFORMERS[name])), SHAPES.get(name, IMAGES))

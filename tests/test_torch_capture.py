@@ -116,6 +116,7 @@ TAKEN = {
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", TAKEN)
+@pytest.mark.sampled(2)
 def test_graphs_take_an_operation_with_pytorchs_values_and_strides(family):
     model = Block(lambda m, x: TAKEN[family](m.conv(x)))
     frozen = cet.freeze(model, torch.randn(2, 4, 14, 14))
@@ -252,6 +253,7 @@ WAYS = [
 @torch.no_grad()
 @pytest.mark.parametrize(("device", "dtype"), WAYS)
 @pytest.mark.parametrize("body", BODIES)
+@pytest.mark.sampled(2)
 def test_awkward_code_keeps_its_meaning_in_every_call(body, device, dtype):
     model = Block(body).to(device, dtype)
     tolerance = {"rtol": 1e-4, "atol": 1e-4} if dtype is torch.float32 else {"rtol": 0.03, "atol": 0.06}
@@ -316,6 +318,7 @@ def test_outputs_alias_what_they_alias_in_pytorch():
 
 
 @pytest.mark.parametrize("round_up", [lambda n: math.ceil(n / 2), lambda n: math.ceil(n / 2) + n % 3])
+@pytest.mark.sampled(2)
 def test_padding_that_depends_on_the_input_leaves_extents_simple_only_if_they_are(round_up):
     def body(m, x):
         pads = [max(2 * round_up(extent) + 1 - extent, 0) for extent in x.shape[2:]]

@@ -49,6 +49,7 @@ def replica_of(layer):
 
 @pytest.mark.parametrize("duplicate", [replica_of, copy.copy, copy.deepcopy, reloaded])
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sampled(3)
 def test_a_copy_of_a_copy_computes_with_its_own_weights_and_settings(name, duplicate):
     layer = LAYERS[name]() if "released" in name else cet.convert(LAYERS[name]())
     twin, x = duplicate(duplicate(layer)), torch.randn(1, layer.in_channels, 7, 7)

@@ -51,6 +51,7 @@ def test_a_frozen_model_has_the_originals_class_and_state_and_leaves_it_alone(de
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, reloaded, lambda model: model.double()])
+@pytest.mark.sampled(3)
 def test_a_copy_is_as_fused_and_has_its_own_weights(duplicate):
     model, x = calibrated(mixed_model(), images(4, 7)), torch.randn(2, 3, 7, 6)
     twin = duplicate(cet.freeze(model, x))
@@ -103,6 +104,7 @@ CHANGES = {
 @pytest.mark.parametrize(
     "names", [*([name] for name in CHANGES), ["attribute", "hook", "stride", "no bias", "mode"]], ids="+".join
 )
+@pytest.mark.sampled(2)
 def test_what_changes_later_counts(names):
     model = Block(lambda m, x: m.norm(m.conv(x.to(m.conv.weight.dtype)).float()) * m.gain + sum(m.kept))
     x, seen = torch.randn(2, 4, 5, 5), []

@@ -50,6 +50,7 @@ struct Arguments {
 template <typename L>
 struct Share {
     static constexpr int kCount = (L::pieces + THREADS - 1) / THREADS, kEarly = kCount < 2 ? kCount : 2;
+    static constexpr int kLater = 4;  // The loads that it then has in flight.
     const L& layer;
     Piece early[kEarly];
     Affine affine;
@@ -74,11 +75,11 @@ struct Share {
         UNROLL (i, kEarly)
             if (const unsigned index = threadIdx.x + i * THREADS; index < L::pieces) add(index, early[i]);
 #pragma unroll 1
-        for (unsigned first = threadIdx.x + kEarly * THREADS; first < L::pieces; first += kBatch * THREADS) {
-            Piece later[kBatch];
-            UNROLL (i, kBatch)
+        for (unsigned first = threadIdx.x + kEarly * THREADS; first < L::pieces; first += kLater * THREADS) {
+            Piece later[kLater];
+            UNROLL (i, kLater)
                 if (first + i * THREADS < L::pieces) later[i] = layer.weights[first + i * THREADS];
-            UNROLL (i, kBatch)
+            UNROLL (i, kLater)
                 if (first + i * THREADS < L::pieces) add(first + i * THREADS, later[i]);
         }
         __syncthreads();

@@ -58,19 +58,13 @@ class CudnnBackend:
         )
 
     def candidates(self, problem: Problem, tier: Tier) -> Iterator[Candidate]:
-        problem, cudnn = _supported(problem), library()
-        with context_for(problem.device).building() as target:
-            mode = c.HEURISTIC_A if tier is Tier.FIRST else c.HEURISTIC_FALLBACK
-            query = {c.HEURISTICS_GRAPH: operation_graph(problem, target), c.HEURISTICS_MODE: mode}
-            heuristics = target.make(Descriptor.HEURISTICS, query)
-            count = cudnn.count(heuristics, c.HEURISTICS_RESULTS)
-            seen = set()
-            # Reading a config is slow, so they are yielded lazily: a search for a stored one stops early.
-            for config in cudnn.descriptors(
-                heuristics, c.HEURISTICS_RESULTS, Descriptor.ENGINE_CONFIG, count
-            ):
-                candidate = _candidate(problem, config)
-                if candidate and str(candidate) not in seen:
+        modes = {Tier.FIRST: [c.HEURISTIC_A], Tier.FALLBACK: [c.HEURISTIC_FALLBACK]}
+        if problem.encodings:  # For int32 sums, only the fallbacks may name an engine of the tensor cores.
+            modes = {Tier.FIRST: [c.HEURISTIC_A, c.HEURISTIC_FALLBACK], Tier.FALLBACK: []}
+        supported, seen = _supported(problem), set()
+        for mode in modes[tier]:
+            for candidate in _listed(supported, mode):
+                if str(candidate) not in seen:
                     seen.add(str(candidate))
                     yield candidate
 
@@ -102,6 +96,18 @@ class CudnnBackend:
             ]
             config = cudnn.make(Descriptor.ENGINE_CONFIG, {c.CONFIG_ENGINE: engine, c.CONFIG_KNOBS: knobs})
             return plan_kernel(problem, target.make(Descriptor.PLAN, {c.PLAN_CONFIG: config}))
+
+
+def _listed(problem: Problem, mode: int) -> Iterator[Candidate]:
+    cudnn = library()
+    with context_for(problem.device).building() as target:
+        query = {c.HEURISTICS_GRAPH: operation_graph(problem, target), c.HEURISTICS_MODE: mode}
+        heuristics = target.make(Descriptor.HEURISTICS, query)
+        count = cudnn.count(heuristics, c.HEURISTICS_RESULTS)
+        # Reading a config is slow, so they are yielded lazily: a search for a stored one stops early.
+        for config in cudnn.descriptors(heuristics, c.HEURISTICS_RESULTS, Descriptor.ENGINE_CONFIG, count):
+            if candidate := _candidate(problem, config):
+                yield candidate
 
 
 def _candidate(problem: Problem, config: Handle) -> Candidate | None:
