@@ -21,7 +21,7 @@ from benchmarks.zoo import samples
 from convengine.cli.output import Output
 from convengine.planning.report import format_seconds
 
-BATCHES = 1, 8, 64
+BATCHES = 1, 64
 _CHECKED_SAMPLES = 2
 _BUDGET_S = 0.25
 

@@ -9,7 +9,7 @@ import pytest
 
 from convengine.backend import Note, Tier, UnavailableError, UnsupportedError
 from convengine.ir.notation import parse_problem
-from convengine_cudnn import backend, integers
+from convengine_cudnn import backend
 from convengine_cudnn import constants as c
 from convengine_cudnn.constants import Descriptor, Type
 from convengine_cudnn.context import Target
@@ -108,11 +108,10 @@ def test_each_pass_has_an_engine_that_standard_precision_allows_and_that_rebuild
     assert lacking == [line for line in LINES if capability < 80 and "bfloat16" in line]
 
 
-def test_int8_has_an_engine_for_int32_sums_on_whole_pieces_of_channels(capability):
+def test_int8_gets_only_compiled_engines_and_only_on_whole_pieces_of_channels(capability):
     line = "conv uint8 x=8x{0}x28x28 w=64x{0}x3x3 padding=1 channels_last x_encoding=0.1:9 y_encoding"
     problem = parse_problem(line.format(64), "cuda")
-    first = next(backend.CudnnBackend().candidates(problem, Tier.FIRST))
-    assert builds(integers.sums_problem(problem), first)
+    assert all(each.build_s for tier in Tier for each in backend.CudnnBackend().candidates(problem, tier))
     with pytest.raises(UnsupportedError, match="a multiple of 16 channels"):
         next(backend.CudnnBackend().candidates(parse_problem(line.format(24), "cuda"), Tier.FIRST))
 

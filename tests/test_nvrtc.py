@@ -176,7 +176,9 @@ def integer_sources(gpu):
         np.ones((64, 64), np.int8), None, None, Term(Activation.SILU), Encoding(), b"", Encoding()
     )
     sample = rows.dense(shape=(1, 9, 64))
-    yield excite.source_for(Excite(sample, sample, Encoding(), Gate(Encoding(), (layer, layer)), Encoding()))
+    yield excite.source_for(
+        gpu, Excite(sample, sample, Encoding(), Gate(Encoding(), (layer, layer)), Encoding())
+    )
     yield lookup.prepare(Lookup(rows, rows, bytes(256))).source
 
 

@@ -135,6 +135,8 @@ def test_a_block_stays_in_integers_on_a_gpu(own, make, expected):  # noqa: F811
         ((1, 7, 1, 1), 3, 1),
         ((1, 24, 105, 105), 8, 3),
         pytest.param((1, 1020, 5, 7), 250, 1, marks=pytest.mark.long),
+        pytest.param((50, 600, 2, 3), 40, 1, marks=pytest.mark.long),
+        pytest.param((1, 336, 14, 14), 84, 1, marks=pytest.mark.long),
         pytest.param((3, 8, 181, 181), 1000, 1, marks=pytest.mark.long),
     ],
 )

@@ -79,7 +79,7 @@ def test_a_quantized_file_stays_in_integers_without_onnx_runtime(
             assert_near(found, expected)
     problems = [program.problem for program in model._graphs()[0]._programs()]
     assert [problem.encodings.w_bits for problem in problems] == [8 - ("reduce_range" in options)] * 7
-    assert sum(bool(problem.encodings.sums and not problem.encodings.table) for problem in problems) == 1
+    assert sum(bool(problem.encodings.sums and problem.encodings.side_input) for problem in problems) == 1
     assert "dequantize >" not in model.explain()
     assert counted.stats().dequantized == 0
 

@@ -19,7 +19,7 @@ from convengine.ir.tensor import TensorSpec
 SOURCE_ROLES = "x", "w", "bias", "side_input"  # Those that a Pointwise step reads, in order.
 MAX_TERMS = 24  # Of its formula.
 MAX_GATE_CHANNELS = 1024  # On each side of a GateLayer.
-MAX_EXCITED_BYTES = 2**18  # Of a sample. One multiprocessor reads it all.
+MAX_EXCITED_BYTES = 2**18  # Of a sample. A few multiprocessors read it all.
 STATISTICS = 5  # The planes that a GroupStatistics step writes.
 _CHUNK_ELEMENTS = 8192
 _CHUNK_ROWS = 32, 128  # The fewest and the most.

@@ -36,7 +36,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
 
 namespace emulator {
 
-constexpr int kMaxThreads = 1024, kMaxCluster = 8, kStackBytes = 1 << 16, kGuardBytes = 1024;
+constexpr int kMaxThreads = 8192, kMaxCluster = 8, kStackBytes = 1 << 16, kGuardBytes = 1024;
 
 // A reusable barrier for the coroutines of a cluster, a block or a warp.
 struct Barrier {
@@ -44,7 +44,6 @@ struct Barrier {
 };
 
 static ucontext_t scheduler, threads[kMaxThreads];
-static char stacks[kMaxThreads][kStackBytes];
 static bool finished[kMaxThreads];
 static Barrier cluster_barrier, block_barriers[kMaxCluster], warp_barriers[kMaxThreads / 32];
 static unsigned long progress;
@@ -89,7 +88,9 @@ inline void run_thread() {
 // which starts as NaNs.
 inline bool run_cluster(unsigned first_block, unsigned shared_bytes) {
     for (unsigned i = 0; i < cluster; ++i) memset(shared[i], 0xff, shared_bytes + kGuardBytes);
+    static char* stacks[kMaxThreads];
     for (unsigned i = 0; i < cluster * blockDim.x; ++i) {
+        if (!stacks[i]) stacks[i] = static_cast<char*>(malloc(kStackBytes));
         getcontext(&threads[i]);
         threads[i].uc_stack = {stacks[i], 0, kStackBytes};
         threads[i].uc_link = &scheduler;

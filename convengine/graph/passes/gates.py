@@ -14,7 +14,7 @@ from convengine.ir.formula import Function
 from convengine.ir.tensor import DType
 from convengine.runtimes.graph_steps import MAX_GATE_CHANNELS, Gate, GateLayer
 
-_MAX_WEIGHTS = 2**18  # Of a layer. Each sample's block reads them all.
+_MAX_WEIGHTS = 2**18  # Of a layer. They are read again for each sample.
 
 
 def fuse_gates(network: Network) -> Network:

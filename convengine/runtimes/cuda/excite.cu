@@ -1,28 +1,29 @@
-// Squeeze-and-excite on bytes that are [sample, position, dense CHANNELS]: each channel's mean goes through
+// Squeeze-and-excite on bytes that are [sample, position, dense channels]: each channel's mean goes through
 // two small layers, which give the gate that it is multiplied by. Without APPLIES, the result is the gates.
 //
-// Each of a sample's `parts` blocks computes all its gates, which is quicker than sharing them, and then
-// multiplies its own positions. All sums are of integers, so their order does not matter.
+// A cluster of PARTS blocks takes a sample, and each block SLICE of its channels. They exchange only their
+// shares of the HIDDEN sums. All sums are of integers, so their order does not matter.
 
+#include <hopper.cuh>
 #include <numbers.cuh>
 
-static_assert(CHANNELS <= THREADS && HIDDEN <= THREADS);
+static_assert(SLICE <= THREADS && HIDDEN <= THREADS && SLICE % 16 == 0 && HIDDEN % 16 == 0);
 
 using Piece = Packet<unsigned, 4>;
 
-constexpr int kAcross = CHANNELS / LANES, kDown = THREADS / kAcross;  // Threads, on the two axes.
-constexpr int kBatch = 8;  // The loads that a thread has in flight.
+constexpr int kAcross = SLICE / LANES, kDown = THREADS / kAcross;  // Threads, on the two axes.
+constexpr int kBatch = 6;  // The positions that a thread reads at once.
 
-// What one output's sum is moved by, multiplied by, and then moved by.
+// What is taken from one output's sum, what that is multiplied by, and what is then added.
 struct alignas(16) Affine {
     int offset;
     float factor, bias;
 };
 
-// A layer's constants, as excite.py lays them out. The inputs are padded with weights of zero.
+// A block's part of a layer, as excite.py lays it out. Channels that do not exist have weights of zero.
 template <int Inputs, int Outputs, Activation kind>
 struct Layer {
-    static constexpr int outputs = Outputs, pieces = (Inputs + 15) / 16 * Outputs;
+    static constexpr int outputs = Outputs, pieces = Inputs / 16 * Outputs;
     static constexpr Activation activation = kind;
     Piece weights[pieces];  // [piece of inputs, output].
     Affine affines[Outputs];
@@ -31,26 +32,38 @@ struct Layer {
     float alpha, beta;
 };
 
-struct Constants {
-    Layer<CHANNELS, HIDDEN, Activation::SQUEEZING> squeezing;
-    Layer<HIDDEN, CHANNELS, Activation::EXCITING> exciting;
+using Squeezing = Layer<SLICE, HIDDEN, Activation::SQUEEZING>;
+using Exciting = Layer<HIDDEN, SLICE, Activation::EXCITING>;
+
+struct Part {
+    Squeezing squeezing;
+    Exciting exciting;
 };
 
 // The kernel's parameter, as excite.py packs it.
 struct Arguments {
     uint8* result;
     const uint8* source;
-    const Constants* constants;
+    const Part* parts;
     long long result_strides[2], source_strides[2];
-    int positions, parts, zero_point, gate_zero_point;
+    int positions, channels, zero_point, gate_zero_point;
     Encoder means, products;
+};
+
+// The block's shared memory, as excite.py counts it.
+struct Shared {
+    alignas(16) int totals[SLICE], hidden_sums[HIDDEN], gate_sums[SLICE], inbox[PARTS][HIDDEN];
+    alignas(16) uint8 means[SLICE], hidden[HIDDEN], gates[SLICE];
+    unsigned tables[2][64];
+#if PARTS > 1
+    Mailbox mailbox;
+#endif
 };
 
 // One thread's share of a layer. It reads what it can while the kernel before this one still runs.
 template <typename L>
 struct Share {
-    static constexpr int kCount = (L::pieces + THREADS - 1) / THREADS, kEarly = kCount < 2 ? kCount : 2;
-    static constexpr int kLater = 4;  // The loads that it then has in flight.
+    static constexpr int kEarly = L::pieces > THREADS ? 2 : 1, kLater = 2;  // The loads that are in flight.
     const L& layer;
     Piece early[kEarly];
     Affine affine;
@@ -60,99 +73,123 @@ struct Share {
         UNROLL (i, kEarly) early[i] = layer.weights[(threadIdx.x + i * THREADS) % L::pieces];
         affine = layer.affines[threadIdx.x % L::outputs];
         if (threadIdx.x < 64) table[threadIdx.x] = layer.table[threadIdx.x];
-        if (const unsigned i = threadIdx.x; i < L::outputs) sums[i] = 0;
+        if (threadIdx.x < L::outputs) sums[threadIdx.x] = 0;
     }
 
-    // The block's threads call this together. `sums` are the zeros that the constructor left.
-    __device__ void run(const Piece* inputs, int* sums, const unsigned* table, uint8* results) const {
+    // Adds up the products, between two barriers.
+    __device__ void multiply(const uint8* inputs, int* sums) const {
         const auto add = [&](unsigned index, Piece weights) {
-            const Piece values = inputs[index / L::outputs];
+            if (index >= L::pieces) return;
+            const Piece values = reinterpret_cast<const Piece*>(inputs)[index / L::outputs];
             int sum = 0;
             UNROLL (i, 4) sum = add_byte_products<false>(sum, values.lane[i], weights.lane[i]);
             atomicAdd(sums + index % L::outputs, sum);
         };
         __syncthreads();
-        UNROLL (i, kEarly)
-            if (const unsigned index = threadIdx.x + i * THREADS; index < L::pieces) add(index, early[i]);
-#pragma unroll 1
-        for (unsigned first = threadIdx.x + kEarly * THREADS; first < L::pieces; first += kLater * THREADS) {
+        UNROLL (i, kEarly) add(threadIdx.x + i * THREADS, early[i]);
+#pragma unroll 2
+        for (unsigned first = kEarly * THREADS; first < L::pieces; first += kLater * THREADS) {
             Piece later[kLater];
-            UNROLL (i, kLater)
-                if (first + i * THREADS < L::pieces) later[i] = layer.weights[first + i * THREADS];
-            UNROLL (i, kLater)
-                if (first + i * THREADS < L::pieces) add(first + i * THREADS, later[i]);
+            UNROLL (i, kLater) later[i] = layer.weights[(first + threadIdx.x + i * THREADS) % L::pieces];
+            UNROLL (i, kLater) add(first + threadIdx.x + i * THREADS, later[i]);
         }
         __syncthreads();
-        if (const unsigned i = threadIdx.x; i < L::outputs) {
-            const float sum = (sums[i] - affine.offset) * affine.factor + affine.bias;
-            const float value = activate_for<uint8>(L::activation, sum, layer.alpha, layer.beta);
-            uint8 pick;
-            store<1>(&pick, &value, encoder);
-            results[i] = reinterpret_cast<const uint8*>(table)[pick];
-        }
+    }
+
+    // The thread's own output.
+    __device__ uint8 result(int sum, const unsigned* table) const {
+        const float biased = (sum - affine.offset) * affine.factor + affine.bias;
+        const float value = activate_for<uint8>(L::activation, biased, layer.alpha, layer.beta);
+        uint8 pick;
+        store<1>(&pick, &value, encoder);
+        return reinterpret_cast<const uint8*>(table)[pick];
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) excite(const Arguments a) {
-    __shared__ int totals[LANES][kAcross], hidden_sums[HIDDEN], gate_sums[CHANNELS];
-    __shared__ Piece means[(CHANNELS + 15) / 16], hidden[(HIDDEN + 15) / 16], gates[(CHANNELS + 15) / 16];
-    __shared__ unsigned tables[2][64];
-    const Share<decltype(Constants::squeezing)> squeezing(a.constants->squeezing, tables[0], hidden_sums);
-    const Share<decltype(Constants::exciting)> exciting(a.constants->exciting, tables[1], gate_sums);
-    if (const unsigned i = threadIdx.x; i < CHANNELS) totals[i / kAcross][i % kAcross] = 0;
-    const int sample = blockIdx.x / a.parts, column = threadIdx.x % kAcross;
-    const int top = threadIdx.x < kAcross * kDown ? threadIdx.x / kAcross : a.positions;
-    const uint8* const source = a.source + sample * a.source_strides[0] + column * LANES;
-    uint8* const result = a.result + sample * a.result_strides[0] + column * LANES;
-    const auto read = [&](Bytes<LANES>(&words)[kBatch], int first, int gap) {
+// The cluster's total for the thread's own hidden output.
+__device__ inline int hidden_sum(Shared& shared, int rank) {
+#if PARTS > 1
+    for (unsigned i = threadIdx.x; i < PARTS * HIDDEN / 4; i += THREADS) {
+        const unsigned first = i % (HIDDEN / 4) * 4;
+        shared.mailbox.send(shared.inbox[rank] + first, i / (HIDDEN / 4), shared.hidden_sums + first);
+    }
+    shared.mailbox.receive();
+    int sum = 0;
+    UNROLL (from, PARTS) sum += shared.inbox[from][threadIdx.x % HIDDEN];
+    return sum;
+#else
+    return shared.hidden_sums[threadIdx.x % HIDDEN];
+#endif
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) excite(const Arguments a) {
+    Shared& shared = *dynamic_shared<Shared>();
+    const unsigned own = threadIdx.x, sample = blockIdx.x / PARTS, rank = blockIdx.x % PARTS;
+#if PARTS > 1
+    shared.mailbox.open(sizeof shared.inbox);
+#endif
+    const Share<Squeezing> squeezing(a.parts[rank].squeezing, shared.tables[0], shared.hidden_sums);
+    const Share<Exciting> exciting(a.parts[rank].exciting, shared.tables[1], shared.gate_sums);
+    if (own < SLICE) shared.totals[own] = 0;
+    const int column = own % kAcross, channel = rank * SLICE + column * LANES;
+    const int top = own < kAcross * kDown && channel < a.channels ? own / kAcross : a.positions;
+    const uint8* const source = a.source + sample * a.source_strides[0] + channel;
+    uint8* const result = a.result + sample * a.result_strides[0] + channel;
+    Bytes<LANES> words[kBatch];
+    const auto read = [&](int first) {
         UNROLL (i, kBatch) {
             words[i] = {};
-            if (const int row = first + i * gap; row < a.positions)
+            if (const int row = first + i * kDown; row < a.positions)
                 words[i] = *reinterpret_cast<const Bytes<LANES>*>(source + row * a.source_strides[1]);
         }
     };
     __syncthreads();
+#if PARTS > 1
+    shared.mailbox.await_others();
+#endif
     await_earlier_kernels();
 
-    int sums[LANES] = {};
+    int sums[LANES] = {}, last = top;  // The batch that it still holds at the end.
 #pragma unroll 1
     for (int first = top; first < a.positions; first += kBatch * kDown) {
-        Bytes<LANES> words[kBatch];
-        read(words, first, kDown);
+        read(last = first);
         UNROLL (i, kBatch)
             UNROLL (c, LANES)
                 sums[c] = add_byte_products<false>(sums[c], words[i].lane[c / 4], 1 << c % 4 * 8);
     }
     if (top < a.positions)
-        UNROLL (c, LANES) atomicAdd(&totals[c][column], sums[c]);
+        UNROLL (c, LANES) atomicAdd(shared.totals + c * kAcross + column, sums[c]);
     __syncthreads();
-    if (const unsigned i = threadIdx.x; i < CHANNELS) {
-        const float mean = float(totals[i % LANES][i / LANES] - a.zero_point * a.positions) / a.positions;
-        store<1>(reinterpret_cast<uint8*>(means) + i, &mean, a.means);
+    if (own < SLICE) {
+        const int total = shared.totals[own % LANES * kAcross + own / LANES];
+        const float mean = float(total - a.zero_point * a.positions) / a.positions;
+        store<1>(shared.means + own, &mean, a.means);
     }
-    squeezing.run(means, hidden_sums, tables[0], reinterpret_cast<uint8*>(hidden));
-    exciting.run(hidden, gate_sums, tables[1], reinterpret_cast<uint8*>(gates));
+    squeezing.multiply(shared.means, shared.hidden_sums);
+    const int sum = hidden_sum(shared, rank);
+    if (own < HIDDEN) shared.hidden[own] = squeezing.result(sum, shared.tables[0]);
+    exciting.multiply(shared.hidden, shared.gate_sums);
+    if (own < SLICE) shared.gates[own] = exciting.result(shared.gate_sums[own], shared.tables[1]);
     __syncthreads();
 
-    const uint8* const own_gates = reinterpret_cast<const uint8*>(gates) + column * LANES;
+    const uint8* const gates = shared.gates + column * LANES;
+    if (top >= a.positions) return;
     if (!APPLIES) {
         if (top == 0)
-            *reinterpret_cast<Bytes<LANES>*>(result) = *reinterpret_cast<const Bytes<LANES>*>(own_gates);
+            *reinterpret_cast<Bytes<LANES>*>(result) = *reinterpret_cast<const Bytes<LANES>*>(gates);
         return;
     }
     float factors[LANES];
-    load<LANES>(factors, own_gates, true, a.gate_zero_point);
-    const int gap = a.parts * kDown;
+    load<LANES>(factors, gates, true, a.gate_zero_point);
 #pragma unroll 1
-    for (int first = top + blockIdx.x % a.parts * kDown; first < a.positions; first += kBatch * gap) {
-        Bytes<LANES> words[kBatch];
-        read(words, first, gap);
+    for (int first = last; first >= 0; first -= kBatch * kDown) {
+        if (first != last) read(first);
         UNROLL (i, kBatch) {
-            if (first + i * gap >= a.positions) break;
+            if (first + i * kDown >= a.positions) break;
             float values[LANES];
             load<LANES>(values, reinterpret_cast<const uint8*>(words + i), true, a.zero_point);
             UNROLL (c, LANES) values[c] *= factors[c];
-            store<LANES>(result + (first + i * gap) * a.result_strides[1], values, a.products);
+            store<LANES>(result + (first + i * kDown) * a.result_strides[1], values, a.products);
         }
     }
 }

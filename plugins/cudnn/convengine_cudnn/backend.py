@@ -59,7 +59,7 @@ class CudnnBackend:
 
     def candidates(self, problem: Problem, tier: Tier) -> Iterator[Candidate]:
         modes = {Tier.FIRST: [c.HEURISTIC_A], Tier.FALLBACK: [c.HEURISTIC_FALLBACK]}
-        if problem.encodings:  # For int32 sums, only the fallbacks may name an engine of the tensor cores.
+        if problem.encodings:  # For int32 sums, the only engine that works may be among the fallbacks.
             modes = {Tier.FIRST: [c.HEURISTIC_A, c.HEURISTIC_FALLBACK], Tier.FALLBACK: []}
         supported, seen = _supported(problem), set()
         for mode in modes[tier]:
@@ -119,6 +119,8 @@ def _candidate(problem: Problem, config: Handle) -> Candidate | None:
     (engine,) = cudnn.descriptors(config, c.CONFIG_ENGINE, Descriptor.ENGINE, 1)
     notes, compiled = _notes(problem, engine), _compiles(engine)
     if notes is None or (compiled and _misleads_compiled_engines(problem)):
+        return None
+    if problem.dtype is DType.INT8 and not compiled:  # These accept a result in int32, and write nonsense.
         return None
     knobs = sorted(
         (cudnn.numbers(knob, c.KNOB_TYPE)[0], cudnn.numbers(knob, c.KNOB_VALUE)[0])
