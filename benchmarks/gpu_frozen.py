@@ -23,7 +23,7 @@ from benchmarks.floor import Rates, measure_rates
 from benchmarks.frozen import STOCK
 from benchmarks.models import in_a_graph
 from benchmarks.side_by_side import side_by_side
-from benchmarks.timing import in_new_process, median_seconds
+from benchmarks.timing import in_new_process, median_seconds, with_peak_bytes
 from benchmarks.zoo import ZOO, noise
 from convengine.cli.output import Output
 from convengine.planning.report import format_seconds
@@ -121,17 +121,10 @@ def prepare(name: str, model: nn.Module, batch: int, engine: ce.Engine, peers: S
     return Case(name, batch, sides, counter.get_total_flops(), sum(each.nbytes for each in moved), error)
 
 
-def _peak_bytes(work: Callable[[], object]) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return torch.cuda.max_memory_allocated() - before
-
-
 def measure(case: Case, replays: Sequence[Callable[[], object]], rates: Rates) -> Result:
     """Times the sides in their CUDA graphs and, at batch 1, without."""
     calls = list(case.sides.values())
-    peak_bytes = {side: _peak_bytes(call) for side, call in case.sides.items()}
+    peak_bytes = {side: with_peak_bytes(call)[0] for side, call in case.sides.items()}
     in_graphs_s, direct_s = (
         dict(zip(case.sides, median_seconds(works, "cuda", _BUDGET_S), strict=False))
         for works in (replays, calls if case.batch == 1 else ())

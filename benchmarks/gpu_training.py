@@ -18,7 +18,7 @@ from benchmarks import checks
 from benchmarks.export import seeded
 from benchmarks.models import Work, in_a_graph, training_step
 from benchmarks.side_by_side import side_by_side
-from benchmarks.timing import median_seconds
+from benchmarks.timing import median_seconds, with_peak_bytes
 from benchmarks.training import BACKEND, CONVERTED, EAGER, INDUCTOR, SIDES
 from benchmarks.zoo import noise
 from convengine.cli.output import Output
@@ -92,9 +92,7 @@ def _errors(name: str, models: dict[str, nn.Module], x: Tensor | None) -> tuple[
 def _peak_bytes(model: nn.Module, work: Callable[[], Any]) -> tuple[int, Any]:
     """With the work's result."""
     model.zero_grad()
-    torch.cuda.reset_peak_memory_stats()
-    before, result = torch.cuda.memory_allocated(), work()
-    return torch.cuda.max_memory_allocated() - before, result
+    return with_peak_bytes(work)
 
 
 def _seconds(works: dict[str, Any]) -> dict[str, float]:

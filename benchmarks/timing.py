@@ -34,6 +34,13 @@ def seconds(work: Callable[[], object], device: str, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def with_peak_bytes(work: Callable[[], T]) -> tuple[int, T]:
+    """The most memory that the work holds on the GPU at once, and its result."""
+    torch.cuda.reset_peak_memory_stats()
+    before, result = torch.cuda.memory_allocated(), work()
+    return torch.cuda.max_memory_allocated() - before, result
+
+
 def in_new_process(measure: Callable[..., T], *arguments: object) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(measure, *arguments).result()
