@@ -145,7 +145,18 @@ class ReferenceBackend:
     device_type = "any"
     api_version = 1
     features = frozenset(
-        {"hardswish", "hardsigmoid", "mish", "clip", "gelu_tanh", "prelu", "prologue", "int8", "rounded_sums"}
+        {
+            "hardswish",
+            "hardsigmoid",
+            "mish",
+            "clip",
+            "gelu_tanh",
+            "prelu",
+            "prologue",
+            "int8",
+            "rounded_sums",
+            "table",
+        }
     )
     is_last_resort = True
 

@@ -13,6 +13,7 @@ from convengine.backend import Candidate, Kernel, Tier
 from convengine.cli.workloads import problems_of, read_workload
 from convengine.dispatch.launch import Launch
 from convengine.ir.notation import parse_problem
+from convengine.plugin_api.kernel import unknown_features
 from convengine.reference import ReferenceBackend
 from convengine.testing import check_problem, quantized_problems
 from tests.fakes import FakeBackend
@@ -28,6 +29,8 @@ PLAIN = ce.Quantization((1, 0), 1, (1, 0))
 
 def run_every_candidate(backend, case):
     """Yields each one's name, once it has written the case's result."""
+    if unknown_features(backend, case.problem):  # An engine would not show it the problem.
+        return
     with contextlib.suppress(ce.UnsupportedError):
         for candidate in backend.candidates(case.problem, Tier.FIRST):
             case.run_kernel(backend.build(case.problem, candidate))
@@ -210,6 +213,13 @@ def test_a_plugin_for_interface_1_gets_only_the_problem_in_floats():
     assert not any(problem.encodings for problem in ce.testing.problems())
 
 
+def test_a_backend_without_tables_gets_only_the_problem_in_floats():
+    line = f"{LINE} sums_encoding=0.13:120 table_encoding=0.07:99"
+    trials = check_problem("simd", parse_problem(line))
+    assert {trial.name.split()[0] for trial in trials if trial.outcome == "won"} >= {"dequantize"}
+    assert not any("int8_" in trial.name or trial.outcome == "wrong" for trial in trials)
+
+
 @pytest.mark.parametrize("pin", ["simd:*", "onednn:*", "dequantize", "split*"])
 def test_a_native_plan_holds_its_scales(pin):
     case = QuantizedCase(f"{LINE} w_bits=7 prepacked")
@@ -275,6 +285,7 @@ def test_a_workload_poses_the_problem_of_a_call(tmp_path):
     ("arguments", "message"),
     [
         *((((scale, 0), 1), f"x has the scale {scale}") for scale in (0.0, -1.0, np.inf, np.nan)),
+        (((1, 0), 1, (1e-39, 0)), "y has the scale 1e-39; expected at least 1.18e-38"),
         (((1e-50, 0), 1), "x has the scale 0.0"),
         (((1, 0), [1, 1, 0, 1]), "w has the scale 0.0"),
         (((1, 0), [1, 1, 1]), "3 scales for w; expected one, or 4"),
@@ -321,6 +332,7 @@ def test_a_bad_call_is_refused(changes, message):
         ("conv int8 x_encoding=1", "expected a scale and a zero point"),
         ("conv int8 x_encoding=0,5:1", "expected a scale and a zero point"),
         ("conv int8 x_encoding=uint8:1:0", "expected the problem's type, int8"),
+        ("conv int8 table_encoding", "expected sums_encoding too"),
         ("conv int8 w_bits=4", "expected 7 or 8"),
         ("conv int8 x_scale", "cannot take the prologue"),
     ],

@@ -164,6 +164,23 @@ def test_growing_concats_with_one_scale_rescale_each_part_once():
     assert steps_of(make).count("table of another scale uint8") == 4
 
 
+@pytest.mark.parametrize("scales", [(0.05, 1e-7), (1e20, 1e-20)], ids=["far apart", "beyond float32"])
+@pytest.mark.parametrize(
+    "make", [lambda g, x: g.reduce(x, "mean", (2,)), lambda g, x: g.pool(x, "mean", 3)], ids=["mean", "pool"]
+)
+def test_zeros_stay_zeros_between_any_scales_on_a_gpu(own, make, scales):  # noqa: F811
+    graph = ce.Graph()
+    y = make(graph, rounded(graph, graph.input("x", (1, 4, 41)), scales[0]))
+    graph.output("y", graph.quantize(y, scales[1], 100), "uint8")
+    assert (graph.compile(own, device="cuda").run({"x": np.zeros((1, 4, 41), np.float32)})["y"] == 100).all()
+
+
+def test_a_quantized_tensor_is_padded_with_any_float_on_a_gpu(own):  # noqa: F811
+    graph = graph_of(lambda g, x: g.pad(rounded(g, x, 0.02), [0, 0, 1], value=-1e37), x=(1, 4, 3))
+    y = graph.compile(own, device="cuda").run({"x": normal(1, 4, 3)})["y"]
+    assert (y[..., [0, -1]] == np.float32(-1e37)).all()
+
+
 def test_a_gpus_last_convolution_writes_the_floats_itself(own):  # noqa: F811
     graph = graph_of(lambda graph, x: rounded(graph, conv(graph, rounded(graph, x)), 0.031), x=(1, 8, 6, 6))
     assert_right(compiled := graph.compile(own, device="cuda"), graph, {"x": normal(1, 8, 6, 6)})

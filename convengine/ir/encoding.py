@@ -16,6 +16,7 @@ from convengine.ir.tensor import DType, TensorSpec
 
 MAX_TERMS = (2**31 - 1) // (255 * 128)  # The products that an int32 is sure to hold the sum of.
 _NARROW_WEIGHT = 64  # Two products of a uint8 with weights up to this fit in an int16.
+_FLOAT32 = np.finfo(np.float32)
 DEFAULT_ENTRIES = bytes(reversed(range(256)))  # Those of a table in a problem's line, which lists none.
 
 
@@ -35,6 +36,10 @@ class Encoding(NamedTuple):
         scales, point = checked_scales(name, scale), np.asarray(zero_point)
         if scales.size != 1 or point.size != 1:
             raise ArgumentError(f"{name} has several scales or zero points; expected one for the tensor")
+        if scales.item() < _FLOAT32.smallest_normal:  # Kernels multiply by its reciprocal.
+            raise ArgumentError(
+                f"{name} has the scale {scales.item():.3g}; expected at least {_FLOAT32.smallest_normal:.3g}"
+            )
         if isinstance(value := point.item(), bool) or not isinstance(value, numbers.Integral):
             raise ArgumentTypeError(f"the zero point of {name} is {brief(zero_point)}; expected an integer")
         low, high = cls(dtype=element).bounds
@@ -74,6 +79,11 @@ class Encoding(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype}:{np.float32(self.scale)!s}:{self.zero_point}"
+
+
+def finite_factor(factor: float) -> float:
+    """The nearest that float32 holds. It saturates all that a larger one would, and leaves zero as it is."""
+    return min(max(factor, float(_FLOAT32.min)), float(_FLOAT32.max))
 
 
 def checked_scales(name: str, scales: Any) -> NDArray[np.float32]:

@@ -6,12 +6,11 @@ import struct
 
 import numpy as np
 
-from convengine.ir.encoding import Encoding
+from convengine.ir.encoding import Encoding, finite_factor
 from convengine.ir.problem import Problem
 
 _pack_scales = struct.Struct("2f").pack
 _pack_integers = struct.Struct("2ifififi").pack
-_LARGEST = 3.4028234e38  # Of float32.
 
 
 def encoding_macros(problem: Problem) -> dict[str, object]:
@@ -41,9 +40,9 @@ def packed_encodings(problem: Problem) -> bytes:
     integers = _pack_integers(
         x.zero_point,
         side.zero_point,
-        _finite(1 / y.scale),
+        1 / y.scale,
         y.zero_point,
-        _finite(1 / sums.scale),
+        1 / sums.scale,
         sums.unsigned.zero_point,
         rounded.scale,
         rounded.zero_point,
@@ -51,7 +50,7 @@ def packed_encodings(problem: Problem) -> bytes:
     entries = encodings.entries or bytes(8)
     if _ends_with_table(problem):
         entries = y.encode(rounded.decode(np.frombuffer(entries, np.uint8))).astype(y.dtype.numpy).tobytes()
-    return _pack_scales(*map(_finite, scales)) + integers + entries
+    return _pack_scales(*map(finite_factor, scales)) + integers + entries
 
 
 def _ends_with_table(problem: Problem) -> bool:
@@ -59,7 +58,3 @@ def _ends_with_table(problem: Problem) -> bool:
     return bool(
         encodings and encodings.table and encodings.y and not (epilogue.side_input or epilogue.activation)
     )
-
-
-def _finite(factor: float) -> float:
-    return min(max(factor, -_LARGEST), _LARGEST)

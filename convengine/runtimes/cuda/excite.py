@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convengine.executor import Run
-from convengine.ir.encoding import Encoding
+from convengine.ir.encoding import Encoding, finite_factor
 from convengine.plugin_api.gpu import Gpu, Source
 from convengine.runtimes.base import Runtime
 from convengine.runtimes.cuda.reductions import lanes_of
@@ -90,8 +90,8 @@ def build(runtime: Runtime, gpu: Gpu, step: Excite) -> Run:
         *step.result.strides[:2],
         *step.source.strides[:2],
         *(positions, channels, x.zero_point, gates.zero_point),
-        *(x.scale / gate.means.scale, gate.means.zero_point),
-        *(x.scale * gates.scale / product.scale, product.zero_point),
+        *(finite_factor(x.scale / gate.means.scale), gate.means.zero_point),
+        *(finite_factor(x.scale * gates.scale / product.scale), product.zero_point),
     )
     function = gpu.load(source_for(gpu, step), "excite", cut.threads, cut.shared_bytes)
     return function.launcher(samples * cut.parts, cut.parts).bind(("y", "x"), arguments, owner)

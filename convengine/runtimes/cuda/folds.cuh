@@ -25,11 +25,12 @@ using Sum = Fold<Map::none, Combine::sum>;
 // The last step of a reduction.
 struct Finish {
     double factor;
-    int takes_root, zero_point;  // That of the source, if it has integers.
+    int takes_root;
+    float origin;  // The total of a source that is all zero point.
     Encoder encoder;
 
     __device__ MATH operator()(MATH total) const {
-        return takes_root ? sqrt(total) : total * MATH(factor) - zero_point;
+        return takes_root ? sqrt(total) : (total - origin) * MATH(factor);
     }
 };
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from convengine.executor import Run
-from convengine.ir.encoding import Encoding
+from convengine.ir.encoding import Encoding, finite_factor
 from convengine.ir.roles import WORKSPACE
 from convengine.ir.tensor import MAX_ALIGNMENT, TensorSpec
 from convengine.plugin_api.gpu import Gpu, Source
@@ -23,8 +23,8 @@ _MAX_LONE_BYTES = 2**17  # With less for each block, a second launch would cost 
 _BLOCKS_EACH = 4  # For each multiprocessor.
 MOMENTS_BYTES = 16  # Of a Moments in columns.cuh.
 _MAPS = {"l1": "abs", "l2": "square", "sum_of_squares": "square"}
-_pack_rows = struct.Struct("4q2d2ifi").pack
-_pack_columns = struct.Struct("7q4I2d2ifi").pack
+_pack_rows = struct.Struct("4q2di2fi").pack
+_pack_columns = struct.Struct("7q4I2di2fi").pack
 
 
 class _Finish(NamedTuple):
@@ -32,7 +32,7 @@ class _Finish(NamedTuple):
 
     factor: float = 1
     takes_root: bool = False
-    zero_point: int = 0
+    origin: float = 0
     result_factor: float = 1
     result_zero_point: int = 0
 
@@ -83,7 +83,8 @@ def _fold(reduction: str, maps: bool = True) -> tuple[str, str]:
 def _finish(reduction: str, count: int, encodings: Iterable[Encoding | None] = (None, None)) -> _Finish:
     to, of = (each or Encoding() for each in encodings)
     factor = (1 / count if count else math.nan) if reduction == "mean" else 1
-    return _Finish(factor, reduction == "l2", of.zero_point, of.scale / to.scale, to.zero_point)
+    origin = of.zero_point * (count if reduction == "mean" else 1)
+    return _Finish(factor, reduction == "l2", origin, finite_factor(of.scale / to.scale), to.zero_point)
 
 
 def lanes_of(spec: TensorSpec, dense_axis: int) -> int:

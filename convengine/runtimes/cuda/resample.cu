@@ -19,7 +19,7 @@ struct Arguments {
     Grid grid;
     const Tap* tables[3];  // Each is [index, tap].
     long long taps[3], stride[3];
-    double blank;          // In the source's units, as the totals are.
+    double blank;          // For a result in integers, it is in the source's units.
     Encoder encoder;       // A result in floats is multiplied by its factor too.
     long long zero_point;  // The source's.
 };
@@ -66,8 +66,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) resample(const Arguments a
             else if (exists)
                 totals[i] = kReadsBytes ? fmax(totals[i], values[i]) : larger(totals[i], values[i]);
     });
-    UNROLL (i, LANES) totals[i] = has_tap ? totals[i] : MATH(a.blank);
     if (kReadsBytes && sizeof(Result::Element) > 1)
         UNROLL (i, LANES) totals[i] *= a.encoder.factor;
+    UNROLL (i, LANES) totals[i] = has_tap ? totals[i] : MATH(a.blank);
     store<LANES>(Result::at(a.grid, position), totals, a.encoder);
 }

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from convengine.errors import UnsupportedError
 from convengine.executor import Run
-from convengine.ir.encoding import Encoding
+from convengine.ir.encoding import Encoding, finite_factor
 from convengine.ir.tensor import DType
 from convengine.plugin_api.gpu import Gpu, Source
 from convengine.runtimes.base import Runtime
@@ -60,7 +60,8 @@ def prepare(step: Resample) -> tuple[Source, int, bytes, bytes]:
     counts = [axis.extent for axis in lanes.axes]
     head = grid.packed(lanes, lanes.axes, counts, [0] * _AXES)
     to, of = (each or Encoding() for each in step.encodings)
-    numbers = step.blank / of.scale, of.scale / to.scale, to.zero_point, of.zero_point
+    blank = step.blank / of.scale if result.dtype.is_integer else step.blank
+    numbers = blank, finite_factor(of.scale / to.scale), to.zero_point, of.zero_point
     return source, -(-math.prod(counts) // THREADS), head, struct.pack("6qdfiq", *widths, *strides, *numbers)
 
 
