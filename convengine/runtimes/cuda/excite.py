@@ -103,7 +103,8 @@ def _in_pieces(channels: int) -> int:
 
 def _parts(gate: Gate, cut: _Cut) -> NDArray[Any]:
     """The bytes of the kernel's struct Part, for each block of a cluster."""
-    (squeezing, exciting), hidden, layers = gate.layers, range(cut.hidden), []
+    (squeezing, exciting), hidden = gate.layers, range(cut.hidden)
+    layers: list[bytes] = []
     for start in range(0, cut.parts * cut.slice, cut.slice):
         own = range(start, start + cut.slice)
         layers += _layer(squeezing, gate.means, own, hidden), _layer(exciting, squeezing.result, hidden, own)
