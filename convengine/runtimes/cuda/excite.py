@@ -35,6 +35,7 @@ class _Cut(NamedTuple):
 
     @classmethod
     def of(cls, gpu: Gpu, step: Excite) -> _Cut:
+        """As many parts as help to fill the card, if it has clusters."""
         hidden, channels = step.gate.layers[0].weights.shape
         most = min(2 * gpu.processors // step.source.shape[0], _MAX_PARTS) if gpu.capability >= 90 else 1
         each = _in_pieces(max(-(-channels // max(most, 1)), min(channels, _MIN_SLICE)))
@@ -42,6 +43,7 @@ class _Cut(NamedTuple):
 
     @property
     def threads(self) -> int:
+        """Those of a block, each of which finishes at most one output of a layer."""
         return _THREADS if max(self.slice, self.hidden) <= _THREADS else 2 * _THREADS
 
     @property
