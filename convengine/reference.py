@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from convengine._support.locks import lock_across_fork
 from convengine.backend import Backend, Candidate, Kernel, Operands, Problem, Tier, hookimpl
+from convengine.ir.problem import FEATURES
 from convengine.runtimes import runtime_for
 
 _BLOCK_ELEMENTS = 1 << 16  # Of each temporary, unless one position's channels or one tap's weights are more.
@@ -144,20 +145,7 @@ class ReferenceBackend:
     name = "reference"
     device_type = "any"
     api_version = 1
-    features = frozenset(
-        {
-            "hardswish",
-            "hardsigmoid",
-            "mish",
-            "clip",
-            "gelu_tanh",
-            "prelu",
-            "prologue",
-            "int8",
-            "rounded_sums",
-            "table",
-        }
-    )
+    features = FEATURES
     is_last_resort = True
 
     def fingerprint(self, device: str) -> str:

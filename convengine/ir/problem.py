@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from convengine._support.caching import cached
 from convengine.ir.encoding import Encodings
-from convengine.ir.epilogue import BASIC_ACTIVATIONS, Epilogue
+from convengine.ir.epilogue import BASIC_ACTIVATIONS, Activation, Epilogue
 from convengine.ir.prologue import Prologue
 from convengine.ir.roles import EPILOGUE_ROLES
 from convengine.ir.tensor import DType, Ints, TensorSpec, clipped_indices
@@ -59,6 +59,10 @@ class Kind(StrEnum):
 
 
 KINDS = {(kind.is_deconv, kind.result): kind for kind in Kind}
+# All that `Problem.features` can hold.
+FEATURES = frozenset(
+    {*map(str, set(Activation) - BASIC_ACTIVATIONS), "prologue", "int8", "rounded_sums", "table"}
+)
 
 
 class Axis(NamedTuple):
