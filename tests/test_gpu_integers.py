@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from convengine.backend import Candidate, DType, Kernel, Layout, TensorSpec
+from convengine.backend import Candidate, DType, Kernel, Layout
 from convengine.ir.notation import parse_problem
 from convengine.reference import ReferenceBackend
 from convengine.rewrites.compose import compose
@@ -19,7 +19,7 @@ from tests.quantized import QuantizedCase, quantized_lines
 from tests.strategies import check_all
 from tests.support import engine
 from tests.test_any_size import Emulated, machine  # noqa: F401
-from tests.test_nvrtc import needs_compiler, random_tilings
+from tests.test_nvrtc import needs_compiler, on_host, random_tilings
 from tests.test_pipeline import units_of
 
 PLAIN = "uint8 x_encoding=0.02:131 y_encoding=0.3:7 bias channels_last"
@@ -103,11 +103,6 @@ def test_float_sums_are_offered_only_while_they_are_exact():
             is_exact,
             not is_exact,
         )
-
-
-def on_host(problem):
-    specs = {role: TensorSpec(s.shape, s.dtype, "cpu", s.strides) for role, s in problem.tensors.items()}
-    return problem.with_tensors(specs)
 
 
 def int32_sums(problem):

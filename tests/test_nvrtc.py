@@ -70,6 +70,11 @@ def samples(seed):
         yield f"{line} {pick(['bfloat16', 'float16', 'float32'])} {pick(['', 'channels_last'])} {epilogue}"
 
 
+def on_host(problem):
+    specs = {role: TensorSpec(s.shape, s.dtype, "cpu", s.strides) for role, s in problem.tensors.items()}
+    return problem.with_tensors(specs)
+
+
 def random_tilings(problem, gpu):
     """One random tiling of each kernel, from all that can run, since any may rank first for some shape."""
     geometry, pick = Geometry(problem), random.Random(str(problem)).choice
@@ -128,10 +133,7 @@ def test_the_copies_of_rewrites_match_float64_in_the_emulator(line, rewrite):
     rewrite = next(each for each in REWRITES if each.name == rewrite)
     lowering = rewrite.lower(problem, rewrite.candidates(problem)[-1])
     (inner,) = lowering.inner_problems
-    on_host = inner.with_tensors(
-        {r: TensorSpec(s.shape, s.dtype, "cpu", s.strides) for r, s in inner.tensors.items()}
-    )
-    kernels = {inner: ReferenceBackend().build(on_host, Candidate("direct"))}
+    kernels = {inner: ReferenceBackend().build(on_host(inner), Candidate("direct"))}
     emulator.verify(compose(lowering, kernels, emulator.EmulatedRuntime()), problem, "standard")
 
 
