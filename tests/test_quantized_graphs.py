@@ -48,8 +48,9 @@ def steps_of(make, card=None, x=(1, 8, 6, 6)):
     graph = graph_of(lambda graph, x: rounded(graph, make(graph, rounded(graph, x)), 0.07), x=x)
     compiled = graph.compile(card or engine(selection="heuristic"), device="cuda" if card else "cpu")
     assert_right(compiled, graph, {"x": normal(*x)})
-    names = (step.operation.partition(" y=")[0].partition(" x=")[0] for step in compiled._report())
-    return [name for name in names if "uint8" in name][1:]
+    names = [step.operation.partition(" y=")[0].partition(" x=")[0] for step in compiled._report()]
+    # The first step quantizes and the last decodes, unless a GPU's convolution has done that itself.
+    return names[1:] if card and names[-1] == "conv uint8" else names[1:-1]
 
 
 def conv(graph, x):

@@ -80,6 +80,8 @@ def test_a_quantized_file_stays_in_integers_without_onnx_runtime(
     problems = [program.problem for program in model._graphs()[0]._programs()]
     assert [problem.encodings.w_bits for problem in problems] == [8 - ("reduce_range" in options)] * 7
     assert sum(bool(problem.encodings.sums and problem.encodings.side_input) for problem in problems) == 1
+    if device == "cpu":  # A GPU also rounds the sums before a table, and those of the last layer.
+        assert sum(bool(problem.encodings.sums) for problem in problems) == 1
     assert "dequantize >" not in model.explain()
     assert counted.stats().dequantized == 0
 
